@@ -1,0 +1,59 @@
+#include "core/memory.h"
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+#include "core/fail.h"
+
+namespace pullback {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kLargestBlock = size_t{1} << 47;
+
+size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+
+bool is_mapped(size_t bytes) { return bytes >= kHugePage; }
+
+// Maps a huge page too much and trims both ends, since only aligned ranges get huge pages.
+std::byte* map_pages(size_t bytes, Memory::Use use) {
+  const size_t length = round_up(bytes, kHugePage);
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (use == Memory::Use::Sparse ? MAP_NORESERVE : 0);
+  void* mapping = mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (mapping == MAP_FAILED) return nullptr;
+  const auto address = reinterpret_cast<uintptr_t>(mapping);
+  const size_t lead = round_up(address, kHugePage) - address;
+  std::byte* block = static_cast<std::byte*>(mapping) + lead;
+  if (lead != 0) munmap(mapping, lead);
+  munmap(block + length, kHugePage - lead);
+  madvise(block, length, use == Memory::Use::Dense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  return block;
+}
+
+std::byte* allocate_zeroed(size_t bytes) {
+  const size_t length = round_up(bytes, kCacheLine);
+  void* block = std::aligned_alloc(kCacheLine, length);
+  return static_cast<std::byte*>(block == nullptr ? nullptr : std::memset(block, 0, length));
+}
+
+}  // namespace
+
+Memory::Memory(size_t bytes, Use use) : block_(nullptr, Release{bytes}) {
+  if (bytes == 0) return;
+  if (bytes <= kLargestBlock) block_.reset(is_mapped(bytes) ? map_pages(bytes, use) : allocate_zeroed(bytes));
+  if (!block_) fail<OutOfMemory>("cannot allocate {} bytes", bytes);
+}
+
+void Memory::Release::operator()(std::byte* block) const {
+  if (is_mapped(bytes)) {
+    munmap(block, round_up(bytes, kHugePage));
+  } else {
+    std::free(block);
+  }
+}
+
+}  // namespace pullback

@@ -1,0 +1,95 @@
+#include "core/parallel.h"
+
+#include <omp.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <cstdlib>
+#include <exception>
+#include <string_view>
+#include <vector>
+
+#include "core/fail.h"
+#include "pullback/threads.h"
+
+namespace pullback {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+std::atomic<int> chosen_thread_count = 0;
+
+// libgomp's workers do not survive a fork, and the child would wait for them forever.
+std::atomic<bool> in_forked_child = false;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
+
+int default_thread_count() {
+  const char* variable = std::getenv("PULLBACK_THREADS");
+  if (variable == nullptr || *variable == '\0') return std::min(omp_get_num_procs(), kMaxThreads);
+  const char* last = variable + std::string_view(variable).size();
+  int count = 0;
+  const auto [end, error] = std::from_chars(variable, last, count);
+  if (error != std::errc() || end != last || count < 1 || count > kMaxThreads) {
+    fail("PULLBACK_THREADS is \"{}\" but must be a whole number from 1 to {}", variable, kMaxThreads);
+  }
+  return count;
+}
+
+// One worker's run of chunks, on a cache line of its own.
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
+}  // namespace
+
+int thread_count() {
+  if (const int chosen = chosen_thread_count.load(std::memory_order_relaxed)) return chosen;
+  static const int fallback = default_thread_count();
+  return fallback;
+}
+
+void set_thread_count(int count) {
+  if (count < 0 || count > kMaxThreads) {
+    fail("set_thread_count: count is {} but must be from 1 to {}, or 0 for the default", count, kMaxThreads);
+  }
+  chosen_thread_count = count;
+}
+
+// Each worker starts on a contiguous share, which keeps its data in its own cache from one call to the next, and
+// then helps with the other shares, which evens out uneven chunks and descheduled threads.
+void detail::run_chunks(int64_t chunks, int workers, ChunkFunction function, const void* closure) {
+  workers = static_cast<int>(std::min<int64_t>(workers, chunks));
+  if (workers <= 1 || in_forked_child.load(std::memory_order_relaxed)) {
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) function(closure, chunk, 0);
+    return;
+  }
+  std::vector<Share> shares(workers);
+  const auto start = [&](int64_t worker) { return chunks / workers * worker + std::min(worker, chunks % workers); };
+  for (int worker = 0; worker < workers; ++worker) {
+    shares[worker].next.store(start(worker), std::memory_order_relaxed);
+    shares[worker].end = start(worker + 1);
+  }
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;
+#pragma omp parallel num_threads(workers)
+  {
+    const int worker = omp_get_thread_num();
+    try {
+      for (int turn = 0; turn < workers; ++turn) {
+        Share& share = shares[(worker + turn) % workers];
+        while (share.next.load(std::memory_order_relaxed) < share.end && !failed.load(std::memory_order_relaxed)) {
+          const int64_t chunk = share.next.fetch_add(1, std::memory_order_relaxed);
+          if (chunk < share.end) function(closure, chunk, worker);
+        }
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace pullback

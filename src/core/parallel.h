@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+namespace pullback {
+
+namespace detail {
+using ChunkFunction = void (*)(const void* closure, int64_t chunk, int worker);
+void run_chunks(int64_t chunks, int workers, ChunkFunction function, const void* closure);
+}  // namespace detail
+
+/// Calls `body(chunk, worker)` once for each chunk in [0, chunks), on at most `workers` threads, and waits.
+///
+/// `worker` is below `workers` and no two concurrent calls share one, so it can index scratch memory. Which worker
+/// gets a chunk varies, so results must depend on `chunk` alone. If `body` throws, remaining chunks may be skipped
+/// and the first exception is rethrown.
+template <class Body>
+void parallel_for(int64_t chunks, int workers, const Body& body) {
+  detail::run_chunks(
+      chunks, workers,
+      [](const void* closure, int64_t chunk, int worker) { (*static_cast<const Body*>(closure))(chunk, worker); },
+      &body);
+}
+
+}  // namespace pullback
