@@ -1,0 +1,7 @@
+add_library(pullback SHARED $<TARGET_OBJECTS:pullback_core>)
+pullback_configure(pullback)
+target_include_directories(pullback PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_compile_features(pullback PUBLIC cxx_std_20)
+target_link_libraries(pullback PRIVATE pullback_core)
+target_link_options(pullback PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+set_target_properties(pullback PROPERTIES LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
