@@ -1,0 +1,32 @@
+find_package(nlohmann_json 3 REQUIRED)
+find_package(Threads REQUIRED)
+
+function(pullback_add_acl_library name)
+  add_library(${name} SHARED ${ARGN})
+  add_library(Pullback::${name} ALIAS ${name})
+  pullback_configure(${name})
+  target_include_directories(${name} PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"
+                                            "$<INSTALL_INTERFACE:include>")
+  # dlclose must not unmap code that a stream's thread or a live handle still needs.
+  target_link_options(${name} PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
+                                      "LINKER:-z,nodelete" "LINKER:--as-needed")
+  set_target_properties(${name} PROPERTIES LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+endfunction()
+
+pullback_add_acl_library(ascendcl
+  runtime/allocation.cc runtime/context.cc runtime/data_types.cc runtime/environment.cc runtime/event.cc
+  runtime/handles.cc runtime/memory_calls.cc runtime/setup.cc runtime/status.cc runtime/stream.cc
+  runtime/stream_calls.cc)
+target_link_libraries(ascendcl PRIVATE pullback_core nlohmann_json::nlohmann_json Threads::Threads)
+
+pullback_add_acl_library(nnopbase objects/executor.cc objects/setup.cc objects/tensor.cc objects/values.cc)
+target_link_libraries(nnopbase PUBLIC ascendcl)
+
+pullback_add_acl_library(opapi
+  operators/launch.cc operators/request.cc operators/view.cc
+  operators/mhc.cc operators/modulate.cc operators/pad.cc operators/slice.cc)
+target_link_libraries(opapi PUBLIC nnopbase PRIVATE pullback)
+
+if(PULLBACK_BUILD_TESTS)
+  add_subdirectory(tests)
+endif()

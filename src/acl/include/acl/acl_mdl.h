@@ -1,0 +1,4 @@
+/* Pullback runs no offline models, so it has no aclmdl calls. Programs may still include this header. */
+#pragma once
+
+#include "acl_rt.h"

@@ -1,0 +1,75 @@
+#include "acl/operators/view.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "acl/runtime/data_types.h"
+
+namespace pullback::acl {
+namespace {
+
+// Holds any offset added to any extent that a plan accepts.
+using Wide = __int128_t;
+
+// Positions in the storage, counted in elements.
+struct Extent {
+  Wide lowest;
+  Wide highest;
+};
+
+Extent extent_of(const TensorObject& tensor) {
+  Extent extent = {tensor.offset, tensor.offset};
+  for (size_t axis = 0; axis < tensor.layout.shape.size(); ++axis) {
+    const Wide reach = Wide{tensor.layout.shape[axis] - 1} * tensor.layout.strides[axis];
+    (reach < 0 ? extent.lowest : extent.highest) += reach;
+  }
+  return extent;
+}
+
+bool is_dense(const TensorObject::Layout& layout) {
+  int64_t step = 1;
+  for (size_t axis = layout.shape.size(); axis-- > 0;) {
+    if (layout.shape[axis] != 1 && layout.strides[axis] != step) return false;
+    step *= layout.shape[axis];
+  }
+  return true;
+}
+
+}  // namespace
+
+bool is_empty(const TensorObject& tensor) { return std::ranges::count(tensor.layout.shape, 0) != 0; }
+
+void* first_element(const TensorObject& tensor) {
+  if (tensor.storage == nullptr) return nullptr;
+  // In unsigned numbers, because the offset is not yet known to stay inside any block.
+  const uintptr_t bytes = static_cast<uintptr_t>(tensor.offset) * facts_of(tensor.layout.data_type).bytes;
+  return std::bit_cast<void*>(std::bit_cast<uintptr_t>(tensor.storage) + bytes);
+}
+
+void require_within_storage_shape(const TensorObject& tensor, std::string_view name) {
+  const Shape& storage_shape = tensor.layout.storage_shape;
+  if (storage_shape.empty() || is_dense(tensor.layout)) return;
+  Wide count = 1;
+  for (const int64_t length : storage_shape) count = std::clamp<Wide>(count * length, 0, INT64_MAX);
+  const Extent extent = extent_of(tensor);
+  if (extent.lowest < 0 || extent.highest >= count) {
+    refuse(ACLNN_ERR_INNER_NULLPTR, "{} spans elements {} to {} of its storage, but its storageDims are {}", name,
+           extent.lowest, extent.highest, storage_shape);
+  }
+}
+
+void require_within_block(const TensorObject& tensor, const Allocation& block, std::string_view name) {
+  const Extent extent = extent_of(tensor);
+  const Wide element = facts_of(tensor.layout.data_type).bytes;
+  const Wide begin = block.offset_of(tensor.storage) + extent.lowest * element;
+  const Wide end = block.offset_of(tensor.storage) + (extent.highest + 1) * element;
+  if (begin < 0 || end > block.memory.size()) {
+    fail("{} has shape {}, strides {} and offset {}, and so spans bytes {} to {} of a block of {} bytes", name,
+         tensor.layout.shape, tensor.layout.strides, tensor.offset, begin, end, block.requested);
+  }
+}
+
+}  // namespace pullback::acl

@@ -1,0 +1,21 @@
+// Where a tensor's elements lie. The range checks expect a layout that a plan has accepted.
+#pragma once
+
+#include <string_view>
+
+#include "acl/objects/objects.h"
+#include "acl/runtime/allocation.h"
+
+namespace pullback::acl {
+
+bool is_empty(const TensorObject& tensor);
+
+/// The element whose indices are all zero, or null if the tensor has no storage yet.
+void* first_element(const TensorObject& tensor);
+
+/// Refuses a strided input that leaves its storageDims. Programs get those wrong for dense tensors, and still work.
+void require_within_storage_shape(const TensorObject& tensor, std::string_view name);
+
+void require_within_block(const TensorObject& tensor, const Allocation& block, std::string_view name);
+
+}  // namespace pullback::acl

@@ -1,0 +1,87 @@
+#include "acl/runtime/handles.h"
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <mutex>
+#include <unordered_map>
+
+#include "acl/runtime/status.h"
+
+namespace pullback::acl {
+namespace {
+
+// In the order of HandleKind.
+constexpr std::array kTypeNames = {"aclrtContext",  "aclrtStream",   "aclrtEvent",    "aclTensor",
+                                   "aclScalar",     "aclIntArray",   "aclFloatArray", "aclBoolArray",
+                                   "aclTensorList", "aclScalarList", "aclOpExecutor"};
+static_assert(kTypeNames.size() == static_cast<size_t>(HandleKind::Executor) + 1);
+
+// A handle is (kFirstTag + kind) << kSerialBits | serial. No address of a process has such high bits.
+constexpr int kSerialBits = 48;
+constexpr uint64_t kFirstTag = 0xAC10;
+
+struct Table {
+  std::mutex mutex;
+  uint64_t issued = 0;
+  std::unordered_map<const void*, std::shared_ptr<void>> objects;
+};
+
+Table& table_of(size_t kind) { return immortal<std::array<Table, kTypeNames.size()>>()[kind]; }
+
+bool was_issued(size_t kind, uint64_t serial) {
+  if (kind >= kTypeNames.size()) return false;
+  Table& table = table_of(kind);
+  const std::scoped_lock lock(table.mutex);
+  return serial < table.issued;
+}
+
+}  // namespace
+
+void* detail::add_handle(HandleKind kind, std::shared_ptr<void> object) {
+  Table& table = table_of(static_cast<size_t>(kind));
+  const std::scoped_lock lock(table.mutex);
+  void* handle = std::bit_cast<void*>((kFirstTag + static_cast<uint64_t>(kind)) << kSerialBits | table.issued++);
+  table.objects.emplace(handle, std::move(object));
+  return handle;
+}
+
+std::shared_ptr<void> detail::look_up(HandleKind kind, const void* handle, Lookup lookup) {
+  Table& table = table_of(static_cast<size_t>(kind));
+  const std::scoped_lock lock(table.mutex);
+  const auto entry = table.objects.find(handle);
+  if (entry == table.objects.end()) return nullptr;
+  std::shared_ptr<void> object = entry->second;
+  if (lookup == Lookup::Remove) table.objects.erase(entry);
+  return object;
+}
+
+std::vector<std::shared_ptr<void>> detail::live_objects(HandleKind kind) {
+  Table& table = table_of(static_cast<size_t>(kind));
+  const std::scoped_lock lock(table.mutex);
+  std::vector<std::shared_ptr<void>> objects;
+  objects.reserve(table.objects.size());
+  for (const auto& entry : table.objects) objects.push_back(entry.second);
+  return objects;
+}
+
+void detail::refuse_handle(HandleKind kind, const void* handle, std::string_view name) {
+  const Api api = kind <= HandleKind::Event ? Api::Runtime : Api::Aclnn;
+  require_pointer(api, handle, name);
+  const int code = api == Api::Runtime ? ACL_ERROR_RT_INVALID_HANDLE : ACLNN_ERR_PARAM_INVALID;
+  const char* wanted = kTypeNames[static_cast<size_t>(kind)];
+  const auto bits = std::bit_cast<uint64_t>(handle);
+  const size_t its_kind = (bits >> kSerialBits) - kFirstTag;
+  if (!was_issued(its_kind, bits & ((uint64_t{1} << kSerialBits) - 1))) {
+    refuse(code, "{} is {}, which is not an {}; was it left uninitialised?", name, handle, wanted);
+  }
+  if (its_kind != static_cast<size_t>(kind)) {
+    refuse(code, "{} is an {} but must be an {}", name, kTypeNames[its_kind], wanted);
+  }
+  if (kind == HandleKind::Executor) {
+    refuse(code, "{} was already launched or destroyed; call aclSetAclOpExecutorRepeatable to launch one again", name);
+  }
+  refuse(code, "{} is an {} that was already destroyed", name, wanted);
+}
+
+}  // namespace pullback::acl

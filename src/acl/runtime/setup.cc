@@ -1,0 +1,82 @@
+#include "acl/runtime/setup.h"
+
+#include <charconv>
+#include <cstdio>
+#include <mutex>
+#include <nlohmann/json.hpp>
+
+#include "acl/acl_rt.h"
+#include "acl/runtime/context.h"
+#include "acl/runtime/status.h"
+
+namespace pullback::acl {
+namespace {
+
+struct Setup {
+  std::mutex mutex;
+  uint64_t inits = 0;
+  bool finalized = false;
+};
+
+nlohmann::json read_json(const char* path) {
+  const auto close = [](std::FILE* stream) { std::fclose(stream); };
+  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path, "re"));
+  if (!file) refuse(ACL_ERROR_INVALID_FILE, "configPath \"{}\" cannot be opened", path);
+  try {
+    return nlohmann::json::parse(file.get());
+  } catch (const nlohmann::json::exception& error) {
+    refuse(ACL_ERROR_INVALID_FILE, "configPath \"{}\" is not JSON: {}", path, error.what());
+  }
+}
+
+// Returns how many inits remain. Contexts and memory stay, since programs release them in any order or never.
+uint64_t finalize(bool every_init) {
+  wait_for_all_streams();
+  Setup& setup = immortal<Setup>();
+  const std::scoped_lock lock(setup.mutex);
+  if (setup.finalized) refuse(ACL_ERROR_REPEAT_FINALIZE, "AscendCL was already finalised");
+  setup.inits = every_init || setup.inits == 0 ? 0 : setup.inits - 1;
+  setup.finalized = setup.inits == 0;
+  if (setup.finalized) set_fallback_device(std::nullopt);
+  return setup.inits;
+}
+
+}  // namespace
+
+void load_configuration(const char* path) {
+  if (path == nullptr || *path == '\0') return;
+  const nlohmann::json configuration = read_json(path);
+  const auto section = configuration.find("defaultDevice");
+  if (section == configuration.end()) return;
+  const auto entry = section->find("default_device");
+  if (entry == section->end()) return;
+  const std::string text = entry->is_string() ? entry->get<std::string>() : entry->dump();
+  const char* last = text.data() + text.size();
+  int32_t device = 0;
+  if (const auto [end, error] = std::from_chars(text.data(), last, device); error != std::errc() || end != last) {
+    fail("default_device in \"{}\" is \"{}\" but must be a device's number", path, text);
+  }
+  set_fallback_device(device);
+}
+
+}  // namespace pullback::acl
+
+using namespace pullback::acl;
+
+aclError aclInit(const char* configPath) {
+  return runtime_call(__func__, [&] {
+    Setup& setup = immortal<Setup>();
+    const std::scoped_lock lock(setup.mutex);
+    if (setup.inits == 0) load_configuration(configPath);
+    setup.finalized = false;
+    if (++setup.inits > 1) refuse(ACL_ERROR_REPEAT_INITIALIZE, "AscendCL was already initialised, and stays usable");
+  });
+}
+
+aclError aclFinalize() {
+  return runtime_call(__func__, [] { finalize(true); });
+}
+
+aclError aclFinalizeReference(uint64_t* refCount) {
+  return runtime_query(__func__, refCount, "refCount", [] { return finalize(false); });
+}

@@ -1,0 +1,76 @@
+// The C boundary. Inside it a failure is an exception; `guarded` turns that into a code and a message. A plain `fail`
+// becomes the code for an invalid parameter, and `refuse` names any other.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "acl/acl_base.h"
+#include "aclnn/opdev/op_errno.h"
+#include "core/fail.h"
+
+namespace pullback::acl {
+
+/// A failure that has its own status code.
+class PULLBACK_API Refusal : public Error {
+ public:
+  Refusal(int code, const std::string& reason) : Error(reason), code_(code) {}
+  int code() const { return code_; }
+
+ private:
+  int code_;
+};
+
+template <class... Args>
+[[noreturn]] void refuse(int code, fmt::format_string<Args...> format, Args&&... args) {
+  throw Refusal(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// Which set of status codes a call answers in.
+enum class Api { Runtime, Aclnn };
+
+inline void require_pointer(Api api, const void* pointer, std::string_view name) {
+  if (pointer != nullptr) return;
+  refuse(api == Api::Runtime ? ACL_ERROR_INVALID_PARAM : ACLNN_ERR_PARAM_NULLPTR, "{} must not be null", name);
+}
+
+/// The message of the exception being handled.
+const char* current_reason() noexcept;
+
+/// Records the exception being handled as the failure of `call`, and returns its code.
+PULLBACK_API int report_failure(Api api, const char* call) noexcept;
+
+/// The body of every C function.
+template <class Body>
+int guarded(Api api, const char* call, const Body& body) noexcept {
+  try {
+    body();
+    return ACL_SUCCESS;
+  } catch (...) {
+    return report_failure(api, call);
+  }
+}
+
+template <class Body>
+int runtime_call(const char* call, const Body& body) noexcept {
+  return guarded(Api::Runtime, call, body);
+}
+
+template <class Body>
+int aclnn_call(const char* call, const Body& body) noexcept {
+  return guarded(Api::Aclnn, call, body);
+}
+
+/// The body of a runtime call whose answer goes to the out-pointer `result`.
+template <class Result, class Body>
+int runtime_query(const char* call, Result* result, std::string_view name, const Body& body) noexcept {
+  return runtime_call(call, [&] {
+    require_pointer(Api::Runtime, static_cast<const void*>(result), name);
+    *result = body();
+  });
+}
+
+}  // namespace pullback::acl
