@@ -1,0 +1,81 @@
+# The front door. CMake does the building; these targets first install whatever it needs.
+
+PREFIX ?= $(HOME)/.local/pullback
+PYTHON ?= python3
+WERROR ?= OFF
+
+# Through the environment, the shell sees a path as one word whatever it contains.
+export PREFIX
+# Lets ccache share results between checkouts in different folders.
+export CCACHE_BASEDIR ?= $(CURDIR)
+
+VENV := .venv/bin
+CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DPULLBACK_WERROR=$(WERROR)
+ON_CPP_FILES := find include src python bench examples tests \( -name '*.h' -o -name '*.cc' \) -print0 | xargs -0
+
+.PHONY: help demo test bench lint format install clean build configure development-packages lint-packages
+.NOTPARALLEL:
+
+help:
+	@echo "make demo      recover a cloth's stiffness by gradient descent, then run an aclnn program"
+	@echo "make test      run the C++ and Python tests"
+	@echo "make bench     time the operators and the cloth"
+	@echo "make lint      check formatting, lint and types"
+	@echo "make format    reformat the code"
+	@echo "make install   install the C++ and aclnn libraries in PREFIX ($$PREFIX)"
+	@echo "make clean     remove what was built"
+
+demo: configure
+	cmake --build build --target pullback_python modulate_gradient
+	$(VENV)/python examples/cloth.py --output build/cloth.png
+	build/examples/aclnn/modulate_gradient
+
+test: build
+	ctest --test-dir build --parallel "$$(nproc)" --output-on-failure --no-tests=error --progress --timeout 600
+	PULLBACK_BUILD_DIR="$$PWD/build" $(VENV)/python -m pytest
+
+bench: configure .venv/has-bench
+	cmake --build build --target pullback_python pullback_bench_operators
+	build/bench/pullback_bench_operators --json build/bench-operators.json
+	$(VENV)/python bench/cloth.py --json build/bench-cloth.json
+
+lint: lint-packages configure .venv/has-lint
+	$(ON_CPP_FILES) clang-format-19 --dry-run --Werror
+	$(VENV)/ruff format --check
+	$(VENV)/ruff check
+	$(VENV)/mypy
+	$(VENV)/python scripts/tidy.py build
+
+format: lint-packages development-packages .venv/has-lint
+	$(ON_CPP_FILES) clang-format-19 -i
+	$(VENV)/ruff check --select I --fix
+	$(VENV)/ruff format
+
+# Has a build folder of its own, so that it needs neither LLVM nor Python.
+install:
+	@scripts/install-packages.sh libraries
+	$(CONFIGURE) -B build-install -DPULLBACK_BUILD_COMPILER=OFF
+	cmake --build build-install
+	case "$$PREFIX" in "~/"*) PREFIX="$$HOME/$${PREFIX#??}" ;; esac; \
+	cmake --install build-install --component sdk --prefix "$$(realpath -ms -- "$$PREFIX")"
+
+clean:
+	rm -rf build build-install build-wheel python/pullback/*.so
+
+build: configure
+	cmake --build build
+
+configure: development-packages .venv/has-dev
+	$(CONFIGURE) -B build -DPULLBACK_BUILD_TESTS=ON -DPULLBACK_BUILD_BENCHMARKS=ON -DPULLBACK_BUILD_PYTHON=ON \
+	  -DPython_EXECUTABLE="$$PWD/$(VENV)/python"
+
+development-packages:
+	@scripts/install-packages.sh libraries development
+
+lint-packages:
+	@scripts/install-packages.sh lint
+
+# One file for each of pyproject.toml's dependency groups records that it is installed.
+.venv/has-%: pyproject.toml
+	@scripts/install-python-group.sh "$(PYTHON)" $*
+	@touch $@

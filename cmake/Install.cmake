@@ -1,0 +1,51 @@
+# The component "sdk": a relocatable tree that serves as ASCEND_HOME_PATH and as the CMake package Pullback.
+
+include(CMakePackageConfigHelpers)
+
+# A function, so that the default component stays in here.
+function(pullback_install_sdk)
+  set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME sdk)
+  set(staging "${PROJECT_BINARY_DIR}/sdk")
+  set(libraries pullback)
+  install(DIRECTORY include/ DESTINATION include)
+  pullback_install_pkg_config(pullback "${PROJECT_DESCRIPTION}" "-lpullback")
+
+  if(PULLBACK_BUILD_ACL)
+    list(APPEND libraries ascendcl nnopbase opapi)
+    install(DIRECTORY src/acl/include/ DESTINATION include)
+    install(FILES cmake/set_env.sh DESTINATION .)
+    pullback_install_pkg_config(pullback-acl "AscendCL and aclnn on the CPU" "-lascendcl -lopapi -lnnopbase")
+
+    # The other names under which upstream's programs and scripts look for the same headers and libraries.
+    file(GLOB headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src/acl/include/aclnnop"
+         src/acl/include/aclnnop/*.h)
+    foreach(header IN LISTS headers)
+      file(CONFIGURE OUTPUT "${staging}/${header}" CONTENT "#include \"../${header}\"\n")
+      install(FILES "${staging}/${header}" DESTINATION include/aclnnop/level2)
+    endforeach()
+    pullback_install_aliases(ascendcl acl_rt)
+    pullback_install_aliases(opapi opapi_math opapi_nn opapi_transformer)
+  endif()
+
+  set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "$ORIGIN")
+  install(TARGETS ${libraries} EXPORT Pullback LIBRARY DESTINATION lib64)
+  # Under share/, because on Debian find_package does not look in lib64/.
+  install(EXPORT Pullback NAMESPACE Pullback:: FILE PullbackConfig.cmake DESTINATION share/cmake/Pullback)
+  write_basic_package_version_file("${staging}/PullbackConfigVersion.cmake" COMPATIBILITY SameMinorVersion)
+  install(FILES "${staging}/PullbackConfigVersion.cmake" DESTINATION share/cmake/Pullback)
+  install(FILES LICENSE DESTINATION share/doc/pullback)
+endfunction()
+
+function(pullback_install_pkg_config name description link_flags)
+  configure_file(cmake/package.pc.in "${staging}/${name}.pc" @ONLY)
+  install(FILES "${staging}/${name}.pc" DESTINATION lib64/pkgconfig)
+endfunction()
+
+function(pullback_install_aliases library)
+  foreach(alias IN LISTS ARGN)
+    file(CREATE_LINK "lib${library}.so" "${staging}/lib${alias}.so" SYMBOLIC)
+    install(FILES "${staging}/lib${alias}.so" DESTINATION lib64)
+  endforeach()
+endfunction()
+
+pullback_install_sdk()
