@@ -55,7 +55,7 @@ class PULLBACK_API Plan {
   std::vector<void*> addresses_;
 };
 
-/// The instruction set that operators planned now will use, such as "AVX2".
+/// The instruction set that operators use on this machine, such as "AVX2".
 PULLBACK_API std::string_view vector_target();
 
 }  // namespace pullback

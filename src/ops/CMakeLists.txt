@@ -1,7 +1,48 @@
-add_library(pullback SHARED $<TARGET_OBJECTS:pullback_core>)
+find_package(hwy 1.0.3 REQUIRED)
+
+# Highway with the targets that we compile for. Each one more costs build time, and SVE cannot hold vectors in structs.
+set(targets "HWY_SCALAR|HWY_EMU128|HWY_SSE4|HWY_AVX2|HWY_AVX3|HWY_NEON")
+if(hwy_VERSION VERSION_GREATER_EQUAL 1.0.4)
+  string(APPEND targets "|HWY_SSE2|HWY_NEON_WITHOUT_AES")
+endif()
+add_library(pullback_vectors INTERFACE)
+target_link_libraries(pullback_vectors INTERFACE hwy::hwy)
+target_compile_definitions(pullback_vectors INTERFACE "HWY_DISABLED_TARGETS=(~(${targets}))")
+# Kernels say where they fuse a multiply and an add, and they see one buffer as several types.
+target_compile_options(pullback_vectors INTERFACE -ffp-contract=off -fno-strict-aliasing)
+
+# The operators as a static library, for tests and for modules that carry their own copy.
+add_library(pullback_ops STATIC
+  common/matrices.cc common/target.cc
+  mhc/post_kernel.cc mhc/post_plan.cc
+  modulate/kernel.cc modulate/plan.cc
+  pad/plan.cc
+  remap/kernel.cc remap/remap.cc
+  slice/plan.cc)
+pullback_configure(pullback_ops)
+target_link_libraries(pullback_ops PUBLIC pullback_core PRIVATE pullback_vectors)
+
+add_library(pullback SHARED $<TARGET_OBJECTS:pullback_core> $<TARGET_OBJECTS:pullback_ops>)
 pullback_configure(pullback)
 target_include_directories(pullback PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(pullback PUBLIC cxx_std_20)
-target_link_libraries(pullback PRIVATE pullback_core)
+target_link_libraries(pullback PRIVATE pullback_ops)
 target_link_options(pullback PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 set_target_properties(pullback PROPERTIES LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+
+if(PULLBACK_BUILD_TESTS OR PULLBACK_BUILD_BENCHMARKS)
+  add_library(pullback_arrays STATIC testing/array.cc)
+  pullback_configure(pullback_arrays)
+  target_link_libraries(pullback_arrays PUBLIC pullback_ops)
+endif()
+
+pullback_add_test(pullback_ops_test
+  SOURCES common/lanes_test.cc mhc/mhc_test.cc modulate/modulate_test.cc pad/pad_test.cc slice/slice_test.cc
+          testing/checks.cc
+  LIBRARIES pullback_arrays pullback_vectors)
+
+if(PULLBACK_BUILD_TESTS)
+  add_executable(pullback_slice_probe slice/slice_probe.cc)
+  pullback_configure(pullback_slice_probe)
+  target_link_libraries(pullback_slice_probe PRIVATE pullback)
+endif()

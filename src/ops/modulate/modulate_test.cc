@@ -1,0 +1,194 @@
+#include <cmath>
+#include <limits>
+
+#include "ops/modulate/kernel.h"
+#include "ops/modulate/reference.h"
+#include "ops/testing/checks.h"
+
+namespace pullback {
+namespace {
+
+using ::testing::Each;
+using ::testing::ElementsAre;
+
+PULLBACK_TEST_ON_EVERY_TARGET(Modulate);
+
+struct Problem {
+  explicit Problem(Random& random) : dtype(random.float_dtype()), shape(random.shape(random.between(0, 2), 3)) {
+    const bool is_wide = random.one_in(3);
+    model = {element_count(shape), random.length(is_wide ? 9 : 300), random.length(is_wide ? 4500 : 70)};
+    if (random.one_in(30)) model = {model.batch, 700, 300};  // Several segments.
+    per_column = shape;
+    if (random.one_in(2)) per_column.push_back(1);
+    per_column.push_back(model.columns);
+    shape.insert(shape.end(), {model.rows, model.columns});
+  }
+
+  Values zeros() const { return Values(element_count(per_column)); }
+
+  DType dtype;
+  Shape shape;
+  Shape per_column;
+  reference::Modulate model{};
+};
+
+TEST_P(Modulate, ForwardMatchesTheReference) {
+  for_each_seed(150, [](Random& random) {
+    const Problem it(random);
+    const Array x = random.input(it.dtype, it.shape);
+    const Array scale = random.input(it.dtype, it.per_column);
+    const Array shift = random.input(it.dtype, it.per_column);
+    Array y = random.output(it.dtype, it.shape);
+    const ModulateArguments arguments{x, given_if(!random.one_in(4), scale), given_if(!random.one_in(4), shift), y};
+    run_both_ways(random, [&] { return plan_modulate(arguments); }, {&y});
+
+    const Values scales = arguments.scale ? scale.values() : it.zeros();
+    const Values shifts = arguments.shift ? shift.values() : it.zeros();
+    expect_close(y, it.model.forward(x.values(), scales, shifts),
+                 it.model.forward(absolute(x.values()), absolute(scales), absolute(shifts)), 3);
+  });
+}
+
+TEST_P(Modulate, BackwardMatchesTheReference) {
+  for_each_seed(200, [](Random& random) {
+    const Problem it(random);
+    const Array grad_y = random.input(it.dtype, it.shape);
+    const Array x = random.input(it.dtype, it.shape);
+    const Array scale = random.input(it.dtype, it.per_column);
+    Array grad_x = random.output(it.dtype, it.shape);
+    Array grad_scale = random.output(it.dtype, it.per_column);
+    Array grad_shift = random.output(it.dtype, it.per_column);
+    const ModulateBackwardArguments arguments{.grad_y = grad_y,
+                                              .x = x,
+                                              .scale = given_if(!random.one_in(4), scale),
+                                              .grad_x = given_if(!random.one_in(4), grad_x),
+                                              .grad_scale = given_if(!random.one_in(4), grad_scale),
+                                              .grad_shift = given_if(!random.one_in(4), grad_shift)};
+    run_both_ways(random, [&] { return plan_modulate_backward(arguments); }, {&grad_x, &grad_scale, &grad_shift});
+
+    const Values scales = arguments.scale ? scale.values() : it.zeros();
+    const auto expected = it.model.backward(grad_y.values(), x.values(), scales);
+    const auto sizes = it.model.backward(absolute(grad_y.values()), absolute(x.values()), absolute(scales));
+    const int64_t roundings = std::min(it.model.rows, ModulateJob::kBlockRows) + 2;
+    if (arguments.grad_x) expect_close(grad_x, expected.x, sizes.x, 2);
+    if (arguments.grad_scale) expect_close(grad_scale, expected.scale, sizes.scale, roundings);
+    if (arguments.grad_shift) expect_close(grad_shift, expected.shift, sizes.shift, roundings);
+  });
+}
+
+TEST(ModulateReference, MatchesFiniteDifferences) {
+  Random random(1);
+  const reference::Modulate model{2, 3, 4};
+  Values x = random.values(24);
+  Values scale = random.values(8);
+  Values shift = random.values(8);
+  const Values grad_y = random.values(24);
+  const auto grad = model.backward(grad_y, x, scale);
+  const auto forward = [&] { return model.forward(x, scale, shift); };
+  expect_gradient(grad.x, x, grad_y, forward);
+  expect_gradient(grad.scale, scale, grad_y, forward);
+  expect_gradient(grad.shift, shift, grad_y, forward);
+}
+
+TEST_P(Modulate, ThePublishedFactorIsAnOption) {
+  const Array grad_y = Array::of(DType::Float32, {2, 1, 1}, {10, 20});
+  const Array scale = Array::of(DType::Float32, {2, 1}, {20, 30});
+  const Array grad_x(DType::Float32, {2, 1, 1});
+  modulate_backward({.grad_y = grad_y, .scale = scale, .grad_x = grad_x});
+  EXPECT_THAT(grad_x.values(), ElementsAre(210, 620));
+  modulate_backward({.grad_y = grad_y, .scale = scale, .grad_x = grad_x, .factor = ModulateFactor::Scale});
+  EXPECT_THAT(grad_x.values(), ElementsAre(200, 600));
+  modulate_backward({.grad_y = grad_y, .grad_x = grad_x, .factor = ModulateFactor::Scale});
+  EXPECT_THAT(grad_x.values(), ElementsAre(10, 20));
+}
+
+TEST_P(Modulate, NoIntermediateIsRoundedTo16Bits) {
+  const Array y(DType::BFloat16, {1, 1});
+  modulate({Array::of(DType::BFloat16, {1, 1}, {256}), Array::of(DType::BFloat16, {1}, {0x1p-9}),
+            Array::of(DType::BFloat16, {1}, {-256}), y});
+  EXPECT_THAT(y.values(), ElementsAre(0.5));
+}
+
+// One running float32 sum of these would be off by several per cent.
+TEST_P(Modulate, ErrorDoesNotGrowWithTheLengthOfASum) {
+  constexpr int64_t kRows = 1 << 22;
+  const float tenth = 0.1F;
+  float sum = 0;
+  modulate_backward({.grad_y = {&tenth, {kRows, 1}, {0, 0}}, .grad_shift = Tensor(&sum, {1})});
+  EXPECT_NEAR(sum / (double{tenth} * kRows), 1, 2e-6);
+}
+
+TEST_P(Modulate, NanAndInfinityReachOnlyWhatDependsOnThem) {
+  constexpr int64_t kColumns = 37;
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  for (const DType dtype : kFloats) {
+    Values gradients(2 * kColumns, 1);
+    Values inputs = gradients;
+    gradients[30] = kInfinity;
+    inputs[kColumns + 31] = std::nan("");
+    const Array grad_x(dtype, {2, kColumns});
+    const Array grad_scale(dtype, {kColumns});
+    const Array grad_shift(dtype, {kColumns});
+    modulate_backward({Array::of(dtype, {2, kColumns}, gradients),
+                       Array::of(dtype, {2, kColumns}, inputs),
+                       {},
+                       {},
+                       grad_x,
+                       grad_scale,
+                       grad_shift});
+    EXPECT_EQ(grad_x.values(), gradients);
+    Values sums(kColumns, 2);
+    sums[30] = kInfinity;
+    EXPECT_EQ(grad_shift.values(), sums);
+    sums[31] = std::nan("");
+    EXPECT_THAT(grad_scale.values(), ::testing::Pointwise(::testing::NanSensitiveDoubleEq(), sums));
+  }
+}
+
+TEST_P(Modulate, GradientsMayBeColumnSlicesOfOneTensor) {
+  const Array ones = Array::of(DType::Float32, {2, 3, 4}, Values(24, 1));
+  std::vector<float> packed(16);
+  modulate_backward({.grad_y = ones,
+                     .x = ones,
+                     .grad_scale = Tensor(&packed[0], {2, 4}, {8, 1}),
+                     .grad_shift = Tensor(&packed[4], {2, 4}, {8, 1})});
+  EXPECT_THAT(packed, Each(3));
+}
+
+TEST(ModulatePlan, NeedsLittleWorkspace) {
+  set_thread_count(8);
+  for (const Shape& shape : {Shape{2, 4096, 3072}, Shape{1, 65536, 72}, Shape{1, 1 << 24, 1}, Shape{4096, 129, 513}}) {
+    const Tensor rows(nullptr, DType::BFloat16, shape);
+    const Tensor sums(nullptr, DType::BFloat16, {shape[0], shape[2]});
+    const Plan plan = plan_modulate_backward({rows, rows, sums, sums, rows, sums, sums});
+    EXPECT_LE(plan.workspace_size(), element_count(shape) * 6 / 50 + (1 << 20));
+  }
+  set_thread_count(0);
+}
+
+TEST(ModulatePlan, SaysWhatIsWrong) {
+  const Tensor x = floats({2, 3, 4});
+  const Tensor integers(nullptr, DType::Int32, {2, 3, 4});
+  EXPECT_REFUSAL(plan_modulate({.x = integers, .y = integers}),
+                 "modulate: x has dtype int32 but must be float16, bfloat16, float32 or float64");
+  EXPECT_REFUSAL(plan_modulate({.x = floats({4}), .y = floats({4})}),
+                 "modulate: x has shape [4] but must be [..., L, D]");
+  EXPECT_REFUSAL(plan_modulate({.x = x, .y = floats({2, 4, 3})}),
+                 "modulate: y has shape [2, 4, 3] but must be [2, 3, 4], like x");
+  EXPECT_REFUSAL(plan_modulate({.x = x, .scale = floats({2, 3}), .y = x}),
+                 "modulate: scale has shape [2, 3] but must be [2, 4], since x has shape [2, 3, 4]");
+  EXPECT_REFUSAL(plan_modulate({.x = x, .shift = x, .y = x}),
+                 "modulate: shift has shape [2, 3, 4] but must be [2, 1, 4], since x has shape [2, 3, 4]");
+  EXPECT_REFUSAL(plan_modulate({.x = x, .scale = Tensor(nullptr, DType::Float16, {2, 4}), .y = x}),
+                 "modulate: scale has dtype float16 but must be float32, like x");
+  EXPECT_REFUSAL(plan_modulate_backward({.grad_y = x, .grad_scale = floats({2, 4})}),
+                 "modulate_backward: grad_scale is given, so x must be given too");
+  EXPECT_REFUSAL(plan_modulate_backward({.grad_y = x, .shift = floats({2, 4}), .grad_shift = floats({2, 1, 4})}),
+                 "modulate_backward: grad_shift has shape [2, 1, 4] but must be [2, 4], like shift");
+  EXPECT_REFUSAL(plan_modulate_backward({.grad_y = x, .x = floats({2, 5, 4})},
+                                        {"mine", {{"x", "input"}, {"grad_y", "grad_output"}}}),
+                 "mine: input has shape [2, 5, 4] but must be [2, 3, 4], like grad_output");
+}
+
+}  // namespace
+}  // namespace pullback

@@ -1,0 +1,183 @@
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+#include "core/planner.h"
+#include "ops/remap/remap.h"
+#include "pullback/slice.h"
+
+namespace pullback {
+namespace {
+
+/// The positions `first + k * step`, for k below `count`, on one axis of x.
+struct Selection {
+  int64_t first;
+  int64_t step;
+  int64_t count;
+  size_t sliced_axis;  ///< Where k runs in the result. Meaningless if `count` is 1.
+};
+
+/// A slice applied to a shape.
+struct Resolved {
+  std::vector<Selection> axes;
+  Shape shape;
+};
+
+enum class Item { Ellipsis, NewAxis, Index, Range };
+
+bool has_bit(int64_t mask, size_t entry) { return entry < 64 && (static_cast<uint64_t>(mask) >> entry & 1) != 0; }
+
+Item item_at(const Slice& slice, size_t entry) {
+  if (has_bit(slice.ellipsis_mask, entry)) return Item::Ellipsis;
+  if (has_bit(slice.new_axis_mask, entry)) return Item::NewAxis;
+  return has_bit(slice.shrink_axis_mask, entry) ? Item::Index : Item::Range;
+}
+
+Selection select_range(const Slice& slice, size_t entry, int64_t length) {
+  const int64_t step = slice.strides[entry];
+  const int64_t start = step > 0 ? 0 : length - 1;
+  const int64_t stop = step > 0 ? length : -1;
+  const auto clamp = [&](int64_t bound) {
+    return std::clamp(bound < 0 ? bound + length : bound, std::min(start, stop), std::max(start, stop));
+  };
+  const int64_t begin = has_bit(slice.begin_mask, entry) ? start : clamp(slice.begin[entry]);
+  const int64_t end = has_bit(slice.end_mask, entry) ? stop : clamp(slice.end[entry]);
+  if (step > 0 ? begin >= end : begin <= end) return {0, 1, 0};
+  // Neither adds the step to a bound nor negates it, since either may overflow.
+  const int64_t count = (end - begin + (step > 0 ? -1 : 1)) / step + 1;
+  return {begin, count > 1 ? step : 1, count};
+}
+
+Selection select_index(const Call& call, const Slice& slice, size_t entry, size_t axis, int64_t length) {
+  const int64_t index = slice.begin[entry];
+  if (slice.strides[entry] < 0) {
+    call.refuse("{}[{}] is {} but must be positive, since {} makes that entry an index", call.spell("strides"), entry,
+                slice.strides[entry], call.spell("shrink_axis_mask"));
+  }
+  if (index < -length || index >= length) {
+    call.refuse("{}[{}] is the index {} but axis {} has length {}", call.spell("begin"), entry, index, axis, length);
+  }
+  return {index < 0 ? index + length : index, 1, 1};
+}
+
+/// Returns the number of axes that no entry names, which an ellipsis covers.
+size_t check_entries(const Call& call, const Slice& slice, std::string_view name, const Shape& shape) {
+  const size_t entries = slice.begin.size();
+  if (slice.end.size() != entries || slice.strides.size() != entries) {
+    call.refuse("{}, {} and {} have lengths {}, {} and {} but must be equally long", call.spell("begin"),
+                call.spell("end"), call.spell("strides"), entries, slice.end.size(), slice.strides.size());
+  }
+  size_t named = 0;
+  size_t ellipses = 0;
+  for (size_t entry = 0; entry < entries; ++entry) {
+    if (slice.strides[entry] == 0)
+      call.refuse("{}[{}] is 0 but a stride must not be zero", call.spell("strides"), entry);
+    const Item item = item_at(slice, entry);
+    if (item == Item::Ellipsis) ++ellipses;
+    if (item == Item::Index || item == Item::Range) ++named;
+  }
+  if (ellipses > 1) {
+    call.refuse("{} is {}, which marks {} entries, but a slice has one ellipsis at most", call.spell("ellipsis_mask"),
+                slice.ellipsis_mask, ellipses);
+  }
+  if (named > shape.size()) {
+    call.refuse("{} has ranges or indices for {} axes but {} has shape {}", call.spell("begin"), named, name, shape);
+  }
+  return shape.size() - named;
+}
+
+Resolved resolve(const Call& call, const Slice& slice, std::string_view name, const Shape& shape) {
+  const size_t unnamed = check_entries(call, slice, name, shape);
+  Resolved resolved;
+  resolved.axes.reserve(shape.size());
+  const auto keep = [&](Selection selection) {
+    selection.sliced_axis = resolved.shape.size();
+    resolved.axes.push_back(selection);
+    resolved.shape.push_back(selection.count);
+  };
+  const auto keep_whole_until = [&](size_t end) {
+    while (resolved.axes.size() < end) keep({0, 1, shape[resolved.axes.size()]});
+  };
+  for (size_t entry = 0; entry < slice.begin.size(); ++entry) {
+    const size_t axis = resolved.axes.size();
+    switch (item_at(slice, entry)) {
+      case Item::Ellipsis: keep_whole_until(axis + unnamed); break;
+      case Item::NewAxis: resolved.shape.push_back(1); break;
+      case Item::Index: resolved.axes.push_back(select_index(call, slice, entry, axis, shape[axis])); break;
+      case Item::Range: keep(select_range(slice, entry, shape[axis])); break;
+    }
+  }
+  keep_whole_until(shape.size());
+  return resolved;
+}
+
+std::vector<Selection> check(const Planner& planner, const Slice& slice, const Operand& whole, const Operand& part) {
+  Resolved resolved = resolve(planner, slice, whole.name, whole.shape);
+  if (part.shape != resolved.shape) {
+    planner.refuse("{} has shape {} but must be {}, which is what the slice takes from {} of shape {}", part.name,
+                   part.shape, resolved.shape, whole.name, whole.shape);
+  }
+  return std::move(resolved.axes);
+}
+
+int64_t stride_in(const Operand& part, const Selection& selection) {
+  return selection.count > 1 ? part.strides[selection.sliced_axis] : 0;
+}
+
+// The selected positions from left to right, which for a negative step reads the gradient backwards.
+void scatter(const Selection& selection, int64_t length, Axis& axis) {
+  if (selection.count > 0) {
+    const int64_t last = selection.count - 1;
+    const int64_t spacing = std::abs(selection.step);
+    axis.append({std::min(selection.first, selection.first + last * selection.step)});
+    axis.append({std::min(selection.count * spacing, length - axis.length),
+                 {selection.step > 0 ? Term{0, 1} : Term{last, -1}},
+                 spacing});
+  }
+  axis.append({length - axis.length});
+}
+
+}  // namespace
+
+Shape sliced_shape(const Shape& shape, const Slice& slice) {
+  const Spelling spelling;
+  const Call call("sliced_shape", spelling);
+  call.require_lengths("x", shape);
+  return resolve(call, slice, "x", shape).shape;
+}
+
+Plan plan_strided_slice(const StridedSliceArguments& arguments, const Spelling& spelling) {
+  Planner planner("strided_slice", spelling);
+  const Operand& x = planner.input("x", arguments.x);
+  const Operand& y = planner.output("y", arguments.y);
+  planner.require_same_dtype(y, x);
+  const std::vector<Selection> selections = check(planner, arguments.slice, x, y);
+  if (!planner.has_work()) return planner.finish();
+
+  std::vector<Axis> axes;
+  for (size_t axis = 0; axis < x.rank(); ++axis) {
+    const Selection& selection = selections[axis];
+    axes.emplace_back(x.strides[axis], stride_in(y, selection))
+        .append({selection.count, {{selection.first, selection.step}}});
+  }
+  return plan_remap(planner, x, y, x.dtype, std::move(axes));
+}
+
+Plan plan_strided_slice_backward(const StridedSliceBackwardArguments& arguments, const Spelling& spelling) {
+  Planner planner("strided_slice_backward", spelling);
+  const Operand& grad_y = planner.input("grad_y", arguments.grad_y);
+  const Operand& grad_x = planner.output("grad_x", arguments.grad_x);
+  planner.require_same_dtype(grad_x, grad_y);
+  const std::vector<Selection> selections = check(planner, arguments.slice, grad_x, grad_y);
+  if (!planner.has_work()) return planner.finish();
+
+  std::vector<Axis> axes;
+  for (size_t axis = 0; axis < grad_x.rank(); ++axis) {
+    scatter(selections[axis], grad_x.shape[axis],
+            axes.emplace_back(stride_in(grad_y, selections[axis]), grad_x.strides[axis]));
+  }
+  return plan_remap(planner, grad_y, grad_x, grad_x.dtype, std::move(axes));
+}
+
+}  // namespace pullback
