@@ -1,7 +1,8 @@
 #include "acl/tests/support.h"
 
 #include <cstdlib>
-#include <memory>
+#include <deque>
+#include <mutex>
 
 namespace pullback::acl::test {
 namespace {
@@ -58,11 +59,13 @@ Gate::Gate(aclrtStream stream) : keeper_(std::make_unique<std::promise<void>>())
 
 int launch(aclrtStream stream, std::function<void()> work) {
   using Work = std::function<void()>;
-  const auto run = [](void* pointer) { (*std::unique_ptr<Work>(static_cast<Work*>(pointer)))(); };
-  auto* owned = new Work(std::move(work));
-  const int status = aclrtLaunchHostFunc(stream, run, owned);
-  if (status != ACL_SUCCESS) delete owned;
-  return status;
+  // Kept for good, since a stream may drop the work, and static destructors launch some too.
+  static auto& kept = *new std::deque<Work>;
+  static std::mutex mutex;
+  std::unique_lock lock(mutex);
+  Work* address = &kept.emplace_back(std::move(work));
+  lock.unlock();
+  return aclrtLaunchHostFunc(stream, [](void* pointer) { (*static_cast<Work*>(pointer))(); }, address);
 }
 
 bool is_busy(aclrtStream stream) {
