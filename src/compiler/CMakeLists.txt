@@ -1,0 +1,51 @@
+find_package(LLVM 19.1 CONFIG QUIET HINTS /usr/lib/llvm-19)
+if(NOT LLVM_FOUND)
+  message(FATAL_ERROR "The kernel compiler needs LLVM 19: run `apt-get install llvm-19-dev libzstd-dev zlib1g-dev`, "
+                      "or leave the compiler out with -DPULLBACK_BUILD_COMPILER=OFF")
+endif()
+
+# A target of its own, so that nothing else can include LLVM.
+add_library(pullback_llvm OBJECT
+  backends/llvm/arithmetic.cc
+  backends/llvm/codegen.cc
+  backends/llvm/jit.cc
+  backends/llvm/lane_builder.cc
+  backends/llvm/math.cc
+  backends/llvm/memory.cc
+  backends/llvm/scratch.cc
+  backends/llvm/symbols.cc)
+pullback_configure(pullback_llvm)
+target_include_directories(pullback_llvm SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
+
+add_library(pullback_compiler STATIC
+  analysis/accesses.cc
+  analysis/affine.cc
+  analysis/cost.cc
+  analysis/lanes.cc
+  analysis/ranges.cc
+  analysis/sharing.cc
+  autodiff/activity.cc
+  autodiff/prepare.cc
+  autodiff/reverse.cc
+  autodiff/rules.cc
+  backends/interpreter/interpreter.cc
+  ir/builder.cc
+  ir/emitter.cc
+  ir/evaluate.cc
+  ir/flow_builder.cc
+  ir/ir.cc
+  ir/layout.cc
+  ir/op.cc
+  ir/printer.cc
+  ir/type.cc
+  ir/verifier.cc
+  passes/hoist.cc
+  passes/merge_additions.cc
+  passes/pipeline.cc
+  passes/promote_variables.cc
+  passes/remove_dead_code.cc
+  passes/simplify.cc
+  passes/split_tasks.cc
+  $<TARGET_OBJECTS:pullback_llvm>)
+pullback_configure(pullback_compiler)
+target_link_libraries(pullback_compiler PRIVATE LLVM)

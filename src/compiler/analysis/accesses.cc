@@ -1,0 +1,97 @@
+#include "compiler/analysis/accesses.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace pullback::compiler {
+namespace {
+
+size_t common_loops(const Access& a, const Access& b) {
+  return std::ranges::mismatch(a.loops, b.loops).in1 - a.loops.begin();
+}
+
+bool in_opposite_arms(const Access& a, const Access& b) {
+  const auto [in_a, in_b] = std::ranges::mismatch(a.arms, b.arms);
+  return in_a != a.arms.end() && in_b != b.arms.end() && in_a->first == in_b->first;
+}
+
+}  // namespace
+
+Accesses::Accesses(const Task& task) : task_(task), forms_(task) {
+  Access surroundings{};
+  collect(task.body, surroundings);
+}
+
+void Accesses::collect(const Block& block, Access& surroundings) {
+  for (const Instruction& instruction : block.instructions) {
+    if (is_access(instruction.op)) {
+      Access& access = accesses_.emplace_back(surroundings);
+      access.number = static_cast<int>(accesses_.size()) - 1;
+      access.instruction = &instruction;
+      for (const Value index : instruction.indices()) access.indices.push_back(forms_.of(index));
+      numbers_[&instruction] = access.number;
+      by_place_[instruction.place].push_back(access.number);
+    } else if (instruction.op == Op::Loop) {
+      surroundings.loops.push_back(&instruction);
+      collect(instruction.regions[0], surroundings);
+      surroundings.loops.pop_back();
+    } else {
+      for (size_t arm = 0; arm < instruction.regions.size(); ++arm) {
+        surroundings.arms.emplace_back(&instruction, arm);
+        collect(instruction.regions[arm], surroundings);
+        surroundings.arms.pop_back();
+      }
+    }
+  }
+}
+
+bool Accesses::is_invariant(const Access& access) const {
+  return std::ranges::all_of(access.instruction->indices(),
+                             [&](Value index) { return forms_.level(index) == AffineForms::kInvariant; });
+}
+
+// Whether some index differs by a constant, given that atoms up to `level` have the same value for both.
+bool Accesses::differ(const Access& a, const Access& b, int level) const {
+  if (a.place() != b.place()) return true;
+  for (size_t axis = 0; axis < a.indices.size(); ++axis) {
+    const Affine& x = a.indices[axis];
+    const Affine& y = b.indices[axis];
+    if (x.constant != y.constant && x.terms == y.terms && forms_.level(x) <= level) return true;
+  }
+  return false;
+}
+
+// Whether touching the same element implies the same value of a loop's `index`: some axis is that index, times a
+// factor, plus things that stay fixed while the loop runs. Constants that differ by less than the factor cannot make
+// up for a step of the index.
+bool Accesses::same_element_pins(const Access& a, const Access& b, Value index) const {
+  for (size_t axis = 0; axis < a.indices.size(); ++axis) {
+    const Affine& x = a.indices[axis];
+    const Affine& y = b.indices[axis];
+    const auto term = x.terms.find(index.id);
+    if (term == x.terms.end() || x.terms != y.terms || forms_.level(x, index.id) >= forms_.level(index)) continue;
+    const auto magnitude = [](uint32_t bits) { return std::abs(int64_t{static_cast<int32_t>(bits)}); };
+    if (magnitude(x.constant - y.constant) < magnitude(term->second)) return true;
+  }
+  return false;
+}
+
+bool Accesses::may_alias(const Access& a, const Access& b, size_t fixed_loops) const {
+  return !differ(a, b, static_cast<int>(fixed_loops));
+}
+
+bool Accesses::may_follow(const Access& earlier, const Access& later) const {
+  if (earlier.place() != later.place()) return false;
+  const size_t common = common_loops(earlier, later);
+  size_t fixed = 0;
+  while (fixed < common && same_element_pins(earlier, later, earlier.loops[fixed]->regions[0].arguments[0])) ++fixed;
+  if (!may_alias(earlier, later, fixed)) return false;
+  return fixed < common || (earlier.number < later.number && !in_opposite_arms(earlier, later));
+}
+
+bool Accesses::may_meet(const Access& a, const Access& b) const {
+  if (differ(a, b, AffineForms::kInvariant)) return false;
+  return !std::ranges::all_of(task_.body.arguments, [&](Value index) { return same_element_pins(a, b, index); });
+}
+
+}  // namespace pullback::compiler

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "compiler/ir/ir.h"
+
+namespace pullback::compiler {
+
+/// The integers from `low` to `high`, both included. The default is every `I32`.
+struct Interval {
+  int64_t low = std::numeric_limits<int32_t>::min();
+  int64_t high = std::numeric_limits<int32_t>::max();
+
+  bool within(int64_t extent) const { return low >= 0 && high < extent; }
+};
+
+/// Bounds on the indices of a task's accesses, as a short straight-line program that is cheap enough to run at each
+/// launch. Branch conditions are ignored, and data from memory is unknown.
+class IndexRanges {
+ public:
+  explicit IndexRanges(const Task& task);
+
+  /// Fills `bounds` for one launch. `iterations` has an interval for each axis of the task.
+  void evaluate(std::span<const Scalar> parameters, std::span<const Interval> iterations,
+                std::vector<Interval>& bounds) const;
+  /// Where the interval of an access's index is in `bounds`.
+  int slot(Value index) const { return slots_.at(index); }
+  /// What holds for every launch.
+  Interval always(Value index) const { return always_[slot(index)]; }
+
+ private:
+  struct Step {
+    Op op;  // `Undef` is unknown, `Parallel` an axis of the task, `Loop` a loop's index and `Select` a union.
+    int32_t a = 0;
+    int32_t b = 0;
+  };
+
+  static Interval apply(Op op, Interval a, Interval b);
+
+  std::vector<Step> steps_ = {{Op::Undef}};
+  ValueMap<int> slots_;
+  std::vector<Interval> always_;
+};
+
+}  // namespace pullback::compiler

@@ -1,0 +1,167 @@
+#include "compiler/autodiff/prepare.h"
+
+#include <algorithm>
+
+#include "compiler/analysis/sharing.h"
+#include "compiler/autodiff/activity.h"
+#include "compiler/ir/emitter.h"
+#include "compiler/passes/pipeline.h"
+#include "core/fail.h"
+
+namespace pullback::compiler {
+namespace {
+
+bool is_differentiable_extreme(const Signature& signature, const Instruction& instruction) {
+  return instruction.op == Op::Atomic && instruction.combine != Op::Add && is_differentiable(signature, instruction);
+}
+
+// The old value of a shared element depends on the order of iterations, and so would its derivative.
+void refuse_shared_results(const Signature& signature, const Accesses& accesses, const std::vector<Sharing>& sharing) {
+  for (const Access& access : accesses.all()) {
+    const Instruction& atomic = *access.instruction;
+    if (sharing[access.number] == Sharing::Owned || atomic.results.empty() || !is_differentiable(signature, atomic)) {
+      continue;
+    }
+    fail<Unsupported>(
+        "kernel {} uses the result of an atomic on {}, which other iterations may update too. That value depends on "
+        "their order and has no gradient; read the element after the loop, or make the loop serial.\n{}",
+        signature.name, signature.buffers[atomic.place.buffer].name, signature.positions[atomic.position].to_string());
+  }
+}
+
+// Writes a minimum or maximum as a comparison and a store, so that the one contributor that stays gets the gradient.
+// Where iterations compete, they must then run in order: a tie stays with the earliest.
+bool expand_extremes(const Signature& signature, Task& task) {
+  bool found = false;
+  {
+    const Accesses accesses(task);
+    const std::vector<Sharing> sharing = find_sharing(task, accesses);
+    refuse_shared_results(signature, accesses, sharing);
+    for (const Access& access : accesses.all()) {
+      if (!is_differentiable_extreme(signature, *access.instruction)) continue;
+      found = true;
+      task.ordered = task.ordered || sharing[access.number] != Sharing::Owned;
+    }
+  }
+  rewrite_nested(task, task.body, [&](Emitter& emitter, Instruction& instruction) {
+    if (!is_differentiable_extreme(signature, instruction)) return emitter.append(std::move(instruction));
+    const Value value = instruction.operands.back();
+    const std::span<const Value> indices = instruction.indices();
+    const Value old = instruction.results.empty() ? task.new_value(value.type) : instruction.result();
+    emitter.emit(
+        {.op = Op::Load, .results = {old}, .operands = {indices.begin(), indices.end()}, .place = instruction.place});
+    const Value wins =
+        instruction.combine == Op::Min ? emitter.apply(Op::Lt, value, old) : emitter.apply(Op::Lt, old, value);
+    emitter.when(wins, [&] { emitter.store(instruction.place, indices, value); });
+  });
+  return found;
+}
+
+std::vector<Value> find_unrepeatable(const Task& task) {
+  const Accesses accesses(task);
+  std::vector<Value> values;
+  for (const Access& access : accesses.all()) {
+    if (access.instruction->results.empty()) continue;
+    const bool overwritten = std::ranges::any_of(accesses.to(access.place()), [&](int number) {
+      const Access& other = accesses.all()[number];
+      return other.writes() &&
+             (accesses.may_follow(access, other) || (task.ordered && accesses.may_meet(access, other)));
+    });
+    if (overwritten || access.writes() || access.place().plane != Plane::Primal) {
+      values.push_back(access.instruction->result());
+    }
+  }
+  return values;
+}
+
+// Puts a `Keep` after the definition of each value. Slots outside loops are fixed. Each trip of a loop claims its
+// slots from a counter whether or not it uses them all, so that lanes that branch apart still agree on the slot.
+class KeepInserter {
+ public:
+  KeepInserter(Task& task, std::span<const Value> values) : task_(task) {
+    for (const Value value : values) {
+      wanted_[value] = true;
+      task.slot_size = std::max({task.slot_size, size_of(value.type), 4});
+    }
+  }
+
+  // Gives each `Keep` its value's id as its `immediate`, which `reverse` copies to the `Restore`.
+  void run() {
+    Block prologue;
+    Emitter emitter(task_, prologue);
+    next_slot_ = emitter.declare(emitter.number(Type::I32, 0));
+    insert_in_trip(task_.body);
+    prepend(task_.body, prologue);
+  }
+
+ private:
+  static void prepend(Block& block, const Block& prologue) {
+    block.instructions.insert(block.instructions.begin(), prologue.instructions.begin(), prologue.instructions.end());
+  }
+
+  void insert_in_trip(Block& body) {
+    Block prologue;
+    Emitter emitter(task_, prologue);
+    const Value first_slot = emitter.get(next_slot_);
+    int count = 0;
+    insert(body, first_slot, count);
+    if (count == 0) return;
+    emitter.set(next_slot_, emitter.apply(Op::Add, first_slot, emitter.number(Type::I32, count)));
+    prepend(body, prologue);
+  }
+
+  void insert(Block& block, Value first_slot, int& count) {
+    rewrite_block(task_, block, [&](Emitter& emitter, Instruction& instruction) {
+      for (Block& region : instruction.regions) {
+        if (instruction.op == Op::Loop) insert_in_trip(region);
+        if (instruction.op == Op::If) insert(region, first_slot, count);
+      }
+      if (!is_access(instruction.op) || instruction.results.empty() || !wanted_.at(instruction.result())) {
+        return emitter.append(std::move(instruction));
+      }
+      const Value fresh = task_.new_value(instruction.result().type);
+      const Value kept = std::exchange(instruction.results[0], fresh);
+      emitter.append(std::move(instruction));
+      const Value slot = emitter.apply(Op::Add, first_slot, emitter.number(Type::I32, count++));
+      emitter.emit(
+          {.op = Op::Keep, .results = {kept}, .operands = {fresh, slot}, .immediate = static_cast<uint64_t>(kept.id)});
+    });
+  }
+
+  Task& task_;
+  ValueMap<bool> wanted_;
+  Variable next_slot_;
+};
+
+Task with_keeps(const Signature& signature, Task task, std::span<const Value> values) {
+  if (!values.empty()) KeepInserter(task, values).run();
+  clean_up(signature, task);
+  return task;
+}
+
+}  // namespace
+
+TapedTask prepare_for_tape(const Signature& signature, const Task& plain) {
+  Task task = plain;
+  const bool expanded = expand_extremes(signature, task);
+  std::vector<StoreRule> rules;
+  rules.reserve(signature.buffers.size());
+  for (const Buffer& buffer : signature.buffers) rules.push_back(buffer.is_local ? StoreRule::Zero : StoreRule::Shadow);
+
+  // A trial that keeps everything shows which of the values the reverse looks at.
+  std::vector<Value> values = find_unrepeatable(task);
+  TapedTask taped{.task = with_keeps(signature, task, values)};
+  taped.widest_reverse = reverse(signature, taped.task, rules);
+  ValueMap<bool> needed;
+  walk(taped.widest_reverse.body, [&](const Instruction& instruction) {
+    if (instruction.op == Op::Restore) needed[Value{static_cast<int32_t>(instruction.immediate)}] = true;
+  });
+  if (std::erase_if(values, [&](Value value) { return !needed.at(value); }) != 0) {
+    taped.task = with_keeps(signature, task, values);
+    taped.widest_reverse = reverse(signature, taped.task, rules);
+  }
+  taped.same_as_plain = !expanded && values.empty();
+  return taped;
+}
+
+}  // namespace pullback::compiler

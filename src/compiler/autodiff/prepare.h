@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "compiler/autodiff/reverse.h"
+#include "compiler/ir/ir.h"
+
+namespace pullback::compiler {
+
+/// A forward task in the form that a tape runs.
+struct TapedTask {
+  Task task;
+  bool same_as_plain = true;
+  /// The reverse under the rules that read most. Any other reverse of `task` reads a part of what this one does.
+  Task widest_reverse;
+};
+
+/// Makes a lowered task keep the values that its reverse needs and cannot read again: loads from an element that the
+/// iteration may write afterwards or from a gradient, and the results of atomics.
+/// Throws `Unsupported` for what has no gradient that could be trusted.
+TapedTask prepare_for_tape(const Signature& signature, const Task& plain);
+
+}  // namespace pullback::compiler

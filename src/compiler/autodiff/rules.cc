@@ -1,0 +1,94 @@
+#include "compiler/autodiff/rules.h"
+
+namespace pullback::compiler {
+namespace {
+
+Term apply(Op op, Term a) { return {a.emitter, a.emitter->apply(op, a.value)}; }
+Term apply(Op op, Term a, Term b) { return {a.emitter, a.emitter->apply(op, a.value, b.value)}; }
+Term like(Term model, double number) { return {model.emitter, model.emitter->number(model.value.type, number)}; }
+Term where(Term condition, Term a, Term b) { return {a.emitter, a.emitter->select(condition.value, a.value, b.value)}; }
+
+Term operator-(Term a) { return apply(Op::Neg, a); }
+Term operator+(Term a, Term b) { return apply(Op::Add, a, b); }
+Term operator-(Term a, Term b) { return apply(Op::Sub, a, b); }
+Term operator*(Term a, Term b) { return apply(Op::Mul, a, b); }
+Term operator/(Term a, Term b) { return apply(Op::Div, a, b); }
+Term operator<(Term a, Term b) { return apply(Op::Lt, a, b); }
+Term square(Term a) { return a * a; }
+Term reciprocal(Term a) { return like(a, 1) / a; }
+Term is_zero(Term a) { return apply(Op::Eq, a, like(a, 0)); }
+Term zero_where(Term condition, Term a) { return where(condition, like(a, 0), a); }
+
+Term times(const Site& s, Term partial) { return apply(Op::Scale, s.seed, partial); }
+
+// The seed goes to the operand that was chosen, `first` if the condition holds, and exactly zero to the other.
+Term chosen(const Site& s, Term condition, size_t first) {
+  const Term zero = like(s.seed, 0);
+  return s.operand == first ? where(condition, s.seed, zero) : where(condition, zero, s.seed);
+}
+
+Term arcsine_slope(Term x) { return reciprocal(apply(Op::Sqrt, (like(x, 1) - x) * (like(x, 1) + x))); }
+
+constexpr Rule kRules[] = {
+    // The caller converts the seed.
+    {Op::Cast, [](const Site& s) { return s.seed; }},
+    {Op::Keep, [](const Site& s) { return s.seed; }},
+    {Op::Neg, [](const Site& s) { return -s.seed; }},
+    {Op::Abs,
+     [](const Site& s) {
+       const Term x = s.input(0);
+       return zero_where(is_zero(x), where(x < like(x, 0), -s.seed, s.seed));
+     }},
+    {Op::Sqrt, [](const Site& s) { return times(s, like(s.seed, 0.5) * reciprocal(s.output())); }, 0.1, 9},
+    {Op::NormRoot,
+     [](const Site& s) {
+       return zero_where(is_zero(s.output()), times(s, like(s.seed, 0.5) * reciprocal(s.output())));
+     },
+     0.1, 9},
+    {Op::Exp, [](const Site& s) { return times(s, s.output()); }},
+    {Op::Log, [](const Site& s) { return times(s, reciprocal(s.input(0))); }, 0.1, 50},
+    {Op::Sin, [](const Site& s) { return times(s, apply(Op::Cos, s.input(0))); }, -7, 7},
+    {Op::Cos, [](const Site& s) { return times(s, -apply(Op::Sin, s.input(0))); }, -7, 7},
+    {Op::Tan, [](const Site& s) { return times(s, like(s.seed, 1) + square(s.output())); }, -1.3, 1.3},
+    {Op::Tanh, [](const Site& s) { return times(s, like(s.seed, 1) - square(s.output())); }},
+    {Op::Asin, [](const Site& s) { return times(s, arcsine_slope(s.input(0))); }, -0.9, 0.9},
+    {Op::Acos, [](const Site& s) { return times(s, -arcsine_slope(s.input(0))); }, -0.9, 0.9},
+    {Op::Add, [](const Site& s) { return s.seed; }},
+    {Op::Sub, [](const Site& s) { return s.operand == 0 ? s.seed : -s.seed; }},
+    {Op::Mul, [](const Site& s) { return times(s, s.input(1 - s.operand)); }},
+    {Op::Div,
+     [](const Site& s) {
+       const Term inverse = reciprocal(s.input(1));
+       return times(s, s.operand == 0 ? inverse : -(s.output() * inverse));
+     },
+     0.3, 4},
+    {Op::Pow,
+     [](const Site& s) {
+       const Term base = s.input(0);
+       const Term exponent = s.input(1);
+       if (s.operand == 1) return zero_where(is_zero(s.output()), times(s, s.output() * apply(Op::Log, base)));
+       return zero_where(is_zero(exponent), times(s, exponent * apply(Op::Pow, base, exponent - like(base, 1))));
+     },
+     0.3, 3},
+    {Op::Atan2,
+     [](const Site& s) {
+       return times(s, (s.operand == 0 ? s.input(1) : -s.input(0)) / (square(s.input(0)) + square(s.input(1))));
+     }},
+    // A tie goes to the second operand, as in Taichi.
+    {Op::Min, [](const Site& s) { return chosen(s, s.input(0) < s.input(1), 0); }},
+    {Op::Max, [](const Site& s) { return chosen(s, s.input(1) < s.input(0), 0); }},
+    {Op::Select, [](const Site& s) { return chosen(s, s.input(0), 1); }},
+};
+
+}  // namespace
+
+std::span<const Rule> all_rules() { return kRules; }
+
+const Rule* find_rule(Op op) {
+  for (const Rule& rule : kRules) {
+    if (rule.op == op) return &rule;
+  }
+  return nullptr;
+}
+
+}  // namespace pullback::compiler

@@ -1,0 +1,166 @@
+#include <algorithm>
+#include <array>
+#include <new>
+
+#include "compiler/backends/backend.h"
+#include "compiler/ir/evaluate.h"
+#include "core/fail.h"
+
+namespace pullback::compiler {
+namespace {
+
+class Machine {
+ public:
+  Machine(const AnalysedTask& analysed, Context& context)
+      : analysed_(analysed), task_(analysed.task), context_(context), values_(task_.value_count) {}
+
+  void run_iteration(int64_t group) {
+    group_ = group;
+    int64_t rest = group;
+    for (size_t axis = task_.axes.size(); axis-- > 0; rest /= context_.extent[axis]) {
+      at(task_.body.arguments[axis]) = Scalar::of_int(Type::I32, context_.begin[axis] + rest % context_.extent[axis]);
+    }
+    kept_bytes_ = 0;
+    run(task_.body);
+    if (kept_bytes_ != 0) {
+      context_.kept_groups[group] = context_.kept_next;
+      context_.kept_next += kept_bytes_;
+    }
+  }
+
+ private:
+  Scalar& at(Value value) { return values_[value.id]; }
+
+  // All at once, since a loop may swap what it carries.
+  void assign(std::span<const Value> targets, std::span<const Value> sources) {
+    moved_.clear();
+    for (const Value source : sources) moved_.push_back(at(source));
+    for (size_t i = 0; i < targets.size(); ++i) at(targets[i]) = moved_[i];
+  }
+
+  void run(const Block& block) {
+    for (const Instruction& instruction : block.instructions) {
+      if (instruction.op == Op::If) {
+        const Block& arm = instruction.regions[at(instruction.operands[0]).bits != 0 ? 0 : 1];
+        run(arm);
+        assign(instruction.results, arm.yields);
+      } else if (instruction.op == Op::Loop) {
+        run_loop(instruction);
+      } else {
+        const Scalar result = is_access(instruction.op) ? access(instruction) : compute(instruction);
+        if (!instruction.results.empty()) at(instruction.result()) = result;
+      }
+    }
+  }
+
+  void run_loop(const Instruction& loop) {
+    const Block& body = loop.regions[0];
+    const std::span<const Value> carried = std::span(body.arguments).subspan(1);
+    const int64_t begin = at(loop.operands[0]).as_int();
+    const int64_t end = at(loop.operands[1]).as_int();
+    assign(carried, loop.initial());
+    for (int64_t step = begin; step < end; ++step) {
+      at(body.arguments[0]) = Scalar::of_int(Type::I64, loop.descending ? end - 1 - (step - begin) : step);
+      run(body);
+      const bool go_on = at(body.yields[0]).bits != 0;
+      assign(carried, std::span(body.yields).subspan(1));
+      if (!go_on) break;
+    }
+    assign(loop.results, carried);
+  }
+
+  Scalar compute(const Instruction& instruction) {
+    const std::vector<Value>& operands = instruction.operands;
+    switch (instruction.op) {
+      case Op::Const: return {instruction.immediate};
+      case Op::Param: return context_.parameters[instruction.immediate];
+      case Op::Undef: return {};
+      case Op::Cast: return convert(at(operands[0]), operands[0].type, instruction.result().type);
+      case Op::Select: return at(operands[at(operands[0]).bits != 0 ? 1 : 2]);
+      case Op::Push: return stack_.emplace_back(at(operands[0]));
+      case Op::Pop: return pop();
+      case Op::Keep: return keep(operands[0], slot_offset(operands[1]));
+      case Op::Restore:
+        return Scalar::read(instruction.result().type, context_.kept_groups[group_] + slot_offset(operands[0]));
+      default:
+        if (!is_arithmetic(instruction.op)) fail<InternalError>("cannot interpret {}", info(instruction.op).name);
+        return evaluate(instruction.op, operands[0].type, at(operands.front()), at(operands.back()));
+    }
+  }
+
+  Scalar pop() {
+    const Scalar top = stack_.back();
+    stack_.pop_back();
+    return top;
+  }
+
+  size_t slot_offset(Value slot) { return at(slot).bits * task_.slot_size; }
+
+  Scalar keep(Value value, size_t offset) {
+    const size_t needed = offset + task_.slot_size;
+    if (std::cmp_greater(needed, context_.kept_end - context_.kept_next) &&
+        !context_.monitor->grow_kept(context_, kept_bytes_, needed)) {
+      throw std::bad_alloc();
+    }
+    kept_bytes_ = std::max(kept_bytes_, needed);
+    at(value).write(value.type, context_.kept_next + offset);
+    return at(value);
+  }
+
+  Scalar access(const Instruction& instruction) {
+    const Place place = instruction.place;
+    const Buffer& buffer = analysed_.signature.buffers[place.buffer];
+    std::array<int32_t, kMaxAxes> indices{};
+    std::ranges::transform(instruction.indices(), indices.begin(),
+                           [&](Value index) { return static_cast<int32_t>(at(index).as_int()); });
+    const bool watched = instruction.op != Op::Load && place.plane == Plane::Primal && context_.watched[place.buffer];
+    if ((watched || !buffer.layout.within_axes(indices)) &&
+        context_.monitor->admit(analysed_.accesses.of(instruction).number, indices.data(), 1, 1) == 0) {
+      return {};
+    }
+    const int64_t element = place.component * buffer.layout.plane() + *buffer.layout.cell(indices);
+    std::byte* address = context_.arrays[place.array()] + element * size_of(buffer.type);
+    const Scalar old = Scalar::read(buffer.type, address);
+    if (instruction.op == Op::Store) at(instruction.operands.back()).write(buffer.type, address);
+    if (instruction.op == Op::Atomic) {
+      evaluate(instruction.combine, buffer.type, at(instruction.operands.back()), old).write(buffer.type, address);
+    }
+    return old;
+  }
+
+  const AnalysedTask& analysed_;
+  const Task& task_;
+  Context& context_;
+  std::vector<Scalar> values_;
+  std::vector<Scalar> moved_;
+  std::vector<Scalar> stack_;
+  int64_t group_ = 0;
+  size_t kept_bytes_ = 0;
+};
+
+class InterpretedTask final : public Executable {
+ public:
+  explicit InterpretedTask(const AnalysedTask& task) : task_(task) {}
+
+  void run(Context& context, int64_t first_group, int64_t end_group) const override {
+    Machine machine(task_, context);
+    for (int64_t group = first_group; group < end_group; ++group) machine.run_iteration(group);
+  }
+
+ private:
+  const AnalysedTask& task_;
+};
+
+class Interpreter final : public Backend {
+ public:
+  Tiling tiling(const Task& /*task*/) const override { return {}; }
+  std::unique_ptr<Executable> compile(const AnalysedTask& task, Concurrency /*concurrency*/) override {
+    return std::make_unique<InterpretedTask>(task);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_interpreter() { return std::make_unique<Interpreter>(); }
+
+}  // namespace pullback::compiler

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "compiler/backends/backend.h"
+
+namespace llvm {
+class Function;
+}
+
+namespace pullback::compiler::llvm_backend {
+
+/// Fills `function`, which takes the arguments of `Executable::run`.
+void emit_task(llvm::Function& function, const AnalysedTask& task, Tiling tiling, Concurrency concurrency);
+
+}  // namespace pullback::compiler::llvm_backend

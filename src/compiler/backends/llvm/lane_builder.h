@@ -1,0 +1,84 @@
+#pragma once
+
+#include <llvm/ADT/STLFunctionalExtras.h>
+#include <llvm/IR/IRBuilder.h>
+
+#include <cstddef>
+
+#include "compiler/analysis/lanes.h"
+
+namespace pullback::compiler::llvm_backend {
+
+/// An IR value across a group. Unless it is varying, `value` is a scalar: that of lane 0.
+struct Lanes {
+  llvm::Value* value = nullptr;
+  Spread spread;
+};
+
+enum class Odds : uint8_t { Even, Rare };
+
+/// LLVM's builder, with the vocabulary of masked vector code.
+///
+/// A *mask*, which is also how a varying `Bool` is held, has a 32-bit lane of all ones or all zeros. Vectors of `i1`
+/// would be packed and unpacked at each basic block on CPUs without mask registers.
+class LaneBuilder : public llvm::IRBuilder<> {
+ public:
+  LaneBuilder(llvm::Function& function, int lanes);
+
+  int lanes() const { return lanes_; }
+  llvm::Type* scalar_type(Type type);
+  llvm::Type* memory_type(Type type) { return type == Type::Bool ? getInt8Ty() : scalar_type(type); }
+  llvm::Type* vector_of(llvm::Type* element) const { return llvm::FixedVectorType::get(element, lanes_); }
+  llvm::Type* mask_type() { return vector_of(getInt32Ty()); }
+  llvm::Type* register_type(Type type, Spread spread);
+
+  llvm::Value* splat(llvm::Value* scalar) { return CreateVectorSplat(lanes_, scalar); }
+  /// 0, `stride`, 2 `stride`, ...
+  llvm::Value* ramp(int32_t stride = 1);
+  llvm::Value* widen(Lanes lanes);
+  /// `lanes` in the form that `spread` has, which must be its own or varying.
+  llvm::Value* as(Spread spread, Lanes lanes) { return spread.is_varying() ? widen(lanes) : lanes.value; }
+
+  /// Between a `Bool` as we hold it and as `i1`. Scalars pass through.
+  llvm::Value* to_flags(llvm::Value* mask);
+  llvm::Value* from_flags(llvm::Value* flags);
+  llvm::Value* to_memory(llvm::Value* value, Type type);
+  llvm::Value* from_memory(llvm::Value* value, Type type);
+  /// One bit for each lane, in an `i32`.
+  llvm::Value* to_bits(llvm::Value* mask);
+  llvm::Value* from_bits(llvm::Value* bits);
+  llvm::Value* any(llvm::Value* mask) { return CreateIsNotNull(to_bits(mask)); }
+  llvm::Value* all(llvm::Value* mask);
+  llvm::Value* lowest_lane(llvm::Value* bits);
+  llvm::Value* blend(llvm::Value* mask, llvm::Value* a, llvm::Value* b) { return CreateSelect(to_flags(mask), a, b); }
+  llvm::Value* or_zero(llvm::Value* mask, llvm::Value* value) { return blend(mask, value, zero(value->getType())); }
+  llvm::Value* add(llvm::Value* a, llvm::Value* b);
+  llvm::Value* sum_lanes(llvm::Value* vector);
+  static llvm::Value* zero(llvm::Type* type) { return llvm::Constant::getNullValue(type); }
+
+  /// Stack space, which becomes a register if it is only read and written whole.
+  llvm::AllocaInst* slot(llvm::Type* type);
+  llvm::AllocaInst* slot_holding(llvm::Value* value);
+  llvm::Value* read(llvm::AllocaInst* slot) { return CreateLoad(slot->getAllocatedType(), slot); }
+  /// Emits code that runs once per call, before everything else.
+  llvm::Value* at_entry(llvm::function_ref<llvm::Value*()> emit);
+  llvm::Value* context() const { return function_.getArg(0); }
+  llvm::Value* context_field(size_t offset) { return CreateConstGEP1_64(getInt8Ty(), context(), offset); }
+  /// Entry `index` of the table that a field of the context points to, read once per call.
+  llvm::Value* context_entry(size_t offset, llvm::Type* type, size_t index, size_t entry_size);
+  llvm::CallInst* call(llvm::StringRef name, llvm::Type* result, llvm::ArrayRef<llvm::Value*> arguments);
+
+  using Code = llvm::function_ref<void()>;
+  void branch(llvm::Value* condition, Code then_code, Code else_code = {}, Odds odds = Odds::Even);
+  void repeat_while(llvm::function_ref<llvm::Value*()> condition, Code body);
+  void for_each_lane(llvm::Value* mask, llvm::function_ref<void(llvm::Value* lane)> body);
+  void return_unless(llvm::Value* condition);
+
+ private:
+  llvm::BasicBlock* new_block() { return llvm::BasicBlock::Create(getContext(), "", &function_); }
+
+  llvm::Function& function_;
+  int lanes_;
+};
+
+}  // namespace pullback::compiler::llvm_backend

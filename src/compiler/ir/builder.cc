@@ -1,0 +1,347 @@
+#include "compiler/ir/builder.h"
+
+#include <cmath>
+#include <limits>
+
+#include "compiler/ir/verifier.h"
+#include "core/fail.h"
+
+namespace pullback::compiler {
+namespace {
+
+constexpr int32_t kMaxValues = 4'000'000;
+
+// An exponent up to this size becomes multiplications.
+constexpr double kLargestUnrolledExponent = 64;
+
+void require_domain(Op op, Type type) {
+  if (!accepts(info(op).domain, type)) {
+    fail("{} needs integers but got {}; convert with int() first", info(op).name, name_of(type));
+  }
+}
+
+// A bijection on 32 bits in which every input bit reaches every output bit. The constants are MurmurHash3's.
+Value scramble(Emitter& emitter, Value bits) {
+  const auto fold = [&](int shift) {
+    bits = emitter.apply(Op::Xor, bits, emitter.apply(Op::Shr, bits, emitter.number(Type::U32, shift)));
+  };
+  const auto multiply = [&](uint32_t factor) {
+    bits = emitter.apply(Op::Mul, bits, emitter.number(Type::U32, factor));
+  };
+  fold(16);
+  multiply(0x85EBCA6B);
+  fold(13);
+  multiply(0xC2B2AE35);
+  fold(16);
+  return bits;
+}
+
+}  // namespace
+
+Builder::Builder(std::string name, Type default_float) : default_float_(default_float) {
+  signature_.name = std::move(name);
+  begin_random_stream({});
+}
+
+void Builder::set_position(const SourcePosition& position) {
+  if (task_.value_count > kMaxValues) {
+    fail<Unsupported>("the kernel unrolls to more than {} operations, the limit; use a run-time loop", kMaxValues);
+  }
+  const auto [entry, is_new] = positions_.try_emplace({position.file, position.line}, signature_.positions.size());
+  if (is_new) signature_.positions.push_back(position);
+  emitter().set_position(entry->second);
+}
+
+Value Builder::add_parameter(Type type) {
+  signature_.parameters.push_back(type);
+  return emitter().emit(type, {.op = Op::Param, .immediate = signature_.parameters.size() - 1});
+}
+
+int Builder::add_buffer(Buffer buffer) {
+  signature_.buffers.push_back(std::move(buffer));
+  return static_cast<int>(signature_.buffers.size()) - 1;
+}
+
+void Builder::set_results(std::span<const Value> values) {
+  for (const Value value : values) {
+    signature_.results.push_back(signature_.add_local(value.type));
+    emitter().store({.buffer = signature_.results.back()}, {}, value);
+  }
+}
+
+Value Builder::constant(Type type, Scalar value) {
+  const Value result = emitter().constant(type, value);
+  constants_[result] = value;
+  return result;
+}
+
+Value Builder::as_number(Value value) { return value.type == Type::Bool ? cast(value, Type::I32) : value; }
+
+Value Builder::as_float(Value value) { return is_float(value.type) ? value : cast(value, default_float_); }
+
+Value Builder::unary(Op op, Value a) {
+  if (op == Op::Cast || info(op).arity != 1) fail<InternalError>("{} is no unary op", info(op).name);
+  const bool rounds = op == Op::Floor || op == Op::Ceil || op == Op::Round;
+  if (rounds && !is_float(a.type)) return a;
+  if (info(op).domain == Domain::Floats) a = as_float(a);
+  if (info(op).domain == Domain::Numbers) a = as_number(a);
+  require_domain(op, a.type);
+  return emitter().apply(op, a);
+}
+
+Value Builder::binary(Op op, Value a, Value b) {
+  if (info(op).arity != 2) fail<InternalError>("{} is no binary op", info(op).name);
+  if (op == Op::Pow) return power(as_number(a), b);
+  if (info(op).domain == Domain::Floats) {
+    a = as_float(a);
+    b = as_float(b);
+  }
+  Type type = promote(a.type, b.type);
+  if (op == Op::Shl || op == Op::Shr) {
+    require_domain(op, is_float(type) ? type : Type::I32);
+    type = a.type;
+  }
+  if (type == Type::Bool && info(op).domain != Domain::Bits) type = Type::I32;
+  a = cast(a, type);
+  b = cast(b, type);
+  if (is_float(type) && (op == Op::FloorDiv || op == Op::Mod)) {
+    const Value quotient = emitter().apply(Op::Floor, emitter().apply(Op::Div, a, b));
+    return op == Op::FloorDiv ? quotient : emitter().apply(Op::Sub, a, emitter().apply(Op::Mul, b, quotient));
+  }
+  require_domain(op, type);
+  return emitter().apply(op, a, b);
+}
+
+Value Builder::power(Value base, Value exponent) {
+  const std::optional<Scalar> known = constants_.at(exponent);
+  if (is_float(exponent.type)) base = cast(base, promote(base.type, exponent.type));
+  if (known) {
+    const double value = known->as_double(exponent.type);
+    if (value < 0 && !is_float(base.type)) {
+      fail("an integer cannot be raised to the negative power {}; make the base a float", value);
+    }
+    if (value == std::trunc(value) && std::abs(value) <= kLargestUnrolledExponent) {
+      return constant_power(base, static_cast<int64_t>(value));
+    }
+    if (value == 0.5) return emitter().apply(Op::Sqrt, base);
+  }
+  if (!is_float(base.type)) return integer_power(base, as_number(exponent));
+  return emitter().apply(Op::Pow, base, cast(exponent, base.type));
+}
+
+Value Builder::constant_power(Value base, int64_t exponent) {
+  Value product = emitter().number(base.type, 1);
+  if (exponent < 0) return emitter().apply(Op::Div, product, constant_power(base, -exponent));
+  for (; exponent != 0; exponent /= 2) {
+    if (exponent % 2 != 0) product = emitter().apply(Op::Mul, product, base);
+    base = emitter().apply(Op::Mul, base, base);
+  }
+  return product;
+}
+
+// Square and multiply. A negative exponent gives zero, the true result truncated, unless the base is 1 or -1.
+Value Builder::integer_power(Value base, Value exponent) {
+  Emitter& e = emitter();
+  const Value one = e.number(base.type, 1);
+  const Value none = e.number(exponent.type, 0);
+  const Variable product = e.declare(one);
+  const Variable square = e.declare(base);
+  const Variable rest = e.declare(e.apply(Op::Abs, exponent));
+  Block body = e.region([&] {
+    const Value odd = e.cast(e.apply(Op::And, e.get(rest), e.number(exponent.type, 1)), Type::Bool);
+    e.set(product, e.apply(Op::Mul, e.get(product), e.select(odd, e.get(square), one)));
+    e.set(square, e.apply(Op::Mul, e.get(square), e.get(square)));
+    e.set(rest, e.apply(Op::Shr, e.get(rest), e.number(exponent.type, 1)));
+    e.block().arguments = {task_.new_value(Type::I32)};
+    e.block().yields = {e.apply(Op::Ne, e.get(rest), none)};
+  });
+  e.loop(e.number(Type::I32, 0), e.number(Type::I32, 8.0 * size_of(exponent.type)), std::move(body));
+  const Value fraction =
+      e.apply(Op::And, e.apply(Op::Lt, exponent, none), e.apply(Op::Ne, e.apply(Op::Abs, base), one));
+  return e.select(fraction, e.number(base.type, 0), e.get(product));
+}
+
+Value Builder::select(Value condition, Value a, Value b) {
+  const Type type = promote(a.type, b.type);
+  const Value chosen = truth(condition);
+  return emitter().select(chosen, cast(a, type), cast(b, type));
+}
+
+Value Builder::truth(Value value) {
+  if (is_float(value.type)) {
+    fail("a condition is {} but must be an integer or a comparison; write `x != 0`", name_of(value.type));
+  }
+  return cast(value, Type::Bool);
+}
+
+void Builder::begin_random_stream(std::vector<Value> indices) {
+  // The value count tells this loop from the others of the kernel.
+  indices.insert(indices.begin(), emitter().number(Type::I32, task_.value_count));
+  random_streams_.push_back({std::move(indices), emitter().declare(emitter().number(Type::U32, 0))});
+}
+
+// Counter-based: a draw is a hash of the launch, the iteration and the number of earlier draws, so that the reverse
+// pass repeats it. Two 32-bit halves are hashed in turn, since vector units multiply those quickly.
+Value Builder::random(Type type) {
+  Emitter& e = emitter();
+  if (signature_.seed_parameter < 0) {
+    signature_.seed_parameter = static_cast<int>(signature_.parameters.size());
+    signature_.parameters.push_back(Type::U64);
+  }
+  const Value seed =
+      e.emit(Type::U64, {.op = Op::Param, .immediate = static_cast<uint64_t>(signature_.seed_parameter)});
+  const RandomStream& stream = random_streams_.back();
+  Value low = e.cast(seed, Type::U32);
+  Value high = e.cast(e.apply(Op::Shr, seed, e.number(Type::U64, 32)), Type::U32);
+  const auto absorb = [&](Value word) {
+    low = scramble(e, e.apply(Op::Xor, low, e.cast(word, Type::U32)));
+    high = scramble(e, e.apply(Op::Add, high, low));
+    std::swap(low, high);
+  };
+  for (const Value word : stream.key) absorb(word);
+  absorb(e.get(stream.draws));
+  e.set(stream.draws, e.apply(Op::Add, e.get(stream.draws), e.number(Type::U32, 1)));
+
+  Value bits = low;
+  if (size_of(type) == 8) {
+    const Value upper = e.apply(Op::Shl, e.cast(low, Type::U64), e.number(Type::U64, 32));
+    bits = e.apply(Op::Or, upper, e.cast(high, Type::U64));
+  }
+  if (type == Type::Bool) bits = e.apply(Op::Shr, bits, e.number(Type::U32, 31));
+  if (!is_float(type)) return e.cast(bits, type);
+  const int digits = type == Type::F32 ? std::numeric_limits<float>::digits : std::numeric_limits<double>::digits;
+  bits = e.apply(Op::Shr, bits, e.number(bits.type, 8 * size_of(type) - digits));
+  const Value whole = e.cast(e.cast(bits, type == Type::F32 ? Type::I32 : Type::I64), type);
+  return e.apply(Op::Mul, whole, e.number(type, std::ldexp(1.0, -digits)));
+}
+
+const Buffer& Builder::buffer_of(Place place) const { return signature_.buffers.at(place.buffer); }
+
+std::vector<Value> Builder::address(Place place, std::span<const Value> indices) {
+  const Buffer& buffer = buffer_of(place);
+  if (std::cmp_not_equal(indices.size(), buffer.layout.rank())) {
+    fail("{} has {} axes but got {} indices", buffer.name, buffer.layout.rank(), indices.size());
+  }
+  if (place.plane != Plane::Primal && !buffer.has_gradient) fail("{} has no gradient", buffer.name);
+  std::vector<Value> from_zero;
+  for (Value index : indices) {
+    if (is_float(index.type)) {
+      fail("an index of {} is {} but must be an integer; convert it with int()", buffer.name, name_of(index.type));
+    }
+    // Clamped rather than wrapped, so that a wide index that is out of range stays so.
+    if (size_of(index.type) == 8) {
+      index = emitter().apply(Op::Min, index, emitter().number(index.type, std::numeric_limits<int32_t>::max()));
+    }
+    if (index.type == Type::I64) {
+      index = emitter().apply(Op::Max, index, emitter().number(index.type, std::numeric_limits<int32_t>::min()));
+    }
+    const int32_t first = buffer.layout.axes()[from_zero.size()].first;
+    index = cast(index, Type::I32);
+    from_zero.push_back(first == 0 ? index : emitter().apply(Op::Sub, index, emitter().number(Type::I32, first)));
+  }
+  return from_zero;
+}
+
+Value Builder::load(Place place, std::span<const Value> indices) {
+  return emitter().load(buffer_of(place).type, place, address(place, indices));
+}
+
+void Builder::store(Place place, std::span<const Value> indices, Value value) {
+  const std::vector<Value> element = address(place, indices);
+  emitter().store(place, element, cast(value, buffer_of(place).type));
+}
+
+std::pair<Op, Value> Builder::atomic_operand(Op combine, Type type, Value value) {
+  if (!accepts(info(combine).domain, type)) {
+    fail("cannot apply {} in place to a value of type {}", info(combine).name, name_of(type));
+  }
+  value = cast(value, type);
+  return combine == Op::Sub ? std::pair(Op::Add, emitter().apply(Op::Neg, value)) : std::pair(combine, value);
+}
+
+Value Builder::atomic(Op combine, Place place, std::span<const Value> indices, Value value) {
+  const auto [op, operand] = atomic_operand(combine, buffer_of(place).type, value);
+  return emitter().atomic(op, place, address(place, indices), operand);
+}
+
+// A variable that a parallel loop writes but did not declare lives in memory, where all iterations see it.
+std::optional<Place> Builder::shared_place(Variable variable) {
+  if (variable.id >= first_private_id_) return std::nullopt;
+  if (!shared_[variable]) shared_[variable] = Place{.buffer = signature_.add_local(variable.type)};
+  return shared_[variable];
+}
+
+void Builder::set(Variable variable, Value value) {
+  shared_place(variable);
+  emitter().set(variable, cast(value, variable.type));
+}
+
+Value Builder::atomic(Op combine, Variable variable, Value value) {
+  if (const std::optional<Place> place = shared_place(variable)) return atomic(combine, *place, {}, value);
+  const auto [op, operand] = atomic_operand(combine, variable.type, value);
+  const Value old = get(variable);
+  set(variable, emitter().apply(op, operand, old));
+  return old;
+}
+
+std::vector<Value> Builder::begin_for(std::span<const Range> ranges, bool serial) {
+  if (ranges.size() > kMaxAxes) fail("a loop has {} axes but may have at most {}", ranges.size(), kMaxAxes);
+  std::vector<Value> bounds;
+  for (const auto& [begin, end] : ranges) bounds.insert(bounds.end(), {cast(begin, Type::I32), cast(end, Type::I32)});
+  const bool parallel = !serial && !ranges.empty() && flow_.at_top_level();
+  const Scope whole = flow_.begin_scope();
+  std::vector<Value> indices;
+  if (parallel) {
+    indices = flow_.begin_parallel(std::move(bounds));
+    first_private_id_ = task_.value_count;
+    begin_random_stream(indices);
+  } else {
+    for (size_t i = 0; i < bounds.size(); i += 2) indices.push_back(flow_.begin_loop(bounds[i], bounds[i + 1]));
+  }
+  loops_.push_back({whole, flow_.begin_scope(), parallel ? 1 : ranges.size(), parallel});
+  return indices;
+}
+
+void Builder::begin_while() {
+  const Scope whole = flow_.begin_scope();
+  flow_.begin_loop(emitter().number(Type::I64, 0),
+                   emitter().constant(Type::I64, Scalar::of_int(Type::I64, std::numeric_limits<int64_t>::max())));
+  loops_.push_back({whole, flow_.begin_scope(), 1, false});
+}
+
+const Builder::OpenLoop& Builder::innermost_loop() const {
+  if (loops_.empty()) fail("there is no loop to leave");
+  return loops_.back();
+}
+
+void Builder::break_loop() { flow_.leave(innermost_loop().whole); }
+
+void Builder::continue_loop() { flow_.leave(innermost_loop().body); }
+
+void Builder::end_loop() {
+  const OpenLoop loop = innermost_loop();
+  loops_.pop_back();
+  flow_.end_scope();
+  for (size_t level = 0; level < loop.depth; ++level) flow_.end_loop();
+  flow_.end_scope();
+  if (loop.parallel) {
+    first_private_id_ = 0;
+    random_streams_.pop_back();
+  }
+}
+
+Kernel Builder::finish() {
+  walk(task_.body, [&](Instruction& instruction) {
+    if (instruction.op != Op::Get && instruction.op != Op::Set) return;
+    if (const std::optional<Place>& place = shared_.at(variable_of(instruction))) {
+      instruction.op = instruction.op == Op::Get ? Op::Load : Op::Store;
+      instruction.place = *place;
+      instruction.immediate = 0;
+    }
+  });
+  Kernel kernel{.signature = std::move(signature_)};
+  kernel.tasks.push_back(std::move(task_));
+  return kernel;
+}
+
+}  // namespace pullback::compiler

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "compiler/ir/flow_builder.h"
+
+namespace pullback::compiler {
+
+/// The one way in for front ends. It owns the language's rules on types, loops and shared locals, and throws
+/// `InvalidArgument` for a user's mistake, to which the front end adds the source position.
+class Builder {
+ public:
+  using Scope = FlowBuilder::Scope;
+  using Range = std::pair<Value, Value>;
+
+  /// Integers become `default_float` where a float is needed.
+  explicit Builder(std::string name, Type default_float = Type::F32);
+  Builder(const Builder&) = delete;
+  Builder& operator=(const Builder&) = delete;
+
+  /// Tags what is built from now on.
+  void set_position(const SourcePosition& position);
+
+  Value add_parameter(Type type);
+  int add_buffer(Buffer buffer);
+  /// Makes `values` what the kernel returns.
+  void set_results(std::span<const Value> values);
+
+  Value constant(Type type, Scalar value);
+  Value cast(Value value, Type type) { return emitter().cast(value, type); }
+  Value unary(Op op, Value a);
+  /// `Div` always gives a float. `FloorDiv` and `Mod` accept floats, and `Pow` integers.
+  Value binary(Op op, Value a, Value b);
+  Value select(Value condition, Value a, Value b);
+  /// Whether an integer is not zero. A float is refused.
+  Value truth(Value value);
+  /// Uniform in [0, 1), or over all the values of an integer type.
+  Value random(Type type);
+
+  /// Indices are as users write them. Values are converted to the element's type.
+  Value load(Place place, std::span<const Value> indices);
+  void store(Place place, std::span<const Value> indices, Value value);
+  /// `combine` is `Add`, `Sub`, `Min`, `Max`, `And`, `Or` or `Xor`. Gives the old value.
+  Value atomic(Op combine, Place place, std::span<const Value> indices, Value value);
+
+  Variable declare(Value initial) { return emitter().declare(initial); }
+  Value get(Variable variable) { return emitter().get(variable); }
+  void set(Variable variable, Value value);
+  Value atomic(Op combine, Variable variable, Value value);
+
+  void begin_if(Value condition) { flow_.begin_if(truth(condition)); }
+  void begin_else() { flow_.begin_else(); }
+  std::vector<Value> end_if(std::span<const Value> from_then = {}, std::span<const Value> from_else = {}) {
+    return flow_.end_if(from_then, from_else);
+  }
+
+  /// A loop over the product of `ranges`, last index fastest. It is parallel at the top level unless `serial`.
+  std::vector<Value> begin_for(std::span<const Range> ranges, bool serial = false);
+  /// A loop that runs until `break_loop`.
+  void begin_while();
+  void break_loop();
+  void continue_loop();
+  void end_loop();
+
+  /// A stretch of code that `leave` can end early: the body of a function.
+  Scope begin_scope() { return flow_.begin_scope(); }
+  Variable declare_before(Scope scope, Type type) { return flow_.declare_before(scope, type); }
+  void leave(Scope scope) { flow_.leave(scope); }
+  void end_scope() { flow_.end_scope(); }
+
+  /// The kernel as one serial task that still holds variables and parallel loops. `lower` takes it from there.
+  Kernel finish();
+
+ private:
+  struct OpenLoop {
+    Scope whole;
+    Scope body;
+    size_t depth;
+    bool parallel;
+  };
+  /// Where random numbers come from: a key for the iteration, and a count of its draws.
+  struct RandomStream {
+    std::vector<Value> key;
+    Variable draws;
+  };
+
+  Emitter& emitter() { return flow_.emitter(); }
+  Value as_number(Value value);
+  Value as_float(Value value);
+  Value power(Value base, Value exponent);
+  Value constant_power(Value base, int64_t exponent);
+  Value integer_power(Value base, Value exponent);
+  const Buffer& buffer_of(Place place) const;
+  std::vector<Value> address(Place place, std::span<const Value> indices);
+  std::pair<Op, Value> atomic_operand(Op combine, Type type, Value value);
+  std::optional<Place> shared_place(Variable variable);
+  const OpenLoop& innermost_loop() const;
+  void begin_random_stream(std::vector<Value> indices);
+
+  Type default_float_;
+  Signature signature_;
+  Task task_;
+  FlowBuilder flow_{task_};
+  std::map<std::pair<std::string, int>, int32_t> positions_;
+  ValueMap<std::optional<Scalar>> constants_;
+  std::vector<OpenLoop> loops_;
+  int32_t first_private_id_ = 0;  ///< In a parallel loop, variables below this are shared by its iterations.
+  ValueMap<std::optional<Place>> shared_;
+  std::vector<RandomStream> random_streams_;
+};
+
+}  // namespace pullback::compiler

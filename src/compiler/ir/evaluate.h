@@ -1,0 +1,14 @@
+#pragma once
+
+#include "compiler/ir/op.h"
+#include "compiler/ir/type.h"
+
+namespace pullback::compiler {
+
+/// The meaning of an arithmetic op on operands of `type`, other than `Cast` and `Select`. Integers wrap.
+Scalar evaluate(Op op, Type type, Scalar a, Scalar b = {});
+
+/// The meaning of `Cast`.
+Scalar convert(Scalar value, Type from, Type to);
+
+}  // namespace pullback::compiler

@@ -1,0 +1,184 @@
+// The IR: typed scalars in static single assignment, with structured control flow.
+//
+// A value is visible from its definition to the end of its block, nested regions included. Values leave a region
+// only as its yields. Everything is held by value, so a pass that needs the original simply copies the task.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "compiler/ir/layout.h"
+#include "compiler/ir/op.h"
+#include "compiler/ir/type.h"
+
+namespace pullback::compiler {
+
+struct Value {
+  int32_t id = -1;
+  Type type = Type::I32;
+
+  explicit operator bool() const { return id >= 0; }
+  bool operator==(const Value&) const = default;
+};
+
+/// A mutable local. It begins at its first `Set`, and takes its number from the same sequence as values.
+struct Variable {
+  int32_t id = -1;
+  Type type = Type::I32;
+};
+
+/// The arrays that stand behind one buffer, all with its type and layout.
+enum class Plane : uint8_t { Primal, Gradient, Shadow };
+constexpr int kPlanes = 3;
+
+/// What an access touches, but for its indices.
+struct Place {
+  int32_t buffer = -1;
+  int32_t component = 0;
+  Plane plane = Plane::Primal;
+
+  /// Its array's position in a launch's table of pointers.
+  int array() const { return buffer * kPlanes + static_cast<int>(plane); }
+  Place on(Plane other) const { return {buffer, component, other}; }
+  auto operator<=>(const Place&) const = default;
+};
+
+struct Instruction;
+
+struct Block {
+  std::vector<Value> arguments;
+  std::vector<Instruction> instructions;
+  std::vector<Value> yields;
+};
+
+struct Instruction {
+  Op op = Op::Undef;
+  std::vector<Value> results;
+  std::vector<Value> operands;
+  std::vector<Block> regions;
+  uint64_t immediate = 0;
+  Place place;
+  Op combine = Op::Add;     ///< For `Atomic`.
+  bool descending = false;  ///< For `Loop`: from end - 1 down to begin.
+  int32_t position = 0;     ///< In `Signature::positions`.
+
+  Value result() const { return results.front(); }
+  /// For accesses.
+  std::span<const Value> indices() const { return {operands.data(), operands.size() - (op == Op::Load ? 0 : 1)}; }
+  /// For loops: the operands that start the carried values.
+  std::span<const Value> initial() const { return std::span(operands).subspan(2); }
+};
+
+/// One end of a parallel loop's range, known before the task starts.
+struct Bound {
+  enum class Kind : uint8_t { Constant, Parameter, Local };
+  Kind kind = Kind::Constant;
+  int32_t value = 0;  ///< The constant, or the number of the parameter or buffer.
+};
+
+/// The unit that is launched and differentiated: one top-level loop, or one stretch of serial code.
+struct Task {
+  struct Axis {
+    Bound begin;
+    Bound end;
+  };
+  std::vector<Axis> axes;  ///< None for serial code. The body has one argument for each.
+  bool ordered = false;    ///< Iterations must run one after another.
+  int slot_size = 0;       ///< The bytes of one slot of `Keep` and `Restore`; zero if the task keeps nothing.
+  Block body;
+  int32_t value_count = 0;
+
+  Value new_value(Type type) { return {value_count++, type}; }
+};
+
+struct Buffer {
+  std::string name;
+  Type type = Type::F32;
+  Layout layout;
+  bool has_gradient = false;
+  /// A kernel's own scalar that outlives a task, rather than a field. Each launch has a fresh one.
+  bool is_local = false;
+};
+
+struct SourcePosition {
+  std::string file;
+  int line = 0;
+  std::string text;
+
+  /// As in a Python traceback.
+  std::string to_string() const;
+};
+
+/// What all the tasks of a kernel refer to.
+struct Signature {
+  std::string name;
+  std::vector<Type> parameters;
+  std::vector<Buffer> buffers;
+  std::vector<int> results;  ///< The local buffers that hold what the kernel returns.
+  int seed_parameter = -1;   ///< Filled in by the launch, if the kernel draws random numbers.
+  std::vector<SourcePosition> positions = {{}};
+
+  int add_local(Type type);
+};
+
+struct Kernel {
+  Signature signature;
+  std::vector<Task> tasks;
+};
+
+/// Calls `visit` on each instruction of `block`, before those of its regions.
+template <class BlockType, class Visit>
+void walk(BlockType& block, const Visit& visit) {
+  for (auto& instruction : block.instructions) {
+    visit(instruction);
+    for (auto& region : instruction.regions) walk(region, visit);
+  }
+}
+
+/// A table indexed by value or variable, which grows as values are made.
+template <class T>
+class ValueMap {
+ public:
+  template <class Key>
+  T& operator[](Key key) {
+    if (static_cast<size_t>(key.id) >= entries_.size()) entries_.resize(key.id + 1);
+    return entries_[key.id].value;
+  }
+  template <class Key>
+  const T& at(Key key) const {
+    static const T kAbsent{};
+    return static_cast<size_t>(key.id) < entries_.size() ? entries_[key.id].value : kAbsent;
+  }
+
+ private:
+  struct Entry {
+    T value{};
+  };
+  std::vector<Entry> entries_;
+};
+
+/// Values that a pass has replaced.
+class Substitution {
+ public:
+  void replace(Value old_value, Value new_value) { replacements_[old_value] = new_value; }
+  Value operator()(Value value) const {
+    while (const Value next = replacements_.at(value)) value = next;
+    return value;
+  }
+  void apply(std::vector<Value>& values) const {
+    for (Value& value : values) value = (*this)(value);
+  }
+
+ private:
+  ValueMap<Value> replacements_;
+};
+
+/// The instruction that defines each value of `task`; for a region's argument, the region's owner.
+ValueMap<const Instruction*> find_definitions(const Task& task);
+
+/// The variable that a `Get` or `Set` names.
+Variable variable_of(const Instruction& instruction);
+
+}  // namespace pullback::compiler

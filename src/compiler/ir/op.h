@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace pullback::compiler {
+
+/// Every instruction. `evaluate` defines the arithmetic ones, all of which are total: none can trap.
+enum class Op : uint8_t {
+  // Leaves.
+  Const,  ///< `immediate` holds the bits.
+  Param,  ///< The launch argument numbered `immediate`.
+  Undef,  ///< A value that nothing will look at.
+
+  // Arithmetic.
+  Cast,
+  Neg,
+  Abs,
+  Not,
+  Sqrt,
+  NormRoot,  ///< A square root whose derivative at zero is zero, for `norm()`.
+  Exp,
+  Log,
+  Sin,
+  Cos,
+  Tan,
+  Tanh,
+  Asin,
+  Acos,
+  Floor,
+  Ceil,
+  Round,  ///< Halves go away from zero.
+  Add,
+  Sub,
+  Mul,
+  Scale,  ///< `a * b`, but zero whenever `a` is: an adjoint times a partial derivative.
+  Div,
+  FloorDiv,  ///< Zero for a zero divisor.
+  Mod,       ///< `a - b * FloorDiv(a, b)`.
+  Pow,
+  Atan2,
+  Min,  ///< `a < b ? a : b`.
+  Max,  ///< `a > b ? a : b`.
+  And,
+  Or,
+  Xor,
+  Shl,  ///< The count is taken modulo the width.
+  Shr,
+  Eq,
+  Ne,
+  Lt,
+  Le,
+  Select,
+
+  // Memory. The operands are one `I32` index per axis, counted from zero, and then the value if there is one.
+  Load,
+  Store,
+  Atomic,  ///< `element = combine(value, element)`. The optional result is the old element.
+
+  // Mutable locals, numbered by `immediate`. `promote_variables` removes them.
+  Get,
+  Set,
+
+  // Control.
+  If,        ///< Operand: the condition. Two regions, each yielding the results.
+  Loop,      ///< Operands: begin, end, carried... Arguments: index, carried... Yields: go on, carried...
+  Parallel,  ///< Operands: begin and end per axis. Arguments: the indices. `split_tasks` removes it.
+
+  // State that differentiation needs.
+  Push,  ///< Onto the iteration's stack, for the `Pop` with the same `immediate`.
+  Pop,
+  Keep,     ///< Operands: value, slot. Gives the value, and saves it for the reverse of this iteration.
+  Restore,  ///< Operand: slot. Gives what `Keep` saved there.
+};
+
+/// The types that an arithmetic op accepts.
+enum class Domain : uint8_t { Any, Numbers, Floats, Integers, Bits };
+
+struct OpInfo {
+  Op op;
+  std::string_view name;
+  int arity = 0;  ///< For arithmetic only.
+  Domain domain = Domain::Any;
+  int cost = 1;  ///< Roughly, in vector additions.
+};
+
+const OpInfo& info(Op op);
+std::optional<Op> find_op(std::string_view name);
+
+constexpr bool is_arithmetic(Op op) { return op >= Op::Cast && op <= Op::Select; }
+constexpr bool is_comparison(Op op) { return op >= Op::Eq && op <= Op::Le; }
+/// Depends on its operands alone, so it may be moved, repeated or run needlessly.
+constexpr bool is_pure(Op op) { return op <= Op::Select; }
+constexpr bool is_access(Op op) { return op >= Op::Load && op <= Op::Atomic; }
+/// Back ends may differ in the last bits of these.
+constexpr bool is_approximate(Op op) { return (op >= Op::Exp && op <= Op::Acos) || op == Op::Pow || op == Op::Atan2; }
+
+}  // namespace pullback::compiler

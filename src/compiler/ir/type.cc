@@ -1,0 +1,66 @@
+#include "compiler/ir/type.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <tuple>
+
+namespace pullback::compiler {
+
+static_assert(std::endian::native == std::endian::little, "a Scalar's low bytes must be its image in memory");
+
+std::string_view name_of(Type type) {
+  constexpr std::string_view kNames[] = {"u1", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f32", "f64"};
+  return kNames[static_cast<int>(type)];
+}
+
+Type promote(Type a, Type b) {
+  const auto rank = [](Type type) {
+    return std::tuple(type != Type::Bool, is_float(type), size_of(type), !is_signed(type));
+  };
+  return rank(a) < rank(b) ? b : a;
+}
+
+Scalar Scalar::of_int(Type type, int64_t value) {
+  if (type == Type::Bool) return {value != 0};
+  if (type == Type::F32) return {std::bit_cast<uint32_t>(static_cast<float>(value))};
+  if (type == Type::F64) return {std::bit_cast<uint64_t>(static_cast<double>(value))};
+  const int unused = 64 - 8 * size_of(type);
+  const uint64_t high = static_cast<uint64_t>(value) << unused;
+  return {is_signed(type) ? static_cast<uint64_t>(static_cast<int64_t>(high) >> unused) : high >> unused};
+}
+
+Scalar Scalar::of_float(Type type, double value) {
+  if (type == Type::Bool) return {value != 0};
+  if (type == Type::F32) return {std::bit_cast<uint32_t>(static_cast<float>(value))};
+  if (type == Type::F64) return {std::bit_cast<uint64_t>(value)};
+  if (type == Type::U64 && value >= 0x1p63 && value < 0x1p64) return {static_cast<uint64_t>(value)};
+  if (size_of(type) == 8 || type == Type::U32) {
+    return of_int(type, std::abs(value) < 0x1p63 ? static_cast<int64_t>(value) : std::numeric_limits<int64_t>::min());
+  }
+  return of_int(type, std::abs(value) < 0x1p31 ? static_cast<int32_t>(value) : std::numeric_limits<int32_t>::min());
+}
+
+Scalar Scalar::read(Type type, const std::byte* address) {
+  Scalar image;
+  std::memcpy(&image.bits, address, size_of(type));
+  return is_float(type) ? image : of_int(type, image.as_int());
+}
+
+void Scalar::write(Type type, std::byte* address) const { std::memcpy(address, &bits, size_of(type)); }
+
+double Scalar::as_double(Type type) const {
+  if (type == Type::F32) return std::bit_cast<float>(static_cast<uint32_t>(bits));
+  if (type == Type::F64) return std::bit_cast<double>(bits);
+  return is_signed(type) ? static_cast<double>(as_int()) : static_cast<double>(bits);
+}
+
+std::string Scalar::to_string(Type type) const {
+  if (type == Type::F32) return fmt::format("{}", static_cast<float>(as_double(type)));
+  if (type == Type::F64) return fmt::format("{}", as_double(type));
+  return is_signed(type) ? fmt::format("{}", as_int()) : fmt::format("{}", bits);
+}
+
+}  // namespace pullback::compiler

@@ -1,0 +1,28 @@
+// The passes, one to a file. `pipeline.cc` lists the order in which they run.
+#pragma once
+
+#include "compiler/ir/ir.h"
+
+namespace pullback::compiler {
+
+/// Turns variables into values, results of branches and carried values of loops. Every other pass needs this first.
+void promote_variables(Task& task);
+
+/// Folds constants and identities, shares repeated computations and loads, and turns small branches into selects.
+void simplify(Task& task);
+
+/// Removes what no store, atomic or `Keep` depends on, down to single results and carried values.
+void remove_dead_code(Task& task);
+
+/// Moves arithmetic out of the loops that it does not depend on, and integer arithmetic out of branches too, where
+/// it would hide that an index is regular.
+void hoist(Task& task);
+
+/// Cuts the kernel's one task at its parallel loops. Values that cross a cut are computed again or go through local
+/// buffers.
+void split_tasks(Kernel& kernel);
+
+/// Sums repeated additions to one element in a register, and adds to memory once.
+void merge_additions(Task& task);
+
+}  // namespace pullback::compiler

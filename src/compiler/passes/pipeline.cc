@@ -1,0 +1,39 @@
+#include "compiler/passes/pipeline.h"
+
+#include <initializer_list>
+
+#include "compiler/autodiff/activity.h"
+#include "compiler/ir/verifier.h"
+#include "compiler/passes/passes.h"
+
+namespace pullback::compiler {
+namespace {
+
+void run(const Signature& signature, Task& task, std::initializer_list<void (*)(Task&)> passes) {
+  verify(signature, task);
+  for (const auto pass : passes) {
+    pass(task);
+    verify(signature, task);
+  }
+}
+
+}  // namespace
+
+void lower(Kernel& kernel) {
+  run(kernel.signature, kernel.tasks.front(), {promote_variables, simplify, remove_dead_code});
+  split_tasks(kernel);
+  for (Task& task : kernel.tasks) clean_up(kernel.signature, task);
+  find_local_gradients(kernel);
+}
+
+void clean_up(const Signature& signature, Task& task) {
+  run(signature, task,
+      {promote_variables, remove_dead_code, simplify, remove_dead_code, hoist, simplify, remove_dead_code});
+}
+
+void optimise(const Signature& signature, Task& task) {
+  merge_additions(task);
+  clean_up(signature, task);
+}
+
+}  // namespace pullback::compiler
