@@ -1,0 +1,76 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "compiler/ir/ir.h"
+#include "core/memory.h"
+
+namespace pullback::tape {
+
+using compiler::Plane;
+using compiler::Scalar;
+using compiler::Type;
+
+/// A dense array of scalars, vectors or matrices that kernels read and write, with an optional gradient. All zero at
+/// first. The host changes it through `Runtime`, which keeps the tape informed.
+class Field {
+ public:
+  /// What may be in the gradient plane.
+  enum class Gradient : uint8_t { Zero, Seeded, Computed };
+
+  Field(std::string name, Type type, compiler::Layout layout);
+
+  /// How kernels declare it.
+  const compiler::Buffer& buffer() const { return buffer_; }
+  const std::string& name() const { return buffer_.name; }
+  Type type() const { return buffer_.type; }
+  const compiler::Layout& layout() const { return buffer_.layout; }
+  bool has_gradient() const { return buffer_.has_gradient; }
+  size_t plane_bytes() const { return layout().elements() * size_of(type()); }
+
+  void rename(std::string name) { buffer_.name = std::move(name); }
+  /// Kernels that were built before do not see it.
+  void add_gradient();
+  void clear_gradient();
+  void require_plane(Plane plane) const;
+
+  /// The cell for indices as users write them. Throws `IndexError` if it is outside the field, or, if `strict`, if any
+  /// index is outside its axis.
+  int64_t locate(std::span<const int64_t> indices, bool strict) const;
+  /// Says which of the zero-based indices is out of range, in the user's terms.
+  std::string describe_bad_index(std::span<const int64_t> indices) const;
+
+  Memory& memory(Plane plane) { return planes_[static_cast<int>(plane)]; }
+  std::byte* address(Plane plane, int64_t cell, int component) const {
+    return planes_[static_cast<int>(plane)].data() + (component * layout().plane() + cell) * size_of(type());
+  }
+
+  /// To and from a dense array of the field's type, with its axes in order and then the components.
+  void copy_out(Plane plane, std::byte* target) const;
+  void copy_in(Plane plane, const std::byte* source);
+
+  Gradient gradient_state = Gradient::Zero;
+
+ private:
+  compiler::Buffer buffer_;
+  Memory planes_[compiler::kPlanes];
+};
+
+/// Calls `visit` with a zero of the C++ type that has the size and arithmetic of `type`.
+template <class Visit>
+void with_element_type(Type type, const Visit& visit) {
+  if (type == Type::F32) return visit(float{});
+  if (type == Type::F64) return visit(double{});
+  switch (size_of(type)) {
+    case 1: return visit(uint8_t{});
+    case 2: return visit(uint16_t{});
+    case 4: return visit(uint32_t{});
+    default: return visit(uint64_t{});
+  }
+}
+
+/// Adds `count` elements of `source` to `target`, and zeroes them.
+void drain_into(Type type, std::byte* source, std::byte* target, int64_t count);
+
+}  // namespace pullback::tape

@@ -1,0 +1,320 @@
+#include "tape/launcher.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+#include <exception>
+#include <mutex>
+
+#include "compiler/ir/evaluate.h"
+#include "core/fail.h"
+#include "core/parallel.h"
+#include "pullback/threads.h"
+#include "tape/errors.h"
+
+namespace pullback::tape {
+namespace {
+
+using compiler::Access;
+using compiler::Concurrency;
+using compiler::Context;
+using compiler::kPlanes;
+using compiler::PartialSum;
+using compiler::Sharing;
+
+// Chunks depend on the task and its range alone, so that reductions add in the same order on any number of threads.
+constexpr double kWorkPerChunk = 10'000;
+constexpr int64_t kMaxChunks = 1024;
+
+// Merging this many elements of a copy costs about as much as one atomic addition.
+constexpr double kMergesPerAtomic = 16;
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace
+
+// One run of one task.
+class Launcher::Run final : public compiler::Monitor {
+ public:
+  Run(Launcher& launcher, Runnable& runnable, const Launch& launch, int64_t groups)
+      : launcher_(launcher), runnable_(runnable), task_(runnable.analysed()), launch_(launch), groups_(groups) {}
+
+  void execute() {
+    const double cost = std::max(task_.cost.operations, 1.0);
+    const double chunk_work = std::min(kWorkPerChunk, launcher_.options_.work_per_thread);
+    groups_per_chunk_ = std::max(static_cast<int64_t>(std::ceil(chunk_work / cost)), divide_up(groups_, kMaxChunks));
+    if (launch_.backwards && task_.task.ordered) groups_per_chunk_ = 1;
+    chunks_ = divide_up(groups_, groups_per_chunk_);
+    workers_ = choose_workers(cost * static_cast<double>(groups_));
+
+    bind_arrays();
+    const compiler::Executable& executable = runnable_.executable(plan_sharing());
+    if (std::ssize(launcher_.workers_) < workers_) launcher_.workers_.resize(workers_);
+    if (launch_.kept != nullptr && std::ssize(*launch_.kept) < workers_) launch_.kept->resize(workers_);
+    for (int worker = 0; worker < workers_; ++worker) prepare(worker);
+    if (workers_ == 1) {
+      run_alone(executable);
+    } else {
+      run_together(executable);
+    }
+    for (int worker = 0; launch_.kept != nullptr && worker < workers_; ++worker) {
+      Arena& arena = (*launch_.kept)[worker];
+      arena.take(launcher_.workers_[worker].context.kept_next - arena.room().data());
+    }
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+  uint32_t admit(int number, const int32_t* indices, int lanes, uint32_t active) noexcept override {
+    const Access& access = task_.accesses.all()[number];
+    uint32_t admitted = 0;
+    guarded([&] {
+      for (int lane = 0; lane < lanes; ++lane) {
+        if ((active >> lane & 1) == 0) continue;
+        std::array<int32_t, compiler::kMaxAxes> element{};
+        for (size_t axis = 0; axis < access.indices.size(); ++axis) element[axis] = indices[axis * lanes + lane];
+        if (admit_lane(access, element)) admitted |= 1U << lane;
+      }
+    });
+    return admitted;
+  }
+
+  bool grow_stack(Context& context, size_t used, size_t needed) noexcept override {
+    return guarded([&] {
+      Memory larger(std::max<size_t>(2 * needed, 4096));
+      std::copy_n(context.stack, used, larger.data());
+      Memory& stack = launcher_.workers_[context.worker].stack = std::move(larger);
+      context.stack = stack.data();
+      context.stack_end = stack.data() + stack.size();
+    });
+  }
+
+  bool grow_kept(Context& context, size_t used, size_t needed) noexcept override {
+    return guarded([&] {
+      Arena& arena = (*launch_.kept)[context.worker];
+      arena.take(context.kept_next - arena.room().data());
+      arena.reserve(2 * needed);
+      std::copy_n(context.kept_next, used, arena.room().data());
+      context.kept_next = arena.room().data();
+      context.kept_end = context.kept_next + arena.room().size();
+    });
+  }
+
+ private:
+  // Runs one callback at a time, and holds its exception until the threads have finished.
+  template <class Action>
+  bool guarded(const Action& action) noexcept {
+    try {
+      const std::scoped_lock lock(mutex_);
+      action();
+      return true;
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+      return false;
+    }
+  }
+
+  bool is_watched(int buffer) const { return !launch_.watched.empty() && launch_.watched[buffer] != 0; }
+
+  bool admit_lane(const Access& access, const std::array<int32_t, compiler::kMaxAxes>& element) {
+    const compiler::Layout& layout = task_.buffer_of(access).layout;
+    const std::optional<int64_t> cell = layout.cell(element);
+    const bool stray = !layout.within_axes(element);
+    if (!cell || (stray && launcher_.options_.debug)) {
+      report_out_of_range(access, element);
+      return false;
+    }
+    if (stray) strayed_ = true;
+    if (launch_.observe && (stray || is_watched(access.place().buffer))) launch_.observe(access, *cell, stray);
+    return true;
+  }
+
+  void report_out_of_range(const Access& access, const std::array<int32_t, compiler::kMaxAxes>& element) {
+    if (!reported_.insert(access.number).second) return;
+    std::array<int64_t, compiler::kMaxAxes> wide{};
+    std::ranges::copy(element, wide.begin());
+    const std::string fault = launch_.fields[access.place().buffer]->describe_bad_index(wide);
+    const std::string where = task_.signature.positions[access.instruction->position].to_string();
+    if (launcher_.options_.debug) fail<IndexError>("in kernel {}, {}\n{}", task_.signature.name, fault, where);
+    launcher_.warnings_.add(
+        where,
+        fmt::format("in kernel {}, {}. Such a load gives zero and such a store is dropped; debug=True makes it an "
+                    "error.\n{}",
+                    task_.signature.name, fault, where));
+  }
+
+  int choose_workers(double work) const {
+    const Options& options = launcher_.options_;
+    const bool order_shows = runnable_.has(Sharing::Scatter) || runnable_.has(Sharing::Contended);
+    if (options.interpret || task_.task.ordered || (options.deterministic && order_shows) ||
+        std::ranges::any_of(launch_.watched, std::identity())) {
+      return 1;
+    }
+    const double most =
+        std::min<double>(options.threads != 0 ? options.threads : thread_count(), static_cast<double>(chunks_));
+    return static_cast<int>(std::clamp(work / options.work_per_thread, 1.0, most));
+  }
+
+  void bind_arrays() {
+    std::vector<std::byte*>& arrays = launcher_.arrays_;
+    arrays.resize(launch_.fields.size() * kPlanes);
+    launcher_.unwatched_.resize(launch_.fields.size());
+    for (size_t buffer = 0; buffer < launch_.fields.size(); ++buffer) {
+      std::byte** planes = &arrays[buffer * kPlanes];
+      if (Field* field = launch_.fields[buffer]) {
+        for (int plane = 0; plane < kPlanes; ++plane) planes[plane] = field->memory(static_cast<Plane>(plane)).data();
+      } else {
+        planes[0] = reinterpret_cast<std::byte*>(&launch_.locals[buffer]);
+        if (launch_.local_gradients != nullptr)
+          planes[1] = reinterpret_cast<std::byte*>(&launch_.local_gradients[buffer]);
+      }
+    }
+  }
+
+  // Threads add into copies of their own where those are small beside the work, and otherwise atomically.
+  Concurrency plan_sharing() {
+    std::vector<Sink>& sinks = launcher_.sinks_;
+    sinks.clear();
+    if (workers_ == 1) return Concurrency::Exclusive;
+    if (runnable_.has(Sharing::Contended)) return Concurrency::Shared;
+    if (!runnable_.has(Sharing::Scatter)) return Concurrency::Exclusive;
+    const std::span<const Box> boxes = runnable_.find_boxes(launch_.parameters, launch_.range);
+    for (size_t i = 0; i < boxes.size(); ++i) {
+      const Footprint& footprint = runnable_.footprints()[i];
+      if (!footprint.scatters) continue;
+      const auto same = std::ranges::find_if(
+          sinks, [&](const Sink& sink) { return sink.buffer == footprint.buffer && sink.plane == footprint.plane; });
+      if (same == sinks.end()) {
+        sinks.push_back({footprint.buffer, footprint.plane, boxes[i]});
+      } else {
+        same->box = same->box.hull(boxes[i]);
+      }
+    }
+    double elements = 0;
+    for (const Sink& sink : sinks) {
+      elements += static_cast<double>(sink.box.cells()) * launch_.fields[sink.buffer]->layout().components();
+    }
+    if (elements * (workers_ - 1) <= kMergesPerAtomic * launch_.range.iterations() * task_.cost.writes) {
+      return Concurrency::Exclusive;
+    }
+    sinks.clear();
+    return Concurrency::Shared;
+  }
+
+  // A copy is laid out like its field, within a reservation of twice the size. It is placed so that the box starts
+  // at the middle: runs on successive time steps then use the same few pages, and a stray still lands inside.
+  std::byte* place_copy(Memory& reservation, const Sink& sink) const {
+    const Field& field = *launch_.fields[sink.buffer];
+    const size_t middle = (field.plane_bytes() + 63) / 64 * 64;
+    if (reservation.size() < 2 * middle) reservation = Memory(2 * middle, Memory::Use::Sparse);
+    int64_t first_cell = 0;
+    for (int axis = 0; axis < sink.box.rank && !sink.box.empty(); ++axis) {
+      first_cell += int64_t{sink.box.sides[axis].begin} * field.layout().axes()[axis].stride;
+    }
+    return reservation.data() + middle - first_cell * size_of(field.type());
+  }
+
+  static int array_of(const Sink& sink) { return compiler::Place{sink.buffer, 0, sink.plane}.array(); }
+
+  void prepare(int number) {
+    Worker& worker = launcher_.workers_[number];
+    Context& context = worker.context;
+    context.arrays = context.sinks = launcher_.arrays_.data();
+    if (number != 0 && !launcher_.sinks_.empty()) {
+      worker.sinks = launcher_.arrays_;
+      worker.copies.resize(std::max(worker.copies.size(), launcher_.sinks_.size()));
+      for (size_t i = 0; i < launcher_.sinks_.size(); ++i) {
+        worker.sinks[array_of(launcher_.sinks_[i])] = place_copy(worker.copies[i], launcher_.sinks_[i]);
+      }
+      context.sinks = worker.sinks.data();
+    }
+    context.watched = launch_.watched.empty() ? launcher_.unwatched_.data() : launch_.watched.data();
+    context.parameters = launch_.parameters.data();
+    for (int axis = 0; axis < launch_.range.rank; ++axis) {
+      context.begin[axis] = launch_.range.axes[axis].begin;
+      context.extent[axis] = launch_.range.axes[axis].end - context.begin[axis];
+    }
+    if (launch_.kept != nullptr) {
+      const std::span<std::byte> room = (*launch_.kept)[number].room();
+      context.kept_next = room.data();
+      context.kept_end = room.data() + room.size();
+    }
+    context.kept_groups = launch_.kept_groups;
+    context.monitor = this;
+    context.worker = number;
+  }
+
+  void run_chunk(const compiler::Executable& executable, int64_t chunk, int worker, PartialSum* sums) {
+    if (failed_.load(std::memory_order_relaxed)) return;
+    Context& context = launcher_.workers_[worker].context;
+    context.sums = sums;
+    executable.run(context, chunk * groups_per_chunk_, std::min(groups_, (chunk + 1) * groups_per_chunk_));
+  }
+
+  void run_alone(const compiler::Executable& executable) {
+    for (int64_t step = 0; step < chunks_; ++step) {
+      launcher_.sums_.assign(task_.reductions.size(), {});
+      const bool reversed = launch_.backwards && task_.task.ordered;
+      run_chunk(executable, reversed ? chunks_ - 1 - step : step, 0, launcher_.sums_.data());
+      add_sums();
+    }
+  }
+
+  void run_together(const compiler::Executable& executable) {
+    const size_t reductions = task_.reductions.size();
+    launcher_.sums_.assign(chunks_ * reductions, {});
+    parallel_for(chunks_, workers_, [&](int64_t chunk, int worker) {
+      run_chunk(executable, chunk, worker, launcher_.sums_.data() + chunk * reductions);
+    });
+    add_sums();
+    for (const Sink& sink : launcher_.sinks_) merge_copies(sink);
+  }
+
+  void add_sums() const {
+    for (size_t i = 0; i < launcher_.sums_.size(); ++i) {
+      const auto [sum, cell] = launcher_.sums_[i];
+      if (cell < 0) continue;
+      const Access& access = task_.accesses.all()[task_.reductions[i % task_.reductions.size()]];
+      const compiler::Buffer& buffer = task_.buffer_of(access);
+      const int64_t element = access.place().component * buffer.layout.plane() + cell;
+      std::byte* target = launcher_.arrays_[access.place().array()] + element * size_of(buffer.type);
+      evaluate(compiler::Op::Add, buffer.type, Scalar::read(buffer.type, target), sum).write(buffer.type, target);
+    }
+  }
+
+  void merge_copies(const Sink& sink) const {
+    const Field& field = *launch_.fields[sink.buffer];
+    const compiler::Layout& layout = field.layout();
+    const int array = array_of(sink);
+    (strayed_ ? Box::whole(layout) : sink.box).for_each_run(layout, [&](int64_t cell, int64_t count) {
+      for (int component = 0; component < layout.components(); ++component) {
+        const int64_t offset = (component * layout.plane() + cell) * size_of(field.type());
+        for (int worker = 1; worker < workers_; ++worker) {
+          drain_into(field.type(), launcher_.workers_[worker].sinks[array] + offset, launcher_.arrays_[array] + offset,
+                     count);
+        }
+      }
+    });
+  }
+
+  Launcher& launcher_;
+  Runnable& runnable_;
+  const compiler::AnalysedTask& task_;
+  const Launch& launch_;
+  int64_t groups_;
+  int64_t groups_per_chunk_ = 1;
+  int64_t chunks_ = 1;
+  int workers_ = 1;
+
+  std::mutex mutex_;
+  std::set<int> reported_;
+  bool strayed_ = false;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
+};
+
+void Launcher::run(Runnable& runnable, const Launch& launch) {
+  if (const int64_t groups = runnable.count_groups(launch.range)) Run(*this, runnable, launch, groups).execute();
+}
+
+}  // namespace pullback::tape

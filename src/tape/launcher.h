@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "tape/arena.h"
+#include "tape/options.h"
+#include "tape/runnable.h"
+#include "tape/warnings.h"
+
+namespace pullback::tape {
+
+/// Everything that one run of a task needs from its caller.
+struct Launch {
+  std::span<Field* const> fields;  ///< By buffer; null for a local.
+  std::span<const Scalar> parameters;
+  Scalar* locals = nullptr;  ///< By buffer.
+  Scalar* local_gradients = nullptr;
+  Range range;
+  bool backwards = false;  ///< For an ordered task: last iteration first.
+
+  /// Where `Keep` puts values: an arena for each worker, and the table that `Restore` finds them by.
+  std::vector<Arena>* kept = nullptr;
+  std::byte** kept_groups = nullptr;
+
+  /// By buffer, or empty. `observe(access, cell, is_stray)` is called before each write to a watched buffer and before
+  /// each stray access, by one thread at a time. If it throws, so does the launch.
+  std::span<const uint8_t> watched;
+  std::function<void(const compiler::Access&, int64_t, bool)> observe;
+};
+
+/// Runs tasks: cuts them into chunks, chooses threads and how they share additions, and owns the scratch memory.
+class Launcher {
+ public:
+  Launcher(const Options& options, Warnings& warnings) : options_(options), warnings_(warnings) {}
+
+  void run(Runnable& runnable, const Launch& launch);
+
+ private:
+  class Run;
+
+  struct Worker {
+    compiler::Context context{};
+    Memory stack;
+    std::vector<std::byte*> sinks;
+    std::vector<Memory> copies;  ///< All zero between runs.
+  };
+
+  /// An array that workers other than the first add into copies of.
+  struct Sink {
+    int buffer;
+    Plane plane;
+    Box box;
+  };
+
+  const Options& options_;
+  Warnings& warnings_;
+  std::vector<Worker> workers_;
+  std::vector<std::byte*> arrays_;
+  std::vector<uint8_t> unwatched_;
+  std::vector<compiler::PartialSum> sums_;
+  std::vector<Sink> sinks_;
+};
+
+}  // namespace pullback::tape

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+namespace pullback::tape {
+
+struct Options {
+  bool interpret = false;  ///< Use the interpreter rather than machine code.
+  int lanes = 0;           ///< As for `make_llvm_backend`.
+  int threads = 0;         ///< Zero for `thread_count()`.
+  bool debug = false;      ///< An index outside its axis is an error.
+  /// The same bits on every run and at every thread count. Loops whose iterations add into each other's elements then
+  /// run on one thread.
+  bool deterministic = false;
+  uint64_t random_seed = 0;
+  /// The least work that is worth waking a thread for, in the units of `Cost` times groups. Tests lower it.
+  double work_per_thread = 40'000;
+};
+
+}  // namespace pullback::tape

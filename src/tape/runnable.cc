@@ -1,0 +1,74 @@
+#include "tape/runnable.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/fail.h"
+
+namespace pullback::tape {
+
+using compiler::Access;
+
+double Range::iterations() const {
+  double count = 1;
+  for (int axis = 0; axis < rank; ++axis)
+    count *= std::max(0.0, static_cast<double>(axes[axis].end) - axes[axis].begin);
+  return count;
+}
+
+Runnable::Runnable(compiler::Backend& backend, const compiler::Signature& signature, compiler::Task task)
+    : backend_(backend), analysed_(signature, std::move(task)), tiling_(backend.tiling(analysed_.task)) {
+  std::map<std::vector<int32_t>, int> numbers;
+  for (const Access& access : analysed_.accesses.all()) {
+    std::vector<int32_t> key = {access.place().array(), static_cast<int32_t>(access.instruction->op)};
+    for (const compiler::Value index : access.instruction->indices()) key.push_back(analysed_.ranges.slot(index));
+    const auto [entry, is_new] = numbers.try_emplace(std::move(key), footprints_.size());
+    if (is_new)
+      footprints_.push_back({access.place().buffer, access.place().plane, access.writes(), false, access.instruction});
+    footprint_numbers_.push_back(entry->second);
+    const compiler::Sharing sharing = analysed_.sharing[access.number];
+    has_[static_cast<int>(sharing)] = true;
+    if (sharing == compiler::Sharing::Scatter) footprints_[entry->second].scatters = true;
+  }
+  boxes_.resize(footprints_.size());
+}
+
+const compiler::Executable& Runnable::executable(compiler::Concurrency concurrency) {
+  std::unique_ptr<compiler::Executable>& executable = executables_[static_cast<int>(concurrency)];
+  if (!executable) executable = backend_.compile(analysed_, concurrency);
+  return *executable;
+}
+
+int64_t Runnable::count_groups(const Range& range) const {
+  constexpr double kMaxIterations = 0x1p53;
+  const double iterations = range.iterations();
+  if (iterations > kMaxIterations) {
+    fail("a loop of kernel {} has {:.3g} iterations, more than the limit of 2^53", analysed_.signature.name,
+         iterations);
+  }
+  if (iterations == 0) return 0;
+  std::array<int64_t, compiler::kMaxAxes> extents{};
+  for (int axis = 0; axis < range.rank; ++axis) extents[axis] = int64_t{range.axes[axis].end} - range.axes[axis].begin;
+  return tiling_.count_groups(std::span(extents).first(range.rank));
+}
+
+std::span<const Box> Runnable::find_boxes(std::span<const Scalar> parameters, const Range& range) {
+  std::array<compiler::Interval, compiler::kMaxAxes> iterations;
+  for (int axis = 0; axis < range.rank; ++axis)
+    iterations[axis] = {range.axes[axis].begin, int64_t{range.axes[axis].end} - 1};
+  analysed_.ranges.evaluate(parameters, iterations, bounds_);
+  for (size_t i = 0; i < footprints_.size(); ++i) {
+    const compiler::Layout& layout = analysed_.signature.buffers[footprints_[i].buffer].layout;
+    boxes_[i].rank = layout.rank();
+    for (int axis = 0; axis < layout.rank(); ++axis) {
+      const compiler::Interval bound = bounds_[analysed_.ranges.slot(footprints_[i].example->operands[axis])];
+      const auto clamp = [&](int64_t index) {
+        return static_cast<int32_t>(std::clamp<int64_t>(index, 0, layout.axes()[axis].extent));
+      };
+      boxes_[i].sides[axis] = {clamp(bound.low), clamp(bound.high + 1)};
+    }
+  }
+  return boxes_;
+}
+
+}  // namespace pullback::tape

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "compiler/backends/backend.h"
+#include "tape/box.h"
+#include "tape/field.h"
+
+namespace pullback::tape {
+
+/// The iterations of one run of a task.
+struct Range {
+  struct Axis {
+    int32_t begin;
+    int32_t end;
+  };
+  std::array<Axis, compiler::kMaxAxes> axes{};
+  int rank = 0;
+
+  /// Zero if any axis is empty. Not exact beyond 2^53.
+  double iterations() const;
+};
+
+/// Accesses that touch the same cells in the same way: usually the components of one vector.
+struct Footprint {
+  int buffer;
+  Plane plane;
+  bool writes;
+  bool scatters = false;  ///< Some are `Sharing::Scatter`.
+  const compiler::Instruction* example;
+};
+
+/// A task in its final form, compiled when it first runs.
+class Runnable {
+ public:
+  /// `backend` and `signature` must outlive it.
+  Runnable(compiler::Backend& backend, const compiler::Signature& signature, compiler::Task task);
+
+  const compiler::AnalysedTask& analysed() const { return analysed_; }
+  compiler::Tiling tiling() const { return tiling_; }
+  const compiler::Executable& executable(compiler::Concurrency concurrency);
+  bool has(compiler::Sharing sharing) const { return has_[static_cast<int>(sharing)]; }
+  int64_t count_groups(const Range& range) const;
+
+  const std::vector<Footprint>& footprints() const { return footprints_; }
+  int footprint_of(int access) const { return footprint_numbers_[access]; }
+  /// For each footprint, a box around the cells that it can touch in this run, strays aside. Valid until the next call.
+  std::span<const Box> find_boxes(std::span<const Scalar> parameters, const Range& range);
+
+ private:
+  compiler::Backend& backend_;
+  compiler::AnalysedTask analysed_;
+  compiler::Tiling tiling_;
+  std::unique_ptr<compiler::Executable> executables_[2];
+  bool has_[4] = {};
+  std::vector<Footprint> footprints_;
+  std::vector<int> footprint_numbers_;
+  std::vector<compiler::Interval> bounds_;
+  std::vector<Box> boxes_;
+};
+
+}  // namespace pullback::tape
