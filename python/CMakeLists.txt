@@ -1,0 +1,21 @@
+if(NOT PULLBACK_BUILD_COMPILER)
+  message(FATAL_ERROR "The Python module needs PULLBACK_BUILD_COMPILER=ON")
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(pullback_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_DOMAIN pullback
+                    bindings/builder.cc bindings/module.cc bindings/runtime.cc bindings/scalars.cc)
+pullback_configure(pullback_python)
+target_link_libraries(pullback_python PRIVATE pullback_tape)
+set_target_properties(pullback_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH_USE_LINK_PATH ON)
+
+if(SKBUILD)
+  install(TARGETS pullback_python LIBRARY DESTINATION pullback COMPONENT python)
+else()
+  # Beside the Python source, so that a checkout runs without being installed.
+  set_target_properties(pullback_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/pullback")
+endif()

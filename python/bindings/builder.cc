@@ -1,0 +1,86 @@
+#include "compiler/ir/builder.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "core/fail.h"
+#include "tape/field.h"
+
+namespace pullback::python {
+namespace {
+
+using namespace compiler;
+using Values = std::vector<Value>;
+
+Op op_named(std::string_view name) {
+  if (const std::optional<Op> op = find_op(name)) return *op;
+  fail<InternalError>("there is no op named {}", name);
+}
+
+void bind_types(nb::module_& module) {
+  nb::enum_<Type> types(module, "Type");
+  for (int i = 0; i <= static_cast<int>(Type::F64); ++i) {
+    types.value(std::string(name_of(static_cast<Type>(i))).c_str(), static_cast<Type>(i));
+  }
+  nb::enum_<Plane>(module, "Plane").value("primal", Plane::Primal).value("gradient", Plane::Gradient);
+  module.def("promote", &promote);
+  nb::class_<Value>(module, "Value").def_ro("type", &Value::type);
+  nb::class_<Variable>(module, "Variable").def_ro("type", &Variable::type);
+  nb::class_<Place>(module, "Place").def(nb::init<int32_t, int32_t, Plane>());
+  const nb::class_<Builder::Scope> scope(module, "Scope");
+}
+
+}  // namespace
+
+void bind_builder(nb::module_& module) {
+  bind_types(module);
+  nb::class_<Builder>(module, "Builder")
+      .def(nb::init<std::string, Type>())
+      .def("set_position", [](Builder& self, std::string file, int line,
+                              std::string text) { self.set_position({std::move(file), line, std::move(text)}); })
+      .def("add_parameter", &Builder::add_parameter)
+      .def("add_field", [](Builder& self, const tape::Field& field) { return self.add_buffer(field.buffer()); })
+      .def("set_results", [](Builder& self, const Values& values) { self.set_results(values); })
+      .def("literal",
+           [](Builder& self, Type type, nb::handle number) {
+             return self.constant(type, to_exact_scalar(type, number, "a constant"));
+           })
+      .def("constant",
+           [](Builder& self, Type type, nb::handle number) { return self.constant(type, to_scalar(type, number)); })
+      .def("cast", &Builder::cast)
+      .def("unary", [](Builder& self, std::string_view op, Value a) { return self.unary(op_named(op), a); })
+      .def("binary",
+           [](Builder& self, std::string_view op, Value a, Value b) { return self.binary(op_named(op), a, b); })
+      .def("select", &Builder::select)
+      .def("truth", &Builder::truth)
+      .def("random", &Builder::random)
+      .def("load", [](Builder& self, Place place, const Values& indices) { return self.load(place, indices); })
+      .def("store",
+           [](Builder& self, Place place, const Values& indices, Value value) { self.store(place, indices, value); })
+      .def("update_element", [](Builder& self, std::string_view op, Place place, const Values& indices,
+                                Value value) { return self.atomic(op_named(op), place, indices, value); })
+      .def("declare", &Builder::declare)
+      .def("get", &Builder::get)
+      .def("set", &Builder::set)
+      .def("update_variable", [](Builder& self, std::string_view op, Variable variable,
+                                 Value value) { return self.atomic(op_named(op), variable, value); })
+      .def("begin_if", &Builder::begin_if)
+      .def("begin_else", &Builder::begin_else)
+      .def("end_if", [](Builder& self, const Values& from_then,
+                        const Values& from_else) { return self.end_if(from_then, from_else); })
+      .def("begin_for", [](Builder& self, const std::vector<Builder::Range>& ranges,
+                           bool serial) { return self.begin_for(ranges, serial); })
+      .def("begin_while", &Builder::begin_while)
+      .def("break_loop", &Builder::break_loop)
+      .def("continue_loop", &Builder::continue_loop)
+      .def("end_loop", &Builder::end_loop)
+      .def("begin_scope", &Builder::begin_scope)
+      .def("declare_before", &Builder::declare_before)
+      .def("leave", &Builder::leave)
+      .def("end_scope", &Builder::end_scope);
+}
+
+}  // namespace pullback::python

@@ -1,0 +1,42 @@
+#include "bindings.h"
+#include "pullback/threads.h"
+#include "tape/errors.h"
+
+namespace pullback::python {
+namespace {
+
+// Later ones are tried first, so bases come before what derives from them.
+void bind_errors(nb::module_& module) {
+  const auto also = [](nb::handle base, PyObject* builtin) { return nb::make_tuple(base, nb::handle(builtin)); };
+  const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
+  const nb::object errors[] = {
+      nb::exception<InvalidArgument>(module, "InvalidArgument", also(error, PyExc_ValueError)),
+      nb::exception<Unsupported>(module, "Unsupported", also(error, PyExc_NotImplementedError)),
+      nb::exception<OutOfMemory>(module, "OutOfMemory", also(error, PyExc_MemoryError)),
+      nb::exception<InternalError>(module, "InternalError", error),
+      nb::exception<tape::GradientError>(module, "GradientError", error),
+      // Taichi's is an AssertionError.
+      nb::exception<tape::IndexError>(
+          module, "OutOfRange", nb::make_tuple(error, nb::handle(PyExc_IndexError), nb::handle(PyExc_AssertionError))),
+  };
+  error.attr("__module__") = "pullback";
+  for (const nb::object& type : errors) type.attr("__module__") = "pullback";
+}
+
+}  // namespace
+
+void warn(const std::string& message) {
+  nb::module_::import_("pullback._warnings").attr("warn")(nb::str(message.data(), message.size()));
+}
+
+}  // namespace pullback::python
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace pullback;
+  python::bind_errors(module);
+  python::bind_builder(module);
+  python::bind_runtime(module);
+  module.def("thread_count", &thread_count, "The most threads that one operator or kernel uses.");
+  module.def("set_thread_count", &set_thread_count, nanobind::arg("count"),
+             "Sets that number, from 1 to 1024. Zero goes back to PULLBACK_THREADS or else to all CPUs.");
+}

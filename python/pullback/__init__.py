@@ -1,0 +1,29 @@
+"""Backward passes that can be trusted. Kernels are written with `pullback.taichi`."""
+
+from pullback._core import (
+    Error,
+    GradientError,
+    InternalError,
+    InvalidArgument,
+    OutOfMemory,
+    OutOfRange,
+    Unsupported,
+    set_thread_count,
+    thread_count,
+)
+from pullback._warnings import PullbackWarning
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Error",
+    "GradientError",
+    "InternalError",
+    "InvalidArgument",
+    "OutOfMemory",
+    "OutOfRange",
+    "PullbackWarning",
+    "Unsupported",
+    "set_thread_count",
+    "thread_count",
+]

@@ -1,0 +1,56 @@
+"""Errors under Taichi's names, and the refusal of what Pullback lacks."""
+
+from typing import NoReturn
+
+from pullback._core import Error, Unsupported
+
+
+class TaichiCompilationError(Error):
+    """A kernel cannot be compiled. The message shows the line, and the calls that led to it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self._places: list[str] = []
+
+    def __str__(self) -> str:
+        return "\n".join([super().__str__(), *reversed(self._places)])
+
+
+class TaichiSyntaxError(TaichiCompilationError):
+    """A construct that kernels do not allow, or that Pullback does not support."""
+
+
+class TaichiNameError(TaichiCompilationError, NameError):
+    """A name that is not defined at this point of a kernel."""
+
+
+class TaichiTypeError(TaichiCompilationError, TypeError):
+    """A value of the wrong type or shape in a kernel."""
+
+
+class MissingFeature(Unsupported):
+    """Part of Taichi that Pullback does not have."""
+
+    def __init__(self, feature: str, cure: str = "") -> None:
+        super().__init__(f"Pullback does not support {feature} yet" + (f"; {cure}" if cure else ""))
+
+
+def unsupported(feature: str, cure: str = "") -> NoReturn:
+    raise MissingFeature(feature, cure)
+
+
+def missing_attribute(owner: str, name: str) -> AttributeError:
+    """An AttributeError, so that `hasattr` still works as a test for a feature."""
+    return AttributeError(f"Pullback does not support {owner}.{name} yet, or there is no such name")
+
+
+def as_compilation_error(error: Exception) -> TaichiCompilationError:
+    if isinstance(error, TaichiCompilationError):
+        return error
+    if isinstance(error, NameError):
+        return TaichiNameError(str(error))
+    if isinstance(error, Unsupported):
+        return TaichiSyntaxError(str(error))
+    if isinstance(error, TypeError | ValueError):
+        return TaichiTypeError(str(error))
+    return TaichiCompilationError(f"{type(error).__name__}: {error}")

@@ -1,0 +1,237 @@
+"""Fields: their elements from Python and from kernels, and copies to and from NumPy."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import MutableSequence
+from typing import Any, NoReturn
+
+import numpy as np
+import numpy.typing as npt
+
+from pullback import _core
+from pullback._core import Plane
+from pullback.taichi import _matrix, _references, _scalars, _state
+from pullback.taichi._dtypes import DataType
+from pullback.taichi._errors import missing_attribute, unsupported
+
+_UNNAMED = "a field"
+
+
+class Storage:
+    """What a field and its gradient share."""
+
+    def __init__(self, dtype: DataType, element_shape: tuple[int, ...], name: str, needs_grad: bool) -> None:
+        self.session = _state.session()
+        self.dtype = dtype
+        self.element_shape = element_shape
+        self.name = name or _UNNAMED
+        self.needs_grad = needs_grad
+        self.shape: tuple[int, ...] | None = None
+        self.offset: tuple[int, ...] = ()
+        self._core: _core.Field | None = None
+
+    def place(self, shape: tuple[int, ...], offset: tuple[int, ...], nesting: list[int]) -> None:
+        if self.shape is not None:
+            raise _core.InvalidArgument(f"{self.name} is already placed, with shape {self.shape}")
+        components = math.prod(self.element_shape)
+        core = self.session.runtime.make_field(self.name, self.dtype._core, shape, offset, nesting, components)
+        if self.needs_grad:
+            core.add_gradient()
+        self._core, self.shape, self.offset = core, shape, offset
+        self.session.storages.add(self)
+        self.session.newly_placed.append(self)
+
+    def add_gradient(self) -> None:
+        if self._core is not None and not self._core.has_gradient:
+            self._core.add_gradient()
+            # Kernels that were compiled without the gradient would carry none to it.
+            self.session.instances.clear()
+        self.needs_grad = True
+
+    def release(self) -> None:
+        self._core = None
+
+    def suggest_name(self, name: str) -> None:
+        """Messages call a field what the user's code first called it."""
+        if self.name == _UNNAMED:
+            self.name = name
+            if self._core is not None:
+                self._core.name = name
+
+    @property
+    def core(self) -> _core.Field:
+        if self._core is not None:
+            return self._core
+        if self.shape is None:
+            raise _core.Error(f"{self.name} has no shape yet; give it shape=, or place it with ti.root first")
+        raise _core.Error(f"{self.name} was created before the last ti.init or ti.reset and is gone; create it again")
+
+    def use(self) -> _core.Field:
+        """The first use of any field ends the group of fields that `lazy_grad` applies to."""
+        self.session.newly_placed.clear()
+        return self.core
+
+
+class _LiveEntries(MutableSequence[Any]):
+    """The components of one element, read from and written to the field at each use."""
+
+    def __init__(self, field: Field, cell: int) -> None:
+        self._field = field
+        self._cell = cell
+        self.dtype = field.dtype._numpy
+
+    def __len__(self) -> int:
+        return math.prod(self._field._storage.element_shape)
+
+    def __getitem__(self, component: Any) -> Any:
+        if not 0 <= component < len(self):
+            raise IndexError(component)
+        storage = self._field._storage
+        return storage.session.runtime.read(storage.core, self._field._plane, self._cell, component)
+
+    def __setitem__(self, component: Any, value: Any) -> None:
+        storage = self._field._storage
+        storage.session.runtime.write(storage.core, self._field._plane, self._cell, component, [value])
+
+    def __delitem__(self, component: Any) -> NoReturn:
+        raise TypeError("an element has a fixed number of components")
+
+    def insert(self, index: int, value: Any) -> NoReturn:
+        raise TypeError("an element has a fixed number of components")
+
+
+def _flatten_indices(key: Any) -> list[Any]:
+    indices: list[Any] = []
+    for part in key if isinstance(key, tuple | list) else () if key is None else (key,):
+        if isinstance(part, slice):
+            unsupported("slices of a field", "index one element, or use to_numpy()")
+        if isinstance(part, (*_matrix.SEQUENCES, _matrix.Matrix)):
+            indices.extend(part)
+        else:
+            indices.append(part)
+    return indices
+
+
+class Field:
+    """A dense array that kernels read and write. It starts as zeros."""
+
+    def __init__(self, storage: Storage, plane: Plane = Plane.primal) -> None:
+        self._storage = storage
+        self._plane = plane
+        self._grad = type(self)(storage, Plane.gradient) if plane is Plane.primal else None
+
+    @property
+    def grad(self) -> Field:
+        """The gradient, a field of the same shape."""
+        if self._grad is None:
+            unsupported("the gradient of a gradient")
+        return self._grad
+
+    @property
+    def dtype(self) -> DataType:
+        return self._storage.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self._storage.shape is None:
+            self._storage.use()
+        assert self._storage.shape is not None
+        return self._storage.shape
+
+    def __repr__(self) -> str:
+        return self._storage.name + (".grad" if self._plane is Plane.gradient else "")
+
+    def __str__(self) -> str:
+        return repr(self) if self._storage._core is None else str(self.to_numpy())
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a field can be looped over only by a `for` in a kernel; in Python use to_numpy()")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise missing_attribute("field", name)
+
+    def _reference(self, key: Any) -> _references.Reference:
+        core = self._storage.use()
+        core.require_plane(self._plane)
+        buffer = _state.build().buffer(core)
+        indices = [_scalars.lower(index) for index in _flatten_indices(key)]
+        shape = self._storage.element_shape
+        entries: list[_references.Reference] = [
+            _references.Element(_core.Place(buffer, k, self._plane), indices) for k in range(math.prod(shape))
+        ]
+        return _references.Tensor(shape, entries) if shape else entries[0]
+
+    def _on_host(self, action: str) -> tuple[_core.Runtime, _core.Field]:
+        if _state.current.build is not None:
+            unsupported(f"{action} inside a kernel", "write a loop over the field")
+        return self._storage.session.runtime, self._storage.use()
+
+    def _locate(self, key: Any) -> int:
+        runtime, core = self._on_host("assigning to a field from a plain Python function")
+        try:
+            indices = [max(-(2**62), min(operator.index(index), 2**62)) for index in _flatten_indices(key)]
+        except TypeError:
+            raise TypeError(f"the index of {self!r} is {key!r} but must be made of integers") from None
+        return runtime.locate(core, indices)
+
+    def __getitem__(self, key: Any) -> Any:
+        if _state.current.build is not None:
+            return self._reference(key).load()
+        entries = _LiveEntries(self, self._locate(key))
+        shape = self._storage.element_shape
+        return _matrix.Matrix._of(shape, entries) if shape else entries[0]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        cell = self._locate(key)
+        self._storage.session.runtime.write(self._storage.core, self._plane, cell, 0, self._components(value))
+
+    def _components(self, value: Any) -> list[Any]:
+        if isinstance(value, np.ndarray) and value.ndim == 0:
+            value = value.item()
+        return list(_matrix.entries_for(self._storage.element_shape, value))
+
+    def fill(self, val: Any) -> None:
+        """Sets every element to `val`. A scalar sets every component."""
+        runtime, core = self._on_host("fill")
+        runtime.fill(core, self._plane, self._components(val))
+
+    def _array_shape(self, keep_dims: bool) -> tuple[int, ...]:
+        element = self._storage.element_shape
+        return self.shape + (element[:1] if element[1:] == (1,) and not keep_dims else element)
+
+    def to_numpy(self, dtype: npt.DTypeLike | DataType | None = None, *, keep_dims: bool = False) -> npt.NDArray[Any]:
+        """A copy, with the field's axes and then the element's."""
+        _, core = self._on_host("to_numpy")
+        array = np.empty(self._array_shape(keep_dims), self.dtype._numpy)
+        core.copy_out(self._plane, array)
+        return array if dtype is None else array.astype(dtype._numpy if isinstance(dtype, DataType) else dtype)
+
+    def from_numpy(self, arr: npt.ArrayLike) -> None:
+        """Copies from an array of the shape that `to_numpy` gives, converting its type."""
+        runtime, core = self._on_host("from_numpy")
+        array = np.asarray(arr)
+        if array.shape not in (self._array_shape(False), self._array_shape(True)):
+            raise _core.InvalidArgument(
+                f"from_numpy: the array has shape {array.shape} but {self!r} needs {self._array_shape(False)}"
+            )
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"from_numpy: the array holds {array.dtype} but must hold real numbers")
+        runtime.copy_in(core, self._plane, np.ascontiguousarray(array, self.dtype._numpy))
+
+
+class ScalarField(Field):
+    """A field of scalars. From Python, an element is a number."""
+
+
+class MatrixField(Field):
+    """A field of vectors or matrices. From Python, an element is a live view."""
+
+    @property
+    def n(self) -> int:
+        return self._storage.element_shape[0]
+
+    @property
+    def m(self) -> int:
+        return math.prod(self._storage.element_shape[1:])

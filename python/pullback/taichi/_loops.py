@@ -1,0 +1,91 @@
+"""What a kernel's `for` can run over."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from pullback.taichi import _dtypes, _scalars, _state
+from pullback.taichi._errors import unsupported
+from pullback.taichi._field import Field
+from pullback.taichi._matrix import SEQUENCES, Matrix, Vector
+
+
+@dataclasses.dataclass(frozen=True)
+class IndexSpace:
+    """A product of ranges. A `grouped` one gives its indices as one vector."""
+
+    bounds: list[tuple[Any, Any]]
+    grouped: bool = False
+
+    def __iter__(self) -> Iterator[Any]:
+        for indices in _product([range(begin, end) for begin, end in self.bounds]):
+            yield Vector(indices) if self.grouped else indices
+
+
+def _product(ranges: list[range]) -> Iterator[tuple[int, ...]]:
+    """Unlike `itertools.product`, this does not build each range first, so a huge one can be refused."""
+    if not ranges:
+        return iter([()])
+    return itertools.chain.from_iterable(((i, *rest) for rest in _product(ranges[1:])) for i in ranges[0])
+
+
+def ndrange(*args: Any) -> IndexSpace:
+    """All combinations of indices, the last fastest. Each argument is an end, or a pair (begin, end)."""
+    bounds = []
+    for argument in args:
+        pair = tuple(argument) if isinstance(argument, (*SEQUENCES, Matrix)) else (0, argument)
+        if len(pair) != 2 or any(_dtypes.is_float(_scalars.type_of(bound)) for bound in pair):
+            raise TypeError(f"an argument of ndrange is {argument!r} but must be an integer or a pair of integers")
+        bounds.append(pair)
+    return IndexSpace(bounds)
+
+
+def kernel_range(*args: Any) -> Any:
+    """`range`, whose bounds may be run-time values."""
+    if all(isinstance(argument, int) for argument in args):
+        return range(*args)
+    if len(args) > 2:
+        unsupported("a run-time range with a step", "loop over a count and multiply")
+    bounds = [_scalars.convert(argument, _dtypes.i32) for argument in args]
+    if not any(isinstance(bound, _scalars.Expr) for bound in bounds):
+        return range(*bounds)
+    return IndexSpace([(0, bounds[0]) if len(bounds) == 1 else (bounds[0], bounds[1])])
+
+
+def index_space(iterable: Any) -> IndexSpace:
+    if isinstance(iterable, IndexSpace):
+        return iterable
+    if isinstance(iterable, Field):
+        pairs = zip(iterable.shape, iterable._storage.offset, strict=True)
+        return IndexSpace([(first, first + length) for length, first in pairs])
+    if not isinstance(iterable, range):
+        raise TypeError(
+            f"a run-time loop runs over range, ti.ndrange or a field, not {_scalars.describe(iterable)}; "
+            "wrap it in ti.static to unroll it"
+        )
+    if iterable.step != 1:
+        unsupported("a run-time range with a step", "loop over a count and multiply, or use ti.static")
+    return IndexSpace([(iterable.start, iterable.stop)])
+
+
+def grouped(x: Any) -> IndexSpace:
+    """The indices of a field or an `ndrange`, as one vector for each iteration."""
+    return IndexSpace(index_space(x).bounds, grouped=True)
+
+
+def static(x: Any, *xs: Any) -> Any:
+    """Evaluates while compiling: unrolls a `for`, picks the arm of an `if`, or names a Python value."""
+    for value in (x, *xs):
+        if isinstance(value, _scalars.Expr):
+            value._refuse()
+    return (x, *xs) if xs else x
+
+
+def loop_config(*, serialize: bool = False, parallelize: int | None = None, **hints: Any) -> None:
+    """`serialize=True` or `parallelize=1` runs the next loop in order. Hints for GPUs are ignored."""
+    for hint in hints.keys() - {"block_dim", "block_dim_adaptive", "bit_vectorize"}:
+        raise TypeError(f"loop_config has no option {hint!r}")
+    _state.build().next_loop_is_serial = bool(serialize) or parallelize == 1

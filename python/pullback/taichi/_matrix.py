@@ -1,0 +1,310 @@
+"""Small vectors and matrices. They are lists of scalars, in a kernel as in Python."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from pullback.taichi import _dtypes, _scalars
+from pullback.taichi._errors import missing_attribute
+
+if TYPE_CHECKING:
+    from pullback.taichi._field import MatrixField
+
+SEQUENCES = (list, tuple, np.ndarray)
+_COMPONENT_NAMES = ("xyzw", "rgba")
+
+
+def swizzle(name: str) -> list[int] | None:
+    """The components that an attribute such as `x` or `zyx` names."""
+    for letters in _COMPONENT_NAMES:
+        if len(name) <= len(letters) and all(letter in letters for letter in name):
+            return [letters.index(letter) for letter in name]
+    return None
+
+
+def describe_shape(shape: tuple[int, ...]) -> str:
+    if not shape:
+        return "a scalar"
+    return f"a vector of {shape[0]}" if len(shape) == 1 else f"a {shape[0]} x {shape[1]} matrix"
+
+
+def flat_index(shape: tuple[int, ...], key: Any) -> Any:
+    """The position of an entry in row-major order. Run-time indices give a run-time position."""
+    indices = key if isinstance(key, tuple) else (key,)
+    if len(indices) == 1 and shape[1:] == (1,):
+        indices += (0,)
+    if len(indices) != len(shape):
+        raise IndexError(f"{describe_shape(shape)} takes {len(shape)} indices but got {len(indices)}")
+    position: Any = 0
+    for index, length in zip(indices, shape, strict=True):
+        if isinstance(index, _scalars.Expr):
+            if _dtypes.is_float(index.value.type):
+                raise TypeError(f"an index of {describe_shape(shape)} is a float but must be an integer")
+        elif not 0 <= operator.index(index) < length:
+            raise IndexError(f"index {index} is out of range for {describe_shape(shape)}")
+        position = position * length + index
+    return position
+
+
+def _total(terms: Iterable[Any]) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
+class Matrix(_scalars.Operators):
+    """A matrix, from a list of rows. `*` is elementwise and `@` is the matrix product."""
+
+    __slots__ = ("_entries", "_shape")
+    _entries: MutableSequence[Any]
+    _shape: tuple[int, ...]
+
+    def __init__(self, arr: Any, dt: object = None) -> None:
+        if not isinstance(arr, (*SEQUENCES, Matrix)) or len(arr) == 0:
+            raise TypeError(f"a vector or matrix is made from a list of entries or rows, not {_scalars.describe(arr)}")
+        if isinstance(arr[0] if not isinstance(arr, Matrix) else next(iter(arr)), (*SEQUENCES, Matrix)):
+            rows = [list(row) for row in arr]
+            if len({len(row) for row in rows}) != 1:
+                raise ValueError(f"the rows of a matrix have lengths {[len(row) for row in rows]} but must be alike")
+            entries, self._shape = [entry for row in rows for entry in row], (len(rows), len(rows[0]))
+        else:
+            entries, self._shape = list(arr), (len(arr),)
+        if dt is not None:
+            entries = [_scalars.convert(entry, _dtypes.resolve(dt)) for entry in entries]
+        self._entries = _scalars.unify(entries)
+
+    @staticmethod
+    def _of(shape: tuple[int, ...], entries: MutableSequence[Any]) -> Matrix:
+        matrix = object.__new__(Vector if len(shape) == 1 else Matrix)
+        matrix._shape, matrix._entries = shape, entries
+        return matrix
+
+    @staticmethod
+    def _build(shape: tuple[int, ...], entry: Callable[..., Any]) -> Matrix:
+        return Matrix._of(shape, _scalars.unify([entry(*index) for index in np.ndindex(shape)]))
+
+    @classmethod
+    def field(cls, n: int, m: int, dtype: object, shape: Any = None, **options: Any) -> MatrixField:
+        """A field of n x m matrices. The options are those of `ti.field`."""
+        from pullback.taichi._layout import declare_matrix_field
+
+        return declare_matrix_field((n, m), dtype, shape, **options)
+
+    @staticmethod
+    def zero(dt: object, n: int, m: int | None = None) -> Matrix:
+        return Matrix._build((n,) if m is None else (n, m), lambda *_: 0).cast(dt)
+
+    @staticmethod
+    def one(dt: object, n: int, m: int | None = None) -> Matrix:
+        return Matrix._build((n,) if m is None else (n, m), lambda *_: 1).cast(dt)
+
+    @staticmethod
+    def diag(dim: int, val: Any) -> Matrix:
+        return Matrix._build((dim, dim), lambda i, j: val if i == j else 0)
+
+    @staticmethod
+    def identity(dt: object, n: int) -> Matrix:
+        return Matrix.diag(n, 1).cast(dt)
+
+    @property
+    def n(self) -> int:
+        return self._shape[0]
+
+    @property
+    def m(self) -> int:
+        return self._shape[1] if len(self._shape) == 2 else 1
+
+    def __len__(self) -> int:
+        return self.n
+
+    def __iter__(self) -> Iterator[Any]:
+        if len(self._shape) == 1:
+            return iter(list(self._entries))
+        return iter([[self[i, j] for j in range(self.m)] for i in range(self.n)])
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._entries[flat_index(self._shape, key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._entries[flat_index(self._shape, key)] = value
+
+    def __getattr__(self, name: str) -> Any:
+        components = swizzle(name)
+        if components is None:
+            raise missing_attribute("Matrix", name)
+        return self[components[0]] if len(components) == 1 else Vector([self[k] for k in components])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        components = swizzle(name)
+        if components is None:
+            return object.__setattr__(self, name, value)
+        for k, entry in zip(components, [value] if len(components) == 1 else list(value), strict=True):
+            self[k] = entry
+        return None
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{describe_shape(self._shape)} is not a condition; use .any() or .all()")
+
+    def __repr__(self) -> str:
+        if any(isinstance(entry, _scalars.Expr) for entry in self._entries):
+            return describe_shape(self._shape)
+        return str(self.to_numpy())
+
+    def to_numpy(self) -> npt.NDArray[Any]:
+        return np.array(list(self._entries), dtype=getattr(self._entries, "dtype", None)).reshape(self._shape)
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        return np.asarray(self.to_numpy(), dtype)
+
+    def to_list(self) -> list[Any]:
+        return list(self)
+
+    def _unary(self, op: str) -> Any:
+        return elementwise(functools.partial(_scalars.unary, op), self)
+
+    def _binary(self, op: str, other: Any, reflected: bool) -> Any:
+        if not (_scalars.is_scalar(other) or isinstance(other, (*SEQUENCES, Matrix))):
+            return NotImplemented
+        return elementwise(functools.partial(_scalars.binary, op), *((other, self) if reflected else (self, other)))
+
+    def __matmul__(self, other: Any) -> Any:
+        other = as_tensor(other)
+        if not isinstance(other, Matrix) or self._shape[-1] != other.n:
+            raise ValueError(f"cannot multiply {describe_shape(self._shape)} by {describe_shape(shape_of(other))}")
+        inner = other.n
+
+        def entry(*index: int) -> Any:
+            row, column = index[: len(self._shape) - 1], index[len(self._shape) - 1 :]
+            return _total(self[(*row, k)] * other[(k, *column)] for k in range(inner))
+
+        shape = self._shape[:-1] + other._shape[1:]
+        return Matrix._build(shape, entry) if shape else entry()
+
+    def cast(self, dtype: object) -> Matrix:
+        return Matrix._of(self._shape, [_scalars.convert(entry, _dtypes.resolve(dtype)) for entry in self._entries])
+
+    def sum(self) -> Any:
+        return _total(self._entries)
+
+    def min(self) -> Any:
+        return functools.reduce(functools.partial(_scalars.binary, "min"), self._entries)
+
+    def max(self) -> Any:
+        return functools.reduce(functools.partial(_scalars.binary, "max"), self._entries)
+
+    def any(self) -> Any:
+        return functools.reduce(operator.or_, (entry != 0 for entry in self._entries))
+
+    def all(self) -> Any:
+        return functools.reduce(operator.and_, (entry != 0 for entry in self._entries))
+
+    def dot(self, other: Any) -> Any:
+        other = as_tensor(other)
+        if shape_of(other) != self._shape:
+            raise ValueError(f"dot of {describe_shape(self._shape)} and {describe_shape(shape_of(other))}")
+        return (other * self).sum()
+
+    def norm_sqr(self) -> Any:
+        return self.dot(self)
+
+    def norm(self, eps: Any = 0) -> Any:
+        """sqrt(norm_sqr + eps). Its gradient at the zero vector is zero."""
+        return _scalars.unary("norm_root", self.norm_sqr() + eps)
+
+    def normalized(self, eps: Any = 0) -> Any:
+        """self / (norm + eps)."""
+        return _scalars.binary("div", 1, self.norm() + eps) * self
+
+    def cross(self, other: Any) -> Any:
+        """A scalar for vectors of 2, a vector for vectors of 3."""
+        other = as_tensor(other)
+        if shape_of(other) != self._shape or self._shape not in ((2,), (3,)):
+            raise ValueError(
+                f"cross needs two vectors of 2 or of 3 but got {describe_shape(self._shape)} and "
+                f"{describe_shape(shape_of(other))}"
+            )
+
+        def wedge(i: int, j: int) -> Any:
+            return self[i] * other[j] - self[j] * other[i]
+
+        return wedge(0, 1) if self.n == 2 else Vector([wedge(1, 2), wedge(2, 0), wedge(0, 1)])
+
+    def outer_product(self, other: Any) -> Matrix:
+        return Matrix._build((self.n, len(other)), lambda i, j: self[i] * other[j])
+
+    def transpose(self) -> Matrix:
+        if len(self._shape) == 1:
+            raise ValueError("a vector cannot be transposed; use outer_product or dot")
+        return Matrix._build((self.m, self.n), lambda i, j: self[j, i])
+
+    def _require_square(self, what: str, largest: float = math.inf) -> None:
+        if self._shape != (self.n, self.n) or self.n > largest:
+            limit = f" of at most {largest} rows" if largest < math.inf else ""
+            raise ValueError(f"{what} needs a square matrix{limit} but got {describe_shape(self._shape)}")
+
+    def trace(self) -> Any:
+        self._require_square("trace")
+        return _total(self[i, i] for i in range(self.n))
+
+    def _cofactor(self, row: int, column: int) -> Any:
+        if self.n == 1:
+            return 1
+        minor = Matrix._build((self.n - 1,) * 2, lambda i, j: self[i + (i >= row), j + (j >= column)]).determinant()
+        return -minor if (row + column) % 2 else minor
+
+    def determinant(self) -> Any:
+        self._require_square("determinant", 4)
+        return _total(self[0, j] * self._cofactor(0, j) for j in range(self.n))
+
+    def inverse(self) -> Any:
+        self._require_square("inverse", 4)
+        adjugate = Matrix._build(self._shape, lambda i, j: self._cofactor(j, i))
+        return _scalars.binary("div", 1, self.determinant()) * adjugate
+
+
+class Vector(Matrix):
+    """A vector, from a list of entries."""
+
+    __slots__ = ()
+
+    @classmethod
+    def field(cls, n: int, dtype: object, shape: Any = None, **options: Any) -> MatrixField:  # type: ignore[override]
+        """A field of vectors of n. The options are those of `ti.field`."""
+        from pullback.taichi._layout import declare_matrix_field
+
+        return declare_matrix_field((n,), dtype, shape, **options)
+
+
+def as_tensor(value: Any) -> Any:
+    """Lists, tuples and arrays count as vectors and matrices."""
+    return Matrix(value) if isinstance(value, SEQUENCES) else value
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return value._shape if isinstance(value, Matrix) else ()
+
+
+def entries_for(shape: tuple[int, ...], value: Any) -> Sequence[Any]:
+    """The entries of `value` as one of `shape`. A scalar is repeated, and a vector fits a one-column matrix."""
+    value = as_tensor(value)
+    if not isinstance(value, Matrix):
+        if not _scalars.is_scalar(value):
+            raise TypeError(f"expected {describe_shape(shape)} but got {_scalars.describe(value)}")
+        return [value] * math.prod(shape)
+    if shape not in (value._shape, (*value._shape, 1)) and value._shape != (*shape, 1):
+        raise ValueError(f"expected {describe_shape(shape)} but got {describe_shape(value._shape)}")
+    return list(value._entries)
+
+
+def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
+    tensors = [as_tensor(argument) for argument in arguments]
+    shape = next((shape_of(tensor) for tensor in tensors if isinstance(tensor, Matrix)), ())
+    if not shape:
+        return function(*tensors)
+    columns = zip(*(entries_for(shape, tensor) for tensor in tensors), strict=True)
+    return Matrix._of(shape, _scalars.unify([function(*scalars) for scalars in columns]))

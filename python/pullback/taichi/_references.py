@@ -1,0 +1,145 @@
+"""What a kernel can assign to: locals and field elements, and vectors and matrices of them."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback import _core
+from pullback.taichi import _matrix, _scalars
+from pullback.taichi._matrix import Matrix
+from pullback.taichi._scalars import Expr, lower
+from pullback.taichi._state import builder
+
+
+class Reference(abc.ABC):
+    @abc.abstractmethod
+    def load(self) -> Any: ...
+
+    @abc.abstractmethod
+    def store(self, value: Any) -> None: ...
+
+    @abc.abstractmethod
+    def update(self, op: str, value: Any) -> Any:
+        """Applies `op` in place, atomically if the target is shared, and gives the old value."""
+
+
+def _scalar(value: Any) -> _core.Value:
+    return lower(_matrix.entries_for((), value)[0])
+
+
+@dataclasses.dataclass
+class Local(Reference):
+    variable: _core.Variable
+
+    def load(self) -> Expr:
+        return Expr(builder().get(self.variable))
+
+    def store(self, value: Any) -> None:
+        builder().set(self.variable, _scalar(value))
+
+    def update(self, op: str, value: Any) -> Expr:
+        return Expr(builder().update_variable(op, self.variable, _scalar(value)))
+
+
+@dataclasses.dataclass
+class Element(Reference):
+    place: _core.Place
+    indices: list[_core.Value]
+
+    def load(self) -> Expr:
+        return Expr(builder().load(self.place, self.indices))
+
+    def store(self, value: Any) -> None:
+        builder().store(self.place, self.indices, _scalar(value))
+
+    def update(self, op: str, value: Any) -> Expr:
+        return Expr(builder().update_element(op, self.place, self.indices, _scalar(value)))
+
+
+@dataclasses.dataclass
+class Choice(Reference):
+    """The entry of a vector that a run-time position picks. Outside the vector it reads zero and ignores writes."""
+
+    position: Expr
+    entries: Sequence[Any]
+
+    def _on_chosen(self, action: Callable[[Any], Any]) -> Expr:
+        result = builder().constant(_core.Type.u1, 0)
+        for k, entry in enumerate(self.entries):
+            builder().begin_if(lower(_scalars.binary("eq", self.position, k)))
+            outcome = action(entry)
+            (result,) = builder().end_if([result if outcome is None else lower(outcome)], [result])
+        return Expr(result)
+
+    def load(self) -> Expr:
+        return self._on_chosen(load)
+
+    def store(self, value: Any) -> None:
+        self._on_chosen(lambda entry: require_reference(entry).store(value))
+
+    def update(self, op: str, value: Any) -> Expr:
+        return self._on_chosen(lambda entry: require_reference(entry).update(op, value))
+
+
+@dataclasses.dataclass
+class Tensor(Reference):
+    shape: tuple[int, ...]
+    entries: list[Reference]
+
+    def load(self) -> Matrix:
+        return Matrix._of(self.shape, [entry.load() for entry in self.entries])
+
+    def store(self, value: Any) -> None:
+        for entry, scalar in zip(self.entries, _matrix.entries_for(self.shape, value), strict=True):
+            entry.store(scalar)
+
+    def update(self, op: str, value: Any) -> Matrix:
+        pairs = zip(self.entries, _matrix.entries_for(self.shape, value), strict=True)
+        return Matrix._of(self.shape, [entry.update(op, scalar) for entry, scalar in pairs])
+
+
+def entry_of(tensor: Tensor | Matrix, key: Any) -> Any:
+    shape, entries = (tensor.shape, tensor.entries) if isinstance(tensor, Tensor) else (tensor._shape, tensor._entries)
+    position = _matrix.flat_index(shape, key)
+    return Choice(position, entries) if isinstance(position, Expr) else entries[position]
+
+
+def require_reference(target: object) -> Reference:
+    if not isinstance(target, Reference):
+        raise TypeError(
+            f"cannot assign to {_scalars.describe(target)}: only locals and field elements can change in a kernel, "
+            "not its arguments, loop indices or Python's own variables"
+        )
+    return target
+
+
+class Locals(list[Any]):
+    """A list or tuple that a kernel has bound to a name. Its members are locals."""
+
+
+def load(value: Any) -> Any:
+    if isinstance(value, Reference):
+        return value.load()
+    return [load(member) for member in value] if isinstance(value, Locals) else value
+
+
+def store(target: Any, value: Any) -> None:
+    if not isinstance(target, Locals):
+        return require_reference(target).store(value)
+    if not isinstance(value, (*_matrix.SEQUENCES, Matrix)) or len(value) != len(target):
+        raise ValueError(f"cannot assign {_scalars.describe(value)} to a list of {len(target)}")
+    for member, new in zip(target, value, strict=True):
+        store(member, new)
+    return None
+
+
+def declare(value: Any) -> Any:
+    """New locals that start as `value`. What has no run-time form, such as a field, is only given a name."""
+    if _scalars.is_scalar(value):
+        return Local(builder().declare(lower(value)))
+    if isinstance(value, Matrix):
+        return Tensor(value._shape, [declare(entry) for entry in _scalars.unify(value._entries)])
+    return Locals(map(declare, value)) if isinstance(value, list | tuple) else value
