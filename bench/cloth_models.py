@@ -1,0 +1,128 @@
+"""A mass-spring cloth that hangs from two corners, in Taichi's language and in JAX.
+
+Each model is a function that makes one optimisation step and gives the loss and its derivatives by stiffness and drag.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+Step = Callable[[], tuple[float, float, float]]
+
+DT, SIDE, GRAVITY, STIFFNESS, DRAG = 1e-3, 4.0, 9.8, 1000.0, 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    size: int
+    steps: int
+    # The loss is the final length of this row. The corners' pull must reach it, or the gradients are only noise.
+    row: int
+
+    def __str__(self) -> str:
+        return f"{self.size} x {self.size}, {self.steps} steps"
+
+
+def kernel_model(ti: Any, problem: Problem, threads: int, unroll: bool) -> Step:
+    """`ti` is pullback.taichi, taichi or quadrants.
+
+    Taichi 1.7.4 needs `unroll`. In a run-time inner loop, its reverse pass reads the components of a local vector as
+    the last trip left them, which here halves the stiffness gradient.
+    """
+    n, steps, row = dataclasses.astuple(problem)
+    spacing = SIDE / (n - 1)
+    ti.init(arch=ti.cpu, cpu_max_num_threads=threads, offline_cache=False)
+    position, velocity, force = (ti.Vector.field(3, ti.f32, (steps, n, n), needs_grad=True) for _ in range(3))
+    stiffness, drag, loss = (ti.field(ti.f32, (), needs_grad=True) for _ in range(3))
+    # The rest length, zero where there is no spring, and the indices of the other end.
+    springs = ti.Vector.field(3, ti.f32, (n, n, 4))
+
+    @ti.kernel
+    def set_up():
+        stiffness[None] = STIFFNESS
+        drag[None] = DRAG
+        for t, i, j in position:
+            position[t, i, j] = [1 + i * spacing, 1, 1 + j * spacing]
+        for i, j, k in springs:
+            a = i + int(k == 0) - int(k == 2)
+            b = j + int(k == 3) - int(k == 1)
+            if 0 <= a < n and 0 <= b < n:
+                springs[i, j, k] = [spacing, a, b]
+
+    @ti.kernel
+    def reset_forces():
+        for t, i, j in force:
+            force[t, i, j] = [0, -GRAVITY, 0]
+
+    @ti.func
+    def pull(t, i, j, k):
+        rest = springs[i, j, k][0]
+        if rest != 0:
+            d = position[t - 1, i, j] - position[t - 1, int(springs[i, j, k][1]), int(springs[i, j, k][2])]
+            force[t, i, j] += -stiffness[None] * (d.norm() / rest - 1) * d.normalized()
+
+    @ti.kernel
+    def advance(t: ti.i32):
+        for i, j in ti.ndrange(n, n):
+            if ti.static(unroll):
+                for k in ti.static(range(4)):
+                    pull(t, i, j, k)
+            else:
+                for k in range(4):
+                    pull(t, i, j, k)
+            if not (j == 0 and (i == 0 or i == n - 1)):
+                velocity[t, i, j] = (velocity[t - 1, i, j] + force[t, i, j] * DT) * ti.exp(-DT * drag[None])
+                position[t, i, j] = position[t - 1, i, j] + velocity[t, i, j] * DT
+
+    @ti.kernel
+    def measure():
+        loss[None] = (position[steps - 1, row, 0] - position[steps - 1, row, n - 1]).norm()
+
+    def step() -> tuple[float, float, float]:
+        reset_forces()
+        with ti.ad.Tape(loss=loss):
+            for t in range(1, steps):
+                advance(t)
+            measure()
+        return loss[None], stiffness.grad[None], drag.grad[None]
+
+    set_up()
+    return step
+
+
+def jax_model(problem: Problem, recompute: bool) -> Step:
+    """With `recompute`, the backward pass repeats each step rather than storing its intermediates."""
+    import jax
+    import jax.numpy as jnp
+
+    n, steps, row = dataclasses.astuple(problem)
+    spacing = SIDE / (n - 1)
+    i, j = jnp.meshgrid(jnp.arange(n), jnp.arange(n), indexing="ij")
+    start = jnp.stack([1 + i * spacing, jnp.ones((n, n)), 1 + j * spacing])
+    free = jnp.ones((n, n)).at[0, 0].set(0).at[n - 1, 0].set(0)
+    gravity = jnp.array([0, -GRAVITY, 0]).reshape(3, 1, 1)
+
+    def loss(stiffness: Any, drag: Any) -> Any:
+        def tension(d: Any) -> Any:
+            return stiffness * (1 / spacing - jax.lax.rsqrt(d[0] ** 2 + d[1] ** 2 + d[2] ** 2)) * d
+
+        def advance(state: Any, _: None) -> Any:
+            position, velocity = state
+            # Each spring is computed once and acts on both its ends.
+            down = jnp.pad(tension(position[:, 1:] - position[:, :-1]), ((0, 0), (1, 1), (0, 0)))
+            across = jnp.pad(tension(position[:, :, 1:] - position[:, :, :-1]), ((0, 0), (0, 0), (1, 1)))
+            force = gravity + down[:, 1:] - down[:, :-1] + across[:, :, 1:] - across[:, :, :-1]
+            velocity = (velocity + force * DT) * jnp.exp(-DT * drag) * free
+            return (position + velocity * DT, velocity), None
+
+        body = jax.checkpoint(advance, prevent_cse=False) if recompute else advance
+        (position, _), _ = jax.lax.scan(body, (start, jnp.zeros_like(start)), length=steps - 1)
+        return jnp.linalg.norm(position[:, row, 0] - position[:, row, n - 1])
+
+    compiled = jax.jit(jax.value_and_grad(loss, argnums=(0, 1)))
+
+    def step() -> tuple[float, float, float]:
+        value, (by_stiffness, by_drag) = compiled(STIFFNESS, DRAG)
+        return float(value), float(by_stiffness), float(by_drag)
+
+    return step
