@@ -10,6 +10,8 @@ target_link_libraries(pullback_vectors INTERFACE hwy::hwy)
 target_compile_definitions(pullback_vectors INTERFACE "HWY_DISABLED_TARGETS=(~(${targets}))")
 # Kernels say where they fuse a multiply and an add, and they see one buffer as several types.
 target_compile_options(pullback_vectors INTERFACE -ffp-contract=off -fno-strict-aliasing)
+# A vector load of fields that were just stored one by one waits for every earlier store, streaming ones included.
+target_compile_options(pullback_vectors INTERFACE -fno-tree-slp-vectorize)
 
 # The operators as a static library, for tests and for modules that carry their own copy.
 add_library(pullback_ops STATIC
@@ -37,12 +39,17 @@ if(PULLBACK_BUILD_TESTS OR PULLBACK_BUILD_BENCHMARKS)
 endif()
 
 pullback_add_test(pullback_ops_test
-  SOURCES common/lanes_test.cc mhc/mhc_test.cc modulate/modulate_test.cc pad/pad_test.cc slice/slice_test.cc
-          testing/checks.cc
+  SOURCES common/contract_test.cc common/lanes_test.cc mhc/mhc_test.cc modulate/modulate_test.cc pad/pad_test.cc
+          slice/slice_test.cc testing/checks.cc
   LIBRARIES pullback_arrays pullback_vectors)
 
 if(PULLBACK_BUILD_TESTS)
   add_executable(pullback_slice_probe slice/slice_probe.cc)
   pullback_configure(pullback_slice_probe)
   target_link_libraries(pullback_slice_probe PRIVATE pullback)
+
+  add_executable(pullback_example_operators "${PROJECT_SOURCE_DIR}/examples/operators.cc")
+  pullback_configure(pullback_example_operators)
+  target_link_libraries(pullback_example_operators PRIVATE pullback)
+  add_test(NAME example_operators COMMAND pullback_example_operators)
 endif()

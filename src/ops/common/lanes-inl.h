@@ -120,6 +120,8 @@ HWY_INLINE void store_narrow(D d, hn::Vec<D> value, Float16* to) {
 
 /// Two vectors of neighbouring elements, in whichever order converts fastest: for bfloat16 the even and the odd ones,
 /// which takes no shuffle. The order cannot matter to code that works lane by lane and stores the type it loaded.
+///
+/// Leave local packs non-const: GCC keeps a const struct on the stack.
 template <class T>
 struct Pack {
   static constexpr int64_t kSize = 2 * kLanes<T>;
@@ -153,11 +155,38 @@ struct Pack {
     }
   }
 
+  /// Stores past the cache, to an address that is a multiple of the pack's size.
+  HWY_INLINE void stream(T* to) const {
+    // The compiler keeps `narrow` in registers, since it is read back in the pieces that it was written in.
+    HWY_ALIGN T narrow[kSize];
+    store(narrow);
+    if constexpr (kLanes<T> == 1) {
+      std::copy_n(narrow, kSize, to);
+    } else {
+      // Nothing under 16 bytes can be streamed.
+      constexpr size_t kWords = std::max<size_t>((kIsInterleaved ? kSize : kLanes<T>)*sizeof(T), 16) / sizeof(uint32_t);
+      const hn::CappedTag<uint32_t, kWords> words;
+      for (size_t word = 0; word < sizeof(narrow) / sizeof(uint32_t); word += kWords) {
+        hn::Stream(hn::Load(words, reinterpret_cast<const uint32_t*>(narrow) + word), words,
+                   reinterpret_cast<uint32_t*>(to) + word);
+      }
+    }
+  }
+
   /// `save` and `restore` keep a pack unconverted, in aligned scratch memory.
   static HWY_INLINE Pack restore(const Wide<T>* from) { return {hn::Load(d, from), hn::Load(d, from + kLanes<T>)}; }
   HWY_INLINE void save(Wide<T>* to) const {
     hn::Store(first, d, to);
     hn::Store(second, d, to + kLanes<T>);
+  }
+
+  /// For a pack that is used twice. GCC would sooner load it twice, and loads are the scarcer resource.
+  HWY_INLINE Pack in_registers() const {
+    Pack pack = *this;
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+    asm("" : "+v"(pack.first.raw), "+v"(pack.second.raw));
+#endif
+    return pack;
   }
 
   /// Zeroes the first `count` elements.

@@ -81,6 +81,17 @@ class Writer {
     return reinterpret_cast<T*>(open(row, count, sizeof(T), streams, Pack<T>::kSize));
   }
 
+  /// Whether a piece is whole lines and packs. The caller may then stream to it without the stage, which spreads the
+  /// stores over its arithmetic. Only for one row at a time: alternating between rows can be five times slower.
+  template <class T>
+  HWY_INLINE bool lets_stream(Row row, int64_t count) {
+    constexpr size_t kUnit = std::max<size_t>(kCacheLine, Pack<T>::kSize * sizeof(T));
+    if (row.stride != sizeof(T) || reinterpret_cast<uintptr_t>(row.data) % kCacheLine != 0 ||
+        count * sizeof(T) % kUnit != 0)
+      return false;
+    return has_streamed_ = true;
+  }
+
  private:
   HWY_NOINLINE std::byte* open_scattered(Row row, int64_t count, int64_t size) {
     deliver();

@@ -11,8 +11,8 @@ namespace pullback {
 
 inline constexpr int64_t kCacheLine = 64;
 
-/// Streaming stores leave in bursts of this size. Twice as much costs a fifth of the bandwidth, because loads stop
-/// while a burst drains; a quarter costs more where the bursts of several rows alternate.
+/// Streaming stores leave in bursts of this size. Longer ones keep loads waiting while they drain, and much shorter
+/// ones are several times slower where the bursts of several rows alternate.
 inline constexpr int64_t kBurstBytes = 1024;
 
 /// How far ahead of their loads kernels prefetch.

@@ -27,10 +27,27 @@ struct Rows {
   Row operator[](int64_t row) const { return row < stream_count ? streams.row(row) : block; }
 };
 
-// Where the next tile of a row starts, relative to this one.
-struct Lookahead {
-  const std::byte* partner;
-  const std::byte* source;
+// One row of a tile. `partner` or `result` may be null.
+template <class T>
+struct Sweep {
+  const Wide<T>* weights;
+  const T* partner;
+  double* totals;
+  T* result;
+  bool streams;
+  const std::byte* upcoming[2];  // Pieces that later sweeps will read.
+
+  HWY_INLINE void look_ahead(int64_t column) const {
+    for (const std::byte* row : upcoming) prefetch(row, column * int64_t{sizeof(T)});
+  }
+
+  HWY_INLINE void write(Pack<T> pack, int64_t column) const {
+    if (streams) {
+      pack.stream(result + column);
+    } else {
+      pack.store(result + column);
+    }
+  }
 };
 
 // The sources of a tile: for each pack of columns, one pack of each row.
@@ -59,71 +76,81 @@ struct Tile {
 };
 
 template <class T>
-HWY_NOINLINE void widen_row(const Tile<T> tile, int64_t row, const T* from) {
+HWY_NOINLINE void widen_row(const Tile<T>& tile, int64_t row, const T* from) {
   tile.for_each_pack([=](Wide<T>* packs, int64_t column, int64_t repeated)
                          HWY_ATTR { Tile<T>::load(from + column, repeated).save(packs + row * Pack<T>::kSize); });
 }
 
-template <class T>
-HWY_NOINLINE void mix(const Tile<T> tile, const Wide<T>* weights, T* result, Lookahead next) {
+// `kRows` is the tile's number of rows, or zero for any.
+template <int kRows, class T>
+HWY_NOINLINE void mix(const Tile<T>& tile, const Sweep<T>& given) {
   using P = Pack<T>;
-  tile.for_each_pack([=](const Wide<T>* packs, int64_t column, int64_t /*repeated*/) HWY_ATTR {
-    prefetch(next.source, column * sizeof(T));
-    prefetch(next.partner, column * sizeof(T));
-    P sum = P::all(0);
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      sum = sum.plus_product(P::all(weights[row]), P::restore(packs + row * P::kSize));
-    }
-    sum.store(result + column);
-  });
+  Sweep<T> sweep = given;
+  const int64_t rows = kRows > 0 ? kRows : tile.rows;
+  tile.for_each_pack([=](const Wide<T>* packs, int64_t column, int64_t /*repeated*/) HWY_ATTR
+                     __attribute__((always_inline)) {
+                       sweep.look_ahead(column);
+                       P sum = P::all(0);
+                       for (int64_t row = 0; row < rows; ++row)
+                         sum = sum.plus_product(P::all(sweep.weights[row]), P::restore(packs + row * P::kSize));
+                       sweep.write(sum, column);
+                     });
 }
 
-// The dots with the first `kRows` rows of the tile. With `kMixes` these are all its rows, and `mix` comes with them.
+// The dots with `kRows` rows of the tile, from row `first`. With `kMixes` these are all its rows, and `mix` is fused
+// in.
 template <int kRows, bool kMixes, class T>
-HWY_NOINLINE void dot(const Tile<T> tile, const T* partner, double* totals, const Wide<T>* weights, T* result,
-                      Lookahead next) {
+HWY_NOINLINE void dot(const Tile<T>& tile, const Sweep<T>& given, int64_t first = 0) {
   using P = Pack<T>;
+  Sweep<T> sweep = given;
   WideVector<T> dots[kRows];
-  for (auto& sum : dots) sum = hn::Zero(P::d);
+  WideVector<T> weights[kRows];
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) {
+    dots[row] = hn::Zero(P::d);
+    weights[row] = hn::Set(P::d, kMixes ? sweep.weights[row] : 0);
+  }
   tile.for_each_pack(
       [&](const Wide<T>* packs, int64_t column, int64_t repeated) HWY_ATTR __attribute__((always_inline)) {
-        prefetch(next.source, column * sizeof(T));
-        prefetch(next.partner, column * sizeof(T));
-        const P own = Tile<T>::load(partner + column, repeated);
+        sweep.look_ahead(column);
+        P partner = Tile<T>::load(sweep.partner + column, repeated);
         P sum = P::all(0);
 #pragma GCC unroll 8
         for (int row = 0; row < kRows; ++row) {
-          const P source = P::restore(packs + row * P::kSize);
-          dots[row] = hn::MulAdd(own.second, source.second, hn::MulAdd(own.first, source.first, dots[row]));
-          if constexpr (kMixes) sum = sum.plus_product(P::all(weights[row]), source);
+          P source = P::restore(packs + (kMixes ? row : first + row) * P::kSize).in_registers();
+          dots[row] = hn::MulAdd(partner.second, source.second, hn::MulAdd(partner.first, source.first, dots[row]));
+          if constexpr (kMixes) sum = sum.plus_product({weights[row], weights[row]}, source);
         }
-        if constexpr (kMixes) sum.store(result + column);
+        if constexpr (kMixes) sweep.write(sum, column);
       });
 #pragma GCC unroll 8
-  for (int row = 0; row < kRows; ++row) totals[row] += sum_of_lanes(dots[row]);
+  for (int row = 0; row < kRows; ++row) sweep.totals[first + row] += sum_of_lanes(dots[row]);
 }
 
-// Computes one row of a tile. `partner` or `result` may be null. Every route adds in the same order.
+// The usual numbers of streams have loops of their own. Every route adds in the same order.
 template <class T>
-HWY_INLINE void sweep(Tile<T> tile, const T* partner, double* totals, const Wide<T>* weights, T* result,
-                      Lookahead next) {
-  if (partner != nullptr && result != nullptr) {
+HWY_INLINE void run_sweep(const Tile<T>& tile, const Sweep<T>& sweep) {
+  if (sweep.partner != nullptr && sweep.result != nullptr) {
     switch (tile.rows) {
-      case 2: return dot<2, true>(tile, partner, totals, weights, result, next);
-      case 4: return dot<4, true>(tile, partner, totals, weights, result, next);
-      case 6: return dot<6, true>(tile, partner, totals, weights, result, next);
-      case 8: return dot<8, true>(tile, partner, totals, weights, result, next);
+      case 2: return dot<2, true>(tile, sweep);
+      case 4: return dot<4, true>(tile, sweep);
+      case 6: return dot<6, true>(tile, sweep);
+      case 8: return dot<8, true>(tile, sweep);
       default: break;
     }
   }
-  if (result != nullptr) mix(tile, weights, result, next);
-  if (partner == nullptr) return;
-  for (int64_t row = 0; row < tile.rows;) {
-    const int64_t group = tile.rows - row >= 4 ? 4 : 1;
-    (group == 4 ? dot<4, false, T> : dot<1, false, T>)(tile, partner, totals + row, weights, result, next);
-    tile.packs += group * Pack<T>::kSize;
-    row += group;
+  if (sweep.result != nullptr) {
+    switch (tile.rows) {
+      case 4 + 1: mix<5>(tile, sweep); break;
+      case 6 + 1: mix<7>(tile, sweep); break;
+      case 8 + 1: mix<9>(tile, sweep); break;
+      default: mix<0>(tile, sweep);
+    }
   }
+  if (sweep.partner == nullptr) return;
+  int64_t row = 0;
+  for (; row + 4 <= tile.rows; row += 4) dot<4, false>(tile, sweep, row);
+  for (; row < tile.rows; ++row) dot<1, false>(tile, sweep, row);
 }
 
 template <class T>
@@ -189,6 +216,13 @@ class Mixer {
     return next < job_.columns ? rows[row].from(next).data : next_rows[row].data;
   }
 
+  // Two sweeps ahead is enough. A whole tile ahead crowds the first-level cache, and costs a tenth of the speed.
+  const std::byte* later_partner(int64_t row, int64_t column) const {
+    const int64_t later = row + 2;
+    return later < job_.result_rows ? partners_[later].from(column).data
+                                    : after(partners_, next_partners_, later - job_.result_rows, column);
+  }
+
   void run_tile(int64_t column) {
     const int64_t count = std::min(job_.tile_columns, job_.columns - column);
     const Tile<T> tile{packs_, job_.source_rows, padded_count<T>(count)};
@@ -196,19 +230,21 @@ class Mixer {
       widen_row(tile, row, read_piece(sources_[row].from(column), count, buffer_));
     }
     for (int64_t row = 0; row < job_.result_rows; ++row) {
-      const Row partner = partners_[row];
-      const Row result = results_[row];
-      // With one tile to a row, the streams' rows are written in their order in memory.
-      Writer& writer = writers_[row == job_.streams     ? kStreamWriters
-                                : count == job_.columns ? 0
-                                                        : row % kStreamWriters];
-      // The forward pass has no partners but one source too many, which takes their turn.
-      const Lookahead next{job_.is_forward ? after(sources_, next_sources_, job_.source_rows - 1, column)
-                                           : after(partners_, next_partners_, row, column),
-                           after(sources_, next_sources_, std::min(row, job_.source_rows - 1), column)};
-      sweep(tile, partner ? read_piece(partner.from(column), count, buffer_) : nullptr,
-            totals_ + row * job_.source_rows, weights_ + row * job_.source_rows,
-            result ? writer.open<T>(result.from(column), count, job_.streams_results) : nullptr, next);
+      Sweep<T> sweep{.weights = weights_ + row * tile.rows, .totals = totals_ + row * tile.rows};
+      if (const Row partner = partners_[row]) sweep.partner = read_piece(partner.from(column), count, buffer_);
+      if (const Row result = results_[row].from(column)) {
+        // With one tile to a row, the streams' rows are written in their order in memory.
+        Writer& writer = writers_[row == job_.streams     ? kStreamWriters
+                                  : count == job_.columns ? 0
+                                                          : row % kStreamWriters];
+        sweep.streams = job_.streams_results && writer.lets_stream<T>(result, count);
+        sweep.result = sweep.streams ? &result.at<T>(0) : writer.open<T>(result, count, job_.streams_results);
+      }
+      sweep.upcoming[0] = after(sources_, next_sources_, std::min(row, tile.rows - 1), column);
+      // The forward pass has no partners but one source more than it has sweeps, which takes their turn.
+      sweep.upcoming[1] =
+          job_.is_forward ? after(sources_, next_sources_, tile.rows - 1, column) : later_partner(row, column);
+      run_sweep(tile, sweep);
     }
   }
 

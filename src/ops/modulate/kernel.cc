@@ -4,6 +4,7 @@
 #include "ops/modulate/kernel.h"
 
 #include <algorithm>
+#include <functional>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/modulate/kernel.cc"
@@ -76,16 +77,19 @@ class Modulator {
   using W = Wide<T>;
   using P = Pack<T>;
   static constexpr int64_t kSize = sizeof(T);
-  static constexpr int64_t kBandRows = 4;
-  static constexpr int64_t kPiece = kBurstBytes / 2 / kSize;
+  static constexpr int64_t kBandRows = 2;
+  static constexpr int64_t kPiece = kBurstBytes / kSize;
 
-  // One piece of each row of a band.
-  struct Band {
-    const T* source[kBandRows];
-    const T* partner[kBandRows];
-    T* result[kBandRows];
-    int64_t source_ahead;
-    int64_t partner_ahead;
+  // One piece of each row of a band, in an input.
+  struct Pieces {
+    const T* first;
+    int64_t pitch;  // In elements.
+    int64_t ahead;  // In bytes.
+
+    HWY_INLINE P load(int64_t row, int64_t column) const {
+      prefetch(first + row * pitch + column, ahead);
+      return P::load(first + row * pitch + column);
+    }
   };
 
   void select_tile(int64_t tile) {
@@ -115,7 +119,7 @@ class Modulator {
   void add_to_total(int sum, const W* HWY_RESTRICT values) const {
     if (!job_.sums[sum]) return;
     double* HWY_RESTRICT total = totals_[sum];
-    for (int64_t slot = 0; slot < slots_; ++slot) total[slot] += values[slot];
+    std::transform(values, values + slots_, total, total, std::plus<double>());
   }
 
   // An absent row counts as zero.
@@ -128,7 +132,7 @@ class Modulator {
       const int64_t count = std::min(kPiece, columns_ - column);
       const T* from = read_piece(row.from(column), count, buffers_[0]);
       for (int64_t slot = 0; slot < count; slot += P::kSize) {
-        const P values = P::load(from + std::min(slot, padded_count<T>(count) - P::kSize));
+        P values = P::load(from + std::min(slot, padded_count<T>(count) - P::kSize));
         (offset == 0 ? values : values.plus(P::all(offset))).save(to + column + slot);
       }
     }
@@ -146,38 +150,52 @@ class Modulator {
   }
 
   void run_block(int64_t first, int64_t last) {
-    int64_t row = first;
-    for (; row + kBandRows <= last; row += kBandRows) run_band<kBandRows>(row);
-    for (; row < last; ++row) run_band<1>(row);
+    const int64_t rest = last - (last - first) % kBandRows;
+    run_bands<kBandRows>(first, rest);
+    run_bands<1>(rest, last);
   }
 
   template <int64_t kRows>
-  void run_band(int64_t first) {
+  HWY_NOINLINE void run_bands(int64_t first, int64_t last) {
+    const int64_t columns = columns_;
+    const bool streams = job_.streams;
     // Short rows that touch must share a writer, or most cache lines would be split between two.
-    const bool is_joined = result_.first.stride == kSize && result_.pitch == columns_ * kSize && columns_ >= P::kSize &&
-                           columns_ <= kPiece;
-    for (int64_t column = 0; column < columns_; column += kPiece) {
-      const int64_t count = std::min(kPiece, columns_ - column);
-      Band band{};
-      for (int64_t row = 0; row < kRows; ++row) {
-        band.source[row] = read_piece(source_.row(first + row).from(column), count, buffers_[2 * row]);
-        if (partner_)
-          band.partner[row] = read_piece(partner_.row(first + row).from(column), count, buffers_[2 * row + 1]);
-        if (!result_) continue;
-        band.result[row] = is_joined && row > 0
-                               ? band.result[row - 1] + count
-                               : writers_[row].open<T>(result_.row(first + row).from(column),
-                                                       is_joined ? kRows * count : count, job_.streams);
+    const bool is_joined =
+        result_.first.stride == kSize && result_.pitch == columns * kSize && columns >= P::kSize && columns <= kPiece;
+    // Long rows prefetch their next piece, and short ones the same piece of a later band.
+    const bool is_long = columns > 3 * kPiece;
+    const int64_t rows_ahead = divide_up(kPiece, columns) * kRows;
+    for (int64_t top = first; top < last; top += kRows) {
+      for (int64_t column = 0; column < columns; column += kPiece) {
+        const int64_t count = std::min(kPiece, columns - column);
+        const auto read = [&](const Matrix& matrix, T* buffer) HWY_ATTR {
+          int64_t ahead = rows_ahead * matrix.pitch;
+          if (is_long) ahead = column + kPiece < columns ? kBurstBytes : ahead - column * kSize;
+          const T* piece = read_piece(matrix.row(top).from(column), count, buffer);
+          if (HWY_LIKELY(piece != buffer)) return Pieces{piece, matrix.pitch / kSize, ahead};
+          for (int64_t row = 1; row < kRows; ++row)
+            read_piece(matrix.row(top + row).from(column), count, buffer + row * kPiece);
+          return Pieces{buffer, kPiece, 0};
+        };
+        T* results[kRows] = {};
+        if (result_) {
+#pragma GCC unroll 4
+          for (int64_t row = 0; row < kRows; ++row) {
+            results[row] = is_joined && row > 0
+                               ? results[0] + row * count
+                               : writers_[row].template open<T>(result_.row(top + row).from(column),
+                                                                is_joined ? kRows * count : count, streams);
+          }
+        }
+        sweep(read(source_, buffers_[0]), partner_ ? read(partner_, buffers_[1]) : Pieces{}, results, column,
+              padded_count<T>(count));
       }
-      const bool ends_row = column + kPiece >= columns_;
-      band.source_ahead = ends_row ? kRows * source_.pitch - column * kSize : kPiece * kSize;
-      band.partner_ahead = ends_row ? kRows * partner_.pitch - column * kSize : kPiece * kSize;
-      sweep<kRows>(band, column, padded_count<T>(count));
     }
   }
 
   template <int64_t kRows>
-  HWY_INLINE void sweep(const Band band, int64_t column, int64_t count) const {
+  HWY_INLINE void sweep(Pieces sources, Pieces partners, T* const (&results)[kRows], int64_t column,
+                        int64_t count) const {
     const W* const factor = job_.result ? factor_ + column : nullptr;
     const W* const shift = job_.shift ? shift_ + column : nullptr;
     W* const products = job_.sums[0] ? sums_[0] + column : nullptr;
@@ -185,16 +203,10 @@ class Modulator {
     for (int64_t slot = 0; slot < count; slot += P::kSize) {
       const int64_t at = std::min(slot, count - P::kSize);
       P source[kRows];
-      for (int64_t row = 0; row < kRows; ++row) {
-        prefetch(band.source[row] + at, band.source_ahead);
-        source[row] = P::load(band.source[row] + at);
-      }
+      for (int64_t row = 0; row < kRows; ++row) source[row] = sources.load(row, at);
       if (products != nullptr) {
         P sum = P::restore(products + slot);
-        for (int64_t row = 0; row < kRows; ++row) {
-          prefetch(band.partner[row] + at, band.partner_ahead);
-          sum = sum.plus_product(source[row], P::load(band.partner[row] + at));
-        }
+        for (int64_t row = 0; row < kRows; ++row) sum = sum.plus_product(source[row], partners.load(row, at));
         sum.save(products + slot);
       }
       if (plain != nullptr) {
@@ -203,11 +215,10 @@ class Modulator {
         sum.save(plain + slot);
       }
       if (factor != nullptr) {
-        const P multiplier = P::restore(factor + slot);
+        P multiplier = P::restore(factor + slot);
         // Minus zero is the one number whose addition keeps the sign of a zero.
-        const P addend = shift != nullptr ? P::restore(shift + slot) : P::all(W{-0.0});
-        for (int64_t row = 0; row < kRows; ++row)
-          addend.plus_product(source[row], multiplier).store(band.result[row] + at);
+        P addend = shift != nullptr ? P::restore(shift + slot) : P::all(W{-0.0});
+        for (int64_t row = 0; row < kRows; ++row) addend.plus_product(source[row], multiplier).store(results[row] + at);
       }
     }
   }
@@ -225,7 +236,7 @@ class Modulator {
   int64_t slots_ = 0;
   Matrix source_, partner_, result_;
 
-  T buffers_[2 * kBandRows][kPiece];
+  T buffers_[2][kBandRows * kPiece];
   Writer writers_[kBandRows];
   Writer sum_writer_;
 };

@@ -1,9 +1,10 @@
-// Walks the output in its order in memory. Within one span of rows and one span of columns every element follows the
-// same rule, so each band of the output falls into a few boxes, and a box is one tight loop.
+// Walks the output in its order in memory, a band of rows at a time. All rows of a span follow the same rule, so the
+// spans of the columns are turned into a list of steps once, and each band only runs down that list.
 
 #include "ops/remap/kernel.h"
 
 #include <algorithm>
+#include <cstring>
 #include <span>
 
 #undef HWY_TARGET_INCLUDE
@@ -11,7 +12,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "ops/remap/boxes-inl.h"
+#include "ops/remap/steps-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pullback::HWY_NAMESPACE {
@@ -58,16 +59,6 @@ void long_sum(std::span<Place> places, const std::byte* input, std::byte* to, in
   }
 }
 
-auto mover_for(int64_t size) {
-  switch (size) {
-    case 1: return &move_box<1>;
-    case 2: return &move_box<2>;
-    case 4: return &move_box<4>;
-    case 8: return &move_box<8>;
-    default: return &move_box<16>;
-  }
-}
-
 const Span& span_at(const Axis& axis, int64_t position) {
   return *std::ranges::find_if(axis.spans, [=](const Span& span) { return position < span.begin + span.length; });
 }
@@ -75,7 +66,11 @@ const Span& span_at(const Axis& axis, int64_t position) {
 class Remapper {
  public:
   Remapper(const RemapJob& job, const RemapMemory& memory)
-      : job_(job), memory_(memory), row_axis_(job.axes.size() - 2), filler_(memory.fill, job.element_size) {}
+      : job_(job), memory_(memory), row_axis_(job.axes.size() - 2) {
+    for (int64_t at = 0; memory.fill != nullptr && at < kMoveBytes; at += job.element_size) {
+      std::memcpy(pattern_ + at, memory.fill, job.element_size);
+    }
+  }
 
   // Writes columns [first_column, last_column) of rows [first, last), which are counted across the sheets.
   void run(int64_t first, int64_t last, int64_t first_column, int64_t last_column) {
@@ -93,6 +88,18 @@ class Remapper {
   }
 
  private:
+  static constexpr int64_t kMostSteps = 160;
+  static constexpr int64_t kMostSources = 640;
+  static constexpr int64_t kMostStepsPerSpan = 4;
+
+  // The rows of a band that take elements, the first of which is the `first`-th that its span takes.
+  struct Band {
+    std::byte* to;
+    int64_t pitch;
+    int64_t first;
+    int64_t rows;
+  };
+
   void select_sheet(int64_t sheet) {
     sheet_ = memory_.output;
     sheet_addends_ = 1;
@@ -115,89 +122,148 @@ class Remapper {
       for_each_addend({places_, row_axis_ + 1}, memory_.input,
                       [&](const std::byte* from, int64_t step) { *next++ = {from, step, 0, step * job_.rows_ahead}; });
     }
+    has_steps_ = false;
     const int64_t spacing = span.spacing;
     int64_t taken = spacing == 1 ? top - span.begin : divide_up(top - span.begin, spacing);
     for (int64_t row = top; row < bottom; row += job_.band_rows) {
       const int64_t rows = std::min(job_.band_rows, bottom - row);
       const int64_t skipped = span.begin + taken * spacing - row;
-      const int64_t taking = row_addends_ == 0 || skipped >= rows ? 0
-                             : spacing == 1                       ? rows
-                                                                  : divide_up(rows - skipped, spacing);
+      int64_t taking = row_addends_ == 0 ? 0 : std::max<int64_t>(rows - skipped, 0);
+      if (spacing > 1 && taking > 1) taking = divide_up(taking, spacing);
       const Row output{sheet_ + row * job_.rows().output_stride, job_.columns().output_stride};
       for (int64_t column = first_column_; column < last_column_; column += job_.band_columns) {
         const int64_t columns = std::min(job_.band_columns, last_column_ - column);
         const int64_t pitch = columns * job_.element_size;
-        std::byte* band = writer_.open(output.from(column), rows * columns, job_.element_size, job_.streams);
-        if (taking < rows) filler_.fill({band, 0, 1, rows * columns});
-        if (taking > 0) run_band({band + skipped * pitch, pitch * spacing, taking, columns}, taken, column);
+        std::byte* to = writer_.open(output.from(column), rows * columns, job_.element_size, job_.streams);
+        if (taking < rows) run_step(fill_step(0, rows * columns), {to, 0, 0, 1});
+        if (taking == 0) continue;
+        if (has_steps_) {
+          run_steps({to + skipped * pitch, pitch * spacing, taken, taking});
+        } else {
+          list_and_run({to + skipped * pitch, pitch * spacing, taken, taking}, column, column + columns);
+        }
       }
       taken += taking;
     }
   }
 
-  // The band starts at the `row`-th row that its span takes, and at `column`.
-  HWY_INLINE void run_band(const Box& band, int64_t row, int64_t column) {
-    for (const Span& span : job_.columns().spans) {
-      const int64_t left = std::max(span.begin, column);
-      const int64_t right = std::min(span.begin + span.length, column + band.columns);
-      if (left >= right) continue;
-      Box box{band.to + (left - column) * job_.element_size, band.pitch, band.rows, right - left};
-      if (span.addends == 0) {
-        filler_.fill(box);
-        continue;
-      }
-      int64_t index = left - span.begin;
-      if (span.spacing > 1 && index > 0) {
-        index = divide_up(index, span.spacing);
-        const int64_t gap = std::min(span.begin + index * span.spacing - left, box.columns);
-        if (gap > 0) filler_.fill({box.to, box.pitch, box.rows, gap});
-        box.to += gap * job_.element_size;
-        box.columns -= gap;
-        if (box.columns == 0) continue;
-      }
-      run_box(box, row, {&span, index});
-    }
+  static HWY_INLINE void run_step(const Step& step, const Band& band) {
+    step.loop(step, band.to + step.offset, band.pitch, band.first, band.rows);
   }
 
-  HWY_INLINE void run_box(const Box& box, int64_t row, Place column) {
-    const int64_t addends = row_addends_ * column.span->addends;
-    if (addends == 1)
-      return move_(box, source_of(row_sources_[0], row, column.span->terms[0], column.index), column.span->spacing);
-    if (addends > kShortSum) return run_long_sums(box, row, column);
-    Source sources[kShortSum];
-    Source* next = sources;
+  HWY_INLINE void run_steps(const Band& band) const {
+    for (const Step* step = steps_; step != next_step_; ++step) run_step(*step, band);
+  }
+
+  // The list serves the next band too, if it is for the same columns and holds all their work.
+  void list_and_run(const Band& band, int64_t first, int64_t last) {
+    has_steps_ = first == first_column_ && last == last_column_;
+    clear_steps();
+    for (const Span& span : job_.columns().spans) {
+      const int64_t left = std::max(span.begin, first);
+      const int64_t columns = std::min(span.begin + span.length, last) - left;
+      if (columns <= 0) continue;
+      if (std::end(steps_) - next_step_ < kMostStepsPerSpan || std::end(sources_) - next_source_ < kShortSum) {
+        run_steps(band);
+        clear_steps();
+        has_steps_ = false;
+      }
+      const int64_t addends = row_addends_ * span.addends;
+      if (addends == 0) {
+        *next_step_++ = fill_step(left - first, columns);
+      } else if (addends == 1) {
+        list_moves(span, left - span.begin, left - first, columns);
+      } else if (addends <= kShortSum) {
+        list_sums(span, left - span.begin, left - first, columns);
+      } else {
+        run_long_sums(band, {&span, left - span.begin}, left - first, columns);
+        has_steps_ = false;
+      }
+    }
+    run_steps(band);
+  }
+
+  void clear_steps() {
+    next_step_ = steps_;
+    next_source_ = sources_;
+  }
+
+  HWY_INLINE Step fill_step(int64_t column, int64_t columns) const {
+    const int64_t bytes = columns * job_.element_size;
+    return {copy_loop<true>(bytes), column * job_.element_size, bytes, 1, &fill_source_, 1};
+  }
+
+  // Lists the sources of the `index`-th element that `span` takes.
+  HWY_INLINE std::span<const Source> list_sources(const Span& span, int64_t index) {
+    const Source* const first = next_source_;
     for (const Source& rows : std::span(row_sources_, row_addends_)) {
-      for (const Term& term : column.span->terms) {
-        const Source source = source_of(rows, row, term, column.index);
+      for (const Term& term : span.terms) {
+        const int64_t ahead = job_.rows_ahead > 0 ? rows.ahead : term.step < 0 ? -kPrefetchBytes : kPrefetchBytes;
         for (int64_t repeat = 0; repeat < term.count; ++repeat) {
-          *next++ = {source.from + repeat * term.stride, source.pitch, source.step, source.ahead};
+          *next_source_++ = {rows.from + term.first + index * term.step + repeat * term.stride, rows.pitch, term.step,
+                             ahead};
         }
       }
     }
-    sum_(box, {sources, next});
+    return {first, next_source_};
   }
 
-  HWY_INLINE Source source_of(const Source& rows, int64_t row, const Term& term, int64_t index) const {
-    const int64_t along_row = term.step < 0 ? -kPrefetchBytes : kPrefetchBytes;
-    return {rows.from + row * rows.pitch + term.first + index * term.step, rows.pitch, term.step,
-            job_.rows_ahead > 0 ? rows.ahead : along_row};
+  // `position` counts from the start of the span, and `column` from that of the band.
+  HWY_INLINE void list_moves(const Span& span, int64_t position, int64_t column, int64_t columns) {
+    const int64_t size = job_.element_size;
+    const int64_t spacing = span.spacing;
+    const int64_t step = span.terms[0].step;
+    if (spacing == 1 && (step == size || columns == 1)) {
+      *next_step_++ = {
+          copy_loop<false>(columns * size), column * size, columns * size, 1, list_sources(span, position).data(), 1};
+      return;
+    }
+    int64_t index = divide_up(position, spacing);
+    const auto advance = [&](int64_t done) {
+      column += done;
+      columns -= done;
+    };
+    const auto list = [&](Loop loop, int64_t count) {
+      *next_step_++ = {loop, column * size, count, spacing, list_sources(span, index).data(), 1};
+      index += count;
+      advance(count * spacing);
+    };
+    if (const int64_t gap = std::min(index * spacing - position, columns); gap > 0) {
+      *next_step_++ = fill_step(column, gap);
+      advance(gap);
+    }
+    const MoveLoops loops = move_loops(size, step, spacing);
+    // Nothing may be read after the last element.
+    const int64_t shuffled = step > size ? columns - 1 : columns / spacing;
+    if (loops.by_shuffle != nullptr && shuffled * size >= kBlockBytes) list(loops.by_shuffle, shuffled);
+    if (spacing > 1 && columns > 1) *next_step_++ = fill_step(column, columns);
+    if (columns > 0) list(loops.by_element, divide_up(columns, spacing));
   }
 
-  HWY_NOINLINE void run_long_sums(const Box& box, int64_t first_row, Place column) {
-    for (int64_t row = 0; row < box.rows; ++row) {
-      places_[row_axis_].index = first_row + row;
-      places_[row_axis_ + 1] = column;
-      PULLBACK_FOR_FLOAT(job_.dtype, long_sum)({places_, row_axis_ + 2}, memory_.input, box.to + row * box.pitch,
-                                               box.columns);
+  void list_sums(const Span& span, int64_t position, int64_t column, int64_t columns) {
+    const std::span<const Source> sources = list_sources(span, position);
+    *next_step_++ = {PULLBACK_FOR_FLOAT(job_.dtype, sum_loop)(sources, columns),
+                     column * job_.element_size,
+                     columns,
+                     1,
+                     sources.data(),
+                     std::ssize(sources)};
+  }
+
+  void run_long_sums(const Band& band, Place place, int64_t column, int64_t columns) {
+    for (int64_t row = 0; row < band.rows; ++row) {
+      places_[row_axis_].index = band.first + row;
+      places_[row_axis_ + 1] = place;
+      const auto sum = PULLBACK_FOR_FLOAT(job_.dtype, long_sum);
+      sum({places_, row_axis_ + 2}, memory_.input, band.to + row * band.pitch + column * job_.element_size, columns);
     }
   }
 
   const RemapJob& job_;
   const RemapMemory& memory_;
   const size_t row_axis_;
-  const decltype(&move_box<1>) move_ = mover_for(job_.element_size);
-  const decltype(&sum_box<float>) sum_ = PULLBACK_FOR_FLOAT(job_.dtype, sum_box);
-  const Filler filler_;
+  std::byte pattern_[kMoveBytes] = {};
+  const Source fill_source_{pattern_, 0, 0, 0};
 
   int64_t first_column_ = 0;
   int64_t last_column_ = 0;
@@ -206,6 +272,12 @@ class Remapper {
   int64_t row_addends_ = 0;
   Place places_[RemapJob::kMostAxes];
   Source row_sources_[kShortSum];  // The first row that the current span takes, once for each addend.
+
+  bool has_steps_ = false;
+  Step* next_step_ = nullptr;
+  Source* next_source_ = nullptr;
+  Step steps_[kMostSteps];
+  Source sources_[kMostSources];
   Writer writer_;
 };
 

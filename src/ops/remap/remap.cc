@@ -166,7 +166,9 @@ Plan plan_remap(Planner& planner, const Operand& input, const Operand& output, D
   const int64_t band_bytes =
       job.streams ? std::clamp(kBandBytesPerSpan * std::ssize(columns.spans), kBurstBytes, kStageBytes) : kStageBytes;
   const bool rows_touch = columns.output_stride == job.element_size && job.rows().output_stride == row_bytes;
-  job.band_rows = rows_touch ? std::max<int64_t>(band_bytes / row_bytes, 1) : 1;
+  // A band with gaps between its rows is filled first, which pays only for short rows.
+  const bool shares_band = rows_touch && (!is_spaced(job.rows()) || row_bytes < kBandBytesPerSpan);
+  job.band_rows = shares_band ? std::max<int64_t>(band_bytes / row_bytes, 1) : 1;
   job.band_columns = std::min(columns.length, band_bytes / job.element_size);
   job.rows_ahead = row_bytes < kPrefetchBytes ? divide_up(kPrefetchBytes, row_bytes) : 0;
   job.window_columns =
