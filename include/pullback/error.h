@@ -18,6 +18,24 @@ class PULLBACK_API InvalidArgument : public Error {
   using Error::Error;
 };
 
+/// An index outside its axis: always from the host, and from a kernel in debug mode.
+class PULLBACK_API OutOfRange : public InvalidArgument {
+ public:
+  using InvalidArgument::InvalidArgument;
+};
+
+/// Two iterations of a parallel loop conflict over an element. Found in debug mode.
+class PULLBACK_API DataRace : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The true gradient cannot be given, or a check found a wrong or non-finite one.
+class PULLBACK_API GradientError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A valid request that Pullback cannot serve.
 class PULLBACK_API Unsupported : public Error {
  public:

@@ -25,7 +25,10 @@ void bind_types(nb::module_& module) {
   for (int i = 0; i <= static_cast<int>(Type::F64); ++i) {
     types.value(std::string(name_of(static_cast<Type>(i))).c_str(), static_cast<Type>(i));
   }
-  nb::enum_<Plane>(module, "Plane").value("primal", Plane::Primal).value("gradient", Plane::Gradient);
+  nb::enum_<Plane>(module, "Plane")
+      .value("primal", Plane::Primal)
+      .value("gradient", Plane::Gradient)
+      .value("dual", Plane::Dual);
   module.def("promote", &promote);
   nb::class_<Value>(module, "Value").def_ro("type", &Value::type);
   nb::class_<Variable>(module, "Variable").def_ro("type", &Variable::type);

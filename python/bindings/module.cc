@@ -1,6 +1,6 @@
 #include "bindings.h"
+#include "pullback/error.h"
 #include "pullback/threads.h"
-#include "tape/errors.h"
 
 namespace pullback::python {
 namespace {
@@ -14,10 +14,11 @@ void bind_errors(nb::module_& module) {
       nb::exception<Unsupported>(module, "Unsupported", also(error, PyExc_NotImplementedError)),
       nb::exception<OutOfMemory>(module, "OutOfMemory", also(error, PyExc_MemoryError)),
       nb::exception<InternalError>(module, "InternalError", error),
-      nb::exception<tape::GradientError>(module, "GradientError", error),
+      nb::exception<GradientError>(module, "GradientError", error),
+      nb::exception<DataRace>(module, "DataRace", also(error, PyExc_AssertionError)),
       // Taichi's is an AssertionError.
-      nb::exception<tape::IndexError>(
-          module, "OutOfRange", nb::make_tuple(error, nb::handle(PyExc_IndexError), nb::handle(PyExc_AssertionError))),
+      nb::exception<OutOfRange>(module, "OutOfRange",
+                                nb::make_tuple(error, nb::handle(PyExc_IndexError), nb::handle(PyExc_AssertionError))),
   };
   error.attr("__module__") = "pullback";
   for (const nb::object& type : errors) type.attr("__module__") = "pullback";

@@ -2,13 +2,21 @@
 #include "tape/runtime.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "bindings.h"
 #include "compiler/ir/builder.h"
+#include "compiler/ir/printer.h"
 #include "core/fail.h"
+#include "tape/explain.h"
+#include "tape/gradcheck.h"
 
 namespace pullback::python {
 namespace {
@@ -51,13 +59,28 @@ void require_fit(const Field& field, const Array& array) {
     fail<InternalError>("{} has {} bytes but the array has {}", field.name(), bytes, array.nbytes());
 }
 
+FieldPointer borrow(Runtime& /*runtime*/, std::string name, Type type,
+                    const nb::ndarray<nb::c_contig, nb::device::cpu>& array) {
+  const std::vector<int64_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  std::vector<int> nesting(shape.size());
+  std::iota(nesting.begin(), nesting.end(), 0);
+  compiler::Layout layout(shape, std::vector<int64_t>(shape.size()), nesting, 1);
+  auto* data = static_cast<std::byte*>(array.data());
+  if (reinterpret_cast<uintptr_t>(data) % size_of(type) != 0)
+    fail("{} is not aligned to its elements; pass a copy", name);
+  auto field = std::make_shared<Field>(std::move(name), type, std::move(layout),
+                                       std::shared_ptr<std::byte>(data, [array](std::byte*) {}));
+  require_fit(*field, array);
+  return field;
+}
+
 void bind_field(nb::module_& module) {
   nb::class_<Field>(module, "Field")
       .def_prop_rw("name", &Field::name, &Field::rename)
       .def_prop_ro("has_gradient", &Field::has_gradient)
       .def("add_gradient", &Field::add_gradient)
       .def("require_plane", &Field::require_plane)
-      .def("copy_out", [](const Field& self, Plane plane, const nb::ndarray<nb::c_contig, nb::device::cpu>& target) {
+      .def("copy_out", [](Field& self, Plane plane, const nb::ndarray<nb::c_contig, nb::device::cpu>& target) {
         self.require_plane(plane);
         require_fit(self, target);
         self.copy_out(plane, static_cast<std::byte*>(target.data()));
@@ -80,7 +103,18 @@ void bind_runtime(nb::module_& module) {
 
   nb::class_<BoundProgram>(module, "Program")
       .def("launch", &BoundProgram::launch)
-      .def("__str__", [](const BoundProgram& self) { return self.program->to_string(); });
+      .def("rebind",
+           [](const BoundProgram& self, std::vector<FieldPointer> fields) {
+             return BoundProgram{self.runtime, self.program->rebind(std::move(fields)), self.labels};
+           })
+      .def("__str__", [](const BoundProgram& self) { return print(self.program->code().kernel()); });
+
+  nb::class_<Tape>(module, "Tape")
+      .def_prop_ro("peak_bytes", &Tape::peak_bytes)
+      .def("explain", [](const Tape& self, const Field& field) {
+        Explanation explanation = explain(self, field);
+        return std::pair(explanation.reaches_loss, std::move(explanation.text));
+      });
 
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const Options&>())
@@ -89,6 +123,7 @@ void bind_runtime(nb::module_& module) {
               const std::vector<int64_t>& first, const std::vector<int>& nesting, int components) {
              return self.make_field(std::move(name), type, compiler::Layout(shape, first, nesting, components));
            })
+      .def("borrow", &borrow, nb::arg(), nb::arg(), nb::arg().noconvert())
       .def("make_program",
            [](const std::shared_ptr<Runtime>& self, compiler::Builder& builder, std::vector<FieldPointer> fields,
               std::vector<std::string> labels) {
@@ -96,7 +131,7 @@ void bind_runtime(nb::module_& module) {
            })
       .def("locate", [](const Runtime& self, const Field& field,
                         const std::vector<int64_t>& indices) { return self.locate(field, indices); })
-      .def("read", [](Runtime& self, const Field& field, Plane plane, int64_t cell,
+      .def("read", [](Runtime& self, Field& field, Plane plane, int64_t cell,
                       int component) { return to_python(field.type(), self.read(field, plane, cell, component)); })
       .def("write",
            [](Runtime& self, const FieldPointer& field, Plane plane, int64_t cell, int first_component,
@@ -119,8 +154,19 @@ void bind_runtime(nb::module_& module) {
              self.copy_in(field, plane, static_cast<const std::byte*>(source.data()));
            })
       .def("clear_gradients", &Runtime::clear_gradients)
-      .def("begin_tape", [](Runtime& self, const FieldPointer& loss, bool clear_gradients,
-                            bool retain_grad) { self.begin_tape(loss, {clear_gradients, retain_grad}); })
+      .def("begin_tape",
+           [](Runtime& self, const FieldPointer& loss, bool clear_gradients, bool retain_grad,
+              std::optional<size_t> memory_limit) {
+             return self.begin_tape(loss, {clear_gradients, retain_grad, memory_limit});
+           })
+      .def("begin_forward_mode", &Runtime::begin_forward_mode)
+      .def("end_forward_mode", &Runtime::end_forward_mode)
+      .def("gradcheck",
+           [](Runtime& self, const std::function<void()>& compute, const FieldPointer& loss,
+              std::vector<FieldPointer> inputs, std::optional<double> step, std::optional<double> tolerance) {
+             gradcheck(self, compute, loss, {std::move(inputs), step, tolerance});
+             show_warnings(self);
+           })
       .def("end_tape",
            [](Runtime& self, bool differentiate) {
              self.end_tape(differentiate);

@@ -1,6 +1,7 @@
 """Backward passes that can be trusted. Kernels are written with `pullback.taichi`."""
 
 from pullback._core import (
+    DataRace,
     Error,
     GradientError,
     InternalError,
@@ -16,6 +17,7 @@ from pullback._warnings import PullbackWarning
 __version__ = "0.1.0"
 
 __all__ = [
+    "DataRace",
     "Error",
     "GradientError",
     "InternalError",

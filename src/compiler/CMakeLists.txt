@@ -25,9 +25,12 @@ add_library(pullback_compiler STATIC
   analysis/ranges.cc
   analysis/sharing.cc
   autodiff/activity.cc
+  autodiff/atomics.cc
   autodiff/prepare.cc
   autodiff/reverse.cc
   autodiff/rules.cc
+  autodiff/tangent.cc
+  backends/interpreter/inspector.cc
   backends/interpreter/interpreter.cc
   ir/builder.cc
   ir/emitter.cc

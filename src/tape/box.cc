@@ -124,6 +124,10 @@ void BoxSet::add(const Box& box) {
   add(merged);
 }
 
+void BoxSet::remove_within(const Box& box) {
+  std::erase_if(boxes_, [&](const Box& old) { return box.contains(old); });
+}
+
 bool BoxSet::meets(const Box& box) const {
   return std::ranges::any_of(boxes_, [&](const Box& old) { return old.meets(box); });
 }

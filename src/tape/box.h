@@ -15,6 +15,8 @@ struct Box {
   struct Side {
     int32_t begin = 0;
     int32_t end = 1;
+
+    auto operator<=>(const Side&) const = default;
   };
   std::array<Side, compiler::kMaxAxes> sides;
   int rank = 0;
@@ -28,6 +30,7 @@ struct Box {
   bool contains(const Box& other) const;
   Box hull(const Box& other) const;
   Box intersection(const Box& other) const;
+  auto operator<=>(const Box&) const = default;
 
   /// Calls `visit(first cell, count)` for each stretch that is contiguous in memory.
   void for_each_run(const compiler::Layout& layout, const std::function<void(int64_t, int64_t)>& visit) const;
@@ -37,6 +40,8 @@ struct Box {
 class BoxSet {
  public:
   void add(const Box& box);
+  /// Drops the boxes that lie wholly in `box`.
+  void remove_within(const Box& box);
   bool meets(const Box& box) const;
   std::span<const Box> boxes() const { return boxes_; }
 

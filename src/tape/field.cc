@@ -10,7 +10,6 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "pullback/threads.h"
-#include "tape/errors.h"
 
 namespace pullback::tape {
 namespace {
@@ -46,7 +45,12 @@ Field::Field(std::string name, Type type, compiler::Layout layout)
   memory(Plane::Primal) = Memory(plane_bytes());
 }
 
+Field::Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<std::byte> memory)
+    : buffer_{.name = std::move(name), .type = type, .layout = std::move(layout), .is_borrowed = true},
+      borrowed_(std::move(memory)) {}
+
 void Field::add_gradient() {
+  if (borrowed_) fail("{} is borrowed memory, which cannot have a gradient; copy it into a field", name());
   if (!is_float(type())) fail("{} is {} but only a float field can have a gradient", name(), name_of(type()));
   if (has_gradient()) return;
   memory(Plane::Gradient) = Memory(plane_bytes());
@@ -62,15 +66,16 @@ void Field::clear_gradient() {
   });
 }
 
-void Field::require_plane(Plane plane) const {
+void Field::require_plane(Plane plane) {
   if (plane != Plane::Primal && !has_gradient()) {
     fail("{} has no gradient; create it with needs_grad=True, or call ti.root.lazy_grad() after placing it", name());
   }
+  if (plane == Plane::Dual && data(plane) == nullptr) memory(plane) = Memory(plane_bytes());
 }
 
 int64_t Field::locate(std::span<const int64_t> indices, bool strict) const {
   if (std::cmp_not_equal(indices.size(), layout().rank())) {
-    fail<IndexError>("{} has {} axes but got {} indices", name(), layout().rank(), indices.size());
+    fail<OutOfRange>("{} has {} axes but got {} indices", name(), layout().rank(), indices.size());
   }
   std::array<int64_t, compiler::kMaxAxes> wide{};
   std::array<int32_t, compiler::kMaxAxes> narrow{};
@@ -80,7 +85,7 @@ int64_t Field::locate(std::span<const int64_t> indices, bool strict) const {
     narrow[axis] = static_cast<int32_t>(std::clamp<int64_t>(wide[axis], INT32_MIN, INT32_MAX));
   }
   const std::optional<int64_t> cell = layout().cell(narrow);
-  if (!cell || (strict && !layout().within_axes(narrow))) throw IndexError(describe_bad_index(wide));
+  if (!cell || (strict && !layout().within_axes(narrow))) throw OutOfRange(describe_bad_index(wide));
   return *cell;
 }
 

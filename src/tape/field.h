@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 
@@ -20,6 +21,8 @@ class Field {
   enum class Gradient : uint8_t { Zero, Seeded, Computed };
 
   Field(std::string name, Type type, compiler::Layout layout);
+  /// A field over someone else's memory, which `memory` keeps alive. It has no gradient.
+  Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<std::byte> memory);
 
   /// How kernels declare it.
   const compiler::Buffer& buffer() const { return buffer_; }
@@ -33,17 +36,21 @@ class Field {
   /// Kernels that were built before do not see it.
   void add_gradient();
   void clear_gradient();
-  void require_plane(Plane plane) const;
+  /// Throws unless the field can have `plane`. A field with a gradient gets its dual here, on first use.
+  void require_plane(Plane plane);
 
-  /// The cell for indices as users write them. Throws `IndexError` if it is outside the field, or, if `strict`, if any
+  /// The cell for indices as users write them. Throws `OutOfRange` if it is outside the field, or, if `strict`, if any
   /// index is outside its axis.
   int64_t locate(std::span<const int64_t> indices, bool strict) const;
   /// Says which of the zero-based indices is out of range, in the user's terms.
   std::string describe_bad_index(std::span<const int64_t> indices) const;
 
   Memory& memory(Plane plane) { return planes_[static_cast<int>(plane)]; }
+  std::byte* data(Plane plane) const {
+    return borrowed_ && plane == Plane::Primal ? borrowed_.get() : planes_[static_cast<int>(plane)].data();
+  }
   std::byte* address(Plane plane, int64_t cell, int component) const {
-    return planes_[static_cast<int>(plane)].data() + (component * layout().plane() + cell) * size_of(type());
+    return data(plane) + (component * layout().plane() + cell) * size_of(type());
   }
 
   /// To and from a dense array of the field's type, with its axes in order and then the components.
@@ -55,6 +62,7 @@ class Field {
  private:
   compiler::Buffer buffer_;
   Memory planes_[compiler::kPlanes];
+  std::shared_ptr<std::byte> borrowed_;
 };
 
 /// Calls `visit` with a zero of the C++ type that has the size and arithmetic of `type`.

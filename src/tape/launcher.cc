@@ -11,7 +11,6 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "pullback/threads.h"
-#include "tape/errors.h"
 
 namespace pullback::tape {
 namespace {
@@ -44,7 +43,7 @@ class Launcher::Run final : public compiler::Monitor {
     const double cost = std::max(task_.cost.operations, 1.0);
     const double chunk_work = std::min(kWorkPerChunk, launcher_.options_.work_per_thread);
     groups_per_chunk_ = std::max(static_cast<int64_t>(std::ceil(chunk_work / cost)), divide_up(groups_, kMaxChunks));
-    if (launch_.backwards && task_.task.ordered) groups_per_chunk_ = 1;
+    if (runs_backwards()) groups_per_chunk_ = 1;
     chunks_ = divide_up(groups_, groups_per_chunk_);
     workers_ = choose_workers(cost * static_cast<double>(groups_));
 
@@ -63,6 +62,7 @@ class Launcher::Run final : public compiler::Monitor {
       arena.take(launcher_.workers_[worker].context.kept_next - arena.room().data());
     }
     if (failure_) std::rethrow_exception(failure_);
+    if (exhausted_) std::rethrow_exception(exhausted_);
   }
 
   uint32_t admit(int number, const int32_t* indices, int lanes, uint32_t active) noexcept override {
@@ -93,8 +93,16 @@ class Launcher::Run final : public compiler::Monitor {
     return guarded([&] {
       Arena& arena = (*launch_.kept)[context.worker];
       arena.take(context.kept_next - arena.room().data());
-      arena.reserve(2 * needed);
-      std::copy_n(context.kept_next, used, arena.room().data());
+      try {
+        arena.reserve(2 * needed);
+        std::copy_n(context.kept_next, used, arena.room().data());
+      } catch (const OutOfMemory&) {
+        // What was kept is lost either way. Writing over it lets the task finish, so that its fields are whole.
+        arena.rewind();
+        context.kept_next = context.kept_end = arena.room().data();
+        if (arena.room().size() < needed) throw;
+        exhausted_ = std::current_exception();
+      }
       context.kept_next = arena.room().data();
       context.kept_end = context.kept_next + arena.room().size();
     });
@@ -114,6 +122,7 @@ class Launcher::Run final : public compiler::Monitor {
     }
   }
 
+  bool runs_backwards() const { return task_.task.is_reverse && task_.task.ordered; }
   bool is_watched(int buffer) const { return !launch_.watched.empty() && launch_.watched[buffer] != 0; }
 
   bool admit_lane(const Access& access, const std::array<int32_t, compiler::kMaxAxes>& element) {
@@ -135,7 +144,7 @@ class Launcher::Run final : public compiler::Monitor {
     std::ranges::copy(element, wide.begin());
     const std::string fault = launch_.fields[access.place().buffer]->describe_bad_index(wide);
     const std::string where = task_.signature.positions[access.instruction->position].to_string();
-    if (launcher_.options_.debug) fail<IndexError>("in kernel {}, {}\n{}", task_.signature.name, fault, where);
+    if (launcher_.options_.debug) fail<OutOfRange>("in kernel {}, {}\n{}", task_.signature.name, fault, where);
     launcher_.warnings_.add(
         where,
         fmt::format("in kernel {}, {}. Such a load gives zero and such a store is dropped; debug=True makes it an "
@@ -146,7 +155,8 @@ class Launcher::Run final : public compiler::Monitor {
   int choose_workers(double work) const {
     const Options& options = launcher_.options_;
     const bool order_shows = runnable_.has(Sharing::Scatter) || runnable_.has(Sharing::Contended);
-    if (options.interpret || task_.task.ordered || (options.deterministic && order_shows) ||
+    if (options.interpret || options.debug || task_.task.ordered ||
+        ((options.deterministic || launch_.deterministic) && order_shows) ||
         std::ranges::any_of(launch_.watched, std::identity())) {
       return 1;
     }
@@ -162,11 +172,11 @@ class Launcher::Run final : public compiler::Monitor {
     for (size_t buffer = 0; buffer < launch_.fields.size(); ++buffer) {
       std::byte** planes = &arrays[buffer * kPlanes];
       if (Field* field = launch_.fields[buffer]) {
-        for (int plane = 0; plane < kPlanes; ++plane) planes[plane] = field->memory(static_cast<Plane>(plane)).data();
+        for (int plane = 0; plane < kPlanes; ++plane) planes[plane] = field->data(static_cast<Plane>(plane));
       } else {
         planes[0] = reinterpret_cast<std::byte*>(&launch_.locals[buffer]);
-        if (launch_.local_gradients != nullptr)
-          planes[1] = reinterpret_cast<std::byte*>(&launch_.local_gradients[buffer]);
+        if (launch_.local_gradients == nullptr) continue;
+        std::fill(planes + 1, planes + kPlanes, reinterpret_cast<std::byte*>(&launch_.local_gradients[buffer]));
       }
     }
   }
@@ -254,8 +264,7 @@ class Launcher::Run final : public compiler::Monitor {
   void run_alone(const compiler::Executable& executable) {
     for (int64_t step = 0; step < chunks_; ++step) {
       launcher_.sums_.assign(task_.reductions.size(), {});
-      const bool reversed = launch_.backwards && task_.task.ordered;
-      run_chunk(executable, reversed ? chunks_ - 1 - step : step, 0, launcher_.sums_.data());
+      run_chunk(executable, runs_backwards() ? chunks_ - 1 - step : step, 0, launcher_.sums_.data());
       add_sums();
     }
   }
@@ -311,6 +320,7 @@ class Launcher::Run final : public compiler::Monitor {
   bool strayed_ = false;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
+  std::exception_ptr exhausted_;
 };
 
 void Launcher::run(Runnable& runnable, const Launch& launch) {

@@ -15,10 +15,10 @@ namespace pullback::tape {
 struct Launch {
   std::span<Field* const> fields;  ///< By buffer; null for a local.
   std::span<const Scalar> parameters;
-  Scalar* locals = nullptr;  ///< By buffer.
-  Scalar* local_gradients = nullptr;
+  Scalar* locals = nullptr;           ///< By buffer.
+  Scalar* local_gradients = nullptr;  ///< Or their duals.
   Range range;
-  bool backwards = false;  ///< For an ordered task: last iteration first.
+  bool deterministic = false;  ///< Even if the options do not ask for it.
 
   /// Where `Keep` puts values: an arena for each worker, and the table that `Restore` finds them by.
   std::vector<Arena>* kept = nullptr;

@@ -8,7 +8,7 @@ struct Options {
   bool interpret = false;  ///< Use the interpreter rather than machine code.
   int lanes = 0;           ///< As for `make_llvm_backend`.
   int threads = 0;         ///< Zero for `thread_count()`.
-  bool debug = false;      ///< An index outside its axis is an error.
+  bool debug = false;      ///< Interpret, and make errors of bad indices, races and non-finite gradients.
   /// The same bits on every run and at every thread count. Loops whose iterations add into each other's elements then
   /// run on one thread.
   bool deterministic = false;

@@ -1,116 +1,30 @@
 #include "tape/program.h"
 
 #include <algorithm>
-#include <set>
 
-#include "compiler/autodiff/activity.h"
-#include "compiler/autodiff/prepare.h"
-#include "compiler/ir/printer.h"
-#include "compiler/passes/pipeline.h"
+#include "core/fail.h"
 
 namespace pullback::tape {
-namespace {
 
-using compiler::Access;
-using compiler::Instruction;
-using compiler::Op;
-
-std::vector<std::pair<int, int>> find_possible_overwrites(const Runnable& forward) {
-  const compiler::Accesses& accesses = forward.analysed().accesses;
-  std::set<std::pair<int, int>> pairs;
-  for (const Access& store : accesses.all()) {
-    if (store.instruction->op != Op::Store) continue;
-    for (const int number : accesses.to(store.place())) {
-      const Access& other = accesses.all()[number];
-      if (accesses.may_follow(other, store) || (forward.analysed().task.ordered && accesses.may_meet(other, store))) {
-        pairs.emplace(forward.footprint_of(number), forward.footprint_of(store.number));
-      }
+Program::Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<Field>> fields)
+    : code_(std::move(code)), owned_fields_(std::move(fields)) {
+  const std::vector<compiler::Buffer>& buffers = signature().buffers;
+  const auto wanted = std::ranges::count(buffers, false, &compiler::Buffer::is_local);
+  if (wanted != std::ssize(owned_fields_)) {
+    fail("kernel {} uses {} fields but got {}", signature().name, wanted, owned_fields_.size());
+  }
+  auto next = owned_fields_.begin();
+  for (const compiler::Buffer& buffer : buffers) {
+    Field* field = buffer.is_local ? nullptr : (next++)->get();
+    if (field != nullptr &&
+        (field->type() != buffer.type || field->layout() != buffer.layout ||
+         field->has_gradient() != buffer.has_gradient || field->buffer().is_borrowed != buffer.is_borrowed ||
+         std::ranges::count(fields_, field) != 0)) {
+      fail("kernel {} was compiled for {}, and {} differs in type, shape or gradient, or is given twice",
+           signature().name, buffer.name, field->name());
     }
+    fields_.push_back(field);
   }
-  return {pairs.begin(), pairs.end()};
 }
-
-void find_varied_writes(const compiler::Signature& signature, TapedForm& form) {
-  const compiler::ValueMap<bool> varied = find_varied(signature, form.task);
-  std::set<int> seen;
-  walk(form.task.body, [&](const Instruction& write) {
-    if ((write.op != Op::Store && write.op != Op::Atomic) || write.place.plane != Plane::Primal) return;
-    if (!varied.at(write.operands.back()) || !seen.insert(write.place.buffer).second) return;
-    if (signature.buffers[write.place.buffer].has_gradient) {
-      form.varied_writes.push_back(write.place.buffer);
-    } else {
-      form.cuts.push_back({write.place.buffer, write.position});
-    }
-  });
-}
-
-}  // namespace
-
-Program::Program(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel,
-                 std::vector<std::shared_ptr<Field>> fields)
-    : backend_(std::move(backend)), kernel_(std::move(kernel)), owned_fields_(std::move(fields)) {
-  lower(kernel_);
-  size_t next = 0;
-  for (const compiler::Buffer& buffer : signature().buffers) {
-    fields_.push_back(buffer.is_local ? nullptr : owned_fields_.at(next++).get());
-  }
-  for (const compiler::Task& task : kernel_.tasks) {
-    walk(task.body, [&](const Instruction& write) {
-      if (write.op != Op::Store && write.op != Op::Atomic) return;
-      const int buffer = write.place.buffer;
-      if (write.place.plane == Plane::Gradient && std::ranges::count(seeded_fields_, fields_[buffer]) == 0) {
-        seeded_fields_.push_back(fields_[buffer]);
-      }
-      if (signature().buffers[buffer].has_gradient && std::ranges::count(signature().results, buffer) != 0) {
-        varied_result_position_ = write.position;
-      }
-    });
-  }
-  plain_.resize(task_count());
-  taped_.resize(task_count());
-}
-
-Range Program::range_of(size_t task, std::span<const Scalar> parameters, const Scalar* locals) const {
-  const auto evaluate = [&](compiler::Bound bound) {
-    if (bound.kind == compiler::Bound::Kind::Constant) return bound.value;
-    const Scalar value = bound.kind == compiler::Bound::Kind::Parameter ? parameters[bound.value] : locals[bound.value];
-    return static_cast<int32_t>(value.bits);
-  };
-  Range range;
-  for (const auto& [begin, end] : kernel_.tasks[task].axes) range.axes[range.rank++] = {evaluate(begin), evaluate(end)};
-  return range;
-}
-
-std::unique_ptr<Runnable> Program::finish(compiler::Task task) {
-  optimise(signature(), task);
-  return std::make_unique<Runnable>(*backend_, signature(), std::move(task));
-}
-
-Runnable& Program::plain(size_t task) {
-  if (!plain_[task]) plain_[task] = finish(kernel_.tasks[task]);
-  return *plain_[task];
-}
-
-TapedForm& Program::taped(size_t task) {
-  if (taped_[task]) return *taped_[task];
-  compiler::TapedTask prepared = prepare_for_tape(signature(), kernel_.tasks[task]);
-  auto form = std::make_unique<TapedForm>();
-  form->task = std::move(prepared.task);
-  if (!prepared.same_as_plain) form->own_forward = finish(form->task);
-  form->forward = prepared.same_as_plain ? &plain(task) : form->own_forward.get();
-  form->widest_reverse = std::make_unique<Runnable>(*backend_, signature(), std::move(prepared.widest_reverse));
-  form->possible_overwrites = find_possible_overwrites(*form->forward);
-  find_varied_writes(signature(), *form);
-  return *(taped_[task] = std::move(form));
-}
-
-Runnable& Program::reverse(size_t task, const std::vector<compiler::StoreRule>& rules) {
-  TapedForm& form = taped(task);
-  std::unique_ptr<Runnable>& runnable = form.reverses[rules];
-  if (!runnable) runnable = finish(compiler::reverse(signature(), form.task, rules));
-  return *runnable;
-}
-
-std::string Program::to_string() const { return print(kernel_); }
 
 }  // namespace pullback::tape

@@ -8,12 +8,6 @@
 
 namespace pullback::tape {
 
-struct TapeOptions {
-  /// Otherwise the gradients that earlier tapes left are added to.
-  bool clear_gradients = true;
-  bool retain_grad = true;
-};
-
 /// What a front end talks to: it makes fields and programs, runs them, and records while a tape is open. One thread
 /// at a time may use it.
 class Runtime {
@@ -23,15 +17,18 @@ class Runtime {
   Runtime& operator=(const Runtime&) = delete;
 
   Warnings& warnings() { return warnings_; }
+  /// Those that are still alive, in the order they were made.
+  std::vector<std::shared_ptr<Field>> live_fields();
 
   std::shared_ptr<Field> make_field(std::string name, Type type, compiler::Layout layout);
   std::shared_ptr<Program> make_program(compiler::Kernel kernel, std::vector<std::shared_ptr<Field>> fields);
 
   /// `arguments` are the parameters that the front end declared. Gives what the kernel returns.
   std::vector<Scalar> launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments);
+  void run(Operation operation);
 
   int64_t locate(const Field& field, std::span<const int64_t> indices) const;
-  Scalar read(const Field& field, Plane plane, int64_t cell, int component);
+  Scalar read(Field& field, Plane plane, int64_t cell, int component);
   void write(const std::shared_ptr<Field>& field, Plane plane, int64_t cell, int component, Scalar value);
   /// `element` has a value for each component.
   void fill(const std::shared_ptr<Field>& field, Plane plane, std::span<const Scalar> element);
@@ -40,11 +37,28 @@ class Runtime {
   void clear_gradients();
 
   /// Zeroes the loss and starts recording.
-  void begin_tape(const std::shared_ptr<Field>& loss, const TapeOptions& options = {});
+  std::shared_ptr<const Tape> begin_tape(const std::shared_ptr<Field>& loss, const TapeOptions& options = {});
   /// Stops recording and, if `differentiate`, runs the backward pass.
   void end_tape(bool differentiate = true);
   /// Null outside a tape.
   const Tape* tape() const { return tape_.get(); }
+
+  /// Forward mode: until it ends, kernels also carry derivatives forward through the dual planes. A write from the
+  /// host zeroes the element's dual, unless it is to `parameter`, whose dual is the seed.
+  void begin_forward_mode(const Field* parameter = nullptr, bool clear_duals = true);
+  void end_forward_mode() { forward_mode_ = false; }
+
+  /// What lets a stretch of launches be repeated to the bit, and watched.
+  struct Repetition {
+    uint64_t draws = 0;  ///< Launches so far that drew random numbers.
+    bool deterministic = false;
+    /// Given the name and first line of each kernel or operation.
+    std::function<void(const std::string&, const compiler::SourcePosition&)> before_launch;
+  };
+  const Repetition& repetition() const { return repetition_; }
+  void set_repetition(Repetition repetition);
+  /// Throws while a tape or forward mode is open.
+  void require_idle() const;
 
  private:
   /// The gradient that an earlier tape left, kept out of the way so that it is not carried back a second time.
@@ -53,8 +67,9 @@ class Runtime {
     Memory contents;
   };
 
-  std::vector<std::shared_ptr<Field>> live_fields();
-  void before_write(const std::shared_ptr<Field>& field, Plane plane, const Box& box, int component);
+  void write(const std::shared_ptr<Field>& field, Plane plane, const Box& box, int component,
+             const std::function<void()>& action);
+  void run_untaped(const Program& program);
   void return_earlier_gradients();
 
   Options options_;
@@ -62,9 +77,11 @@ class Runtime {
   std::shared_ptr<compiler::Backend> backend_;
   Launcher launcher_{options_, warnings_};
   std::vector<std::weak_ptr<Field>> fields_;
-  std::unique_ptr<Tape> tape_;
+  std::shared_ptr<Tape> tape_;
+  bool forward_mode_ = false;
+  const Field* forward_mode_seed_ = nullptr;
   std::vector<EarlierGradient> earlier_gradients_;
-  uint64_t draws_ = 0;
+  Repetition repetition_;
   std::vector<Scalar> parameters_;
   std::vector<Scalar> locals_;
 };

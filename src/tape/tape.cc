@@ -4,157 +4,234 @@
 #include <ranges>
 
 #include "core/fail.h"
-#include "tape/errors.h"
+#include "core/scope_exit.h"
 
 namespace pullback::tape {
 namespace {
 
 using compiler::Access;
-using compiler::kReadMark;
 using compiler::Op;
-using compiler::StoreRule;
 
-// Copying this many cells costs about as much as logging one write as it happens.
+// Copying this many cells costs about as much as saving one as it is written.
 constexpr double kCopiesPerWatchedWrite = 16;
 
-// Calls `visit(gradient, shadow)` for the elements of a float field in `box`. Without a shadow plane, that is a dummy.
-template <class Visit>
-void for_each_gradient(Field& field, const Box& box, int only_component, const Visit& visit) {
-  const bool shadowed = field.memory(Plane::Shadow).size() != 0;
-  const auto visit_run = [&]<class T>(T dummy, int64_t cell, int64_t count, int component) {
-    T* gradient = reinterpret_cast<T*>(field.address(Plane::Gradient, cell, component));
-    T* shadow = shadowed ? reinterpret_cast<T*>(field.address(Plane::Shadow, cell, component)) : nullptr;
-    for (int64_t i = 0; i < count; ++i) visit(gradient[i], shadowed ? shadow[i] : dummy);
-  };
-  box.for_each_run(field.layout(), [&](int64_t cell, int64_t count) {
-    for (int component = 0; component < field.layout().components(); ++component) {
-      if (only_component >= 0 && component != only_component) continue;
-      if (field.type() == Type::F32) visit_run(0.0F, cell, count, component);
-      if (field.type() == Type::F64) visit_run(0.0, cell, count, component);
-    }
-  });
+// Whether the tape answers for a footprint's contents. It never undoes gradients or borrowed memory.
+bool is_tracked(const Footprint& footprint, std::span<Field* const> fields) {
+  const Field* field = fields[footprint.buffer];
+  return field != nullptr && footprint.plane == Plane::Primal && !field->buffer().is_borrowed;
 }
 
 }  // namespace
 
-Tape::Tape(Launcher& launcher, Warnings& warnings, std::shared_ptr<Field> loss, bool retain_grad)
-    : launcher_(launcher), warnings_(warnings), loss_(std::move(loss)), retain_grad_(retain_grad) {}
+Tape::Tape(Launcher& launcher, Warnings& warnings, std::shared_ptr<Field> loss, TapeOptions options)
+    : launcher_(launcher), warnings_(warnings), loss_(std::move(loss)), options_(std::move(options)) {
+  trail_.emplace(launcher_, Trail::Mode::Keep, options_.memory_limit.has_value());
+  if (options_.memory_limit) checkpoints_.emplace(launcher_, steps_, *options_.memory_limit);
+}
 
-size_t Tape::saved_bytes() const {
-  size_t bytes = log_.bytes();
-  for (const Arena& arena : kept_) bytes += arena.bytes();
-  return bytes;
+void Tape::release() {
+  trail_.reset();
+  checkpoints_.reset();
+  for (Step& step : steps_) step.outside.reset();
 }
 
 Tape::Member& Tape::enrol(const std::shared_ptr<Program>& program) {
   if (const auto known = members_.find(program.get()); known != members_.end()) return known->second;
   // What cannot be differentiated is refused before any of the kernel runs.
-  for (size_t task = 0; task < program->task_count(); ++task) program->taped(task);
+  KernelCode& code = program->code();
+  for (size_t task = 0; task < code.task_count(); ++task) code.taped(task);
   Member member{.program = program};
   for (Field* field : program->fields()) member.histories.push_back(field != nullptr ? &histories_[field] : nullptr);
-  if (const std::optional<int32_t> position = program->varied_result_position()) {
+  if (const std::optional<int32_t> position = code.varied_result_position()) {
     warnings_.add(fmt::format(
-        "kernel {} returns a value that depends on fields with gradients. To Python it is a plain number, so no "
+        "kernel {} returns a value that depends on fields with gradients. To its caller that is a plain number, so no "
         "gradient flows back through it; write it to a field if the loss depends on it.\n{}",
-        program->signature().name, program->signature().positions[*position].to_string()));
+        code.signature().name, code.signature().positions[*position].to_string()));
   }
   return members_.emplace(program.get(), std::move(member)).first->second;
 }
 
-void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
-                  std::span<Scalar> locals) {
-  Member& member = enrol(program);
-  host_reads_.clear();
-  const bool was_spoilt = std::exchange(spoilt_, true);
-  Launch launch{.fields = program->fields(),
-                .parameters = {arena_.copy(parameters), parameters.size()},
-                .locals = locals.data(),
-                .local_gradients = arena_.allocate<Scalar>(locals.size()),
-                .kept = &kept_};
-  for (size_t task = 0; task < program->task_count(); ++task) record(member, task, launch);
-  spoilt_ = was_spoilt;
+History& Tape::history_of(const std::shared_ptr<Field>& field) {
+  other_fields_.insert(field);
+  return histories_[field.get()];
 }
 
-void Tape::record(Member& member, size_t task, Launch& launch) {
-  Program& program = *member.program;
-  const TapedForm& form = program.taped(task);
-  Runnable& forward = *form.forward;
-  launch.range = program.range_of(task, launch.parameters, launch.locals);
-  const int64_t groups = forward.count_groups(launch.range);
-  if (groups == 0) return;
-  launch.kept_groups = form.task.slot_size != 0 ? arena_.allocate<std::byte*>(groups) : nullptr;
+// A replay can do without the old contents of cells that it only replaces and that nothing touched before.
+Need Tape::need_for(const History& history, const Box& box, bool replaces) const {
+  if (history.needed.meets(box)) return kByReverse;
+  return checkpoints_ && (!replaces || history.touched.meets(box)) ? kByReplay : kByNobody;
+}
 
-  const std::span<const Box> boxes = forward.find_boxes(launch.parameters, launch.range);
-  protect(member, form, boxes, launch);
-  launch.watched = watched_;
-  const auto observer = [&](const Access& access, int64_t cell, bool stray) {
-    observe(member, forward, boxes, access, cell, stray);
-  };
-  launch.observe = std::cref(observer);
-  launcher_.run(forward, launch);
-  launch.observe = nullptr;
+// `record(started)` sets `started` when it begins to change the fields; until then `run` can do that in its place.
+template <class Record, class Run>
+void Tape::record_or_run(const Record& record, const Run& run) {
+  bool started = false;
+  if (!std::exchange(spoilt_, true)) {
+    try {
+      overwrites_.clear();
+      record(started);
+      respect_limit();
+      spoilt_ = false;
+      return;
+    } catch (const OutOfMemory&) {
+      exhausted_ = std::current_exception();
+    } catch (const std::bad_alloc&) {
+      exhausted_ = std::make_exception_ptr(OutOfMemory("there is no memory left for the tape"));
+    }
+    release();
+  }
+  if (!started) run();
+}
+
+void Tape::throw_if_exhausted() {
+  if (!exhausted_) return;
+  try {
+    std::rethrow_exception(std::exchange(exhausted_, nullptr));
+  } catch (const OutOfMemory& error) {
+    if (options_.memory_limit) throw;
+    fail<OutOfMemory>("{}; give the tape a memory_limit, and it will recompute instead of saving", error.what());
+  }
+}
+
+void Tape::record(Step step, const Trail::FirstRun& first) {
+  step.overwrites = {arena_.copy<Overwrite>(overwrites_), overwrites_.size()};
+  step.launch = launches_;
+  Step& recorded = steps_.emplace_back(std::move(step));
+  trail_->play(recorded, checkpoints_ ? &checkpoints_->open() : nullptr, &first);
+  if (const auto* host = std::get_if<HostStep>(&recorded.action); host != nullptr && checkpoints_) {
+    recorded.outside = std::make_unique<Snapshot>();
+    recorded.outside->save(*host->field, Plane::Primal, host->box);
+  }
+  if (checkpoints_) checkpoints_->close(recorded);
+}
+
+void Tape::respect_limit() {
+  const size_t trail = trail_is_whole_ ? trail_->bytes() : 0;
+  const size_t checkpoints = checkpoints_ ? checkpoints_->bytes() : 0;
+  peak_bytes_ = std::max(peak_bytes_, trail + checkpoints);
+  if (!options_.memory_limit) return;
+  const size_t limit = *options_.memory_limit;
+  // Checked a step ahead, so that the limit holds at all times.
+  const size_t last_step = steps_.empty() ? 0 : steps_.back().trail_bytes;
+  if (trail_is_whole_ && checkpoints_ && trail + checkpoints + last_step > limit - limit / 8) {
+    if (checkpoints > trail) {
+      checkpoints_.reset();
+      for (Step& step : steps_) step.outside.reset();
+    } else {
+      trail_.emplace(launcher_, Trail::Mode::Measure, /*replayable=*/true);
+      trail_is_whole_ = false;
+    }
+  }
+  if (!trail_is_whole_) checkpoints_->require_fit();
+  if (trail_is_whole_ && trail > limit) {
+    fail<OutOfMemory>(
+        "the tape needs more than its memory_limit of {} bytes, and checkpoints cannot help, since a few copies of the "
+        "state that the steps overwrite do not fit either; raise the limit",
+        limit);
+  }
+}
+
+void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
+                  std::span<Scalar> locals) {
+  const Member& member = enrol(program);
+  KernelCode& code = program->code();
+  host_reads_.clear();
+  TaskStep shared{.program = program.get()};
+  for (size_t task = 0; task < code.task_count(); ++task) {
+    const Range range = code.range_of(task, parameters, locals.data());
+    if (range.iterations() == 0) continue;
+    const auto record = [&](bool& started) {
+      if (shared.local_gradients == nullptr) {
+        shared.parameters = {arena_.copy(parameters), parameters.size()};
+        shared.local_gradients = arena_.allocate<Scalar>(locals.size());
+        shared.locals = arena_.allocate<Scalar>(locals.size());
+      }
+      shared.task = task;
+      shared.range = range;
+      shared.locals_before = std::exchange(shared.locals, arena_.allocate<Scalar>(locals.size()));
+      const ScopeExit hand_on([&] {
+        if (started) std::copy_n(shared.locals, locals.size(), locals.begin());
+      });
+      record_task(member, shared, started);
+    };
+    record_or_run(record, [&] {
+      launcher_.run(code.plain(task),
+                    {.fields = program->fields(), .parameters = parameters, .locals = locals.data(), .range = range});
+    });
+  }
+  ++launches_;
+  throw_if_exhausted();
+}
+
+void Tape::record_task(const Member& member, TaskStep task, bool& started) {
+  const std::span<Field* const> fields = member.program->fields();
+  const TapedForm& form = member.program->code().taped(task.task);
+  Runnable& forward = *form.forward;
+  const std::span<const Box> boxes = forward.find_boxes(task.parameters, task.range);
+  task.watched = plan_saving(member, form, boxes, task.range);
+  Step step{.action = task};
+  for (size_t i = 0; checkpoints_ && i < boxes.size(); ++i) {
+    const Footprint& footprint = forward.footprints()[i];
+    if (fields[footprint.buffer] == nullptr || is_tracked(footprint, fields)) continue;
+    if (!step.outside) step.outside = std::make_unique<Snapshot>();
+    step.outside->save(*fields[footprint.buffer], footprint.plane, boxes[i]);
+  }
+  const auto stray = [&](const Access& access, int64_t cell) { note_stray(member, forward, boxes, access, cell); };
+  record(std::move(step), {.begin = [&] { started = true; }, .stray = std::cref(stray)});
 
   const auto add_boxes = [&](const Runnable& runnable, std::span<const Box> found, BoxSet History::* summary) {
     for (size_t i = 0; i < found.size(); ++i) {
       const Footprint& footprint = runnable.footprints()[i];
-      History* history = member.histories[footprint.buffer];
-      if (history != nullptr && footprint.plane == Plane::Primal) (history->*summary).add(found[i]);
+      if (is_tracked(footprint, fields)) (member.histories[footprint.buffer]->*summary).add(found[i]);
     }
   };
   add_boxes(forward, boxes, &History::touched);
-  add_boxes(*form.widest_reverse, form.widest_reverse->find_boxes(launch.parameters, launch.range), &History::needed);
-  for (const auto& [history, box] : std::exchange(strays_, {})) {
-    history->touched.add(box);
-    history->needed.add(box);
-  }
+  add_boxes(*form.widest_reverse, form.widest_reverse->find_boxes(task.parameters, task.range), &History::needed);
   follow_varied_values(member, form);
-
-  Scalar* locals = arena_.copy<Scalar>({launch.locals, launch.fields.size()});
-  steps_.push_back({TaskStep{&program, task, launch.parameters.data(), locals, launch.local_gradients, launch.range,
-                             launch.kept_groups},
-                    log_.size()});
 }
 
-// Before a task runs: notes which fields it overwrites, and sees to it that what earlier tasks need is saved. That is
-// a copy of the box if the task may well write most of it, and otherwise each cell as it is written.
-void Tape::protect(const Member& member, const TapedForm& form, std::span<const Box> boxes, const Launch& launch) {
+// Notes which fields a task overwrites, and what must be saved first: a whole box if the task may well write most of
+// it, and otherwise each cell as it is written. Gives the buffers for which it is the latter.
+std::span<const uint8_t> Tape::plan_saving(const Member& member, const TapedForm& form, std::span<const Box> boxes,
+                                           const Range& range) {
+  const std::span<Field* const> fields = member.program->fields();
   const std::vector<Footprint>& footprints = form.forward->footprints();
-  for (const auto& [earlier, store] : form.possible_overwrites) {
-    History* history = member.histories[footprints[store].buffer];
-    if (history != nullptr && boxes[earlier].meets(boxes[store])) history->overwritten = true;
-  }
-  watched_.assign(launch.fields.size(), 0);
-  const double writes = launch.range.iterations() * form.forward->analysed().cost.writes;
-  for (size_t i = 0; i < boxes.size(); ++i) {
+  const double writes = range.iterations() * form.forward->analysed().cost.writes;
+  std::span<uint8_t> watched;
+  for (int i = 0; i < std::ssize(boxes); ++i) {
     const Footprint& footprint = footprints[i];
-    History* history = member.histories[footprint.buffer];
-    if (history == nullptr || !footprint.writes || footprint.plane != Plane::Primal) continue;
-    if (footprint.example->op == Op::Store && history->touched.meets(boxes[i])) history->overwritten = true;
-    const auto already_saved = [&](size_t other) {
-      return footprints[other].writes && footprints[other].buffer == footprint.buffer &&
-             footprints[other].plane == Plane::Primal && boxes[other].contains(boxes[i]);
+    if (!footprint.writes || !is_tracked(footprint, fields)) continue;
+    History& history = *member.histories[footprint.buffer];
+    const Box& box = boxes[i];
+    const bool stores = footprint.example->op == Op::Store;
+    const bool follows = std::ranges::any_of(form.possible_overwrites, [&](const std::pair<int, int>& pair) {
+      return pair.second == i && boxes[pair.first].meets(box);
+    });
+    if (follows || (stores && history.touched.meets(box))) history.overwritten = true;
+
+    const Need need = need_for(history, box, stores && !follows);
+    const auto has_it = [&](const Overwrite& other) {
+      return other.field == fields[footprint.buffer] && other.need >= need && other.box.contains(box);
     };
-    if (!history->needed.meets(boxes[i]) || std::ranges::any_of(std::views::iota(size_t{0}, i), already_saved))
+    if (need == kByNobody || std::ranges::any_of(overwrites_, has_it)) continue;
+    if (static_cast<double>(box.cells()) <= kCopiesPerWatchedWrite * writes) {
+      overwrites_.push_back({fields[footprint.buffer], box, need});
       continue;
-    if (static_cast<double>(boxes[i].cells()) <= kCopiesPerWatchedWrite * writes) {
-      log_.save(*launch.fields[footprint.buffer], boxes[i]);
-    } else {
-      watched_[footprint.buffer] = 1;
     }
+    if (watched.empty()) watched = {arena_.allocate<uint8_t>(fields.size()), fields.size()};
+    watched[footprint.buffer] = std::max<uint8_t>(watched[footprint.buffer], need);
   }
+  return watched;
 }
 
-void Tape::observe(const Member& member, const Runnable& forward, std::span<const Box> boxes, const Access& access,
-                   int64_t cell, bool stray) {
-  if (access.place().plane != Plane::Primal) return;
-  Field& field = *member.program->fields()[access.place().buffer];
+void Tape::note_stray(const Member& member, const Runnable& forward, std::span<const Box> boxes, const Access& access,
+                      int64_t cell) {
+  const Field& field = *member.program->fields()[access.place().buffer];
   History& history = *member.histories[access.place().buffer];
   const Box box = Box::of_cell(field.layout(), cell);
-  if (access.writes() && history.needed.meets(box)) log_.save(field, box);
-  if (!stray) return;
-
   history.overwritten = true;
-  strays_.emplace_back(&history, box);
+  history.touched.add(box);
+  history.needed.add(box);
   // The reverse was built on accesses that differ along some axis never meeting.
   const compiler::AnalysedTask& task = forward.analysed();
   for (const int number : task.accesses.to(access.place())) {
@@ -180,117 +257,114 @@ void Tape::follow_varied_values(const Member& member, const TapedForm& form) {
   }
   for (const Footprint& footprint : form.forward->footprints()) {
     const History* history = member.histories[footprint.buffer];
-    if (history == nullptr || history->cut_at.empty() || footprint.writes) continue;
-    warnings_.add(history->cut_at,
-                  fmt::format("{0} is computed from fields with gradients and then read by kernel {1}, but has no "
-                              "gradient itself, so none flows through it. Create {0} with needs_grad=True if it "
-                              "should.\n{2}",
-                              signature.buffers[footprint.buffer].name, signature.name, history->cut_at));
+    if (history != nullptr && !footprint.writes)
+      warn_if_cut(*history, signature.buffers[footprint.buffer].name, signature.name);
   }
+}
+
+void Tape::warn_if_cut(const History& history, const std::string& field, const std::string& reader) {
+  if (history.cut_at.empty()) return;
+  warnings_.add(history.cut_at,
+                fmt::format("{0} is computed from fields with gradients and then read by {1}, but has no gradient "
+                            "itself, so none flows through it. Create {0} with needs_grad=True if it should.\n{2}",
+                            field, reader, history.cut_at));
+}
+
+void Tape::run(Operation operation) {
+  host_reads_.clear();
+  const auto record_operation = [&](bool& started) {
+    const bool varied = std::ranges::any_of(operation.inputs, &Field::has_gradient);
+    for (const std::shared_ptr<Field>& output : operation.outputs) {
+      History& history = history_of(output);
+      const Box box = Box::whole(output->layout());
+      overwrites_.push_back({output.get(), box, need_for(history, box, /*replaces=*/true)});
+      history.overwritten = history.overwritten || history.touched.meets(box);
+      history.touched.add(box);
+      if (varied && output->has_gradient()) history.receives_varied = true;
+      if (varied && !output->has_gradient() && is_float(output->type()))
+        history.cut_at = operation.position.to_string();
+    }
+    for (const std::shared_ptr<Field>& input : operation.inputs) {
+      History& history = history_of(input);
+      history.touched.add(Box::whole(input->layout()));
+      history.needed.add(Box::whole(input->layout()));
+      warn_if_cut(history, input->name(), operation.name);
+    }
+    record({.action = operation}, {.begin = [&] { started = true; }});
+  };
+  record_or_run(record_operation, operation.forward);
+  ++launches_;
+  throw_if_exhausted();
 }
 
 void Tape::note_host_read(const Field& field, int64_t cell) { host_reads_.emplace(&field, cell); }
 
 // A cell that no kernel has touched yet is an input. Any other gets a constant, unless the host has just read it, as
 // in `loss[None] += c`: then the gradient passes through, as it does in Taichi.
-void Tape::before_host_write(const std::shared_ptr<Field>& field, const Box& box, int component) {
-  const auto known = histories_.find(field.get());
-  if (known == histories_.end() || !known->second.touched.meets(box)) return;
-  History& history = known->second;
-  if (history.needed.meets(box)) log_.save(*field, box);
-  if (!field->has_gradient()) return;
+void Tape::write_from_host(const std::shared_ptr<Field>& field, const Box& box, int component,
+                           const std::function<void()>& write) {
+  History& history = history_of(field);
+  if (options_.host_writes_inputs && !history.touched.meets(box)) return write();
   bool updates = false;
-  if (component >= 0) {
+  if (component >= 0 && field->has_gradient()) {
     box.for_each_run(field->layout(),
                      [&](int64_t cell, int64_t) { updates = host_reads_.contains({field.get(), cell}); });
   }
   if (updates) {
     warnings_.add(fmt::format(
-        "Python read an element of {} and then wrote it, inside a tape. Arithmetic in Python has no gradient, so this "
-        "is taken as adding a constant; anything else must be done in a kernel.",
+        "the host read an element of {} and then wrote it, inside a tape. Arithmetic outside kernels has no gradient, "
+        "so this is taken as adding a constant; anything else must be done in a kernel.",
         field->name()));
-    return;
   }
-  history.overwritten = true;
-  steps_.push_back({HostStep{field.get(), box, component}, log_.size()});
-}
-
-StoreRule Tape::rule_for(const Field& field, const History& history) const {
-  if (!field.has_gradient()) return StoreRule::Leave;
-  if (!retain_grad_) return StoreRule::Zero;
-  return history.overwritten ? StoreRule::Shadow : StoreRule::Leave;
+  const auto record_write = [&](bool& started) {
+    overwrites_.push_back({field.get(), box, need_for(history, box, /*replaces=*/false)});
+    history.overwritten = history.overwritten || !updates;
+    history.touched.add(box);
+    const auto begin = [&] {
+      started = true;
+      write();
+    };
+    record({.action = HostStep{field.get(), box, component, updates}}, {.begin = begin});
+  };
+  record_or_run(record_write, write);
+  throw_if_exhausted();
 }
 
 void Tape::backward() {
-  if (spoilt_) fail<GradientError>("a kernel failed part of the way through on this tape, so it has no gradient");
+  if (spoilt_) fail<GradientError>("something failed part of the way through on this tape, so it has no gradient");
   const bool seeded = std::ranges::any_of(
       histories_, [](const auto& entry) { return entry.first->gradient_state == Field::Gradient::Seeded; });
-  if (!seeded && !histories_[loss_.get()].receives_varied) {
+  if (!histories_[loss_.get()].receives_varied && !seeded) {
     warnings_.add(fmt::format(
-        "no kernel on the tape computed the loss {} from a field with a gradient, so every gradient is zero. Compute "
-        "it in a kernel inside the tape, and create its inputs with needs_grad=True.",
+        "nothing on the tape computed {} from a field with a gradient, so the backward pass has no gradient to carry "
+        "and all are zero. Compute the loss in a kernel inside the tape, and create its inputs with needs_grad=True.",
         loss_->name()));
   }
-  const auto restore = [&] {
-    log_.seek(log_.size());
-    for (auto& [field, history] : histories_) field->memory(Plane::Shadow) = {};
-  };
-  try {
-    sweep();
-  } catch (...) {
-    restore();
-    throw;
-  }
-  restore();
-}
-
-void Tape::sweep() {
-  for (auto& [field, history] : histories_) {
-    if (field->has_gradient()) field->gradient_state = Field::Gradient::Computed;
-    if (rule_for(*field, history) == StoreRule::Shadow) field->memory(Plane::Shadow) = Memory(field->plane_bytes());
-  }
-  for (auto& [program, member] : members_) {
-    for (size_t buffer = 0; buffer < member.histories.size(); ++buffer) {
-      const Field* field = program->fields()[buffer];
-      member.rules.push_back(field != nullptr ? rule_for(*field, *member.histories[buffer]) : StoreRule::Zero);
-    }
-  }
-  loss_->gradient_state = Field::Gradient::Computed;
+  Sweep sweep(launcher_, histories_, options_.retain_grad);
   Scalar::of_float(loss_->type(), 1).write(loss_->type(), loss_->address(Plane::Gradient, 0, 0));
 
-  for (const Step& step : std::views::reverse(steps_)) {
-    log_.seek(step.log_end);
-    std::visit([&](const auto& action) { reverse(action); }, step.action);
-  }
-
-  for (auto& [field, history] : histories_) {
-    if (rule_for(*field, history) != StoreRule::Shadow) continue;
-    for (const Box& box : history.touched.boxes()) {
-      for_each_gradient(*field, box, -1, [](auto& gradient, auto& shadow) {
-        if (shadow != kReadMark) gradient += std::exchange(shadow, kReadMark);
-      });
+  // The host's writes come before the launch that they are numbered with.
+  int64_t unreported = launches_;
+  const auto report_down_to = [&](int64_t launch) {
+    for (; unreported >= launch; --unreported) options_.after_reversing(unreported);
+  };
+  const auto reverse = [&](const Step& step) {
+    if (options_.after_reversing) report_down_to(step.launch + (std::holds_alternative<HostStep>(step.action) ? 0 : 1));
+    sweep.reverse(step);
+  };
+  if (trail_is_whole_) {
+    const ScopeExit put_back([&] { trail_->return_to_end(); });
+    for (const Step& step : std::views::reverse(steps_)) {
+      trail_->rewind_to(step);
+      reverse(step);
     }
+  } else {
+    checkpoints_->sweep(reverse);
+    peak_bytes_ = std::max(peak_bytes_, checkpoints_->peak_bytes());
   }
-}
-
-void Tape::reverse(const TaskStep& step) {
-  Runnable& runnable = step.program->reverse(step.task, members_.at(step.program).rules);
-  if (runnable.analysed().task.body.instructions.empty()) return;
-  launcher_.run(runnable, {.fields = step.program->fields(),
-                           .parameters = {step.parameters, step.program->signature().parameters.size()},
-                           .locals = step.locals,
-                           .local_gradients = step.local_gradients,
-                           .range = step.range,
-                           .backwards = true,
-                           .kept_groups = step.kept_groups});
-}
-
-// As the reverse of a kernel's store of a constant.
-void Tape::reverse(const HostStep& step) {
-  for_each_gradient(*step.field, step.box, step.component, [](auto& gradient, auto& shadow) {
-    if (shadow == kReadMark || gradient != 0) shadow = gradient;
-    gradient = 0;
-  });
+  if (options_.after_reversing) report_down_to(0);
+  sweep.finish();
+  has_gradients_ = true;
 }
 
 }  // namespace pullback::tape

@@ -1,101 +1,108 @@
-// The tape records tasks as they run, and then runs their reverses, last first.
+// The tape records steps as they run, and then runs their reverses, last first.
 //
-// A reverse reads memory as its task left it. For each field the tape keeps a summary of the cells that some reverse
-// will read, and saves them to the undo log before anything overwrites them. A second summary, of all cells touched,
+// A reverse reads memory as its step left it. For each field the tape keeps a summary of the cells that some reverse
+// will read, and saves them to the trail before anything overwrites them. A second summary, of all cells touched,
 // shows whether any store ever followed another access to its cell. Where none did, as in a simulation that indexes
-// its state by time, nothing is logged and gradients need no zeroing.
+// its state by time, nothing is saved and gradients need no zeroing.
+//
+// Under a memory limit the tape also takes checkpoints. If the two outgrow the limit, it gives up the larger.
 #pragma once
 
-#include <deque>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <set>
 #include <unordered_map>
-#include <variant>
 
-#include "tape/program.h"
-#include "tape/undo_log.h"
+#include "tape/checkpoints.h"
+#include "tape/sweep.h"
+#include "tape/trail.h"
 
 namespace pullback::tape {
 
+struct TapeOptions {
+  /// Otherwise the gradients that earlier tapes left are added to.
+  bool clear_gradients = true;
+  /// An element's gradient is by the value that was first read from it. Otherwise it is by its value on entry.
+  bool retain_grad = true;
+  /// In bytes, for saved values and checkpoints.
+  std::optional<size_t> memory_limit;
+  /// Whether what the host writes to a cell before any kernel touches it counts as its value on entry.
+  bool host_writes_inputs = true;
+  /// Called when the gradients are those of the fields just before a launch, given its number.
+  std::function<void(int64_t)> after_reversing;
+};
+
 class Tape {
  public:
-  /// With `retain_grad`, an element's gradient is by the value that was first read from it; without, by its value on
-  /// entry.
-  Tape(Launcher& launcher, Warnings& warnings, std::shared_ptr<Field> loss, bool retain_grad);
+  Tape(Launcher& launcher, Warnings& warnings, std::shared_ptr<Field> loss, TapeOptions options);
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
 
-  /// Runs and records all the tasks of `program`. If it throws once a task has started, the tape is spoilt.
+  /// These run something and record it. If memory for the tape runs out, they finish what they run and then throw.
+  /// After any exception but a refusal to start, the tape is spoilt: it records no more and has no gradient.
   void launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters, std::span<Scalar> locals);
+  void run(Operation operation);
+  /// `component` is negative for all of them.
+  void write_from_host(const std::shared_ptr<Field>& field, const Box& box, int component,
+                       const std::function<void()>& write);
 
   void note_host_read(const Field& field, int64_t cell);
-  /// `component` is negative for all of them.
-  void before_host_write(const std::shared_ptr<Field>& field, const Box& box, int component);
 
   /// Seeds the loss's gradient and carries it back. Fields hold their forward values afterwards, even if it throws.
   void backward();
+  /// Frees what only `backward` needs.
+  void release();
 
-  /// What the undo log and the kept values take.
-  size_t saved_bytes() const;
+  const Steps& steps() const { return steps_; }
+  const Field& loss() const { return *loss_; }
+  bool retains_grad() const { return options_.retain_grad; }
+  bool has_gradients() const { return has_gradients_; }
+  /// The most that saved values and checkpoints took at once.
+  size_t peak_bytes() const { return peak_bytes_; }
 
  private:
-  struct History {
-    BoxSet touched;
-    BoxSet needed;
-    bool overwritten = false;
-    bool receives_varied = false;
-    std::string cut_at;  ///< Where a field without a gradient was given a varied value.
-  };
-
-  struct TaskStep {
-    Program* program;
-    size_t task;
-    const Scalar* parameters;
-    Scalar* locals;  ///< As the task left them.
-    Scalar* local_gradients;
-    Range range;
-    std::byte** kept_groups;
-  };
-  struct HostStep {
-    Field* field;
-    Box box;
-    int component;
-  };
-  struct Step {
-    std::variant<TaskStep, HostStep> action;
-    size_t log_end;  ///< The size of the log once the step had run.
-  };
-
   /// A program on this tape.
   struct Member {
     std::shared_ptr<Program> program;
     std::vector<History*> histories;  ///< By buffer; null for a local.
-    std::vector<compiler::StoreRule> rules;
   };
 
   Member& enrol(const std::shared_ptr<Program>& program);
-  void record(Member& member, size_t task, Launch& launch);
-  void protect(const Member& member, const TapedForm& form, std::span<const Box> boxes, const Launch& launch);
-  void observe(const Member& member, const Runnable& forward, std::span<const Box> boxes,
-               const compiler::Access& access, int64_t cell, bool stray);
-  void follow_varied_values(const Member& member, const TapedForm& form);
+  History& history_of(const std::shared_ptr<Field>& field);
+  Need need_for(const History& history, const Box& box, bool replaces) const;
+  template <class Record, class Run>
+  void record_or_run(const Record& record, const Run& run);
+  void record(Step step, const Trail::FirstRun& first);
+  void respect_limit();
+  void throw_if_exhausted();
 
-  compiler::StoreRule rule_for(const Field& field, const History& history) const;
-  void sweep();
-  void reverse(const TaskStep& step);
-  void reverse(const HostStep& step);
+  void record_task(const Member& member, TaskStep task, bool& started);
+  std::span<const uint8_t> plan_saving(const Member& member, const TapedForm& form, std::span<const Box> boxes,
+                                       const Range& range);
+  void note_stray(const Member& member, const Runnable& forward, std::span<const Box> boxes,
+                  const compiler::Access& access, int64_t cell);
+  void follow_varied_values(const Member& member, const TapedForm& form);
+  void warn_if_cut(const History& history, const std::string& field, const std::string& reader);
 
   Launcher& launcher_;
   Warnings& warnings_;
   std::shared_ptr<Field> loss_;
-  bool retain_grad_;
-  bool spoilt_ = false;
+  TapeOptions options_;
   std::unordered_map<Program*, Member> members_;
-  std::unordered_map<Field*, History> histories_;
-  std::deque<Step> steps_;
-  UndoLog log_;
+  std::set<std::shared_ptr<Field>> other_fields_;  ///< Kept alive, like those of the members.
+  Histories histories_;
+  Steps steps_;
   Arena arena_;
-  std::vector<Arena> kept_;
-  std::vector<uint8_t> watched_;
-  std::vector<std::pair<History*, Box>> strays_;
+  std::optional<Trail> trail_;
+  bool trail_is_whole_ = true;
+  std::optional<Checkpoints> checkpoints_;
+  size_t peak_bytes_ = 0;
+  int64_t launches_ = 0;
+  bool spoilt_ = false;
+  std::exception_ptr exhausted_;
+  bool has_gradients_ = false;
+  std::vector<Overwrite> overwrites_;                      ///< Of the step being recorded.
   std::set<std::pair<const Field*, int64_t>> host_reads_;  ///< Since the last launch.
 };
 

@@ -18,6 +18,14 @@ void UndoLog::save(Field& field, const Box& box) {
   });
 }
 
+size_t UndoLog::cost(const Field& field, const Box& box) {
+  const size_t cell_bytes = static_cast<size_t>(field.layout().components()) * size_of(field.type());
+  size_t bytes = 0;
+  box.for_each_run(field.layout(),
+                   [&](int64_t, int64_t count) { bytes += sizeof(Run) + Arena::padded(count * cell_bytes); });
+  return bytes;
+}
+
 void UndoLog::seek(size_t position) noexcept {
   while (position_ > position) swap(runs_[--position_]);
   while (position_ < position) swap(runs_[position_++]);

@@ -15,8 +15,11 @@ class UndoLog {
   /// Notes the present contents of `box`. Only while at the end of the log.
   void save(Field& field, const Box& box);
 
+  /// What `save` would add to `bytes`.
+  static size_t cost(const Field& field, const Box& box);
+
   size_t size() const { return runs_.size(); }
-  size_t bytes() const { return contents_.bytes() + runs_.size() * sizeof(Run); }
+  size_t bytes() const { return contents_.used() + runs_.size() * sizeof(Run); }
   /// Puts the saved cells as they were when the log had `position` entries.
   void seek(size_t position) noexcept;
 

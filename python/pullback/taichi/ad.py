@@ -1,21 +1,57 @@
 """Automatic differentiation."""
 
+import math
+import numbers
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, NoReturn
+
+import numpy as np
+import numpy.typing as npt
 
 from pullback import _core
 from pullback.taichi import _errors, _field, _state
 
-__all__ = ["Tape", "clear_all_gradients"]
+__all__ = ["Explanation", "FwdMode", "Tape", "clear_all_gradients", "gradcheck"]
+
+
+def _storage_of(argument: str, field: object) -> _field.Storage:
+    if not isinstance(field, _field.Field) or field._plane is not _core.Plane.primal:
+        raise TypeError(f"{argument} is {field!r} but must be a field or a ti.ndarray, not an element or a gradient")
+    return field._storage
+
+
+def _storages_of(argument: str, fields: object) -> list[_field.Storage]:
+    return [_storage_of(argument, field) for field in (fields if isinstance(fields, list | tuple) else [fields])]
+
+
+def _byte_count(limit: object) -> int | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real):
+        raise TypeError(f"memory_limit is {limit!r} but must be a number of bytes, such as 256 * 2**20")
+    if not float(limit) >= 1:
+        raise _core.InvalidArgument(f"memory_limit is {limit!r} but must be at least one byte")
+    return int(min(float(limit), 2**62))
+
+
+class Explanation(str):
+    """What `Tape.explain` found, as text. `reaches_loss` is the short answer."""
+
+    reaches_loss: bool
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 class Tape:
     """Records the kernels launched in a `with` block, and at its end fills in the gradients of `loss`.
 
-    loss: a scalar field of shape () with a gradient. It is set to zero on entry.
+    loss: a field or ndarray of one number, with a gradient. It is set to zero on entry.
     clear_gradients: zero all gradients on entry. Otherwise the new ones are added to them.
     retain_grad: if True, an element's `.grad` is the derivative by the value that was first read from it, so
         computed state has one. If False it is by the value on entry, as in Taichi 1.7. The default is `ti.init`'s.
+    memory_limit: the most bytes of saved values. Beyond it the tape takes checkpoints and recomputes.
 
     Fields hold their forward values afterwards. If the block raises, no gradients are computed.
     """
@@ -28,33 +64,119 @@ class Tape:
         grad_check: Any = None,
         *,
         retain_grad: bool | None = None,
+        memory_limit: float | None = None,
     ) -> None:
-        if not isinstance(loss, _field.Field) or loss._plane is not _core.Plane.primal:
-            raise TypeError(f"loss is {loss!r} but must be a field of shape (), not an element or a gradient")
-        if validation or grad_check:
-            _errors.unsupported("Tape(validation=True)" if validation else "Tape(grad_check=...)")
-        self._loss = loss._storage
+        self._loss = _storage_of("loss", loss)
+        if validation:
+            _errors.unsupported("Tape(validation=True)", "its access rules do not apply; debug=True finds races")
+        if grad_check:
+            _errors.unsupported("Tape(grad_check=...)", "use ti.ad.gradcheck")
         self._clear_gradients = bool(clear_gradients)
-        self._retain_grad = self._loss.session.retain_grad if retain_grad is None else bool(retain_grad)
-        self._entered = False
+        self._retain_grad = self._loss.context.retain_grad if retain_grad is None else bool(retain_grad)
+        self._memory_limit = _byte_count(memory_limit)
+        self._recording: _core.Tape | None = None
 
     def __enter__(self) -> "Tape":
-        if self._entered:
+        if self._recording is not None:
             raise _core.Error("a Tape can be entered only once; make a new one for each step")
         self._loss.suggest_name("loss")
-        self._loss.session.runtime.begin_tape(self._loss.use(), self._clear_gradients, self._retain_grad)
-        self._entered = True
+        self._recording = self._loss.context.runtime.begin_tape(
+            self._loss.use(), self._clear_gradients, self._retain_grad, self._memory_limit
+        )
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._loss.session.runtime.end_tape(kind is None)
+        self._loss.context.runtime.end_tape(kind is None)
+
+    def _recorded(self) -> _core.Tape:
+        if self._recording is None:
+            raise _core.Error("this Tape has recorded nothing yet; use it in a `with` block first")
+        return self._recording
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that saved values and checkpoints took at once: what `memory_limit` bounds."""
+        return self._recorded().peak_bytes
+
+    def explain(self, field: _field.Field) -> Explanation:
+        """Says whether `field` reaches the loss and, if not, at which kernel and line the chain ends."""
+        reaches_loss, text = self._recorded().explain(_storage_of("field", field).use())
+        explanation = Explanation(text)
+        explanation.reaches_loss = reaches_loss
+        return explanation
+
+
+class FwdMode:
+    """In a `with` block, kernels also compute each field's `.dual`: its derivative along `seed`.
+
+    loss: the field, or fields, whose duals are wanted.
+    param: the field to differentiate by.
+    seed: a direction, with a number for each of `param`'s. The default, for one number, is 1.
+    clear_gradients: zero all duals on entry. Otherwise those of other fields count as seeds too.
+    """
+
+    def __init__(
+        self,
+        loss: _field.Field | Sequence[_field.Field],
+        param: _field.Field,
+        seed: npt.ArrayLike | None = None,
+        clear_gradients: bool = True,
+    ) -> None:
+        self._storage = _storage_of("param", param)
+        for storage in (*_storages_of("loss", loss), self._storage):
+            storage.use().require_plane(_core.Plane.dual)
+        shape = param.shape + self._storage.element_shape
+        direction = np.asarray([1.0] if seed is None else seed, dtype=np.float64)
+        if direction.size != math.prod(shape):
+            given = "is missing" if seed is None else f"has {direction.size} numbers"
+            raise _core.InvalidArgument(f"seed {given} but must have one for each of the {math.prod(shape)} of param")
+        self._dual = param.dual
+        self._seed = direction.reshape(shape)
+        self._clear_gradients = bool(clear_gradients)
+
+    def __enter__(self) -> "FwdMode":
+        self._storage.context.runtime.begin_forward_mode(self._storage.use(), self._clear_gradients)
+        self._dual.from_numpy(self._seed)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._storage.context.runtime.end_forward_mode()
+        self._dual.fill(0)
+
+
+def gradcheck(
+    compute: Callable[[], object],
+    loss: _field.Field,
+    inputs: _field.Field | Sequence[_field.Field] = (),
+    *,
+    step: float | None = None,
+    tolerance: float | None = None,
+) -> bool:
+    """Compares the tape's gradients with finite differences. Gives True, or raises `pullback.GradientError`.
+
+    The error names the input and the first launch that disagrees.
+
+    compute: launches the kernels that work out `loss`. It is called many times, each from the present contents of all
+        fields and with the same random numbers. Fields and gradients end as they began.
+    inputs: the fields to vary. The default is all that have a gradient.
+    step, tolerance: relative to the size of an input and of its derivative. The defaults suit f32 and f64.
+    """
+    if not callable(compute):
+        raise TypeError(f"compute is {compute!r} but must be a function that launches the kernels")
+    storage = _storage_of("loss", loss)
+    storage.suggest_name("loss")
+    fields = [each.use() for each in _storages_of("inputs", inputs)]
+    storage.context.runtime.gradcheck(compute, storage.use(), fields, step, tolerance)
+    return True
 
 
 def clear_all_gradients() -> None:
     """Zeroes the gradient of every field."""
-    _state.session().runtime.clear_gradients()
+    _state.context().runtime.clear_gradients()
 
 
 def __getattr__(name: str) -> NoReturn:

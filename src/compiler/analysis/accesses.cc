@@ -6,6 +6,8 @@
 namespace pullback::compiler {
 namespace {
 
+constexpr int64_t kFar = int64_t{1} << 40;
+
 size_t common_loops(const Access& a, const Access& b) {
   return std::ranges::mismatch(a.loops, b.loops).in1 - a.loops.begin();
 }
@@ -17,7 +19,7 @@ bool in_opposite_arms(const Access& a, const Access& b) {
 
 }  // namespace
 
-Accesses::Accesses(const Task& task) : task_(task), forms_(task) {
+Accesses::Accesses(const Task& task) : task_(task), forms_(task), ranges_(task) {
   Access surroundings{};
   collect(task.body, surroundings);
 }
@@ -61,17 +63,40 @@ bool Accesses::differ(const Access& a, const Access& b, int level) const {
   return false;
 }
 
-// Whether touching the same element implies the same value of a loop's `index`: some axis is that index, times a
-// factor, plus things that stay fixed while the loop runs. Constants that differ by less than the factor cannot make
-// up for a step of the index.
+// Splits an index into what stays fixed while the loop over `index` runs, and bounds on the rest. The indices of a
+// parallel loop count as nested, the first outermost.
+std::pair<Affine, Interval> Accesses::split(const Affine& form, Value index) const {
+  const int level = forms_.level(index);
+  const auto is_outer_index = [&](int32_t atom) {
+    const std::vector<Value>& indices = task_.body.arguments;
+    return std::ranges::find(indices, atom, &Value::id) < std::ranges::find(indices, index);
+  };
+  Affine fixed;
+  Interval rest{static_cast<int32_t>(form.constant), static_cast<int32_t>(form.constant)};
+  for (const auto& [atom, bits] : form.terms) {
+    if (atom == index.id || forms_.level(Value{atom}) < level || is_outer_index(atom)) {
+      fixed.terms[atom] = bits;
+      continue;
+    }
+    // Clamped so that the sum cannot overflow; such a range is far too wide anyway.
+    const auto scale = [factor = static_cast<int32_t>(bits)](int64_t bound) { return std::clamp(bound * factor, -kFar, kFar); };
+    const Interval range = ranges_.always(Value{atom});
+    rest.low += std::min(scale(range.low), scale(range.high));
+    rest.high += std::max(scale(range.low), scale(range.high));
+  }
+  return {fixed, rest};
+}
+
+// Whether touching the same element implies the same value of a loop's `index`, given the same outer indices: along
+// some axis, a step of the index goes further than everything else that varies can make up for.
 bool Accesses::same_element_pins(const Access& a, const Access& b, Value index) const {
   for (size_t axis = 0; axis < a.indices.size(); ++axis) {
-    const Affine& x = a.indices[axis];
-    const Affine& y = b.indices[axis];
-    const auto term = x.terms.find(index.id);
-    if (term == x.terms.end() || x.terms != y.terms || forms_.level(x, index.id) >= forms_.level(index)) continue;
-    const auto magnitude = [](uint32_t bits) { return std::abs(int64_t{static_cast<int32_t>(bits)}); };
-    if (magnitude(x.constant - y.constant) < magnitude(term->second)) return true;
+    const auto term = a.indices[axis].terms.find(index.id);
+    if (term == a.indices[axis].terms.end()) continue;
+    const auto [fixed_a, rest_a] = split(a.indices[axis], index);
+    const auto [fixed_b, rest_b] = split(b.indices[axis], index);
+    const int64_t step = std::abs(int64_t{static_cast<int32_t>(term->second)});
+    if (fixed_a == fixed_b && std::max(rest_a.high - rest_b.low, rest_b.high - rest_a.low) < step) return true;
   }
   return false;
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "compiler/analysis/affine.h"
+#include "compiler/analysis/ranges.h"
 #include "compiler/ir/ir.h"
 
 namespace pullback::compiler {
@@ -34,6 +35,7 @@ class Accesses {
   explicit Accesses(const Task& task);
 
   const std::vector<Access>& all() const { return accesses_; }
+  const IndexRanges& ranges() const { return ranges_; }
   const Access& of(const Instruction& instruction) const { return accesses_[numbers_.at(&instruction)]; }
   /// The numbers of the accesses to `place`.
   const std::vector<int>& to(Place place) const { return by_place_.at(place); }
@@ -50,10 +52,12 @@ class Accesses {
  private:
   void collect(const Block& block, Access& surroundings);
   bool differ(const Access& a, const Access& b, int level) const;
+  std::pair<Affine, Interval> split(const Affine& form, Value index) const;
   bool same_element_pins(const Access& a, const Access& b, Value index) const;
 
   const Task& task_;
   AffineForms forms_;
+  IndexRanges ranges_;
   std::vector<Access> accesses_;
   std::unordered_map<const Instruction*, int> numbers_;
   std::map<Place, std::vector<int>> by_place_;

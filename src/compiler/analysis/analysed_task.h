@@ -27,7 +27,7 @@ struct AnalysedTask {
   const Task task;
   const Accesses accesses{task};
   const std::vector<Sharing> sharing = find_sharing(task, accesses);
-  const IndexRanges ranges{task};
+  const IndexRanges& ranges = accesses.ranges();
   const Cost cost = estimate_cost(task);
   std::vector<int> reductions;  ///< Access numbers, in the order of `Context::sums`.
 };

@@ -11,14 +11,11 @@ bool is_differentiable(const Signature& signature, const Instruction& access) {
   return access.place.plane == Plane::Primal && signature.buffers[access.place.buffer].has_gradient;
 }
 
-ValueMap<bool> find_varied(const Signature& signature, const Task& task) {
+ValueMap<std::vector<Value>> find_dependents(const Task& task) {
   ValueMap<std::vector<Value>> dependents;
-  std::vector<Value> pending;
   walk(task.body, [&](const Instruction& instruction) {
     const std::vector<Value>& results = instruction.results;
-    if (is_access(instruction.op)) {
-      if (is_differentiable(signature, instruction)) pending.insert(pending.end(), results.begin(), results.end());
-    } else if (instruction.op == Op::If) {
+    if (instruction.op == Op::If) {
       for (const Block& arm : instruction.regions) {
         for (size_t i = 0; i < results.size(); ++i) dependents[arm.yields[i]].push_back(results[i]);
       }
@@ -33,6 +30,10 @@ ValueMap<bool> find_varied(const Signature& signature, const Task& task) {
       for (const Value operand : instruction.operands) dependents[operand].push_back(results[0]);
     }
   });
+  return dependents;
+}
+
+ValueMap<bool> follow(const ValueMap<std::vector<Value>>& dependents, std::vector<Value> pending) {
   ValueMap<bool> varied;
   while (!pending.empty()) {
     const Value value = pending.back();
@@ -41,6 +42,15 @@ ValueMap<bool> find_varied(const Signature& signature, const Task& task) {
     pending.insert(pending.end(), dependents.at(value).begin(), dependents.at(value).end());
   }
   return varied;
+}
+
+ValueMap<bool> find_varied(const Signature& signature, const Task& task) {
+  std::vector<Value> sources;
+  walk(task.body, [&](const Instruction& instruction) {
+    if (!is_access(instruction.op) || !is_differentiable(signature, instruction)) return;
+    sources.insert(sources.end(), instruction.results.begin(), instruction.results.end());
+  });
+  return follow(find_dependents(task), std::move(sources));
 }
 
 void find_local_gradients(Kernel& kernel) {

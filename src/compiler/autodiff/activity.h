@@ -7,6 +7,12 @@ namespace pullback::compiler {
 /// Whether gradients flow through what this access reads or writes.
 bool is_differentiable(const Signature& signature, const Instruction& access);
 
+/// For each value, those that are computed from it directly and have a derivative by it, if they are floats.
+ValueMap<std::vector<Value>> find_dependents(const Task& task);
+
+/// The floats among `pending` and all that depend on them.
+ValueMap<bool> follow(const ValueMap<std::vector<Value>>& dependents, std::vector<Value> pending);
+
 /// The values that depend, differentiably, on a load from a buffer with a gradient. Only they need adjoints.
 ValueMap<bool> find_varied(const Signature& signature, const Task& task);
 

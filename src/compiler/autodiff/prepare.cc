@@ -2,62 +2,15 @@
 
 #include <algorithm>
 
-#include "compiler/analysis/sharing.h"
-#include "compiler/autodiff/activity.h"
+#include "compiler/analysis/accesses.h"
+#include "compiler/autodiff/atomics.h"
 #include "compiler/ir/emitter.h"
 #include "compiler/passes/pipeline.h"
-#include "core/fail.h"
 
 namespace pullback::compiler {
 namespace {
 
-bool is_differentiable_extreme(const Signature& signature, const Instruction& instruction) {
-  return instruction.op == Op::Atomic && instruction.combine != Op::Add && is_differentiable(signature, instruction);
-}
-
-// The old value of a shared element depends on the order of iterations, and so would its derivative.
-void refuse_shared_results(const Signature& signature, const Accesses& accesses, const std::vector<Sharing>& sharing) {
-  for (const Access& access : accesses.all()) {
-    const Instruction& atomic = *access.instruction;
-    if (sharing[access.number] == Sharing::Owned || atomic.results.empty() || !is_differentiable(signature, atomic)) {
-      continue;
-    }
-    fail<Unsupported>(
-        "kernel {} uses the result of an atomic on {}, which other iterations may update too. That value depends on "
-        "their order and has no gradient; read the element after the loop, or make the loop serial.\n{}",
-        signature.name, signature.buffers[atomic.place.buffer].name, signature.positions[atomic.position].to_string());
-  }
-}
-
-// Writes a minimum or maximum as a comparison and a store, so that the one contributor that stays gets the gradient.
-// Where iterations compete, they must then run in order: a tie stays with the earliest.
-bool expand_extremes(const Signature& signature, Task& task) {
-  bool found = false;
-  {
-    const Accesses accesses(task);
-    const std::vector<Sharing> sharing = find_sharing(task, accesses);
-    refuse_shared_results(signature, accesses, sharing);
-    for (const Access& access : accesses.all()) {
-      if (!is_differentiable_extreme(signature, *access.instruction)) continue;
-      found = true;
-      task.ordered = task.ordered || sharing[access.number] != Sharing::Owned;
-    }
-  }
-  rewrite_nested(task, task.body, [&](Emitter& emitter, Instruction& instruction) {
-    if (!is_differentiable_extreme(signature, instruction)) return emitter.append(std::move(instruction));
-    const Value value = instruction.operands.back();
-    const std::span<const Value> indices = instruction.indices();
-    const Value old = instruction.results.empty() ? task.new_value(value.type) : instruction.result();
-    emitter.emit(
-        {.op = Op::Load, .results = {old}, .operands = {indices.begin(), indices.end()}, .place = instruction.place});
-    const Value wins =
-        instruction.combine == Op::Min ? emitter.apply(Op::Lt, value, old) : emitter.apply(Op::Lt, old, value);
-    emitter.when(wins, [&] { emitter.store(instruction.place, indices, value); });
-  });
-  return found;
-}
-
-std::vector<Value> find_unrepeatable(const Task& task) {
+std::vector<Value> find_unrepeatable(const Signature& signature, const Task& task) {
   const Accesses accesses(task);
   std::vector<Value> values;
   for (const Access& access : accesses.all()) {
@@ -67,7 +20,8 @@ std::vector<Value> find_unrepeatable(const Task& task) {
       return other.writes() &&
              (accesses.may_follow(access, other) || (task.ordered && accesses.may_meet(access, other)));
     });
-    if (overwritten || access.writes() || access.place().plane != Plane::Primal) {
+    if (overwritten || access.writes() || access.place().plane != Plane::Primal ||
+        signature.buffers[access.place().buffer].is_borrowed) {
       values.push_back(access.instruction->result());
     }
   }
@@ -143,13 +97,13 @@ Task with_keeps(const Signature& signature, Task task, std::span<const Value> va
 
 TapedTask prepare_for_tape(const Signature& signature, const Task& plain) {
   Task task = plain;
-  const bool expanded = expand_extremes(signature, task);
+  const bool expanded = normalise_atomics(signature, task);
   std::vector<StoreRule> rules;
   rules.reserve(signature.buffers.size());
   for (const Buffer& buffer : signature.buffers) rules.push_back(buffer.is_local ? StoreRule::Zero : StoreRule::Shadow);
 
   // A trial that keeps everything shows which of the values the reverse looks at.
-  std::vector<Value> values = find_unrepeatable(task);
+  std::vector<Value> values = find_unrepeatable(signature, task);
   TapedTask taped{.task = with_keeps(signature, task, values)};
   taped.widest_reverse = reverse(signature, taped.task, rules);
   ValueMap<bool> needed;

@@ -16,7 +16,7 @@ struct TapedTask {
 };
 
 /// Makes a lowered task keep the values that its reverse needs and cannot read again: loads from an element that the
-/// iteration may write afterwards or from a gradient, and the results of atomics.
+/// iteration may write afterwards, from a gradient or from borrowed memory, and the results of atomics.
 /// Throws `Unsupported` for what has no gradient that could be trusted.
 TapedTask prepare_for_tape(const Signature& signature, const Task& plain);
 

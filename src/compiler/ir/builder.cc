@@ -175,8 +175,7 @@ Value Builder::truth(Value value) {
 }
 
 void Builder::begin_random_stream(std::vector<Value> indices) {
-  // The value count tells this loop from the others of the kernel.
-  indices.insert(indices.begin(), emitter().number(Type::I32, task_.value_count));
+  indices.insert(indices.begin(), emitter().number(Type::I32, streams_begun_++));
   random_streams_.push_back({std::move(indices), emitter().declare(emitter().number(Type::U32, 0))});
 }
 

@@ -112,6 +112,7 @@ class Builder {
   int32_t first_private_id_ = 0;  ///< In a parallel loop, variables below this are shared by its iterations.
   ValueMap<std::optional<Place>> shared_;
   std::vector<RandomStream> random_streams_;
+  int streams_begun_ = 0;
 };
 
 }  // namespace pullback::compiler

@@ -30,8 +30,8 @@ struct Variable {
 };
 
 /// The arrays that stand behind one buffer, all with its type and layout.
-enum class Plane : uint8_t { Primal, Gradient, Shadow };
-constexpr int kPlanes = 3;
+enum class Plane : uint8_t { Primal, Gradient, Shadow, Dual };
+constexpr int kPlanes = 4;
 
 /// What an access touches, but for its indices.
 struct Place {
@@ -87,6 +87,7 @@ struct Task {
   std::vector<Axis> axes;  ///< None for serial code. The body has one argument for each.
   bool ordered = false;    ///< Iterations must run one after another.
   int slot_size = 0;       ///< The bytes of one slot of `Keep` and `Restore`; zero if the task keeps nothing.
+  bool is_reverse = false;
   Block body;
   int32_t value_count = 0;
 
@@ -100,6 +101,8 @@ struct Buffer {
   bool has_gradient = false;
   /// A kernel's own scalar that outlives a task, rather than a field. Each launch has a fresh one.
   bool is_local = false;
+  /// Memory that belongs to someone else, who may change it before a reverse task could read it again.
+  bool is_borrowed = false;
 };
 
 struct SourcePosition {

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <limits>
 #include <ranges>
 
@@ -33,8 +34,9 @@ Layout::Layout(std::span<const int64_t> shape, std::span<const int64_t> first, s
     fail("an element has {} components but must have from 1 to {}", components, kMaxComponents);
   }
   for (const int axis : std::views::reverse(nesting)) {
-    if (shape[axis] < 1) fail("shape {} has an axis of length {}; each must be at least 1", shape, shape[axis]);
-    if (shape[axis] > kMaxCells / cells_) fail("shape {} has more than {} elements, the limit", shape, kMaxCells);
+    if (shape[axis] < 0) fail("shape {} has an axis of length {}; none may be negative", shape, shape[axis]);
+    if (shape[axis] > kMaxCells / std::max<int64_t>(cells_, 1))
+      fail("shape {} has more than {} elements, the limit", shape, kMaxCells);
     if (first[axis] < -kMaxCells || first[axis] > kMaxCells - shape[axis]) {
       fail("offset {} puts indices of shape {} outside the 32-bit range", first, shape);
     }

@@ -18,6 +18,8 @@ class Layout {
     int32_t first;  ///< The lowest index as users write it. The IR counts from zero.
     int32_t extent;
     int32_t stride;  ///< In cells.
+
+    bool operator==(const Axis&) const = default;
   };
 
   /// One cell of one component.
@@ -37,6 +39,8 @@ class Layout {
   /// address a cell, since some Taichi programs rely on that.
   std::optional<int64_t> cell(std::span<const int32_t> indices) const;
   bool within_axes(std::span<const int32_t> indices) const;
+
+  bool operator==(const Layout&) const = default;
 
  private:
   std::vector<Axis> axes_;

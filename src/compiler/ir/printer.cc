@@ -45,7 +45,7 @@ class Printer {
   }
 
   std::string element(const Instruction& access) {
-    constexpr const char* kSuffixes[] = {"", ".grad", ".shadow"};
+    constexpr const char* kSuffixes[] = {"", ".grad", ".shadow", ".dual"};
     const Buffer& buffer = signature_.buffers.at(access.place.buffer);
     const std::string component = buffer.layout.components() > 1 ? fmt::format(".{}", access.place.component) : "";
     return fmt::format("{}{}[{}]{}", buffer.name, kSuffixes[static_cast<int>(access.place.plane)],

@@ -3,6 +3,7 @@
 #include <new>
 
 #include "compiler/backends/backend.h"
+#include "compiler/backends/interpreter/inspector.h"
 #include "compiler/ir/evaluate.h"
 #include "core/fail.h"
 
@@ -11,8 +12,12 @@ namespace {
 
 class Machine {
  public:
-  Machine(const AnalysedTask& analysed, Context& context)
-      : analysed_(analysed), task_(analysed.task), context_(context), values_(task_.value_count) {}
+  Machine(const AnalysedTask& analysed, Context& context, Inspector* inspector)
+      : analysed_(analysed),
+        task_(analysed.task),
+        context_(context),
+        values_(task_.value_count),
+        inspector_(inspector) {}
 
   void run_iteration(int64_t group) {
     group_ = group;
@@ -36,6 +41,7 @@ class Machine {
     moved_.clear();
     for (const Value source : sources) moved_.push_back(at(source));
     for (size_t i = 0; i < targets.size(); ++i) at(targets[i]) = moved_[i];
+    if (inspector_ != nullptr) inspector_->moved(targets, sources);
   }
 
   void run(const Block& block) {
@@ -49,6 +55,7 @@ class Machine {
       } else {
         const Scalar result = is_access(instruction.op) ? access(instruction) : compute(instruction);
         if (!instruction.results.empty()) at(instruction.result()) = result;
+        if (inspector_ != nullptr) inspector_->computed(instruction, values_);
       }
     }
   }
@@ -121,6 +128,7 @@ class Machine {
     const int64_t element = place.component * buffer.layout.plane() + *buffer.layout.cell(indices);
     std::byte* address = context_.arrays[place.array()] + element * size_of(buffer.type);
     const Scalar old = Scalar::read(buffer.type, address);
+    if (inspector_ != nullptr) inspector_->accessing(instruction, indices, element, group_, context_, values_);
     if (instruction.op == Op::Store) at(instruction.operands.back()).write(buffer.type, address);
     if (instruction.op == Op::Atomic) {
       evaluate(instruction.combine, buffer.type, at(instruction.operands.back()), old).write(buffer.type, address);
@@ -132,6 +140,7 @@ class Machine {
   const Task& task_;
   Context& context_;
   std::vector<Scalar> values_;
+  Inspector* inspector_;
   std::vector<Scalar> moved_;
   std::vector<Scalar> stack_;
   int64_t group_ = 0;
@@ -140,27 +149,36 @@ class Machine {
 
 class InterpretedTask final : public Executable {
  public:
-  explicit InterpretedTask(const AnalysedTask& task) : task_(task) {}
+  InterpretedTask(const AnalysedTask& task, bool inspect)
+      : task_(task), inspector_(inspect ? std::make_unique<Inspector>(task) : nullptr) {}
 
   void run(Context& context, int64_t first_group, int64_t end_group) const override {
-    Machine machine(task_, context);
+    // A forward run comes in chunks, in order, and a race may span them.
+    if (inspector_ && first_group == 0) inspector_->begin_run();
+    Machine machine(task_, context, inspector_.get());
     for (int64_t group = first_group; group < end_group; ++group) machine.run_iteration(group);
   }
 
  private:
   const AnalysedTask& task_;
+  std::unique_ptr<Inspector> inspector_;
 };
 
 class Interpreter final : public Backend {
  public:
+  explicit Interpreter(bool inspect) : inspect_(inspect) {}
+
   Tiling tiling(const Task& /*task*/) const override { return {}; }
   std::unique_ptr<Executable> compile(const AnalysedTask& task, Concurrency /*concurrency*/) override {
-    return std::make_unique<InterpretedTask>(task);
+    return std::make_unique<InterpretedTask>(task, inspect_);
   }
+
+ private:
+  bool inspect_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_interpreter() { return std::make_unique<Interpreter>(); }
+std::unique_ptr<Backend> make_interpreter(bool inspect) { return std::make_unique<Interpreter>(inspect); }
 
 }  // namespace pullback::compiler

@@ -198,6 +198,7 @@ llvm::Value* MemoryEmitter::load_uniform(const Instruction& load, const Address&
     return builder_.at_entry([&] { return builder_.CreateLoad(type, pointer(load, address.cell.value)); });
   }
   if (!address.checked) return builder_.CreateLoad(type, pointer(load, address.cell.value));
+  if (buffer_of(load).layout.cells() == 0) return LaneBuilder::zero(type);
   llvm::Value* admitted = builder_.any(address.mask);
   llvm::Value* cell = builder_.CreateSelect(admitted, address.cell.value, builder_.getInt32(0));
   return builder_.CreateSelect(admitted, builder_.CreateLoad(type, pointer(load, cell)), LaneBuilder::zero(type));

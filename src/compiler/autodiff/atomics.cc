@@ -1,0 +1,57 @@
+#include "compiler/autodiff/atomics.h"
+
+#include "compiler/analysis/sharing.h"
+#include "compiler/autodiff/activity.h"
+#include "compiler/ir/emitter.h"
+#include "core/fail.h"
+
+namespace pullback::compiler {
+namespace {
+
+bool is_differentiable_extreme(const Signature& signature, const Instruction& instruction) {
+  return instruction.op == Op::Atomic && instruction.combine != Op::Add && is_differentiable(signature, instruction);
+}
+
+// The old value of a shared element depends on the order of iterations, and so would its derivative.
+void refuse_shared_results(const Signature& signature, const Accesses& accesses, const std::vector<Sharing>& sharing) {
+  for (const Access& access : accesses.all()) {
+    const Instruction& atomic = *access.instruction;
+    if (sharing[access.number] == Sharing::Owned || atomic.results.empty() || !is_differentiable(signature, atomic)) {
+      continue;
+    }
+    fail<Unsupported>(
+        "kernel {} uses the result of an atomic on {}, which other iterations may update too. That value depends on "
+        "their order and has no gradient; read the element after the loop, or make the loop serial.\n{}",
+        signature.name, signature.buffers[atomic.place.buffer].name, signature.positions[atomic.position].to_string());
+  }
+}
+
+}  // namespace
+
+bool normalise_atomics(const Signature& signature, Task& task) {
+  bool found = false;
+  {
+    const Accesses accesses(task);
+    const std::vector<Sharing> sharing = find_sharing(task, accesses);
+    refuse_shared_results(signature, accesses, sharing);
+    for (const Access& access : accesses.all()) {
+      if (!is_differentiable_extreme(signature, *access.instruction)) continue;
+      found = true;
+      task.ordered = task.ordered || sharing[access.number] != Sharing::Owned;
+    }
+  }
+  rewrite_nested(task, task.body, [&](Emitter& emitter, Instruction& instruction) {
+    if (!is_differentiable_extreme(signature, instruction)) return emitter.append(std::move(instruction));
+    const Value value = instruction.operands.back();
+    const std::span<const Value> indices = instruction.indices();
+    const Value old = instruction.results.empty() ? task.new_value(value.type) : instruction.result();
+    emitter.emit(
+        {.op = Op::Load, .results = {old}, .operands = {indices.begin(), indices.end()}, .place = instruction.place});
+    const Value wins =
+        instruction.combine == Op::Min ? emitter.apply(Op::Lt, value, old) : emitter.apply(Op::Lt, old, value);
+    emitter.when(wins, [&] { emitter.store(instruction.place, indices, value); });
+  });
+  return found;
+}
+
+}  // namespace pullback::compiler

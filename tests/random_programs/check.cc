@@ -1,0 +1,227 @@
+#include "check.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/fail.h"
+#include "core/scope_exit.h"
+#include "instance.h"
+#include "nodes.h"
+#include "pullback/threads.h"
+#include "reference.h"
+
+namespace pullback::random_programs {
+namespace {
+
+using tape::Plane;
+
+class Mismatch : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Checker {
+ public:
+  Checker(const Program& program, Expectation expected, uint64_t seed, Tally& tally)
+      : program_(program),
+        expected_(std::move(expected)),
+        dice_(seed),
+        neutral_(dice_.chance(35)),
+        built_(neutral_ ? add_neutral_code(program, seed) : program),
+        tolerance_(program.single_precision ? 2e-3 : 1e-9),
+        tally_(tally) {
+    for (const FieldSpec& field : program.fields) initial_.push_back(field.initial);
+  }
+
+  void run(Engine engine) {
+    const auto is_zero = [](const std::vector<double>& field) {
+      return std::ranges::count(field, 0.0) == std::ssize(field);
+    };
+    tally_.with_gradient +=
+        std::all_of(expected_.entry_gradients.begin() + 1, expected_.entry_gradients.end(), is_zero) ? 0 : 1;
+    tally_.with_neutral_code += neutral_ ? 1 : 0;
+
+    // Debug mode would also raise a false alarm here, or a true one if the generator made a race.
+    Instance interpreted(built_, {.interpret = true, .debug = !program_.leaves_range && dice_.chance(25)});
+    Arrays on_entry;
+    if (engine == Engine::Interpreter) {
+      check_tape(interpreted, /*retain_grad=*/true);
+      on_entry = check_tape(interpreted, /*retain_grad=*/false);
+      check_checkpoints(interpreted, dice_.chance(50));
+    } else {
+      on_entry = check_compiled();
+    }
+    check_along_a_direction(interpreted, on_entry);
+  }
+
+ private:
+  // Each rule for stores is compiled apart, so one program takes one of them. Gives the gradients on entry.
+  Arrays check_compiled() {
+    const bool deterministic = dice_.chance(25);
+    Instance compiled(built_,
+                      {.lanes = dice_.pick({4, 8, 8, 16}), .deterministic = deterministic, .work_per_thread = 1});
+    const bool retain_grad = dice_.chance(50);
+    const ScopeExit default_threads([] { set_thread_count(0); });
+    Arrays first;
+    for (const int threads : {1, 2, 3}) {
+      set_thread_count(threads);
+      const Arrays gradients = check_tape(compiled, retain_grad);
+      if (threads == 1) first = gradients;
+      if (deterministic && gradients != first) fail<Mismatch>("the bits differ on {} threads", threads);
+    }
+    set_thread_count(2);
+    check_checkpoints(compiled, retain_grad);
+    return retain_grad ? expected_.entry_gradients : first;
+  }
+
+  void compare(const char* what, size_t id, size_t entry, double got, std::span<const double> answers,
+               double scale) const {
+    if (std::ranges::any_of(answers, [&](double answer) { return std::abs(got - answer) <= tolerance_ * scale; }))
+      return;
+    fail<Mismatch>("{} of f{}, entry {}, is {} but should be {}", what, id, entry, got, answers.front());
+  }
+
+  Arrays check_tape(Instance& instance, bool retain_grad, std::optional<size_t> limit = {}) {
+    instance.set(Plane::Primal, initial_);
+    const auto recording = instance.runtime().begin_tape(
+        instance.loss(), {.retain_grad = retain_grad, .memory_limit = limit, .host_writes_inputs = retain_grad});
+    std::exception_ptr failure;
+    try {
+      instance.run_actions();
+    } catch (const OutOfMemory&) {
+      instance.runtime().end_tape(/*differentiate=*/false);
+      throw;
+    }
+    const Arrays values = instance.get(Plane::Primal);
+    try {
+      instance.runtime().end_tape();
+    } catch (const OutOfMemory&) {
+      failure = std::current_exception();
+    }
+    if (instance.get(Plane::Primal) != values) fail<Mismatch>("the backward pass changed the fields");
+    if (failure) std::rethrow_exception(failure);
+    peak_bytes_ = recording->peak_bytes();
+
+    Arrays gradients = instance.get(Plane::Gradient);
+    for (size_t id = 0; id < values.size(); ++id) {
+      for (size_t entry = 0; entry < values[id].size(); ++entry) {
+        compare("the value", id, entry, values[id][entry], {&expected_.values[id][entry], 1}, expected_.value_scale);
+        if (!program_.fields[id].has_gradient) continue;
+        const std::span<const double> answers = retain_grad
+                                                    ? std::span<const double>(expected_.retained_gradients[id][entry])
+                                                    : std::span<const double>(&expected_.entry_gradients[id][entry], 1);
+        compare(retain_grad ? "the retained gradient" : "the gradient on entry", id, entry, gradients[id][entry],
+                answers, expected_.gradient_scale);
+      }
+    }
+    return gradients;
+  }
+
+  // A limit below what the whole trail takes forces replays. These small programs may not fit one.
+  void check_checkpoints(Instance& instance, bool retain_grad) {
+    const size_t limit = peak_bytes_ * dice_.between(25, 95) / 100;
+    if (limit == 0) return;
+    try {
+      check_tape(instance, retain_grad, limit);
+      ++tally_.with_checkpoints;
+    } catch (const OutOfMemory&) {
+      return;
+    } catch (const Mismatch& mismatch) {
+      fail<Mismatch>("with a memory limit of {}, {}", limit, mismatch.what());
+    }
+  }
+
+  void check_along_a_direction(Instance& instance, const Arrays& gradients) {
+    Arrays direction = initial_;
+    double claimed = 0;
+    double size = 1;
+    for (size_t id = 0; id < direction.size(); ++id) {
+      for (size_t entry = 0; entry < direction[id].size(); ++entry) {
+        direction[id][entry] = id != 0 && program_.fields[id].has_gradient ? dice_.real() : 0;
+        claimed += direction[id][entry] * gradients[id][entry];
+        size += std::abs(direction[id][entry] * gradients[id][entry]);
+      }
+    }
+    size = std::max(size, expected_.gradient_scale);
+    instance.set(Plane::Primal, initial_);
+    instance.runtime().begin_forward_mode();
+    instance.set(Plane::Dual, direction);
+    instance.run_actions();
+    instance.runtime().end_forward_mode();
+    compare("the derivative in forward mode", 0, 0, instance.get(Plane::Dual)[0][0], {&claimed, 1}, size);
+    if (!program_.single_precision) check_finite_difference(instance, direction, claimed, size);
+  }
+
+  // Only where both sides take the same path as the middle, so that no kink lies between them.
+  void check_finite_difference(Instance& instance, const Arrays& direction, double claimed, double size) {
+    constexpr double kStep = 1e-7;
+    double losses[2];
+    for (const int side : {0, 1}) {
+      Program moved = program_;
+      Arrays values;
+      for (size_t id = 0; id < direction.size(); ++id) {
+        std::vector<double>& initial = moved.fields[id].initial;
+        for (size_t entry = 0; entry < initial.size(); ++entry)
+          initial[entry] += (2 * side - 1) * kStep * direction[id][entry];
+        values.push_back(initial);
+      }
+      const std::optional<Expectation> there = expect(moved);
+      if (!there || there->path != expected_.path) return;
+      instance.set(Plane::Primal, values);
+      instance.run_actions();
+      losses[side] = instance.get(Plane::Primal)[0][0];
+    }
+    ++tally_.with_finite_differences;
+    const double measured = (losses[1] - losses[0]) / (2 * kStep);
+    if (!(std::abs(measured - claimed) <= 1e-4 * size + 1e-6 * expected_.value_scale)) {
+      fail<Mismatch>("finite differences give {} but the tape gives {}", measured, claimed);
+    }
+  }
+
+  const Program& program_;
+  Expectation expected_;
+  Dice dice_;
+  bool neutral_;
+  Program built_;
+  double tolerance_;
+  Tally& tally_;
+  Arrays initial_;
+  size_t peak_bytes_ = 0;
+};
+
+}  // namespace
+
+std::optional<std::string> check(const Program& program, Engine engine, uint64_t seed, Tally& tally) {
+  std::optional<Expectation> expected = expect(program);
+  if (!expected) {
+    ++tally.redrawn;
+    return std::nullopt;
+  }
+  ++tally.programs;
+  try {
+    Checker(program, std::move(*expected), seed, tally).run(engine);
+    return std::nullopt;
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+}
+
+std::optional<std::string> check_seed(uint64_t seed, Engine engine, Tally& tally) {
+  const int64_t wanted = tally.programs + 1;
+  for (uint64_t draw = seed; tally.programs < wanted; draw += uint64_t{1} << 40) {
+    const Program program = generate(draw);
+    if (!check(program, engine, draw, tally)) continue;
+    std::string problem = "it failed once, and passed when it was run again";
+    const Program small = shrink(program, [&](const Program& candidate) {
+      Tally ignored;
+      const std::optional<std::string> found = check(candidate, engine, draw, ignored);
+      problem = found.value_or(problem);
+      return found.has_value();
+    });
+    return fmt::format("seed {}: {}\n{}", seed, problem, to_string(small));
+  }
+  return std::nullopt;
+}
+
+}  // namespace pullback::random_programs

@@ -1,0 +1,270 @@
+#include "instance.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "compiler/ir/builder.h"
+
+namespace pullback::random_programs {
+namespace {
+
+using compiler::Builder;
+using compiler::Scalar;
+using compiler::Type;
+using compiler::Value;
+using compiler::Variable;
+using tape::Plane;
+
+Type type_of(const Program& program, Sort sort) {
+  return sort != Sort::Real ? Type::I32 : program.single_precision ? Type::F32 : Type::F64;
+}
+
+// Operands are translated in the order in which the reference evaluates them.
+class Translator {
+ public:
+  Translator(const Program& program, const std::vector<std::shared_ptr<tape::Field>>& fields)
+      : program_(program),
+        builder_("random", type_of(program, Sort::Real)),
+        time_(builder_.add_parameter(Type::I32)),
+        factor_(builder_.add_parameter(type_of(program, Sort::Real))) {
+    for (const std::shared_ptr<tape::Field>& field : fields) builder_.add_buffer(field->buffer());
+    declare_locals(0, 0);
+  }
+
+  compiler::Kernel translate(const Node& body) {
+    execute(body);
+    return builder_.finish();
+  }
+
+ private:
+  struct Locals {
+    std::array<Variable, kReals> reals;
+    std::array<Variable, kWholes> wholes;
+  };
+
+  Value number(Sort sort, double value) {
+    const Type type = type_of(program_, sort);
+    return builder_.constant(type, Scalar::of_float(type, value));
+  }
+
+  void declare_locals(int first_real, int first_whole) {
+    for (int id = first_real; id < kReals; ++id)
+      locals_.reals[id] = builder_.declare(number(Sort::Real, initial_real(id)));
+    for (int id = first_whole; id < kWholes; ++id) locals_.wholes[id] = builder_.declare(number(Sort::Whole, id));
+  }
+
+  std::vector<Value> operands_of(const Node& node) {
+    std::vector<Value> values;
+    values.reserve(node.children.size());
+    for (const Node& child : node.children) values.push_back(evaluate(child));
+    return values;
+  }
+
+  // Calls `use` on the variable that a node names: for an entry of the vector, under a branch for each index.
+  template <class Use>
+  void with_variable(const Node& node, const Use& use) {
+    if (node.kind == Kind::Variable)
+      return use(node.sort == Sort::Real ? locals_.reals[node.id] : locals_.wholes[node.id]);
+    const Value position = evaluate(node.children[0]);
+    for (int id = kSharedReals; id < kReals; ++id) {
+      builder_.begin_if(builder_.binary(Op::Eq, position, number(Sort::Whole, id - kSharedReals)));
+      use(locals_.reals[id]);
+      builder_.end_if();
+    }
+  }
+
+  Value call(const Node& node) {
+    const Builder::Scope scope = builder_.begin_scope();
+    calls_.emplace_back(scope, builder_.declare_before(scope, type_of(program_, Sort::Real)));
+    const Variable result = calls_.back().second;
+    execute(node.children[0]);
+    builder_.set(result, evaluate(node.children[1]));
+    calls_.pop_back();
+    builder_.end_scope();
+    return builder_.get(result);
+  }
+
+  Value write(const Node& node) {
+    const Node& target = node.children[0];
+    const Value value = evaluate(node.children[1]);
+    if (target.kind != Kind::Element) {
+      with_variable(target, [&](Variable variable) {
+        if (node.kind == Kind::Assign) return builder_.set(variable, value);
+        builder_.atomic(node.op, variable, value);
+      });
+    } else if (node.kind == Kind::Assign) {
+      builder_.store({target.id, target.component}, operands_of(target), value);
+    } else {
+      return builder_.atomic(node.op, {target.id, target.component}, operands_of(target), value);
+    }
+    return {};
+  }
+
+  Value evaluate(const Node& node) {
+    if (node.kind == Kind::Exchange) return write(node);
+    if (node.kind == Kind::Call) return call(node);
+    if (node.kind == Kind::Variable || node.kind == Kind::Entry) {
+      const Variable found = builder_.declare(number(node.sort, 0));
+      with_variable(node, [&](Variable variable) { builder_.set(found, builder_.get(variable)); });
+      return builder_.get(found);
+    }
+    const std::vector<Value> operands = operands_of(node);
+    switch (node.kind) {
+      case Kind::Number: return number(node.sort, node.number);
+      case Kind::Parameter: return node.sort == Sort::Real ? factor_ : time_;
+      case Kind::Index: return indices_[node.id];
+      case Kind::Element: return builder_.load({node.id, node.component}, operands);
+      case Kind::Random: return builder_.random(type_of(program_, Sort::Real));
+      case Kind::Apply:
+        return operands.size() == 1 ? builder_.unary(node.op, operands[0])
+                                    : builder_.binary(node.op, operands[0], operands[1]);
+      case Kind::Convert: return builder_.cast(operands[0], type_of(program_, node.sort));
+      case Kind::Select: return builder_.select(operands[0], operands[1], operands[2]);
+      case Kind::Wrap: return builder_.binary(Op::Mod, operands[0], number(Sort::Whole, node.id));
+      default: return operands[0];
+    }
+  }
+
+  void counted_loop(const Node& node) {
+    std::vector<Builder::Range> ranges;
+    if (node.kind == Kind::For) {
+      const Value begin = evaluate(node.children[0]);
+      ranges.emplace_back(begin, evaluate(node.children[1]));
+    }
+    for (size_t axis = 0; node.kind == Kind::Parallel && axis + 1 < node.children.size(); ++axis) {
+      ranges.emplace_back(number(Sort::Whole, 0), evaluate(node.children[axis]));
+    }
+    const Locals outer = locals_;
+    for (const Value index : builder_.begin_for(ranges, node.kind == Kind::For)) indices_.push_back(index);
+    if (node.kind == Kind::Parallel) declare_locals(kSharedReals, kSharedWholes);
+    execute(node.children.back());
+    builder_.end_loop();
+    indices_.resize(indices_.size() - ranges.size());
+    locals_ = outer;
+  }
+
+  void while_loop(const Node& node) {
+    const auto break_unless = [&](Value condition) {
+      builder_.begin_if(condition);
+      builder_.begin_else();
+      builder_.break_loop();
+      builder_.end_if();
+    };
+    const Variable trips = builder_.declare(number(Sort::Whole, 0));
+    builder_.begin_while();
+    break_unless(
+        builder_.binary(Op::Lt, builder_.atomic(Op::Add, trips, number(Sort::Whole, 1)), number(Sort::Whole, node.id)));
+    break_unless(evaluate(node.children[0]));
+    execute(node.children[1]);
+    builder_.end_loop();
+  }
+
+  void execute(const Node& node) {
+    switch (node.kind) {
+      case Kind::Assign:
+      case Kind::Update: write(node); return;
+      case Kind::If:
+        builder_.begin_if(evaluate(node.children[0]));
+        execute(node.children[1]);
+        builder_.begin_else();
+        execute(node.children[2]);
+        builder_.end_if();
+        return;
+      case Kind::For:
+      case Kind::Parallel: return counted_loop(node);
+      case Kind::While: return while_loop(node);
+      case Kind::Break: return builder_.break_loop();
+      case Kind::Continue: return builder_.continue_loop();
+      case Kind::Return: {
+        const Value value = evaluate(node.children[0]);
+        builder_.set(calls_.back().second, value);
+        return builder_.leave(calls_.back().first);
+      }
+      default:
+        for (const Node& child : node.children) execute(child);
+    }
+  }
+
+  const Program& program_;
+  Builder builder_;
+  Value time_;
+  Value factor_;
+  Locals locals_;
+  std::vector<Value> indices_;
+  std::vector<std::pair<Builder::Scope, Variable>> calls_;
+};
+
+// The cell and component of an entry of `FieldSpec::initial`.
+std::pair<int64_t, int> locate(const tape::Field& field, int64_t entry) {
+  const compiler::Layout& layout = field.layout();
+  int64_t cell = 0;
+  int64_t rest = entry / layout.components();
+  for (int axis = layout.rank(); axis-- > 0; rest /= layout.axes()[axis].extent) {
+    cell += rest % layout.axes()[axis].extent * layout.axes()[axis].stride;
+  }
+  return {cell, static_cast<int>(entry % layout.components())};
+}
+
+}  // namespace
+
+Instance::Instance(const Program& program, const tape::Options& options) : program_(program), runtime_(options) {
+  for (const FieldSpec& spec : program.fields) {
+    std::vector<int> nesting(spec.shape.size());
+    std::iota(nesting.begin(), nesting.end(), 0);
+    if (spec.transposed) std::ranges::reverse(nesting);
+    const compiler::Layout layout(spec.shape, std::vector<int64_t>(spec.shape.size()), nesting, spec.components);
+    fields_.push_back(runtime_.make_field(fmt::format("f{}", fields_.size()), type_of(program, spec.sort), layout));
+    if (spec.has_gradient) fields_.back()->add_gradient();
+  }
+  for (const Node& kernel : program.kernels) {
+    kernels_.push_back(runtime_.make_program(Translator(program, fields_).translate(kernel), fields_));
+  }
+}
+
+void Instance::set(Plane plane, const Arrays& arrays) {
+  runtime_.set_repetition({.deterministic = runtime_.repetition().deterministic});
+  for (size_t id = 0; id < fields_.size(); ++id) {
+    tape::Field& field = *fields_[id];
+    if (plane != Plane::Primal && !field.has_gradient()) continue;
+    field.require_plane(plane);
+    for (int64_t entry = 0; entry < std::ssize(arrays[id]); ++entry) {
+      const auto [cell, component] = locate(field, entry);
+      Scalar::of_float(field.type(), arrays[id][entry]).write(field.type(), field.address(plane, cell, component));
+    }
+  }
+}
+
+Arrays Instance::get(Plane plane) const {
+  Arrays arrays;
+  for (size_t id = 0; id < fields_.size(); ++id) {
+    const tape::Field& field = *fields_[id];
+    std::vector<double>& numbers = arrays.emplace_back(program_.fields[id].initial.size());
+    for (int64_t entry = 0; field.data(plane) != nullptr && entry < std::ssize(numbers); ++entry) {
+      const auto [cell, component] = locate(field, entry);
+      numbers[entry] = Scalar::read(field.type(), field.address(plane, cell, component)).as_double(field.type());
+    }
+  }
+  return arrays;
+}
+
+void Instance::run_actions() {
+  for (const Action& action : program_.actions) {
+    if (action.kind == Action::Kind::Launch) {
+      const Scalar arguments[] = {Scalar::of_int(Type::I32, action.time),
+                                  Scalar::of_float(type_of(program_, Sort::Real), action.value)};
+      runtime_.launch(kernels_[action.id], arguments);
+      continue;
+    }
+    const std::shared_ptr<tape::Field>& field = fields_[action.id];
+    const Scalar value = Scalar::of_float(field->type(), action.value);
+    const auto [cell, component] = locate(*field, action.element);
+    if (action.kind == Action::Kind::Write) runtime_.write(field, Plane::Primal, cell, component, value);
+    if (action.kind == Action::Kind::Fill)
+      runtime_.fill(field, Plane::Primal, std::vector(field->layout().components(), value));
+  }
+}
+
+}  // namespace pullback::random_programs
