@@ -104,7 +104,7 @@ def draw_curtain(axes: Axes, points: Points, hem: Points, colour: str, title: st
     stripes = np.where((np.arange(ROWS) // 2 % 8 == 6)[:, None, None], to_rgb("#f6efe0"), to_rgb(colour))
     axes.plot_surface(
         x, y, z, facecolors=np.broadcast_to(stripes, points.shape), rstride=1, cstride=1, linewidth=0.3,
-        lightsource=LightSource(170, 20),
+        lightsource=LightSource(315, 20),
     )  # fmt: skip
     axes.plot([-0.06, x.max() + 0.06], [0, 0], [0.02, 0.02], color="#3b3b3b", linewidth=4, solid_capstyle="round")
     axes.plot(*hem.T, color="#222222", linewidth=1.4, linestyle=":", zorder=10, label="observed hem")

@@ -4,11 +4,13 @@ import typing as _typing
 
 from pullback._core import Error as TaichiRuntimeError
 from pullback._core import OutOfRange as TaichiAssertionError
-from pullback.taichi import _errors, ad
-from pullback.taichi._dtypes import Template as template
+from pullback.taichi import _errors, ad, types
+from pullback.taichi._annotations import Template as template
+from pullback.taichi._arrays import MatrixNdarray, Ndarray, ScalarNdarray, VectorNdarray, ndarray
 from pullback.taichi._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 from pullback.taichi._errors import TaichiCompilationError, TaichiNameError, TaichiSyntaxError, TaichiTypeError
 from pullback.taichi._field import Field, MatrixField, ScalarField
+from pullback.taichi._function import func
 from pullback.taichi._functions import (
     abs,
     acos,
@@ -40,9 +42,9 @@ from pullback.taichi._functions import (
     tan,
     tanh,
 )
-from pullback.taichi._kernel import data_oriented, func, kernel
+from pullback.taichi._kernel import data_oriented, kernel
 from pullback.taichi._layout import axes, field, root
-from pullback.taichi._loops import grouped, loop_config, ndrange, static
+from pullback.taichi._loops import grouped, loop_config, ndrange, static, static_assert
 from pullback.taichi._matrix import Matrix, Vector
 from pullback.taichi._setup import Arch as _Arch
 from pullback.taichi._setup import init, reset, sync

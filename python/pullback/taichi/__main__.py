@@ -19,6 +19,7 @@ def main() -> None:
         sys.exit(2)
     sys.modules["taichi"] = pullback.taichi
     sys.modules["taichi.ad"] = pullback.taichi.ad
+    sys.modules["taichi.types"] = pullback.taichi.types
     del sys.argv[0]
     # As under `python SCRIPT`: modules beside it can be imported, and its source is found after a change of folder.
     script = os.path.abspath(sys.argv[0])

@@ -38,7 +38,9 @@ u64 = DataType(Type.u64, np.uint64)
 f32 = DataType(Type.f32, np.float32)
 f64 = DataType(Type.f64, np.float64)
 
-_BY_CORE = {dtype._core: dtype for dtype in (u1, i8, i16, i32, i64, u8, u16, u32, u64, f32, f64)}
+_ALL = (u1, i8, i16, i32, i64, u8, u16, u32, u64, f32, f64)
+_BY_CORE = {dtype._core: dtype for dtype in _ALL}
+BY_NUMPY = {np.dtype(dtype._numpy): dtype for dtype in _ALL}
 
 
 def is_float(core: Type) -> bool:
@@ -49,18 +51,17 @@ def is_dtype(annotation: object) -> bool:
     return isinstance(annotation, DataType) or annotation is float or annotation is int or annotation is bool
 
 
+def require_dtype(dtype: object) -> object:
+    if not is_dtype(dtype):
+        raise TypeError(f"dtype is {dtype!r} but must be a scalar type such as ti.f32, ti.i32, float or int")
+    return dtype
+
+
 def resolve(dtype: object) -> DataType:
     """`float` and `int` stand for the defaults given to `ti.init`."""
     if isinstance(dtype, DataType):
         return dtype
-    if dtype is float:
-        return _BY_CORE[_state.session().default_float]
-    if dtype is int:
-        return _BY_CORE[_state.session().default_integer]
-    if dtype is bool:
+    if require_dtype(dtype) is bool:
         return u1
-    raise TypeError(f"dtype is {dtype!r} but must be a scalar type such as ti.f32, ti.i32, float or int")
-
-
-class Template:
-    """Annotates an argument that is fixed when the kernel compiles: a field, a constant or any Python object."""
+    context = _state.context()
+    return _BY_CORE[context.default_float if dtype is float else context.default_integer]

@@ -49,6 +49,8 @@ def as_compilation_error(error: Exception) -> TaichiCompilationError:
         return error
     if isinstance(error, NameError):
         return TaichiNameError(str(error))
+    if isinstance(error, RecursionError):
+        return TaichiSyntaxError("this nests too deeply for Python's recursion limit; split it into several statements")
     if isinstance(error, Unsupported):
         return TaichiSyntaxError(str(error))
     if isinstance(error, TypeError | ValueError):

@@ -9,7 +9,9 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pullback.taichi import _functions, _loops, _matrix, _references, _scalars, _state
+import numpy as np
+
+from pullback.taichi import _functions, _loops, _matrix, _python_calls, _references, _scalars, _state
 from pullback.taichi._errors import as_compilation_error, unsupported
 from pullback.taichi._field import Field
 from pullback.taichi._matrix import Matrix
@@ -49,18 +51,6 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Not: lambda value: _functions.logical_not(value) if is_run_time(value) else not value,
 }
 
-# What these builtins mean when an argument is a run-time value or a vector.
-_BUILTINS: dict[Any, Callable[..., Any]] = {
-    int: functools.partial(_functions.cast, dtype=int),
-    float: functools.partial(_functions.cast, dtype=float),
-    bool: functools.partial(_functions.cast, dtype=bool),
-    min: _functions.min,
-    max: _functions.max,
-    round: _functions.round,
-    any: lambda value: Matrix([value] if isinstance(value, Expr) else value).any(),
-    all: lambda value: Matrix([value] if isinstance(value, Expr) else value).all(),
-}
-
 
 class Inlined:
     """A callable whose arguments arrive unloaded, so that it can take some by reference."""
@@ -87,40 +77,47 @@ def unroll(iterable: Any) -> Iterator[Any]:
 
 def _lazy_choice(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
     """Evaluates only the arm that a run-time scalar condition picks."""
-    builder = _state.builder()
+    build = _state.build()
 
-    def flatten(value: Any) -> tuple[tuple[int, ...], list[Any]]:
-        value = _matrix.as_tensor(value)
-        shape = _matrix.shape_of(value)
-        return shape, [lower(entry) for entry in _matrix.entries_for(shape, value)]
+    def lowered(value: Any) -> Any:
+        return _matrix.merge(lambda scalar, _: Expr(lower(scalar)), value, value)
 
-    builder.begin_if(lower(condition))
-    first_shape, from_first = flatten(first())
-    builder.begin_else()
-    second_shape, from_second = flatten(second())
-    if first_shape and second_shape and first_shape != second_shape:
-        raise ValueError(
-            f"the arms are {_matrix.describe_shape(first_shape)} and {_matrix.describe_shape(second_shape)}"
-        )
-    shape, count = first_shape or second_shape, max(len(from_first), len(from_second))
-    results = builder.end_if(from_first * (count // len(from_first)), from_second * (count // len(from_second)))
-    return Matrix._of(shape, [Expr(result) for result in results]) if shape else Expr(results[0])
+    with build.run_time_control():
+        build.builder.begin_if(lower(condition))
+        from_first = lowered(first())
+        build.builder.begin_else()
+        from_second = lowered(second())
+    pairs: list[tuple[Expr, Expr]] = []
+
+    def collect(a: Expr, b: Expr) -> int:
+        pairs.append((a, b))
+        return 0
+
+    _matrix.merge(collect, from_first, from_second)
+    results = iter(build.builder.end_if([a.value for a, _ in pairs], [b.value for _, b in pairs]))
+    return _matrix.merge(lambda *_: Expr(next(results)), from_first, from_second)
 
 
-def _logical(is_and: bool, operands: list[Callable[[], Any]]) -> Any:
+def _logical(is_and: bool, left: Any, right: Callable[[], Any]) -> Any:
     """`and` and `or`: short-circuit on scalars, elementwise on vectors."""
-    left = operands[0]()
-    if len(operands) == 1:
-        return left
-
-    def rest() -> Any:
-        return _logical(is_and, operands[1:])
-
     if isinstance(left, Matrix):
-        return _functions.select(left, rest(), left) if is_and else _functions.select(left, left, rest())
+        return _functions.select(left, right(), left) if is_and else _functions.select(left, left, right())
     if isinstance(left, Expr):
-        return _lazy_choice(left, rest, lambda: left) if is_and else _lazy_choice(left, lambda: left, rest)
-    return rest() if bool(left) == is_and else left
+        return _lazy_choice(left, right, lambda: left) if is_and else _lazy_choice(left, lambda: left, right)
+    return right() if bool(left) == is_and else left
+
+
+def _describe_construct(node: ast.AST) -> str:
+    spellings: dict[type, str] = {
+        ast.Delete: "`del`",
+        ast.Dict: "a dict",
+        ast.DictComp: "a dict comprehension",
+        ast.FunctionDef: "a nested function",
+        ast.GeneratorExp: "a generator expression",
+        ast.JoinedStr: "an f-string",
+        ast.NamedExpr: "`:=`",
+    }
+    return spellings.get(type(node), f"`{type(node).__name__.lower()}`") + " in a kernel"
 
 
 class Expressions:
@@ -128,6 +125,8 @@ class Expressions:
         self.source = source
         self.scopes: list[dict[str, Any]] = [{}]
         self._line = source.tree.lineno
+        # The line at which each name was first made a local.
+        self._assigned: dict[str, int] = {}
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -142,6 +141,7 @@ class Expressions:
 
     def mark(self, line: int) -> None:
         self._line = line
+        _state.build().position = self.source.file, line
         _state.builder().set_position(self.source.file, line, self.source.line(line).lstrip())
 
     def visit(self, node: ast.stmt | ast.expr) -> Any:
@@ -152,9 +152,7 @@ class Expressions:
                 self.mark(node.lineno)
             method = getattr(self, "visit_" + type(node).__name__, None)
             if method is None:
-                unsupported(
-                    f"{type(node).__name__.lower()} {'statements' if isinstance(node, ast.stmt) else 'expressions'} in a kernel"
-                )
+                unsupported(_describe_construct(node))
             result = method(node)
             if self._line != outer:
                 self.mark(outer)
@@ -170,12 +168,17 @@ class Expressions:
             error.__dict__["_blamed_by"] = self
         return error
 
-    def value(self, node: ast.expr) -> Any:
-        result = self.visit(node)
+    @contextlib.contextmanager
+    def blaming(self, node: ast.stmt | ast.expr) -> Iterator[None]:
         try:
-            return load(result)
+            yield
         except Exception as cause:
             raise self.blame(cause, node) from None
+
+    def value(self, node: ast.expr) -> Any:
+        result = self.visit(node)
+        with self.blaming(node):
+            return load(result)
 
     def values(self, nodes: list[ast.expr]) -> list[Any]:
         found: list[Any] = []
@@ -211,7 +214,15 @@ class Expressions:
 
     def visit_Name(self, node: ast.Name) -> Any:
         scope = self.scope_of(node.id)
-        return self._named(self.source.lookup(node.id) if scope is None else scope[node.id], node)
+        if scope is not None:
+            return self._named(scope[node.id], node)
+        value = self.source.lookup(node.id)
+        if self._assigned.get(node.id, node.lineno) < node.lineno and not isinstance(value, Field):
+            _state.build().warn(
+                f"this {node.id} is the global, since the local of line {self._assigned[node.id]} ended with its "
+                "block; create the local before the block"
+            )
+        return self._named(value, node)
 
     @staticmethod
     def _named(value: Any, node: ast.expr) -> Any:
@@ -246,6 +257,8 @@ class Expressions:
         if isinstance(owner, Tensor) and (components := _matrix.swizzle(node.attr)):
             entries = [_references.entry_of(owner, k) for k in components]
             return entries[0] if len(entries) == 1 else Tensor((len(entries),), entries)
+        if isinstance(owner, _references.Locals):
+            return owner.attribute(node.attr)
         return self._named(getattr(load(owner), node.attr), node)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
@@ -257,6 +270,11 @@ class Expressions:
             return _references.entry_of(owner, tuple(key) if isinstance(key, Matrix) else key)
         if isinstance(owner, _references.Reference | Expr):
             raise TypeError("a scalar cannot be indexed")
+        if isinstance(owner, np.ndarray) and any(map(is_run_time, key if isinstance(key, tuple) else [key])):
+            raise TypeError(
+                "a NumPy array from outside the kernel is a constant and needs static indices; pass it as an argument "
+                "annotated with ti.types.ndarray()"
+            )
         found = owner[key]
         return _references.Locals(found) if isinstance(owner, _references.Locals) and isinstance(key, slice) else found
 
@@ -273,22 +291,32 @@ class Expressions:
         return OPERATORS[type(op)](left, right)
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
-        return self.operate(node.op, self.value(node.left), self.value(node.right))
+        # A loop, since a long sum nests as deeply as it has terms.
+        chain = [node]
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        result = self.value(chain[-1].left)
+        for link in reversed(chain):
+            right = self.value(link.right)
+            with self.blaming(link):
+                result = self.operate(link.op, result, right)
+        return result
 
     def visit_Compare(self, node: ast.Compare) -> Any:
-        operands = [self.value(node.left)]
-
-        def compare(op: ast.cmpop, right: ast.expr) -> Any:
-            operands.append(self.value(right))
-            if not isinstance(op, ast.Is | ast.IsNot) and any(isinstance(side, Field) for side in operands[-2:]):
+        def compare(left: Any, link: int) -> Any:
+            op, right = node.ops[link], self.value(node.comparators[link])
+            if not isinstance(op, ast.Is | ast.IsNot) and (isinstance(left, Field) or isinstance(right, Field)):
                 raise TypeError("a whole field cannot be compared; index it, with [None] if it has no axes")
-            return self.operate(op, operands[-2], operands[-1])
+            holds = self.operate(op, left, right)
+            return holds if link + 1 == len(node.ops) else _logical(True, holds, lambda: compare(right, link + 1))
 
-        pairs = zip(node.ops, node.comparators, strict=True)
-        return _logical(True, [functools.partial(compare, op, right) for op, right in pairs])
+        return compare(self.value(node.left), 0)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
-        return _logical(isinstance(node.op, ast.And), [functools.partial(self.value, part) for part in node.values])
+        result = self.value(node.values[0])
+        for part in node.values[1:]:
+            result = _logical(isinstance(node.op, ast.And), result, functools.partial(self.value, part))
+        return result
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         condition = self.value(node.test)
@@ -308,6 +336,8 @@ class Expressions:
                 by_reference = parameter in (0, "x") and any(function is atomic for atomic in _functions.ATOMICS)
             return self.visit(expression) if by_reference else self.value(expression)
 
+        build = _state.build()
+        build.static_depth += function is _loops.static
         args: list[Any] = []
         for part in node.args:
             args.extend(self.value(part.value) if isinstance(part, ast.Starred) else [argument(len(args), part)])
@@ -315,16 +345,11 @@ class Expressions:
         for keyword in node.keywords:
             name = keyword.arg
             kwargs.update(self.value(keyword.value) if name is None else {name: argument(name, keyword.value)})
+        build.static_depth -= function is _loops.static
 
         if isinstance(function, Inlined):
             result = function._inline(*args, **kwargs)
-            self.mark(node.lineno)
-            return result
-        if function is print:
-            unsupported("print in a kernel", "store the value in a field and print it from Python")
-        if function is range:
-            return _loops.kernel_range(*args)
-        for builtin, meaning in _BUILTINS.items():
-            if function is builtin and any(map(is_run_time, args)):
-                return meaning(*args, **kwargs)
-        return function(*args, **kwargs)
+        else:
+            result = _python_calls.call(getattr(function, "__name__", "this"), function, args, kwargs)
+        self.mark(node.lineno)
+        return result

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import MutableSequence
+from collections.abc import MutableSequence, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,13 +18,14 @@ from pullback.taichi._dtypes import DataType
 from pullback.taichi._errors import missing_attribute, unsupported
 
 _UNNAMED = "a field"
+_SUFFIXES = {"primal": "", "gradient": ".grad", "dual": ".dual"}
 
 
 class Storage:
-    """What a field and its gradient share."""
+    """What a field, its gradient and its dual share."""
 
-    def __init__(self, dtype: DataType, element_shape: tuple[int, ...], name: str, needs_grad: bool) -> None:
-        self.session = _state.session()
+    def __init__(self, dtype: DataType, element_shape: tuple[int, ...], name: str, needs_grad: bool = False) -> None:
+        self.context = self.session = _state.context()
         self.dtype = dtype
         self.element_shape = element_shape
         self.name = name or _UNNAMED
@@ -32,22 +34,31 @@ class Storage:
         self.offset: tuple[int, ...] = ()
         self._core: _core.Field | None = None
 
-    def place(self, shape: tuple[int, ...], offset: tuple[int, ...], nesting: list[int]) -> None:
+    def allocate(self, shape: tuple[int, ...], offset: tuple[int, ...] = (), nesting: Sequence[int] = ()) -> None:
+        if self.context is not _state.context():
+            raise self._gone()
         if self.shape is not None:
             raise _core.InvalidArgument(f"{self.name} is already placed, with shape {self.shape}")
+        offset, nesting = offset or (0,) * len(shape), nesting or list(range(len(shape)))
         components = math.prod(self.element_shape)
-        core = self.session.runtime.make_field(self.name, self.dtype._core, shape, offset, nesting, components)
+        core = self.context.runtime.make_field(self.name, self.dtype._core, shape, offset, nesting, components)
         if self.needs_grad:
             core.add_gradient()
-        self._core, self.shape, self.offset = core, shape, offset
-        self.session.storages.add(self)
-        self.session.newly_placed.append(self)
+        self.adopt(core, shape, offset)
+
+    def adopt(self, core: _core.Field, shape: tuple[int, ...], offset: tuple[int, ...] = ()) -> None:
+        self._core, self.shape, self.offset = core, shape, offset or (0,) * len(shape)
+        self.context.storages.add(self)
+
+    def place(self, shape: tuple[int, ...], offset: tuple[int, ...], nesting: Sequence[int] = ()) -> None:
+        self.allocate(shape, offset, nesting)
+        self.context.newly_placed.append(self)
 
     def add_gradient(self) -> None:
         if self._core is not None and not self._core.has_gradient:
             self._core.add_gradient()
             # Kernels that were compiled without the gradient would carry none to it.
-            self.session.instances.clear()
+            self.context.instances.clear()
         self.needs_grad = True
 
     def release(self) -> None:
@@ -66,11 +77,14 @@ class Storage:
             return self._core
         if self.shape is None:
             raise _core.Error(f"{self.name} has no shape yet; give it shape=, or place it with ti.root first")
-        raise _core.Error(f"{self.name} was created before the last ti.init or ti.reset and is gone; create it again")
+        raise self._gone()
+
+    def _gone(self) -> Exception:
+        return _core.Error(f"{self.name} was created before the last ti.init or ti.reset and is gone; create it again")
 
     def use(self) -> _core.Field:
         """The first use of any field ends the group of fields that `lazy_grad` applies to."""
-        self.session.newly_placed.clear()
+        self.context.newly_placed.clear()
         return self.core
 
 
@@ -89,11 +103,11 @@ class _LiveEntries(MutableSequence[Any]):
         if not 0 <= component < len(self):
             raise IndexError(component)
         storage = self._field._storage
-        return storage.session.runtime.read(storage.core, self._field._plane, self._cell, component)
+        return storage.context.runtime.read(storage.core, self._field._plane, self._cell, component)
 
     def __setitem__(self, component: Any, value: Any) -> None:
         storage = self._field._storage
-        storage.session.runtime.write(storage.core, self._field._plane, self._cell, component, [value])
+        storage.context.runtime.write(storage.core, self._field._plane, self._cell, component, [value])
 
     def __delitem__(self, component: Any) -> NoReturn:
         raise TypeError("an element has a fixed number of components")
@@ -120,14 +134,21 @@ class Field:
     def __init__(self, storage: Storage, plane: Plane = Plane.primal) -> None:
         self._storage = storage
         self._plane = plane
-        self._grad = type(self)(storage, Plane.gradient) if plane is Plane.primal else None
 
-    @property
+    def _derivative(self, plane: Plane) -> Field:
+        if self._plane is not Plane.primal:
+            unsupported("the derivative of a derivative")
+        return type(self)(self._storage, plane)
+
+    @functools.cached_property
     def grad(self) -> Field:
         """The gradient, a field of the same shape."""
-        if self._grad is None:
-            unsupported("the gradient of a gradient")
-        return self._grad
+        return self._derivative(Plane.gradient)
+
+    @functools.cached_property
+    def dual(self) -> Field:
+        """The tangent in forward mode, a field of the same shape. Every field with a gradient has one."""
+        return self._derivative(Plane.dual)
 
     @property
     def dtype(self) -> DataType:
@@ -141,7 +162,7 @@ class Field:
         return self._storage.shape
 
     def __repr__(self) -> str:
-        return self._storage.name + (".grad" if self._plane is Plane.gradient else "")
+        return self._storage.name + _SUFFIXES[self._plane.name]
 
     def __str__(self) -> str:
         return repr(self) if self._storage._core is None else str(self.to_numpy())
@@ -149,24 +170,33 @@ class Field:
     def __iter__(self) -> NoReturn:
         raise TypeError("a field can be looped over only by a `for` in a kernel; in Python use to_numpy()")
 
+    def __bool__(self) -> bool:
+        if _state.current.build is not None and not _state.current.build.static_depth:
+            raise TypeError(f"{self!r} is a whole field; index it, with [None] if it has no axes")
+        return True
+
     def __getattr__(self, name: str) -> NoReturn:
         raise missing_attribute("field", name)
 
+    def _in_kernel(self) -> None:
+        """Raises if a kernel cannot use this."""
+        self._storage.use().require_plane(self._plane)
+
+    def _component(self, indices: list[_core.Value], component: int) -> _references.Element:
+        place = _core.Place(_state.build().buffer(self._storage.core), component, self._plane)
+        return _references.Element(place, indices, self.dtype._core)
+
     def _reference(self, key: Any) -> _references.Reference:
-        core = self._storage.use()
-        core.require_plane(self._plane)
-        buffer = _state.build().buffer(core)
+        self._in_kernel()
         indices = [_scalars.lower(index) for index in _flatten_indices(key)]
         shape = self._storage.element_shape
-        entries: list[_references.Reference] = [
-            _references.Element(_core.Place(buffer, k, self._plane), indices) for k in range(math.prod(shape))
-        ]
+        entries: list[_references.Reference] = [self._component(indices, k) for k in range(math.prod(shape))]
         return _references.Tensor(shape, entries) if shape else entries[0]
 
     def _on_host(self, action: str) -> tuple[_core.Runtime, _core.Field]:
         if _state.current.build is not None:
             unsupported(f"{action} inside a kernel", "write a loop over the field")
-        return self._storage.session.runtime, self._storage.use()
+        return self._storage.context.runtime, self._storage.use()
 
     def _locate(self, key: Any) -> int:
         runtime, core = self._on_host("assigning to a field from a plain Python function")
@@ -185,7 +215,7 @@ class Field:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         cell = self._locate(key)
-        self._storage.session.runtime.write(self._storage.core, self._plane, cell, 0, self._components(value))
+        self._storage.context.runtime.write(self._storage.core, self._plane, cell, 0, self._components(value))
 
     def _components(self, value: Any) -> list[Any]:
         if isinstance(value, np.ndarray) and value.ndim == 0:

@@ -1,101 +1,25 @@
-"""`ti.kernel` and `ti.func`."""
+"""`ti.kernel`: compiling an instance for the arguments of a call, and launching it."""
 
 from __future__ import annotations
 
-import copy
-import functools
-import inspect
-import types
-from collections.abc import Callable, Hashable
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from pullback import _core
-from pullback.taichi import _dtypes, _references, _scalars, _state
+from pullback._warnings import PullbackWarning
+from pullback.taichi import _arrays, _matrix, _scalars, _state
+from pullback.taichi._annotations import MatrixType, NdarrayType, is_template, is_value_type, split_element_type
 from pullback.taichi._errors import TaichiCompilationError, TaichiSyntaxError, TaichiTypeError, unsupported
-from pullback.taichi._expressions import Inlined
+from pullback.taichi._function import Definition, Function
 from pullback.taichi._matrix import Matrix
-from pullback.taichi._source import Source
-from pullback.taichi._statements import Body, conform
+from pullback.taichi._statements import Body
 
-MAX_INLINING_DEPTH = 32
-
-_Self = TypeVar("_Self", bound="_Function")
 _Class = TypeVar("_Class", bound=type)
-
-
-def _is_template(annotation: object) -> bool:
-    return annotation is _dtypes.Template or isinstance(annotation, _dtypes.Template)
-
-
-class _Function:
-    """What kernels and funcs share. Nothing is translated before the first call, so dead code need not be valid."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        if not isinstance(function, types.FunctionType):
-            raise TypeError(f"expected a function defined with `def` but got {function!r}")
-        self._source = Source(function)
-        self._bound: tuple[Any, ...] = ()
-        functools.update_wrapper(self, function)
-
-    def __get__(self: _Self, instance: object, owner: type | None = None) -> _Self:
-        if instance is None:
-            return self
-        method = copy.copy(self)
-        method._bound = (instance,)
-        return method
-
-    @property
-    def _name(self) -> str:
-        return self._source.function.__name__
-
-    @functools.cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self._source.function, eval_str=True)
-
-    def _result_annotation(self) -> Any:
-        annotation = self._signature.return_annotation
-        return None if annotation is inspect.Signature.empty else annotation
-
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        try:
-            bound = self._signature.bind(*self._bound, *args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self._name}: {error}") from None
-        bound.apply_defaults()
-        return dict(bound.arguments)
-
-
-class Func(_Function, Inlined):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _state.current.build is None:
-            raise TaichiSyntaxError(f"{self._name} is a ti.func, which only a kernel or another ti.func can call")
-        return self._inline(*args, **kwargs)
-
-    def _takes_reference(self, parameter: int | str) -> bool:
-        parameters = self._signature.parameters
-        if isinstance(parameter, int):
-            parameter = "".join(list(parameters)[len(self._bound) + parameter :][:1])
-        return parameter in parameters and _is_template(parameters[parameter].annotation)
-
-    def _inline(self, *args: Any, **kwargs: Any) -> Any:
-        build = _state.build()
-        if build.inlining_depth == MAX_INLINING_DEPTH:
-            raise TaichiSyntaxError(
-                f"calls of ti.func nest more than {MAX_INLINING_DEPTH} deep; they are inlined, so recursion must end "
-                "by a ti.static condition"
-            )
-        arguments = self._bind(args, kwargs)
-        for name, parameter in self._signature.parameters.items():
-            if parameter.annotation is inspect.Parameter.empty:
-                arguments[name] = _references.declare(arguments[name])
-            elif not _is_template(parameter.annotation):
-                arguments[name] = _references.declare(conform(arguments[name], parameter.annotation))
-        build.inlining_depth += 1
-        result = Body(self._source, arguments, self._result_annotation()).translate()
-        build.inlining_depth -= 1
-        return result
 
 
 class _ByIdentity:
@@ -111,102 +35,177 @@ class _ByIdentity:
         return isinstance(other, _ByIdentity) and other.value is self.value
 
 
-def _template_key(value: Any) -> Hashable:
-    if isinstance(value, (*_scalars.NUMBERS, str)):
+def _template_key(label: str, value: Any) -> object:
+    if isinstance(value, (*_scalars.NUMBERS, str, range)):
         return type(value), repr(value)
-    if isinstance(value, np.ndarray):
-        unsupported("a NumPy array as a kernel's argument", "copy it into a field with from_numpy")
+    if isinstance(value, np.ndarray | _arrays.Ndarray):
+        raise TypeError(f"{label} is an array, so it must be annotated with ti.types.ndarray(), not ti.template()")
+    if isinstance(value, dict):
+        return type(value), *(_template_key(label, item) for item in value.items())
     if isinstance(value, tuple | list | Matrix):
-        return type(value), *map(_template_key, value)
-    return _ByIdentity(value)
+        return type(value), *(_template_key(label, member) for member in value)
+    return value if isinstance(value, MatrixType) else _ByIdentity(value)
 
 
-class Kernel(_Function):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        # How many arguments a call can pass straight on. Known after the first call, and none if it has templates.
-        self._plain_count = -1
+def _scalars_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | Matrix):
+        for member in value._entries if isinstance(value, Matrix) else value:
+            yield from _scalars_in(member)
+    else:
+        yield value
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _state.current.build is not None:
-            raise TaichiSyntaxError(f"a kernel cannot call the kernel {self._name}; make it a @ti.func")
-        session = _state.session()
-        session.newly_placed.clear()
-        program = session.instances.get(self._source) if len(args) == self._plain_count and not kwargs else None
-        if program is None:
-            program, args = self._specialise(session, self._bind(args, kwargs))
-        results = program.launch(args)
-        if results is None:
-            return None
-        return results[0] if _dtypes.is_dtype(self._result_annotation()) else tuple(results)
 
-    def grad(self, *args: Any, **kwargs: Any) -> NoReturn:
-        unsupported("calling kernel.grad() by hand", "run the kernel inside `with ti.ad.Tape(loss)`")
+def _shaped_like(model: Any, numbers: Iterator[Any]) -> Any:
+    if isinstance(model, tuple):
+        return tuple(_shaped_like(member, numbers) for member in model)
+    if isinstance(model, Matrix):
+        return Matrix._of(model._shape, [next(numbers) for _ in model._entries])
+    return next(numbers)
 
-    def _specialise(self, session: _state.Session, arguments: dict[str, Any]) -> tuple[_core.Program, tuple[Any, ...]]:
-        """The instance for these template arguments, and the arguments that remain."""
-        templates = {
-            name: arguments.pop(name)
-            for position, (name, parameter) in enumerate(self._signature.parameters.items())
-            if position < len(self._bound) or _is_template(parameter.annotation)
-        }
-        key = (self._source, *map(_template_key, templates.values())) if templates else self._source
-        if key not in session.instances:
+
+@dataclasses.dataclass
+class Instance:
+    program: _core.Program
+    # The program's fields. An integer is the position of an array among the array arguments.
+    fields: list[_core.Field | int]
+    # What the body returned, for its structure.
+    result: Any
+
+
+class _Interface:
+    """A kernel's parameters, sorted by how they reach the compiled code."""
+
+    def __init__(self, definition: Definition, bound: bool) -> None:
+        self.definition = definition
+        parameters = list(definition.signature.parameters.values())
+        self.names = [parameter.name for parameter in parameters]
+        self.labels = [f"argument {name} of kernel {definition.name}" for name in self.names]
+        self.annotations = [parameter.annotation for parameter in parameters]
+        self.templates: list[int] = []
+        self.arrays: list[int] = []
+        self.values: list[int] = []
+        for k, parameter in enumerate(parameters):
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                self._refuse(f"kernel {definition.name} takes a variable number of arguments, which kernels cannot")
+            elif is_template(parameter.annotation) or (k == 0 and (bound or parameter.name == "self")):
+                self.templates.append(k)
+            elif isinstance(parameter.annotation, NdarrayType):
+                self.arrays.append(k)
+            elif is_value_type(parameter.annotation):
+                self.values.append(k)
+            else:
+                self._refuse(
+                    f"{self.labels[k]} must be annotated with a type such as ti.i32 or ti.f32, with ti.template() or "
+                    "with ti.types.ndarray()",
+                    parameter.name,
+                )
+        # A call with this many arguments and no keywords needs no binding.
+        self.count = -1 if any(p.kind is p.KEYWORD_ONLY for p in parameters) else len(parameters)
+        self.only_scalars = len(self.values) == len(parameters) and not any(
+            isinstance(annotation, MatrixType) for annotation in self.annotations
+        )
+
+    def _refuse(self, reason: str, parameter: str | None = None) -> NoReturn:
+        source = self.definition.source
+        nodes = [*source.tree.args.posonlyargs, *source.tree.args.args, *source.tree.args.kwonlyargs]
+        error = TaichiTypeError(reason)
+        error._places.append(source.show(next((node for node in nodes if node.arg == parameter), source.tree)))
+        raise error
+
+    def _scalar_arguments(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        scalars: list[Any] = []
+        for k in self.values:
+            if not isinstance(self.annotations[k], MatrixType):
+                scalars.append(args[k])
+                continue
             try:
-                session.instances[key] = self._compile(session, templates, list(arguments))
+                scalars.extend(_matrix.entries_for(self.annotations[k]._shape, args[k]))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{self.labels[k]}: {error}") from None
+        return tuple(scalars)
+
+    def specialise(self, args: tuple[Any, ...]) -> tuple[Instance, _core.Program, tuple[Any, ...]]:
+        """The instance for a call, its program on the call's arrays, and the scalars to launch that with."""
+        scalars = self._scalar_arguments(args)
+        arrays = [args[k] for k in self.arrays]
+        forms = [_arrays.form_of(self.labels[k], self.annotations[k], args[k]) for k in self.arrays]
+        owners = _arrays.alias_pattern([self.labels[k] for k in self.arrays], arrays)
+        templates = [_template_key(self.labels[k], args[k]) for k in self.templates]
+        key = (self, *templates, *forms, owners) if templates or arrays else self
+        instances = _state.context().instances
+        if key not in instances:
+            try:
+                instances[key] = self._compile(args, forms, owners)
             except TaichiCompilationError as error:
                 # The translator's own frames would only bury the user's line.
                 raise error.with_traceback(None) from None
-        if not templates:
-            self._plain_count = len(arguments)
-        return session.instances[key], tuple(arguments.values())
+        instance = instances[key]
+        if not arrays:
+            return instance, instance.program, scalars
+        fields = [
+            _arrays.core_field(self.names[self.arrays[field]], arrays[field]) if isinstance(field, int) else field
+            for field in instance.fields
+        ]
+        return instance, instance.program.rebind(fields), scalars
 
-    def _refuse(self, reason: str, parameter: str | None = None) -> NoReturn:
-        tree = self._source.tree
-        nodes = [*tree.args.posonlyargs, *tree.args.args, *tree.args.kwonlyargs]
-        error = TaichiTypeError(reason)
-        error._places.append(self._source.show(next((node for node in nodes if node.arg == parameter), tree)))
-        raise error
-
-    def _compile(self, session: _state.Session, templates: dict[str, Any], names: list[str]) -> _core.Program:
-        with _state.building(self._name) as build:
-            arguments = dict(templates)
-            for name in names:
-                parameter = self._signature.parameters[name]
-                if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                    self._refuse(f"kernel {self._name} takes a variable number of arguments, which kernels cannot")
-                if not _dtypes.is_dtype(parameter.annotation):
-                    self._refuse(
-                        f"argument {name} of kernel {self._name} must be annotated with a scalar type such as ti.i32 "
-                        "or ti.f32, or with ti.template()",
-                        name,
-                    )
-                arguments[name] = _scalars.Expr(
-                    build.builder.add_parameter(_dtypes.resolve(parameter.annotation)._core)
-                )
-            annotation = self._result_annotation()
-            result = Body(self._source, arguments, annotation).translate()
-            if (result is None) != (annotation is None):
+    def _compile(self, args: tuple[Any, ...], forms: list[_arrays.Form], owners: tuple[int, ...]) -> Instance:
+        definition = self.definition
+        array_names = [self.names[k] for k in self.arrays]
+        stand_ins = _arrays.stand_ins(array_names, forms, owners)
+        arguments = {self.names[k]: args[k] for k in self.templates} | dict(zip(array_names, stand_ins, strict=True))
+        labels: list[str] = []
+        with _state.building(definition.name) as build:
+            for k in self.values:
+                shape, dtype = split_element_type(self.annotations[k])
+                entries = [_scalars.Expr(build.builder.add_parameter(dtype._core)) for _ in range(math.prod(shape))]
+                arguments[self.names[k]] = Matrix._of(shape, entries) if shape else entries[0]
+                labels += [f"an entry of {self.labels[k]}" if shape else self.labels[k]] * len(entries)
+            result = Body(definition.source, arguments, definition.result_annotation).translate()
+            if (result is None) != (definition.result_annotation is None):
                 self._refuse(
-                    f"kernel {self._name} must both return a value and annotate it, as in `-> ti.f32`, or neither"
+                    f"kernel {definition.name} must both return a value and annotate it, as in `-> ti.f32`, or neither"
                 )
             if result is not None:
-                results = result if isinstance(result, tuple) else [result]
-                if not all(map(_scalars.is_scalar, results)):
-                    self._refuse(f"kernel {self._name} must return scalars; store a vector in a field instead")
-                build.builder.set_results([_scalars.lower(value) for value in results])
-        labels = [f"argument {name} of kernel {self._name}" for name in names]
-        return session.runtime.make_program(build.builder, list(build.buffers), labels)
+                build.builder.set_results([_scalars.lower(value) for value in _scalars_in(result)])
+        for message, file, line in build.warnings:
+            warnings.warn_explicit(message, PullbackWarning, file, line)
+        program = _state.context().runtime.make_program(build.builder, list(build.buffers), labels)
+        positions = {stand_ins[owner]._storage.core: owner for owner in owners}
+        return Instance(program, [positions.get(field, field) for field in build.buffers], result)
+
+
+class Kernel(Function):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        # By the number of bound arguments. The kernel's bound copies share it.
+        self._interfaces: dict[int, _Interface] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _state.current.build is not None:
+            raise TaichiSyntaxError(f"a kernel cannot call the kernel {self._definition.name}; make it a @ti.func")
+        context = _state.context()
+        context.newly_placed.clear()
+        interface = self._interfaces.get(len(self._bound))
+        if interface is None:
+            interface = self._interfaces[len(self._bound)] = _Interface(self._definition, bool(self._bound))
+        args = self._bound + args
+        if kwargs or len(args) != interface.count:
+            args = tuple(self._definition.bind(args, kwargs).values())
+        instance = context.instances.get(interface) if interface.only_scalars else None
+        if instance is None:
+            instance, program, args = interface.specialise(args)
+        else:
+            program = instance.program
+        numbers = program.launch(args)
+        return None if numbers is None else _shaped_like(instance.result, iter(numbers))
+
+    def grad(self, *args: Any, **kwargs: Any) -> NoReturn:
+        unsupported("calling kernel.grad() by hand", "run the kernel inside `with ti.ad.Tape(loss)`")
 
 
 def kernel(fn: Callable[..., Any]) -> Kernel:
     """Makes a function a kernel: it is compiled at its first call, and its outermost `for` loops run in parallel."""
     return Kernel(fn)
-
-
-def func(fn: Callable[..., Any]) -> Func:
-    """Makes a function callable from kernels, where it is inlined."""
-    return Func(fn)
 
 
 def data_oriented(cls: _Class) -> _Class:

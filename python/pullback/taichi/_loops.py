@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pullback.taichi import _dtypes, _scalars, _state
-from pullback.taichi._errors import unsupported
+from pullback.taichi._errors import TaichiCompilationError, unsupported
 from pullback.taichi._field import Field
 from pullback.taichi._matrix import SEQUENCES, Matrix, Vector
 
@@ -59,6 +59,7 @@ def index_space(iterable: Any) -> IndexSpace:
     if isinstance(iterable, IndexSpace):
         return iterable
     if isinstance(iterable, Field):
+        iterable._in_kernel()
         pairs = zip(iterable.shape, iterable._storage.offset, strict=True)
         return IndexSpace([(first, first + length) for length, first in pairs])
     if not isinstance(iterable, range):
@@ -82,6 +83,12 @@ def static(x: Any, *xs: Any) -> Any:
         if isinstance(value, _scalars.Expr):
             value._refuse()
     return (x, *xs) if xs else x
+
+
+def static_assert(cond: Any, msg: str | None = None) -> None:
+    """Refuses to compile the kernel unless `cond` holds."""
+    if not cond:
+        raise TaichiCompilationError("a static assertion failed" + (f": {msg}" if msg else ""))
 
 
 def loop_config(*, serialize: bool = False, parallelize: int | None = None, **hints: Any) -> None:

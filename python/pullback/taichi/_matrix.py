@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
@@ -15,7 +16,8 @@ from pullback.taichi import _dtypes, _scalars
 from pullback.taichi._errors import missing_attribute
 
 if TYPE_CHECKING:
-    from pullback.taichi._field import MatrixField
+    from pullback.taichi._annotations import MatrixType
+    from pullback.taichi._field import Field
 
 SEQUENCES = (list, tuple, np.ndarray)
 _COMPONENT_NAMES = ("xyzw", "rgba")
@@ -51,6 +53,24 @@ def flat_index(shape: tuple[int, ...], key: Any) -> Any:
             raise IndexError(f"index {index} is out of range for {describe_shape(shape)}")
         position = position * length + index
     return position
+
+
+def slice_keys(shape: tuple[int, ...], key: Any) -> tuple[tuple[int, ...], list[Any]] | None:
+    """If `key` has slices, the shape that it picks and the key of each entry."""
+    parts = key if isinstance(key, tuple) else (key,)
+    if len(parts) != len(shape) or not any(isinstance(part, slice) for part in parts):
+        return None
+    axes = [range(n)[part] if isinstance(part, slice) else [part] for part, n in zip(parts, shape, strict=True)]
+    if not all(axes):
+        raise IndexError(f"the slice of {describe_shape(shape)} is empty")
+    return tuple(len(axis) for axis in axes if isinstance(axis, range)), list(itertools.product(*axes))
+
+
+def _type_of(dtype: object, *shape: int) -> MatrixType:
+    # Imported late, since types and fields are built on matrices.
+    from pullback.taichi.types import matrix, vector
+
+    return vector(shape[0], dtype) if len(shape) == 1 else matrix(shape[0], shape[1], dtype)
 
 
 def _total(terms: Iterable[Any]) -> Any:
@@ -89,11 +109,22 @@ class Matrix(_scalars.Operators):
         return Matrix._of(shape, _scalars.unify([entry(*index) for index in np.ndindex(shape)]))
 
     @classmethod
-    def field(cls, n: int, m: int, dtype: object, shape: Any = None, **options: Any) -> MatrixField:
+    def field(cls, n: int, m: int, dtype: object, shape: Any = None, **options: Any) -> Field:
         """A field of n x m matrices. The options are those of `ti.field`."""
-        from pullback.taichi._layout import declare_matrix_field
+        return _type_of(dtype, n, m).field(shape, **options)
 
-        return declare_matrix_field((n, m), dtype, shape, **options)
+    @classmethod
+    def ndarray(cls, n: int, m: int, dtype: object, shape: Any, needs_grad: bool = False) -> Field:
+        """An ndarray of n x m matrices."""
+        return _type_of(dtype, n, m).ndarray(shape, needs_grad)
+
+    @staticmethod
+    def rows(rows: Sequence[Any]) -> Matrix:
+        return Matrix([list(row) for row in rows])
+
+    @staticmethod
+    def cols(cols: Sequence[Any]) -> Matrix:
+        return Matrix.rows(cols).transpose()
 
     @staticmethod
     def zero(dt: object, n: int, m: int | None = None) -> Matrix:
@@ -128,10 +159,14 @@ class Matrix(_scalars.Operators):
         return iter([[self[i, j] for j in range(self.m)] for i in range(self.n)])
 
     def __getitem__(self, key: Any) -> Any:
+        if sliced := slice_keys(self._shape, key):
+            return Matrix._of(sliced[0], [self[part] for part in sliced[1]])
         return self._entries[flat_index(self._shape, key)]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._entries[flat_index(self._shape, key)] = value
+        shape, keys = slice_keys(self._shape, key) or ((), [key])
+        for part, entry in zip(keys, entries_for(shape, value), strict=True):
+            self._entries[flat_index(self._shape, part)] = entry
 
     def __getattr__(self, name: str) -> Any:
         components = swizzle(name)
@@ -184,6 +219,9 @@ class Matrix(_scalars.Operators):
 
         shape = self._shape[:-1] + other._shape[1:]
         return Matrix._build(shape, entry) if shape else entry()
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return Matrix(other) @ self
 
     def cast(self, dtype: object) -> Matrix:
         return Matrix._of(self._shape, [_scalars.convert(entry, _dtypes.resolve(dtype)) for entry in self._entries])
@@ -273,11 +311,18 @@ class Vector(Matrix):
     __slots__ = ()
 
     @classmethod
-    def field(cls, n: int, dtype: object, shape: Any = None, **options: Any) -> MatrixField:  # type: ignore[override]
+    def field(cls, n: int, dtype: object, shape: Any = None, **options: Any) -> Field:  # type: ignore[override]
         """A field of vectors of n. The options are those of `ti.field`."""
-        from pullback.taichi._layout import declare_matrix_field
+        return _type_of(dtype, n).field(shape, **options)
 
-        return declare_matrix_field((n,), dtype, shape, **options)
+    @classmethod
+    def ndarray(cls, n: int, dtype: object, shape: Any, needs_grad: bool = False) -> Field:  # type: ignore[override]
+        """An ndarray of vectors of n."""
+        return _type_of(dtype, n).ndarray(shape, needs_grad)
+
+    @staticmethod
+    def unit(n: int, i: Any, dt: object = int) -> Matrix:
+        return Matrix._build((n,), lambda k: k == i).cast(dt)
 
 
 def as_tensor(value: Any) -> Any:
@@ -299,6 +344,26 @@ def entries_for(shape: tuple[int, ...], value: Any) -> Sequence[Any]:
     if shape not in (value._shape, (*value._shape, 1)) and value._shape != (*shape, 1):
         raise ValueError(f"expected {describe_shape(shape)} but got {describe_shape(value._shape)}")
     return list(value._entries)
+
+
+def merge(function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    """Applies `function` to each pair of scalars in two alternatives, which may be tuples of scalars and matrices."""
+    sides = first, second
+    if isinstance(first, Matrix) and not isinstance(second, SEQUENCES):
+        return Matrix._of(first._shape, list(map(function, first._entries, entries_for(first._shape, second))))
+    if isinstance(second, Matrix) and not isinstance(first, SEQUENCES):
+        return Matrix._of(second._shape, [function(first, entry) for entry in second._entries])
+    nested = [isinstance(side, (*SEQUENCES, Matrix)) for side in sides]
+    if not any(nested):
+        return function(first, second)
+    if not all(nested) or len(first) != len(second):
+        raise ValueError(f"one alternative is {_describe_value(first)} but the other is {_describe_value(second)}")
+    members = tuple(merge(function, a, b) for a, b in zip(first, second, strict=True))
+    return Matrix(members) if any(isinstance(side, Matrix) for side in sides) else members
+
+
+def _describe_value(value: Any) -> str:
+    return f"{len(value)} values" if isinstance(value, SEQUENCES) else describe_shape(shape_of(value))
 
 
 def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:

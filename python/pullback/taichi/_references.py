@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pullback import _core
-from pullback.taichi import _matrix, _scalars
+from pullback.taichi import _dtypes, _matrix, _scalars, _state
+from pullback.taichi._errors import TaichiSyntaxError, unsupported
 from pullback.taichi._matrix import Matrix
 from pullback.taichi._scalars import Expr, lower
 from pullback.taichi._state import builder
@@ -26,8 +29,14 @@ class Reference(abc.ABC):
         """Applies `op` in place, atomically if the target is shared, and gives the old value."""
 
 
-def _scalar(value: Any) -> _core.Value:
-    return lower(_matrix.entries_for((), value)[0])
+def _scalar(value: Any, target: _core.Type) -> _core.Value:
+    scalar = lower(_matrix.entries_for((), value)[0])
+    if _dtypes.is_float(scalar.type) and not _dtypes.is_float(target):
+        _state.build().warn(
+            f"a value of type {scalar.type.name} is stored as {target.name}, which drops its fraction and its "
+            "gradient; write int(...) if that is meant, or else start a local as 0.0 rather than 0"
+        )
+    return scalar
 
 
 @dataclasses.dataclass
@@ -38,25 +47,33 @@ class Local(Reference):
         return Expr(builder().get(self.variable))
 
     def store(self, value: Any) -> None:
-        builder().set(self.variable, _scalar(value))
+        builder().set(self.variable, _scalar(value, self.variable.type))
 
     def update(self, op: str, value: Any) -> Expr:
-        return Expr(builder().update_variable(op, self.variable, _scalar(value)))
+        return Expr(builder().update_variable(op, self.variable, _scalar(value, self.variable.type)))
 
 
 @dataclasses.dataclass
 class Element(Reference):
     place: _core.Place
     indices: list[_core.Value]
+    type: _core.Type
+    # Why it cannot be written, if it cannot.
+    refusal: str = ""
+
+    def _operand(self, value: Any) -> _core.Value:
+        if self.refusal:
+            raise TypeError(self.refusal)
+        return _scalar(value, self.type)
 
     def load(self) -> Expr:
         return Expr(builder().load(self.place, self.indices))
 
     def store(self, value: Any) -> None:
-        builder().store(self.place, self.indices, _scalar(value))
+        builder().store(self.place, self.indices, self._operand(value))
 
     def update(self, op: str, value: Any) -> Expr:
-        return Expr(builder().update_element(op, self.place, self.indices, _scalar(value)))
+        return Expr(builder().update_element(op, self.place, self.indices, self._operand(value)))
 
 
 @dataclasses.dataclass
@@ -101,10 +118,27 @@ class Tensor(Reference):
         return Matrix._of(self.shape, [entry.update(op, scalar) for entry, scalar in pairs])
 
 
+def _check_indices(shape: tuple[int, ...], key: Any) -> None:
+    """Has `debug=True` check run-time indices, by storing a constant at them in a field of this shape."""
+    indices = [lower(index) for index in (key if isinstance(key, tuple) else (key,))]
+    axes = list(range(len(indices)))
+    probe = _state.context().runtime.make_field(
+        _matrix.describe_shape(shape), _core.Type.i32, shape[: len(axes)], [0] * len(axes), axes, 1
+    )
+    Element(_core.Place(_state.build().buffer(probe), 0, _core.Plane.primal), indices, _core.Type.i32).store(0)
+
+
 def entry_of(tensor: Tensor | Matrix, key: Any) -> Any:
     shape, entries = (tensor.shape, tensor.entries) if isinstance(tensor, Tensor) else (tensor._shape, tensor._entries)
+    if sliced := _matrix.slice_keys(shape, key):
+        picked = [entry_of(tensor, part) for part in sliced[1]]
+        return Tensor(sliced[0], picked) if isinstance(tensor, Tensor) else Matrix._of(sliced[0], load(Locals(picked)))
     position = _matrix.flat_index(shape, key)
-    return Choice(position, entries) if isinstance(position, Expr) else entries[position]
+    if not isinstance(position, Expr):
+        return entries[position]
+    if _state.context().debug:
+        _check_indices(shape, key)
+    return Choice(position, entries)
 
 
 def require_reference(target: object) -> Reference:
@@ -117,7 +151,24 @@ def require_reference(target: object) -> Reference:
 
 
 class Locals(list[Any]):
-    """A list or tuple that a kernel has bound to a name. Its members are locals."""
+    """A list or tuple that a kernel has bound to a name. Its members are locals, and its length is static."""
+
+    def __init__(self, members: Iterable[Any]) -> None:
+        super().__init__(members)
+        self._doubts = _state.build().doubts
+
+    def _grow(self, values: Iterable[Any]) -> None:
+        if _state.build().doubts != self._doubts:
+            raise TaichiSyntaxError(
+                "a list's length is fixed while the kernel compiles, so it cannot grow under a run-time branch, loop "
+                "or jump; use a vector and a count"
+            )
+        self.extend(map(declare, values))
+
+    def attribute(self, name: str) -> Any:
+        if name not in ("append", "extend"):
+            unsupported(f"list.{name} in a kernel", "lists have append and extend")
+        return self._grow if name == "extend" else lambda value: self._grow([value])
 
 
 def load(value: Any) -> Any:
@@ -142,4 +193,7 @@ def declare(value: Any) -> Any:
         return Local(builder().declare(lower(value)))
     if isinstance(value, Matrix):
         return Tensor(value._shape, [declare(entry) for entry in _scalars.unify(value._entries)])
-    return Locals(map(declare, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, np.ndarray):
+        return declare(Matrix(value) if value.ndim else value.item())
+    # A named tuple keeps its attributes.
+    return Locals(map(declare, value)) if type(value) in (list, tuple) else value

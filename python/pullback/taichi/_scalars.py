@@ -96,7 +96,7 @@ class Expr(Operators):
             "index of a list, or by a plain Python function (use the ti. function, or make it a @ti.func)"
         )
 
-    __bool__ = __index__ = __int__ = __float__ = _refuse
+    __bool__ = __index__ = __int__ = __float__ = __hash__ = _refuse
 
     def __repr__(self) -> str:
         return f"<run-time {self.value.type.name}>"
@@ -112,9 +112,9 @@ def type_of(value: object) -> Type:
     if isinstance(value, bool | np.bool_):
         return Type.u1
     if isinstance(value, int | np.integer):
-        return _state.session().default_integer
+        return _state.context().default_integer
     if isinstance(value, float | np.floating):
-        return _state.session().default_float
+        return _state.context().default_float
     raise TypeError(f"expected a scalar but got {describe(value)}")
 
 
@@ -136,8 +136,10 @@ def convert(value: Any, dtype: _dtypes.DataType) -> Any:
         return Expr(_state.builder().cast(value.value, dtype._core))
     type_of(value)
     number = bool(value) if dtype is _dtypes.u1 else float(value) if _dtypes.is_float(dtype._core) else int(value)
-    if _state.current.build is None or type_of(number) == dtype._core:
+    if _state.current.build is None:
         return number
+    if type_of(number) == dtype._core:
+        return _ieee(np.float32)(number) if dtype is _dtypes.f32 else number
     return Expr(_state.builder().constant(dtype._core, number))
 
 
@@ -150,7 +152,9 @@ def unify(values: Sequence[Any]) -> list[Any]:
         if not isinstance(value, NUMBERS):
             raise TypeError(f"an entry is {describe(value)} but must be a scalar")
     numbers = [value.item() if isinstance(value, np.generic) else value for value in values]
-    return [float(number) for number in numbers] if any(isinstance(number, float) for number in numbers) else numbers
+    if all(isinstance(number, bool) for number in numbers):
+        return numbers
+    return list(map(float if any(isinstance(number, float) for number in numbers) else int, numbers))
 
 
 def _ieee(function: Callable[..., Any]) -> Callable[..., float]:

@@ -17,10 +17,11 @@ Arch = enum.Enum("Arch", "cpu cuda vulkan metal opengl amdgpu")
 # They tune Taichi's own compiler or a GPU, and change no result.
 _IGNORED_OPTIONS = frozenset(
     """
-    ad_stack_size advanced_optimization cfg_optimization cpu_block_dim_adaptive default_cpu_block_dim
-    default_gpu_block_dim device_memory_GB device_memory_fraction enable_fallback fast_math flatten_if
-    gpu_max_reg kernel_profiler log_level make_block_local make_thread_local num_compile_threads offline_cache
-    offline_cache_file_path opt_level print_ir require_version short_circuit_operators unrolling_limit verbose
+    ad_stack_size advanced_optimization cache_loop_invariant_global_vars cfg_optimization cpu_block_dim_adaptive
+    default_cpu_block_dim default_gpu_block_dim device_memory_GB device_memory_fraction fast_math flatten_if
+    gpu_max_reg kernel_profiler log_level make_block_local make_thread_local max_block_dim num_compile_threads
+    offline_cache offline_cache_file_path opt_level print_full_traceback print_ir real_matrix_scalarize
+    require_version saturating_grid_dim short_circuit_operators unrolling_limit verbose
     """.split()
 )
 
@@ -32,11 +33,13 @@ def _announce_cpu() -> None:
     print("[Pullback] There is no GPU back end; kernels run on the CPU.", file=sys.stderr)
 
 
-def _check_arch(arch: object) -> None:
+def _check_arch(arch: object, enable_fallback: bool) -> None:
     choices = arch if isinstance(arch, list | tuple) else [Arch.cpu if arch is None else arch]
     if not choices or not all(isinstance(choice, Arch) for choice in choices):
         raise _core.InvalidArgument(f"arch is {arch!r} but must be ti.cpu, ti.gpu or the like, or a list of them")
     if Arch.cpu not in choices:
+        if not enable_fallback:
+            raise _core.Unsupported(f"arch is {arch!r} and enable_fallback is False, but there is only a CPU back end")
         _announce_cpu()
 
 
@@ -70,6 +73,7 @@ def init(
     default_fp: object = None,
     default_ip: object = None,
     *,
+    enable_fallback: bool = True,
     debug: bool = False,
     random_seed: int = 0,
     cpu_max_num_threads: int | None = None,
@@ -86,7 +90,7 @@ def init(
     """
     for key in sorted(tuning.keys() - _IGNORED_OPTIONS):
         raise KeyError(f"ti.init has no option {key!r}")
-    _check_arch(arch)
+    _check_arch(arch, enable_fallback)
     options = new_options()
     options.debug = bool(debug)
     options.deterministic = bool(deterministic)
@@ -97,19 +101,20 @@ def init(
                 f"cpu_max_num_threads is {cpu_max_num_threads} but must be from 1 to {_MAX_THREADS}"
             )
         options.threads = cpu_max_num_threads
-    _state.replace_session(
-        _state.Session(
+    _state.replace_context(
+        _state.Context(
             _core.Runtime(options),
             _default_type("default_fp", default_fp, (_dtypes.f32, _dtypes.f64)),
             _default_type("default_ip", default_ip, (_dtypes.i32, _dtypes.i64)),
             _retain_grad_from_environment() if retain_grad is None else bool(retain_grad),
+            options.debug,
         )
     )
 
 
 def reset() -> None:
     """Frees all fields and compiled kernels. Call `ti.init` before using Pullback again."""
-    _state.replace_session(None)
+    _state.replace_context(None)
 
 
 def sync() -> None:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import builtins
+import contextlib
 import functools
 import inspect
 import types
 import unicodedata
+import warnings
 from typing import Any
 
 from pullback.taichi._errors import TaichiCompilationError
@@ -15,9 +18,13 @@ from pullback.taichi._errors import TaichiCompilationError
 @functools.lru_cache(maxsize=16)
 def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     """By name and first line. The whole file is parsed, so that indentation and columns need no correction."""
+    with warnings.catch_warnings():
+        # Python gave its warnings about this text when it compiled it.
+        warnings.simplefilter("ignore")
+        module = ast.parse(text)
     return {
         (node.name, min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])): node
-        for node in ast.walk(ast.parse(text))
+        for node in ast.walk(module)
         if isinstance(node, ast.FunctionDef)
     }
 
@@ -55,13 +62,18 @@ class Source:
             f"    {_blank_out(before, ' ')}{_blank_out(marked, '^')}"
         )
 
+    def closure(self) -> dict[str, Any]:
+        found = {}
+        for name, cell in zip(self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                found[name] = cell.cell_contents
+        return found
+
     def lookup(self, name: str) -> Any:
         """A name from outside the function, as it is now."""
         function = self.function
-        if name in function.__code__.co_freevars:
-            assert function.__closure__ is not None
-            return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
-        for namespace in (function.__globals__, function.__builtins__):
+        enclosed = name in function.__code__.co_freevars
+        for namespace in [self.closure()] if enclosed else [function.__globals__, vars(builtins)]:
             if name in namespace:
                 return namespace[name]
         raise NameError(f"name {name!r} is not defined here; a name made inside `if` or `for` ends with that block")

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import enum
+import functools
 from typing import Any
 
 from pullback import _core
-from pullback.taichi import _dtypes, _functions, _loops, _matrix, _references, _scalars, _state
+from pullback.taichi import _loops, _matrix, _references, _scalars, _state
+from pullback.taichi._annotations import conform
 from pullback.taichi._errors import TaichiSyntaxError, unsupported
 from pullback.taichi._expressions import Expressions, unroll
-from pullback.taichi._matrix import Matrix, Vector
+from pullback.taichi._matrix import Vector
 from pullback.taichi._references import Local, Locals, Tensor
 from pullback.taichi._scalars import Expr, lower
 from pullback.taichi._source import Source
@@ -26,36 +29,29 @@ class Jump(enum.Enum):
     RETURN = enum.auto()
 
 
-def conform(value: Any, annotation: Any) -> Any:
-    """Converts a value as an annotation asks."""
-    if _dtypes.is_dtype(annotation):
-        return _functions.cast(value, annotation)
-    members = getattr(annotation, "__args__", annotation)
-    if not isinstance(members, tuple):
-        raise TypeError(f"the annotation {annotation!r} must be a scalar type such as ti.f32, or a tuple of them")
-    if not isinstance(value, tuple | list) or len(value) != len(members):
-        raise ValueError(f"expected {len(members)} values but got {_scalars.describe(value)}")
-    return tuple(map(conform, value, members))
+@dataclasses.dataclass(eq=False)
+class _Loop:
+    """A loop around the current statement."""
 
-
-def _choose(condition: Expr, first: Any, second: Any) -> Any:
-    if not isinstance(first, list | tuple) and not isinstance(second, list | tuple):
-        return _functions.select(condition, first, second)
-    if not isinstance(first, list | tuple) or not isinstance(second, list | tuple) or len(first) != len(second):
-        raise ValueError("the return statements give different numbers of values")
-    return tuple(_choose(condition, a, b) for a, b in zip(first, second, strict=True))
+    # If it is unrolled, the scopes that `break` and `continue` leave.
+    whole: _core.Scope | None = None
+    trip: _core.Scope | None = None
+    # How many run-time blocks are around the loop.
+    depth: int = 0
+    may_break: bool = False
+    may_continue: bool = False
 
 
 class Body(Expressions):
     def __init__(self, source: Source, arguments: dict[str, Any], result_annotation: Any) -> None:
         super().__init__(source)
         self.scopes[0].update(arguments)
-        self._builder = _state.builder()
+        self._build = _state.build()
+        self._builder = self._build.builder
         self._result_annotation = result_annotation
         self._whole = self._builder.begin_scope()
         self._run_time_depth = 0
-        # For each loop around the current statement: the scopes that `break` and `continue` leave if it is unrolled.
-        self._loops: list[tuple[_core.Scope, _core.Scope, int] | None] = []
+        self._loops: list[_Loop] = []
         # For each `return` of a value under run-time control: whether it ran, and where it left the value.
         self._early_returns: list[tuple[Local, Any]] = []
         self._left_early = False
@@ -65,17 +61,17 @@ class Body(Expressions):
         """Gives what the function returns."""
         jump = self.block(self.source.tree.body)
         self._builder.end_scope()
+        self._build.settle(self._whole)
         if not self._early_returns:
             return self._result
-        try:
+        with self.blaming(self.source.tree.body[-1]):
             if jump is not Jump.RETURN:
                 raise TaichiSyntaxError("some paths return a value, but this one ends without `return`")
             result = _references.load(self._early_returns[-1][1])
             for taken, value in reversed(self._early_returns[:-1]):
-                result = _choose(taken.load(), _references.load(value), result)
+                choose = functools.partial(_scalars.select, taken.load())
+                result = _matrix.merge(choose, _references.load(value), result)
             return result
-        except Exception as cause:
-            raise self.blame(cause, self.source.tree.body[-1]) from None
 
     def block(self, statements: list[ast.stmt]) -> Jump | None:
         for statement in statements:
@@ -86,7 +82,7 @@ class Body(Expressions):
 
     def run_time_block(self, statements: list[ast.stmt]) -> Jump | None:
         self._run_time_depth += 1
-        with self.scope():
+        with self.scope(), self._build.run_time_control():
             jump = self.block(statements)
         self._run_time_depth -= 1
         return jump
@@ -102,13 +98,24 @@ class Body(Expressions):
             if value is None:
                 raise TypeError(f"{target.id} is assigned None; a function that gives a value needs `return`")
             self.give_name(target, _references.declare(value))
+            self._assigned.setdefault(target.id, target.lineno)
         else:
             _references.store(self.visit(target), value)
+
+    def _alias(self, target: ast.expr, value: Any) -> None:
+        """Assigns the result of `ti.static`, which stays a compile-time value unless the target is a run-time place."""
+        if isinstance(target, ast.Name):
+            scope = self.scope_of(target.id)
+            if scope is None or not isinstance(scope[target.id], _references.Reference | Locals):
+                if scope is not None and scope is not self.scopes[-1]:
+                    raise TaichiSyntaxError(f"{target.id} is fixed outside this block and cannot change inside it")
+                return self.give_name(target, value)
+        return self._assign(target, value)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         value = self.value(node.value)
         for target in node.targets:
-            self.bind(target, value, self.give_name if self.is_static(node.value) else self._assign)
+            self.bind(target, value, self._alias if self.is_static(node.value) else self._assign)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
         self._assign(
@@ -123,43 +130,62 @@ class Body(Expressions):
         else:
             target.store(self.operate(node.op, target.load(), value))
 
+    def visit_Assert(self, node: ast.Assert) -> None:
+        # As in Taichi, only debug=True checks assertions.
+        if _state.context().debug:
+            unsupported("`assert` in a kernel with debug=True", "ti.static_assert checks compile-time conditions")
+
     def _condition(self, node: ast.expr) -> _core.Value:
+        self.mark(node.lineno)
         condition = self.value(node)
-        try:
-            if isinstance(condition, Matrix):
+        with self.blaming(node):
+            if not _scalars.is_scalar(condition):
                 bool(condition)
             return self._builder.truth(lower(condition))
-        except Exception as cause:
-            raise self.blame(cause, node) from None
 
     def visit_If(self, node: ast.If) -> Jump | None:
-        if self.is_static(node.test):
-            return self.block(node.body if self.value(node.test) else node.orelse)
-        self._builder.begin_if(self._condition(node.test))
-        first = self.run_time_block(node.body)
-        self._builder.begin_else()
-        second = self.run_time_block(node.orelse)
-        self._builder.end_if([], [])
-        return Jump.RETURN if first is second is Jump.RETURN else None
+        # A loop, since `elif` nests as deeply as the chain is long.
+        jumps: list[Jump | None] = []
+        rest: list[ast.stmt] = [node]
+        while len(rest) == 1 and isinstance(arm := rest[0], ast.If):
+            if self.is_static(arm.test):
+                rest = arm.body if self.value(arm.test) else arm.orelse
+                continue
+            self._builder.begin_if(self._condition(arm.test))
+            jumps.append(self.run_time_block(arm.body))
+            self._builder.begin_else()
+            self._build.doubt(node)
+            rest = arm.orelse
+        if not jumps:
+            return self.block(rest)
+        last = self.run_time_block(rest)
+        self._build.settle(node)
+        for _ in jumps:
+            self._builder.end_if([], [])
+        return Jump.RETURN if all(jump is Jump.RETURN for jump in (*jumps, last)) else None
 
-    def _loop_body(self, node: ast.For | ast.While) -> None:
-        self._loops.append(None)
+    def _loop_body(self, node: ast.For | ast.While) -> _Loop:
+        self._loops.append(_Loop())
         self.run_time_block(node.body)
-        self._loops.pop()
         self._builder.end_loop()
+        self._build.settle(self._loops[-1])
+        return self._loops.pop()
+
+    def _name_index(self, target: ast.expr, index: Any) -> None:
+        if isinstance(target, ast.Name) and target.id != "_" and self.scope_of(target.id) is not None:
+            raise TaichiSyntaxError(f"{target.id} already names a local or an argument; give the index another name")
+        self.give_name(target, index)
 
     def visit_For(self, node: ast.For) -> Jump | None:
         if node.orelse:
             unsupported("`else` after a loop")
         if self.is_static(node.iter):
             return self._unroll(node)
-        build = _state.build()
-        serial, build.next_loop_is_serial = build.next_loop_is_serial, False
-        try:
+        serial, self._build.next_loop_is_serial = self._build.next_loop_is_serial, False
+        with self.blaming(node.iter):
             space = _loops.index_space(self.value(node.iter))
-        except Exception as cause:
-            raise self.blame(cause, node.iter) from None
-        ranges = [(lower(begin), lower(end)) for begin, end in space.bounds]
+            ranges = [(lower(begin), lower(end)) for begin, end in space.bounds]
+        unpacks = isinstance(node.target, ast.Tuple)
         names = len(node.target.elts) if isinstance(node.target, ast.Tuple) else 1
         if not space.grouped and names != len(ranges):
             raise ValueError(
@@ -167,56 +193,70 @@ class Body(Expressions):
             )
         indices = [Expr(index) for index in self._builder.begin_for(ranges, serial)]
         with self.scope():
-            if space.grouped:
-                self.bind(node.target, Vector._of((len(indices),), indices), self.give_name)
-            else:
-                self.bind(node.target, indices if isinstance(node.target, ast.Tuple) else indices[0], self.give_name)
+            value = Vector._of((len(indices),), indices) if space.grouped else indices if unpacks else indices[0]
+            self.bind(node.target, value, self._name_index)
             self._loop_body(node)
         return None
 
     def _unroll(self, node: ast.For) -> Jump | None:
         iterable = self.value(node.iter)
-        whole = self._builder.begin_scope()
-        jump = None
+        loop = _Loop(whole=self._builder.begin_scope(), depth=self._run_time_depth)
+        self._loops.append(loop)
+        ending = None
         for item in unroll(iterable):
             if isinstance(iterable, _loops.IndexSpace) and isinstance(node.target, ast.Name) and not iterable.grouped:
                 (item,) = item
-            self._loops.append((whole, self._builder.begin_scope(), self._run_time_depth))
+            loop.trip, loop.may_continue = self._builder.begin_scope(), False
             with self.scope():
                 self.bind(node.target, item, self.give_name)
                 jump = self.block(node.body)
-            self._loops.pop()
             self._builder.end_scope()
-            if jump in (Jump.BREAK, Jump.RETURN):
+            self._build.settle(loop.trip)
+            # A run-time `continue` can pass over the jump that ends the trip's text, and then the next trip runs.
+            if jump in (Jump.BREAK, Jump.RETURN) and not loop.may_continue:
+                ending = jump
                 break
+        self._loops.pop()
         self._builder.end_scope()
-        return jump if jump is Jump.RETURN else None
+        self._build.settle(loop.whole)
+        return Jump.RETURN if ending is Jump.RETURN and not loop.may_break else None
 
     def visit_While(self, node: ast.While) -> Jump | None:
         if node.orelse:
             unsupported("`else` after a loop")
         self._builder.begin_while()
-        self._builder.begin_if(self._condition(node.test))
+        with self._build.run_time_control():
+            self._builder.begin_if(self._condition(node.test))
         self._builder.begin_else()
         self._builder.break_loop()
         self._builder.end_if([], [])
-        self._loop_body(node)
+        loop = self._loop_body(node)
         endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
-        return Jump.RETURN if endless and not any(isinstance(inner, ast.Break) for inner in ast.walk(node)) else None
+        return Jump.RETURN if endless and not loop.may_break else None
 
-    def _jump(self, jump: Jump) -> Jump:
-        unrolled = self._loops[-1]
-        if unrolled is None:
-            (self._builder.break_loop if jump is Jump.BREAK else self._builder.continue_loop)()
-        elif unrolled[2] != self._run_time_depth:
-            self._builder.leave(unrolled[0 if jump is Jump.BREAK else 1])
-        return jump
+    def _leave(self, scope: _core.Scope) -> None:
+        self._builder.leave(scope)
+        self._build.doubt(scope)
 
     def visit_Break(self, node: ast.Break) -> Jump:
-        return self._jump(Jump.BREAK)
+        loop = self._loops[-1]
+        if loop.whole is None:
+            self._builder.break_loop()
+            self._build.doubt(loop)
+        elif loop.depth != self._run_time_depth or loop.may_continue:
+            self._leave(loop.whole)
+        loop.may_break = True
+        return Jump.BREAK
 
     def visit_Continue(self, node: ast.Continue) -> Jump:
-        return self._jump(Jump.CONTINUE)
+        loop = self._loops[-1]
+        if loop.trip is None:
+            self._builder.continue_loop()
+            self._build.doubt(loop)
+        elif loop.depth != self._run_time_depth:
+            self._leave(loop.trip)
+            loop.may_continue = True
+        return Jump.CONTINUE
 
     def _carry_out(self, value: Any) -> Any:
         """Stores `value` in locals that outlive the function's body."""
@@ -233,7 +273,8 @@ class Body(Expressions):
         value = None if node.value is None else self.value(node.value)
         if value is not None and self._result_annotation is not None:
             value = conform(value, self._result_annotation)
-        if self._run_time_depth == 0 and not self._loops and not self._left_early:
+        skippable = self._left_early or any(loop.may_break or loop.may_continue for loop in self._loops)
+        if self._run_time_depth == 0 and not skippable:
             self._result = value
             return Jump.RETURN
         if self._left_early and (value is None) != (not self._early_returns):
@@ -241,5 +282,5 @@ class Body(Expressions):
         if value is not None:
             self._early_returns.append((self._carry_out(True), self._carry_out(value)))
         self._left_early = True
-        self._builder.leave(self._whole)
+        self._leave(self._whole)
         return Jump.RETURN

@@ -1,0 +1,118 @@
+"""What kernels and funcs share, and `ti.func`."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pullback.taichi import _arrays, _references, _state
+from pullback.taichi._annotations import NdarrayType, conform, is_template
+from pullback.taichi._errors import TaichiNameError, TaichiSyntaxError
+from pullback.taichi._expressions import Inlined
+from pullback.taichi._source import Source
+from pullback.taichi._statements import Body
+
+MAX_INLINING_DEPTH = 32
+
+_Self = TypeVar("_Self", bound="Function")
+
+
+class Definition:
+    """A function as it was written. Nothing is evaluated before the first call, so dead code need not be valid."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not isinstance(function, types.FunctionType):
+            raise TypeError(f"expected a function defined with `def` but got {function!r}")
+        self.source = Source(function)
+        self.name = function.__name__
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        source = self.source
+        try:
+            return inspect.signature(source.function, locals=source.closure(), eval_str=True, follow_wrapped=False)
+        except NameError as cause:
+            error = TaichiNameError(f"in an annotation, {cause}; one that is a string can use only global names")
+            error._places.append(source.show(source.tree))
+            raise error from None
+
+    @property
+    def result_annotation(self) -> Any:
+        annotation = self.signature.return_annotation
+        return None if annotation is inspect.Signature.empty else annotation
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}") from None
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+
+class Function(abc.ABC):
+    """Binds as a method, like a plain function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._definition = Definition(function)
+        self._bound: tuple[Any, ...] = ()
+        functools.update_wrapper(self, function)
+
+    @abc.abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __get__(self: _Self, instance: object, owner: type | None = None) -> _Self:
+        if instance is None:
+            return self
+        method = object.__new__(type(self))
+        method.__dict__.update(self.__dict__, _bound=(instance,))
+        return method
+
+
+def _by_reference(annotation: object) -> bool:
+    return is_template(annotation) or isinstance(annotation, NdarrayType)
+
+
+class Func(Function, Inlined):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _state.current.build is None:
+            raise TaichiSyntaxError(
+                f"{self._definition.name} is a ti.func, which only a kernel or another ti.func can call"
+            )
+        return self._inline(*args, **kwargs)
+
+    def _takes_reference(self, parameter: int | str) -> bool:
+        parameters = self._definition.signature.parameters
+        if isinstance(parameter, int):
+            parameter = "".join(list(parameters)[len(self._bound) + parameter :][:1])
+        return parameter in parameters and _by_reference(parameters[parameter].annotation)
+
+    def _inline(self, *args: Any, **kwargs: Any) -> Any:
+        build, definition = _state.build(), self._definition
+        if build.inlining_depth == MAX_INLINING_DEPTH:
+            raise TaichiSyntaxError(
+                f"calls of ti.func nest more than {MAX_INLINING_DEPTH} deep; they are inlined, so recursion must end "
+                "by a ti.static condition"
+            )
+        arguments = definition.bind(self._bound + args, kwargs)
+        for name, parameter in definition.signature.parameters.items():
+            annotation = parameter.annotation
+            if isinstance(annotation, NdarrayType):
+                _arrays.check_func_argument(f"argument {name} of {definition.name}", annotation, arguments[name])
+            elif annotation is inspect.Parameter.empty:
+                arguments[name] = _references.declare(arguments[name])
+            elif not is_template(annotation):
+                arguments[name] = _references.declare(conform(arguments[name], annotation))
+        build.inlining_depth += 1
+        result = Body(definition.source, arguments, definition.result_annotation).translate()
+        build.inlining_depth -= 1
+        return result
+
+
+def func(fn: Callable[..., Any]) -> Func:
+    """Makes a function callable from kernels, where it is inlined."""
+    return Func(fn)
