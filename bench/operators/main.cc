@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <malloc.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <chrono>
@@ -12,9 +13,11 @@
 #include <fstream>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "core/fail.h"
+#include "core/parallel.h"
 #include "limit.h"
 #include "problems.h"
 #include "pullback/pullback.h"
@@ -155,8 +158,28 @@ void keep_freed_memory() {
 #endif
 }
 
+// Two spinning threads that the kernel leaves on one CPU take a time slice for every call, the copies' included.
+void pin_threads() {
+  const int threads = thread_count();
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0 || threads != CPU_COUNT(&allowed)) return;
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
+  }
+  // Each chunk lasts long enough for every thread to get one.
+  parallel_for(threads, threads, [&](int64_t /*chunk*/, int worker) {
+    cpu_set_t own;
+    CPU_ZERO(&own);
+    CPU_SET(cpus[worker], &own);
+    sched_setaffinity(0, sizeof(own), &own);
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  });
+}
+
 void run(const Options& options) {
   keep_freed_memory();
+  pin_threads();
   std::ofstream json;
   if (!options.json.empty()) json.open(options.json);
   if (!json) fail("cannot write to {}", options.json);

@@ -26,8 +26,10 @@ inline void require_float(const Planner& planner, const Operand& operand) {
 
 /// `function<T>` for the C++ type of a dtype that passes `require_float`. This is a macro because a generic lambda
 /// would have to be compiled for each vector target too.
+// NOLINTBEGIN(bugprone-macro-parentheses): the name of a template cannot stand in them.
 #define PULLBACK_FOR_FLOAT(dtype, function)             \
   ((dtype) == DType::Float16    ? &(function<Float16>)  \
    : (dtype) == DType::BFloat16 ? &(function<BFloat16>) \
    : (dtype) == DType::Float32  ? &(function<float>)    \
                                 : &(function<double>))
+// NOLINTEND(bugprone-macro-parentheses)

@@ -166,7 +166,7 @@ struct Pack {
       // Nothing under 16 bytes can be streamed.
       constexpr size_t kWords = std::max<size_t>((kIsInterleaved ? kSize : kLanes<T>)*sizeof(T), 16) / sizeof(uint32_t);
       const hn::CappedTag<uint32_t, kWords> words;
-      for (size_t word = 0; word < sizeof(narrow) / sizeof(uint32_t); word += kWords) {
+      for (size_t word = 0; word < kSize * sizeof(T) / sizeof(uint32_t); word += kWords) {
         hn::Stream(hn::Load(words, reinterpret_cast<const uint32_t*>(narrow) + word), words,
                    reinterpret_cast<uint32_t*>(to) + word);
       }

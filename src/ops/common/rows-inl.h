@@ -51,7 +51,7 @@ HWY_INLINE const T* read_piece(Row row, int64_t count, T* buffer) {
 /// Delivers pieces of an output. Pieces that follow each other in memory should go through the same writer.
 class Writer {
  public:
-  // NOLINTNEXTLINE(*-member-init): zeroing the stage would cost more than a small call does.
+  // Not defaulted, lest the stage be zeroed, which would cost more than a small call does.
   Writer() {}
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;

@@ -86,10 +86,7 @@ class Modulator {
     int64_t pitch;  // In elements.
     int64_t ahead;  // In bytes.
 
-    HWY_INLINE P load(int64_t row, int64_t column) const {
-      prefetch(first + row * pitch + column, ahead);
-      return P::load(first + row * pitch + column);
-    }
+    HWY_INLINE const T* at(int64_t row, int64_t column) const { return first + row * pitch + column; }
   };
 
   void select_tile(int64_t tile) {
@@ -151,11 +148,15 @@ class Modulator {
 
   void run_block(int64_t first, int64_t last) {
     const int64_t rest = last - (last - first) % kBandRows;
-    run_bands<kBandRows>(first, rest);
-    run_bands<1>(rest, last);
+    if (job_.result && job_.sum_count() == 2) {
+      run_bands<true, kBandRows>(first, rest);
+    } else {
+      run_bands<false, kBandRows>(first, rest);
+    }
+    run_bands<false, 1>(rest, last);
   }
 
-  template <int64_t kRows>
+  template <bool kIsWhole, int64_t kRows>
   HWY_NOINLINE void run_bands(int64_t first, int64_t last) {
     const int64_t columns = columns_;
     const bool streams = job_.streams;
@@ -187,40 +188,56 @@ class Modulator {
                                                                 is_joined ? kRows * count : count, streams);
           }
         }
-        sweep(read(source_, buffers_[0]), partner_ ? read(partner_, buffers_[1]) : Pieces{}, results, column,
-              padded_count<T>(count));
+        sweep<kIsWhole>(read(source_, buffers_[0]), partner_ ? read(partner_, buffers_[1]) : Pieces{}, results, column,
+                        padded_count<T>(count));
       }
     }
   }
 
-  template <int64_t kRows>
+  // `kIsWhole` promises a backward pass with all three gradients, which spares the loop its tests.
+  template <bool kIsWhole, int64_t kRows>
   HWY_INLINE void sweep(Pieces sources, Pieces partners, T* const (&results)[kRows], int64_t column,
                         int64_t count) const {
-    const W* const factor = job_.result ? factor_ + column : nullptr;
-    const W* const shift = job_.shift ? shift_ + column : nullptr;
-    W* const products = job_.sums[0] ? sums_[0] + column : nullptr;
-    W* const plain = job_.sums[1] ? sums_[1] + column : nullptr;
-    for (int64_t slot = 0; slot < count; slot += P::kSize) {
-      const int64_t at = std::min(slot, count - P::kSize);
+    const bool has_result = kIsWhole || job_.result;
+    const bool has_shift = !kIsWhole && job_.shift;
+    const bool has_products = kIsWhole || job_.sums[0];
+    const bool has_plain = kIsWhole || job_.sums[1];
+    const W* const factor = factor_ + column;
+    const W* const shift = shift_ + column;
+    W* const products = sums_[0] + column;
+    W* const plain = sums_[1] + column;
+    const auto run_pack = [&](int64_t slot, int64_t at, bool prefetches) HWY_ATTR __attribute__((always_inline)) {
       P source[kRows];
-      for (int64_t row = 0; row < kRows; ++row) source[row] = sources.load(row, at);
-      if (products != nullptr) {
+      for (int64_t row = 0; row < kRows; ++row) {
+        if (prefetches) prefetch(sources.at(row, at), sources.ahead);
+        if (prefetches && has_products) prefetch(partners.at(row, at), partners.ahead);
+        source[row] = P::load(sources.at(row, at));
+      }
+      if (has_products) {
         P sum = P::restore(products + slot);
-        for (int64_t row = 0; row < kRows; ++row) sum = sum.plus_product(source[row], partners.load(row, at));
+        for (int64_t row = 0; row < kRows; ++row) sum = sum.plus_product(source[row], P::load(partners.at(row, at)));
         sum.save(products + slot);
       }
-      if (plain != nullptr) {
+      if (has_plain) {
         P sum = P::restore(plain + slot);
         for (int64_t row = 0; row < kRows; ++row) sum = sum.plus(source[row]);
         sum.save(plain + slot);
       }
-      if (factor != nullptr) {
+      if (has_result) {
         P multiplier = P::restore(factor + slot);
         // Minus zero is the one number whose addition keeps the sign of a zero.
-        P addend = shift != nullptr ? P::restore(shift + slot) : P::all(W{-0.0});
+        P addend = has_shift ? P::restore(shift + slot) : P::all(W{-0.0});
         for (int64_t row = 0; row < kRows; ++row) addend.plus_product(source[row], multiplier).store(results[row] + at);
       }
+    };
+    // Packs that share a cache line share a prefetch.
+    constexpr int64_t kStep = (P::kSize * kSize < kCacheLine ? 2 : 1) * P::kSize;
+    int64_t slot = 0;
+    for (; slot + kStep <= count; slot += kStep) {
+      run_pack(slot, slot, true);
+      if constexpr (kStep > P::kSize) run_pack(slot + P::kSize, slot + P::kSize, false);
     }
+    for (; slot < count; slot += P::kSize) run_pack(slot, std::min(slot, count - P::kSize), true);
   }
 
   const ModulateJob& job_;

@@ -102,6 +102,19 @@ TEST_P(Modulate, ThePublishedFactorIsAnOption) {
   EXPECT_THAT(grad_x.values(), ElementsAre(10, 20));
 }
 
+TEST_P(Modulate, SumsDoNotDependOnTheStrides) {
+  for_each_seed(20, [](Random& random) {
+    const Problem it(random);
+    const Array strided = random.input(it.dtype, it.shape);
+    const Array dense = Array::of(it.dtype, it.shape, strided.values());
+    const Array from_strided = random.output(it.dtype, it.per_column);
+    const Array from_dense(it.dtype, it.per_column);
+    modulate_backward({.grad_y = strided, .x = strided, .grad_scale = from_strided});
+    modulate_backward({.grad_y = dense, .x = dense, .grad_scale = from_dense});
+    EXPECT_EQ(from_strided.bytes(), from_dense.bytes());
+  });
+}
+
 TEST_P(Modulate, NoIntermediateIsRoundedTo16Bits) {
   const Array y(DType::BFloat16, {1, 1});
   modulate({Array::of(DType::BFloat16, {1, 1}, {256}), Array::of(DType::BFloat16, {1}, {0x1p-9}),

@@ -229,10 +229,17 @@ struct Few {
 /// `kAddends` and `kCount` repeat those of the step, or are zero for any number. Unless `Lanes` is a single lane, the
 /// sources' rows must be dense.
 template <class T, class Lanes, int64_t kAddends, int64_t kCount>
-void sum_rows(const Step& step, std::byte* HWY_RESTRICT to, int64_t pitch, int64_t first, int64_t rows) {
+void sum_rows(const Step& step, std::byte* to, int64_t pitch, int64_t first, int64_t rows) {
   const int64_t addends = kAddends > 0 ? kAddends : step.addends;
   const int64_t count = kCount > 0 ? kCount : step.count;
-  const Source* HWY_RESTRICT sources = step.sources;
+  // Private copies can stay in registers, since no store can reach them.
+  Source few[std::max<int64_t>(kAddends, 1)];
+#pragma GCC unroll 8
+  for (int64_t addend = 0; addend < kAddends; ++addend) {
+    const Source& source = step.sources[addend];
+    few[addend] = {source.from, source.pitch, source.step, source.ahead};
+  }
+  const Source* sources = kAddends > 0 ? few : step.sources;
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t slot = 0; slot < count; slot += Lanes::kSize) {
       const int64_t column = std::min(slot, count - Lanes::kSize);
@@ -262,6 +269,7 @@ Loop sum_loop(std::span<const Source> sources, int64_t count) {
   switch (sources.size()) {
     case 2: return widest_sum_loop<T, 2>(count, is_dense);
     case 4: return widest_sum_loop<T, 4>(count, is_dense);
+    case 8: return count == 1 ? &sum_rows<T, Few<T, 1>, 8, 1> : widest_sum_loop<T, 0>(count, is_dense);
     default: return widest_sum_loop<T, 0>(count, is_dense);
   }
 }

@@ -25,7 +25,7 @@ class Array {
   /// A dense array of floats.
   static Array of(DType dtype, const Shape& shape, const Values& values);
 
-  // NOLINTNEXTLINE(google-explicit-constructor): an array is meant to stand wherever a tensor does.
+  /// An array is meant to stand wherever a tensor does.
   operator Tensor() const { return tensor_; }
   const Tensor& tensor() const { return tensor_; }
   int64_t size() const { return element_count(tensor_.shape); }

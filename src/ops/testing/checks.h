@@ -31,7 +31,7 @@ class OnEveryTarget : public ::testing::TestWithParam<int64_t> {
 };
 
 #define PULLBACK_TEST_ON_EVERY_TARGET(Suite) \
-  using Suite = OnEveryTarget;               \
+  typedef OnEveryTarget Suite;               \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(OnEveryTarget::targets()), OnEveryTarget::name)
 
 class Random {
