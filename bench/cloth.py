@@ -45,7 +45,7 @@ def prepare(name: str, problem: Problem, threads: int) -> tuple[float, float, fl
     """Runs in a contestant's process. Compiles, warms up, and gives the results of a step."""
     global _step
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ.update(JAX_PLATFORMS="cpu", TI_SKIP_VERSION_CHECK="ON")
     # The peers greet on standard output, where the tables go.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     module, variant = CONTESTANTS[name]

@@ -25,7 +25,7 @@ class Storage:
     """What a field, its gradient and its dual share."""
 
     def __init__(self, dtype: DataType, element_shape: tuple[int, ...], name: str, needs_grad: bool = False) -> None:
-        self.context = self.session = _state.context()
+        self.context = _state.context()
         self.dtype = dtype
         self.element_shape = element_shape
         self.name = name or _UNNAMED

@@ -42,9 +42,6 @@ def context() -> Context:
     return _context
 
 
-session = context
-
-
 def replace_context(new: Context | None) -> None:
     global _context
     if current.build is not None:

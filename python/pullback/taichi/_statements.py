@@ -56,12 +56,14 @@ class Body(Expressions):
         self._early_returns: list[tuple[Local, Any]] = []
         self._left_early = False
         self._result: Any = None
+        self._return_line = source.tree.lineno
 
     def translate(self) -> Any:
         """Gives what the function returns."""
         jump = self.block(self.source.tree.body)
         self._builder.end_scope()
         self._build.settle(self._whole)
+        self.mark(self._return_line)
         if not self._early_returns:
             return self._result
         with self.blaming(self.source.tree.body[-1]):
@@ -270,6 +272,7 @@ class Body(Expressions):
         return Tensor(shape, entries) if shape else entries[0]
 
     def visit_Return(self, node: ast.Return) -> Jump:
+        self._return_line = node.lineno
         value = None if node.value is None else self.value(node.value)
         if value is not None and self._result_annotation is not None:
             value = conform(value, self._result_annotation)

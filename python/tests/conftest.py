@@ -1,0 +1,32 @@
+import pytest
+from support import ENGINES, use_engine
+
+import pullback.taichi as ti
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request, monkeypatch):
+    """Runs a test in double precision on the interpreter and on machine code of each width."""
+    use_engine(monkeypatch, request.param)
+    ti.init(default_fp=ti.f64)
+    yield request.param
+    ti.reset()
+
+
+@pytest.fixture(params=[True, False], ids=["retained", "on_entry"])
+def retain_grad(request):
+    return request.param
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """For a test of the front end alone, which needs no machine code."""
+    use_engine(monkeypatch, "interpreter")
+    ti.init()
+    yield
+    ti.reset()
+
+
+@pytest.fixture(autouse=True)
+def _default_environment(monkeypatch):
+    monkeypatch.delenv("PULLBACK_RETAIN_GRAD", raising=False)

@@ -1,0 +1,87 @@
+"""Whole scripts, each in a process of its own."""
+
+import re
+import shutil
+from pathlib import Path
+
+import matplotlib.image
+import numpy as np
+import pytest
+from support import ROOT, run_python
+
+SCRIPT = """\
+import sys
+import taichi as ti
+from taichi.types import vector
+from neighbour import FACTOR
+
+ti.init(arch=ti.gpu)
+ti.init(arch=ti.cuda)
+
+@ti.kernel
+def 缩放(长度: vector(2, int)) -> int:
+    # 注释
+    if 长度.x > 0:
+        return FACTOR * 长度.y
+    return 0
+
+if __name__ == "__main__":
+    print(缩放([1, 7]), sys.argv[1:])
+    sys.exit(3)
+"""
+SAVED_AS = {
+    "plain": SCRIPT.encode(),
+    "windows": SCRIPT.replace("\n", "\r\n").replace("    ", "\t").encode("utf-8-sig"),
+    "gbk": ("# coding: gbk\n" + SCRIPT).encode("gbk"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_the_module_runs_a_script_as_python_would(tmp_path, form):
+    folder = tmp_path / "布料 scripts"
+    folder.mkdir()
+    (folder / "script.py").write_bytes(SAVED_AS[form])
+    (folder / "neighbour.py").write_text("FACTOR = 6")
+    done = run_python("-m", "pullback.taichi", f"{folder.name}/script.py", "--help", "b", folder=tmp_path)
+    assert (done.returncode, done.stdout) == (3, "42 ['--help', 'b']\n"), done.stderr
+    assert done.stderr.count("kernels run on the CPU") == 1
+
+
+def test_the_module_names_a_missing_script(tmp_path):
+    done = run_python("-m", "pullback.taichi", "missing.py", folder=tmp_path)
+    assert done.returncode == 2
+    assert "there is no file 'missing.py'" in done.stderr
+
+
+def test_a_script_gives_the_same_results_as_on_taichi(tmp_path):
+    script = shutil.copy(Path(__file__).with_name("portable_script.py"), tmp_path)
+    for done in (
+        run_python(script, "taichi.npz", folder=tmp_path, TI_SKIP_VERSION_CHECK="ON"),
+        run_python("-m", "pullback.taichi", script, "pullback.npz", folder=tmp_path, PULLBACK_RETAIN_GRAD="0"),
+    ):
+        assert done.returncode == 0, done.stderr
+    with np.load(tmp_path / "taichi.npz") as theirs, np.load(tmp_path / "pullback.npz") as ours:
+        assert ours.files == theirs.files != []
+        for name, expected in theirs.items():
+            assert np.isfinite(expected).all() and expected.any()
+            tolerance = 1e-15 if name.startswith("exact") else 1e-5
+            np.testing.assert_allclose(ours[name], expected, rtol=tolerance, atol=tolerance / 10, err_msg=name)
+
+
+def test_the_example_moves_towards_the_true_stiffness_and_draws(tmp_path):
+    done = run_python(
+        "-W", "error", ROOT / "examples/cloth.py", "--iterations", 2, "--output", "a.png", folder=tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    first, recovered, true = map(float, re.findall(r"\d+\.\d+", done.stdout))
+    assert 1.5 * first < recovered < true
+    assert matplotlib.image.imread(tmp_path / "a.png").std() > 0.1
+
+
+def test_the_examples_in_the_manual_print_what_it_says(tmp_path):
+    manual = (ROOT / "docs/kernels.md").read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
+    (tmp_path / "manual.py").write_text(code, encoding="utf-8")
+    done = run_python("-W", "error", "manual.py", folder=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE) != []
