@@ -123,6 +123,30 @@ def test_python_may_change_a_numpy_array_behind_the_tape(engine):
     np.testing.assert_allclose(factors, 3 * Y + 1, rtol=1e-14)
 
 
+def test_launches_on_one_tape_may_use_arrays_that_overlap(engine):
+    x, loss, whole = ndarray_of(X), ndarray_of([0.0]), uniform(21, 3)
+    before = whole.copy()
+    with ti.ad.Tape(loss):
+        multiply(whole[:19], x)
+        multiply(Y, whole[2:])
+        multiply(whole[:19], x)
+        add_squares(x, loss)
+    after = np.concatenate([before[:2], (before[2:] + 1) * Y])
+    np.testing.assert_allclose(whole, after, rtol=1e-14)
+    assert_values(x.grad, 2 * x.to_numpy() * before[:19] * after[:19])
+
+
+def test_a_finished_tape_keeps_no_array(interpreter):
+    x, loss, factors = ndarray_of(X), ndarray_of([0.0]), Y.copy()
+    with ti.ad.Tape(loss):
+        multiply(factors, x)
+        add_squares(x, loss)
+    alive = weakref.ref(factors)
+    del factors
+    gc.collect()
+    assert alive() is None
+
+
 def test_a_numpy_array_on_the_path_cuts_the_chain_with_a_warning(engine):
     x, loss, scratch = ndarray_of(X), ndarray_of([0.0]), np.zeros(19)
     with pytest.warns(pullback.PullbackWarning, match="gradient"), ti.ad.Tape(loss):

@@ -21,6 +21,16 @@ def test_arguments_bind_as_in_python():
     assert digits(np.int64(5), d=8, c=7, b=6) == 5678
 
 
+def test_numpy_scalars_are_arguments():
+    factor = np.array(2.5)
+
+    @ti.kernel
+    def choose(first: bool, a: float, b: int) -> float:
+        return factor * (a if first else b)
+
+    assert (choose(np.True_, np.float32(2), 0), choose(np.False_, 0, np.uint8(4))) == (5, 10)
+
+
 def test_vectors_matrices_and_tuples_go_in_and_out():
     vec2, mat2 = ti.types.vector(2, ti.f64), ti.types.matrix(2, 2, ti.i32)
 
@@ -202,6 +212,39 @@ def test_storing_a_float_in_an_integer_draws_a_warning():
 
     with one_warning("a value of type f32 is stored as i32, which drops its fraction and its gradient"):
         assert total() == 3
+
+
+def test_a_captured_element_draws_a_warning():
+    x = ti.Vector.field(2, float, ())
+    x[None] = [1, 2]
+    view = x[None]
+
+    @ti.kernel
+    def read() -> float:
+        return view.sum()  # here
+
+    with one_warning("an element that was looked up outside the kernel is a constant inside it"):
+        assert read() == 3
+
+
+def test_only_a_race_on_a_shared_local_draws_a_warning():
+    @ti.kernel
+    def totals() -> tuple[int, int, int]:
+        atomic, single, serial, racy = 0, 1, 1, 0
+        for i in range(5):
+            private = i
+            private = private * 2
+            atomic += private
+            racy = max(racy, i)  # here
+        for _ in range(1):
+            single = single * 3
+        ti.loop_config(serialize=True)
+        for i in range(1, 5):
+            serial = serial * i
+        return atomic, single, serial
+
+    with one_warning("share a local that they read and then assign, which is a race"):
+        assert totals() == (20, 3, 24)
 
 
 LIMIT = 7

@@ -1,5 +1,6 @@
 """Declaring fields and using them from Python."""
 
+import copy
 import re
 
 import numpy as np
@@ -52,6 +53,7 @@ def test_vector_elements_are_live_views():
     x[1].z = 7
     x[0] = 2 * view
     x[0] += np.ones(3)
+    copy.copy(view)[0] = copy.deepcopy(view)[1] = 99
     assert str(view) == "[-4.  2.  7.]"
     assert_values(x, [[-7, 5, 15], [-4, 2, 7]])
 

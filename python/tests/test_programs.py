@@ -248,6 +248,18 @@ def lists_of_locals(x: T, y: T, k: T):
 
 
 @program
+def static_aliases_a_list(x: T, y: T, k: T):
+    for i in range(N):
+        rows = [[x[i], 1.0], [y[i], 2.0]]
+        first = ti.static(rows[0])
+        first[1] *= x[i]
+        for row in ti.static(rows):
+            row.append(row[0] * row[1])
+            rows[1][0] += row[2]
+        y[i] = rows[1][2]
+
+
+@program
 def static_value_assigned_to_a_local(x: T, y: T, k: T):
     for i in range(N):
         factor = x[i]

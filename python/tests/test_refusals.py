@@ -90,6 +90,9 @@ TYPES = {
     "b = table[n]": "known only when the kernel runs",
     "b = array[n]": "a NumPy array from outside the kernel is a constant",
     "b = dict(zip(table, table)).get(n, 0)": "known only when the kernel runs",
+    "b = np.sin(a)": "NumPy's sin cannot take a run-time value",
+    "b = n is n": "`is` cannot compare run-time values",
+    "b = [n]\nb += [n]  # here": "cannot assign to a list of 1",
     "b = math.sin(a)": "use the ti. function",
     "if ti.static(n > 0): pass": "known only when the kernel runs",
     "for i in table: pass": "wrap it in ti.static to unroll it",
@@ -156,6 +159,22 @@ def test_a_message_shows_the_calls_and_underlines_the_fault():
         "    return 长度 + missing  # noqa: F821",
         "                  ^^^^^^^",
     ]
+
+
+def test_a_run_time_value_cannot_pass_from_one_kernel_to_another():
+    kept = []
+
+    @ti.kernel
+    def keep(a: float):
+        ti.static(kept.append(a))
+
+    @ti.kernel
+    def use(b: float) -> float:
+        return kept[0]  # here
+
+    keep(1)
+    with refused(ti.TaichiTypeError, "a run-time value of another kernel"):
+        use(2)
 
 
 def test_annotations_are_required():

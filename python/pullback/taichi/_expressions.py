@@ -307,6 +307,8 @@ class Expressions:
             op, right = node.ops[link], self.value(node.comparators[link])
             if not isinstance(op, ast.Is | ast.IsNot) and (isinstance(left, Field) or isinstance(right, Field)):
                 raise TypeError("a whole field cannot be compared; index it, with [None] if it has no axes")
+            if isinstance(op, ast.Is | ast.IsNot) and is_run_time(left) and is_run_time(right):
+                raise TypeError("`is` cannot compare run-time values; use ==")
             holds = self.operate(op, left, right)
             return holds if link + 1 == len(node.ops) else _logical(True, holds, lambda: compare(right, link + 1))
 
@@ -330,6 +332,10 @@ class Expressions:
         function = self.value(node.func)
 
         def argument(parameter: int | str, expression: ast.expr) -> Any:
+            if function is _loops.static:
+                # A list or a vector is aliased, not copied.
+                found = self.visit(expression)
+                return found if isinstance(found, Tensor | _references.Locals) else load(found)
             if isinstance(function, Inlined):
                 by_reference = function._takes_reference(parameter)
             else:

@@ -102,6 +102,12 @@ class _LiveEntries(MutableSequence[Any]):
     def __getitem__(self, component: Any) -> Any:
         if not 0 <= component < len(self):
             raise IndexError(component)
+        build = _state.current.build
+        if build is not None and not build.static_depth:
+            build.warn(
+                "an element that was looked up outside the kernel is a constant inside it, without a gradient; index "
+                "the field in the kernel"
+            )
         storage = self._field._storage
         return storage.context.runtime.read(storage.core, self._field._plane, self._cell, component)
 
@@ -218,8 +224,6 @@ class Field:
         self._storage.context.runtime.write(self._storage.core, self._plane, cell, 0, self._components(value))
 
     def _components(self, value: Any) -> list[Any]:
-        if isinstance(value, np.ndarray) and value.ndim == 0:
-            value = value.item()
         return list(_matrix.entries_for(self._storage.element_shape, value))
 
     def fill(self, val: Any) -> None:

@@ -20,6 +20,10 @@ class IndexSpace:
     bounds: list[tuple[Any, Any]]
     grouped: bool = False
 
+    def has_one_point(self) -> bool:
+        """As far as is known while compiling."""
+        return all(isinstance(begin, int) and isinstance(end, int) and end - begin == 1 for begin, end in self.bounds)
+
     def __iter__(self) -> Iterator[Any]:
         for indices in _product([range(begin, end) for begin, end in self.bounds]):
             yield Vector(indices) if self.grouped else indices

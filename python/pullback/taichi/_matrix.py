@@ -182,6 +182,10 @@ class Matrix(_scalars.Operators):
             self[k] = entry
         return None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has entries of its own, also that of a live view."""
+        return Matrix._of, (self._shape, list(self._entries))
+
     def __bool__(self) -> bool:
         raise TypeError(f"{describe_shape(self._shape)} is not a condition; use .any() or .all()")
 
@@ -327,6 +331,8 @@ class Vector(Matrix):
 
 def as_tensor(value: Any) -> Any:
     """Lists, tuples and arrays count as vectors and matrices."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return value.item()
     return Matrix(value) if isinstance(value, SEQUENCES) else value
 
 

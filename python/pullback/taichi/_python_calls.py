@@ -50,6 +50,8 @@ def call(spelling: str, function: Any, args: list[Any], kwargs: dict[str, Any]) 
     for builtin, meaning in _BUILTINS.items():
         if function is builtin and any(isinstance(argument, Expr | Matrix) for argument in args):
             return meaning(*args, **kwargs)
+    if isinstance(function, np.ufunc) and any(isinstance(argument, Expr | Matrix) for argument in args):
+        raise TypeError(f"NumPy's {spelling} cannot take a run-time value or a vector; use the ti. function")
     result = function(*args, **kwargs)
     build = _state.build()
     if not build.static_depth and not _is_pure(function):

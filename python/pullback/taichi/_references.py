@@ -39,14 +39,23 @@ def _scalar(value: Any, target: _core.Type) -> _core.Value:
     return scalar
 
 
-@dataclasses.dataclass
 class Local(Reference):
-    variable: _core.Variable
+    def __init__(self, variable: _core.Variable) -> None:
+        self.variable = variable
+        # Parallel loops: the one that it is private to, and the last one that read it.
+        self._owner = self._reader = _state.build().parallel_loop
 
     def load(self) -> Expr:
+        self._reader = _state.build().parallel_loop
         return Expr(builder().get(self.variable))
 
     def store(self, value: Any) -> None:
+        build = _state.build()
+        if build.parallel_loop is self._reader and self._reader not in (None, self._owner):
+            build.warn(
+                "the iterations of this parallel loop share a local that they read and then assign, which is a race; "
+                "use +=, ti.atomic_min or ti.atomic_max, or ti.loop_config(serialize=True)"
+            )
         builder().set(self.variable, _scalar(value, self.variable.type))
 
     def update(self, op: str, value: Any) -> Expr:
@@ -157,6 +166,9 @@ class Locals(list[Any]):
         super().__init__(members)
         self._doubts = _state.build().doubts
 
+    def __repr__(self) -> str:
+        return f"a list of {len(self)}"
+
     def _grow(self, values: Iterable[Any]) -> None:
         if _state.build().doubts != self._doubts:
             raise TaichiSyntaxError(
@@ -194,6 +206,6 @@ def declare(value: Any) -> Any:
     if isinstance(value, Matrix):
         return Tensor(value._shape, [declare(entry) for entry in _scalars.unify(value._entries)])
     if isinstance(value, np.ndarray):
-        return declare(Matrix(value) if value.ndim else value.item())
+        return declare(_matrix.as_tensor(value))
     # A named tuple keeps its attributes.
     return Locals(map(declare, value)) if type(value) in (list, tuple) else value

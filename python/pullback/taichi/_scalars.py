@@ -77,10 +77,16 @@ _define_operator("ge", "le", reflected=True)
 class Expr(Operators):
     """A scalar that is known only when the kernel runs."""
 
-    __slots__ = ("value",)
+    __slots__ = ("_builder", "_value")
 
     def __init__(self, value: _core.Value) -> None:
-        self.value = value
+        self._value, self._builder = value, _state.builder()
+
+    @property
+    def value(self) -> _core.Value:
+        if self._builder is not _state.builder():
+            raise TypeError("this is a run-time value of another kernel, which Python kept; pass it through a field")
+        return self._value
 
     def _unary(self, op: str) -> Any:
         return unary(op, self)
@@ -99,7 +105,7 @@ class Expr(Operators):
     __bool__ = __index__ = __int__ = __float__ = __hash__ = _refuse
 
     def __repr__(self) -> str:
-        return f"<run-time {self.value.type.name}>"
+        return f"<run-time {self._value.type.name}>"
 
 
 def is_scalar(value: object) -> bool:

@@ -112,12 +112,13 @@ class Body(Expressions):
                 if scope is not None and scope is not self.scopes[-1]:
                     raise TaichiSyntaxError(f"{target.id} is fixed outside this block and cannot change inside it")
                 return self.give_name(target, value)
-        return self._assign(target, value)
+        return self._assign(target, _references.load(value))
 
     def visit_Assign(self, node: ast.Assign) -> None:
-        value = self.value(node.value)
+        evaluate, assign = (self.visit, self._alias) if self.is_static(node.value) else (self.value, self._assign)
+        value = evaluate(node.value)
         for target in node.targets:
-            self.bind(target, value, self._alias if self.is_static(node.value) else self._assign)
+            self.bind(target, value, assign)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
         self._assign(
@@ -194,23 +195,29 @@ class Body(Expressions):
                 f"the loop names {names} indices but runs over {len(ranges)} axes; ti.grouped gives one vector"
             )
         indices = [Expr(index) for index in self._builder.begin_for(ranges, serial)]
+        outer = self._build.parallel_loop
+        if not (serial or self._build.doubts or space.has_one_point()):
+            self._build.parallel_loop = object()
         with self.scope():
             value = Vector._of((len(indices),), indices) if space.grouped else indices if unpacks else indices[0]
             self.bind(node.target, value, self._name_index)
             self._loop_body(node)
+        self._build.parallel_loop = outer
         return None
 
     def _unroll(self, node: ast.For) -> Jump | None:
-        iterable = self.value(node.iter)
+        iterable = self.visit(node.iter)
+        # The body may change a list, so each member is read when its trip begins.
+        members = iterable if isinstance(iterable, Locals) else _references.load(iterable)
         loop = _Loop(whole=self._builder.begin_scope(), depth=self._run_time_depth)
         self._loops.append(loop)
         ending = None
-        for item in unroll(iterable):
+        for item in unroll(members):
             if isinstance(iterable, _loops.IndexSpace) and isinstance(node.target, ast.Name) and not iterable.grouped:
                 (item,) = item
             loop.trip, loop.may_continue = self._builder.begin_scope(), False
             with self.scope():
-                self.bind(node.target, item, self.give_name)
+                self.bind(node.target, item if isinstance(item, Locals) else _references.load(item), self.give_name)
                 jump = self.block(node.body)
             self._builder.end_scope()
             self._build.settle(loop.trip)
