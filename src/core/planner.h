@@ -23,7 +23,8 @@ using Addresses = std::span<void* const>;
 /// The work of a plan. The workspace starts on a cache line.
 using Work = std::function<void(Addresses addresses, std::byte* workspace)>;
 
-struct Plan::State {
+// A nested class would otherwise be exported with `Plan`.
+struct __attribute__((visibility("hidden"))) Plan::State {
   std::string operator_name;
   std::deque<Operand> operands;
   size_t workspace_bytes = 0;
