@@ -15,6 +15,7 @@ import os
 import statistics
 import sys
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,12 @@ from cloth_models import Problem, Step, jax_model, kernel_model
 
 PROBLEMS = [Problem(size=36, steps=1600, row=17), Problem(size=256, steps=100, row=2)]
 BASELINE = "Pullback"
-# The module, and whether the loop over springs is unrolled or, for JAX, whether steps are recomputed.
+# The module, and whether the kernels are tuned or, for JAX, whether steps are recomputed.
 CONTESTANTS = {
-    BASELINE: ("pullback.taichi", True),
-    "Pullback, run-time loop": ("pullback.taichi", False),
-    "Taichi": ("taichi", True),
-    "Quadrants": ("quadrants", True),
+    BASELINE: ("pullback.taichi", False),
+    "Pullback, tuned": ("pullback.taichi", True),
+    "Taichi, tuned": ("taichi", True),
+    "Quadrants, tuned": ("quadrants", True),
     "JAX": ("jax", False),
     "JAX, recomputing": ("jax", True),
 }
@@ -48,11 +49,12 @@ def prepare(name: str, problem: Problem, threads: int) -> tuple[float, float, fl
     os.environ.update(JAX_PLATFORMS="cpu", TI_SKIP_VERSION_CHECK="ON")
     # The peers greet on standard output, where the tables go.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    warnings.filterwarnings("ignore", module="quadrants")
     module, variant = CONTESTANTS[name]
     if module == "jax":
         _step = jax_model(problem, recompute=variant)
     else:
-        _step = kernel_model(importlib.import_module(module), problem, threads, unroll=variant)
+        _step = kernel_model(importlib.import_module(module), problem, threads, tuned=variant)
     _step()
     return _step()
 

@@ -23,16 +23,20 @@ class Problem:
         return f"{self.size} x {self.size}, {self.steps} steps"
 
 
-def kernel_model(ti: Any, problem: Problem, threads: int, unroll: bool) -> Step:
+def kernel_model(ti: Any, problem: Problem, threads: int, tuned: bool) -> Step:
     """`ti` is pullback.taichi, taichi or quadrants.
 
-    Taichi 1.7.4 needs `unroll`. In a run-time inner loop, its reverse pass reads the components of a local vector as
-    the last trip left them, which here halves the stiffness gradient.
+    The plain form loops over a point's springs at run time and adds their forces into a field. The `tuned` form unrolls
+    that loop and adds into a local, which is faster everywhere and which the peers need. Quadrants refuses to
+    differentiate the run-time loop. Taichi 1.7.4 gets it wrong: its reverse pass reads the components of a local vector
+    as the loop's last trip left them, which here halves the stiffness gradient.
     """
     n, steps, row = dataclasses.astuple(problem)
     spacing = SIDE / (n - 1)
     ti.init(arch=ti.cpu, cpu_max_num_threads=threads, offline_cache=False)
-    position, velocity, force = (ti.Vector.field(3, ti.f32, (steps, n, n), needs_grad=True) for _ in range(3))
+    position, velocity = (ti.Vector.field(3, ti.f32, (steps, n, n), needs_grad=True) for _ in range(2))
+    # The tuned form should not pay for clearing the gradient of a field that it never uses.
+    force = None if tuned else ti.Vector.field(3, ti.f32, (steps, n, n), needs_grad=True)
     stiffness, drag, loss = (ti.field(ti.f32, (), needs_grad=True) for _ in range(3))
     # The rest length, zero where there is no spring, and the indices of the other end.
     springs = ti.Vector.field(3, ti.f32, (n, n, 4))
@@ -55,23 +59,25 @@ def kernel_model(ti: Any, problem: Problem, threads: int, unroll: bool) -> Step:
             force[t, i, j] = [0, -GRAVITY, 0]
 
     @ti.func
-    def pull(t, i, j, k):
+    def pull(t, i, j, k, total: ti.template()):
         rest = springs[i, j, k][0]
         if rest != 0:
             d = position[t - 1, i, j] - position[t - 1, int(springs[i, j, k][1]), int(springs[i, j, k][2])]
-            force[t, i, j] += -stiffness[None] * (d.norm() / rest - 1) * d.normalized()
+            total += -stiffness[None] * (d.norm() / rest - 1) * d.normalized()
 
     @ti.kernel
     def advance(t: ti.i32):
         for i, j in ti.ndrange(n, n):
-            if ti.static(unroll):
+            total = ti.Vector([0, -GRAVITY, 0])
+            if ti.static(tuned):
                 for k in ti.static(range(4)):
-                    pull(t, i, j, k)
+                    pull(t, i, j, k, total)
             else:
                 for k in range(4):
-                    pull(t, i, j, k)
+                    pull(t, i, j, k, force[t, i, j])
+                total = force[t, i, j]
             if not (j == 0 and (i == 0 or i == n - 1)):
-                velocity[t, i, j] = (velocity[t - 1, i, j] + force[t, i, j] * DT) * ti.exp(-DT * drag[None])
+                velocity[t, i, j] = (velocity[t - 1, i, j] + total * DT) * ti.exp(-DT * drag[None])
                 position[t, i, j] = position[t - 1, i, j] + velocity[t, i, j] * DT
 
     @ti.kernel
@@ -79,7 +85,8 @@ def kernel_model(ti: Any, problem: Problem, threads: int, unroll: bool) -> Step:
         loss[None] = (position[steps - 1, row, 0] - position[steps - 1, row, n - 1]).norm()
 
     def step() -> tuple[float, float, float]:
-        reset_forces()
+        if not tuned:
+            reset_forces()
         with ti.ad.Tape(loss=loss):
             for t in range(1, steps):
                 advance(t)
