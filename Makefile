@@ -3,6 +3,7 @@
 PREFIX ?= $(HOME)/.local/pullback
 PYTHON ?= python3
 WERROR ?= OFF
+KERNELS ?= 0
 
 # Through the environment, the shell sees a path as one word whatever it contains.
 export PREFIX
@@ -11,6 +12,7 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 
 VENV := .venv/bin
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DPULLBACK_WERROR=$(WERROR)
+WITH_KERNELS := $(filter-out 0 OFF off no,$(KERNELS))
 ON_CPP_FILES := find include src python bench examples tests \( -name '*.h' -o -name '*.cc' \) -print0 | xargs -0
 
 .PHONY: help demo test bench lint format install clean build configure development-packages lint-packages
@@ -23,6 +25,7 @@ help:
 	@echo "make lint      check formatting, lint and types"
 	@echo "make format    reformat the code"
 	@echo "make install   install the C++ and aclnn libraries in PREFIX ($$PREFIX)"
+	@echo "               with KERNELS=1, also the library for kernels in C++, which needs LLVM"
 	@echo "make clean     remove what was built"
 
 demo: configure
@@ -51,10 +54,10 @@ format: lint-packages development-packages .venv/has-lint
 	$(VENV)/ruff check --select I --fix
 	$(VENV)/ruff format
 
-# Has a build folder of its own, so that it needs neither LLVM nor Python.
+# Has a build folder of its own, so that it needs no Python, and LLVM only for KERNELS=1.
 install:
-	@scripts/install-packages.sh libraries
-	$(CONFIGURE) -B build-install -DPULLBACK_BUILD_COMPILER=OFF
+	@scripts/install-packages.sh libraries $(if $(WITH_KERNELS),development)
+	$(CONFIGURE) -B build-install -DPULLBACK_BUILD_COMPILER=$(if $(WITH_KERNELS),ON,OFF)
 	cmake --build build-install
 	case "$$PREFIX" in "~/"*) PREFIX="$$HOME/$${PREFIX#??}" ;; esac; \
 	cmake --install build-install --component sdk --prefix "$$(realpath -ms -- "$$PREFIX")"

@@ -115,6 +115,16 @@ def test_a_library_exports_what_its_headers_declare(shell: Shell, prefix: Path, 
     assert exported - shared == declared
 
 
+def write_cmake_project(shell: Shell, library: str) -> None:
+    (shell.folder / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.22)
+        project(User CXX)
+        find_package(Pullback 0.1 REQUIRED)
+        add_executable(user source.cc)
+        target_link_libraries(user {library})
+    """)
+
+
 def test_the_cpp_operators_through_both_packages(shell: Shell) -> None:
     source = """
         #include <cstdio>
@@ -126,13 +136,44 @@ def test_the_cpp_operators_through_both_packages(shell: Shell) -> None:
           std::printf("%g %g %g %g;", grad_x[0], grad_x[1], grad_x[2], grad_x[3]);
         }
     """
-    (shell.folder / "CMakeLists.txt").write_text("""
-        cmake_minimum_required(VERSION 3.22)
-        project(User CXX)
-        find_package(Pullback 0.1 REQUIRED)
-        add_executable(user source.cc)
-        target_link_libraries(user Pullback::pullback)
-    """)
+    write_cmake_project(shell, "Pullback::pullback")
     script = """eval "g++ -std=c++20 source.cc $(pkg-config --cflags --libs pullback)"
         (cmake -B . -G Ninja && cmake --build .) >&2; ./a.out; ./user"""
     assert shell(script, source) == "6 4 5 0;" * 2
+
+
+def test_kernels_through_both_packages(shell: Shell) -> None:
+    source = """
+        #include <cstdio>
+        #include <pullback/kernels.h>
+        using namespace pullback::kernels;
+        int main() {
+          const Runtime runtime;
+          const auto x = runtime.field<float>("x", {2}, {.needs_grad = true});
+          const auto y = runtime.field<float>("y", {3}, {.needs_grad = true});
+          const auto loss = runtime.field<float>("loss", {}, {.needs_grad = true});
+          const auto squares = runtime.kernel("squares", [&] {
+            parallel_for(y, [&](Int i) { loss() += y(i) * y(i); });
+          });
+          x.copy_from({3, 5});
+          runtime.tape(loss, [&] {
+            pad({.x = x, .pads = {1, 0}, .mode = pullback::PadMode::Replicate, .y = y});
+            squares();
+          });
+          std::printf("%g %g %g ", loss.get(), x.grad().get({0}), x.grad().get({1}));
+          try { x.get({2}); } catch (const pullback::OutOfRange&) { std::printf("refused;"); }
+        }
+    """
+    write_cmake_project(shell, "Pullback::pullback_kernels")
+    script = f"""eval "g++ -std=c++20 {STRICT} source.cc $(pkg-config --cflags --libs pullback-kernels)"
+        (cmake -B . -G Ninja && cmake --build .) >&2; ./a.out; unset LD_LIBRARY_PATH; ./user"""
+    assert shell(script, source) == "43 12 10 refused;" * 2
+
+
+def test_the_kernel_library_shows_none_of_its_insides(shell: Shell, prefix: Path) -> None:
+    listing = shell('nm --dynamic --defined-only --demangle "$ASCEND_HOME_PATH/lib64/libpullback_kernels.so"')
+    names = [line.split(maxsplit=2)[2] for line in listing.splitlines()]
+    assert any(name.startswith("pullback::kernels::Runtime::tape(") for name in names)
+    assert [name for name in names if not re.match(r"([a-z ]+ for )?pullback::(?!compiler::|tape::)", name)] == []
+    text = "".join(path.read_text() for path in (prefix / "include" / "pullback").rglob("*.h"))
+    assert set(re.findall(r'#include [<"](\w+)/', text)) == {"pullback"}

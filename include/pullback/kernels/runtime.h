@@ -1,0 +1,198 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "pullback/kernels/field.h"
+
+namespace pullback::kernels {
+
+struct RuntimeOptions {
+  /// Interpret kernels, slowly, and make errors of bad indices, data races and gradients that are not finite.
+  bool debug = false;
+  /// The same bits on every run and at every thread count, scatter-adds included.
+  bool deterministic = false;
+  uint64_t random_seed = 0;
+  /// The most that a kernel uses. Zero for `thread_count()`, which operators always follow.
+  int threads = 0;
+  /// Gets each warning once. Without it they go to stderr.
+  std::function<void(const std::string&)> on_warning = {};
+};
+
+struct FieldOptions {
+  /// Gives a float field `grad()` and `dual()`. Derivatives flow only through such fields.
+  bool needs_grad = false;
+};
+
+struct TapeOptions {
+  /// Otherwise the gradients that earlier tapes left are added to.
+  bool clear_gradients = true;
+  /// An element's gradient is by the value that was first read from it, so computed state has one. Otherwise it is by
+  /// its value on entry.
+  bool retain_grad = true;
+  /// In bytes. Beyond it the tape takes checkpoints and recomputes.
+  std::optional<size_t> memory_limit = {};
+};
+
+struct GradcheckOptions {
+  /// Empty for every field with a gradient but the loss.
+  std::vector<AnyField> inputs = {};
+  /// Relative to the size of an input's values, and to that of the derivative. The defaults suit the types.
+  std::optional<double> step = {};
+  std::optional<double> tolerance = {};
+};
+
+struct Explanation {
+  bool reaches_loss = false;
+  std::string text;
+};
+
+namespace detail {
+
+struct RuntimeState;
+struct KernelState;
+struct TapeState;
+
+/// `result` has room for what the kernel returns.
+PULLBACK_API void launch(const KernelState& kernel, std::initializer_list<Operand> arguments, void* result);
+
+}  // namespace detail
+
+template <class Signature>
+class Kernel;
+
+/// Made by `Runtime::kernel`. A call takes and gives plain values, and ends when the kernel has.
+template <class Result, class... Parameters>
+class Kernel<Result(Parameters...)> {
+ public:
+  Kernel(const Kernel&) = default;
+  Kernel& operator=(const Kernel&) = default;
+
+  Result operator()(const Parameters&... arguments) const {
+    if constexpr (std::is_void_v<Result>) {
+      detail::launch(*state_, {detail::operand(arguments)...}, nullptr);
+    } else {
+      Result result;
+      detail::launch(*state_, {detail::operand(arguments)...}, &result);
+      return result;
+    }
+  }
+
+ private:
+  friend class Runtime;
+  explicit Kernel(std::shared_ptr<const detail::KernelState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<const detail::KernelState> state_;
+};
+
+/// What `Runtime::tape` recorded.
+class PULLBACK_API Tape {
+ public:
+  Tape(const Tape&) = default;
+  Tape& operator=(const Tape&) = default;
+
+  /// The most that saved values and checkpoints took at once: what `memory_limit` bounds.
+  size_t peak_bytes() const;
+  /// Says whether `field` reaches the loss and, if not, at which kernel and line the chain ends.
+  Explanation explain(const AnyField& field) const;
+
+ private:
+  friend class Runtime;
+  explicit Tape(std::shared_ptr<const detail::TapeState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<const detail::TapeState> state_;
+};
+
+/// Makes fields and kernels, and differentiates programs of them. It is a handle, as they are. One thread at a time
+/// may use a runtime and what it made.
+class PULLBACK_API Runtime {
+ public:
+  explicit Runtime(const RuntimeOptions& options = {});
+  Runtime(const Runtime&) = default;
+  Runtime& operator=(const Runtime&) = default;
+
+  /// `name` is for messages. The shape `{}` has one element.
+  template <class T>
+  Field<T> field(const std::string& name, const Shape& shape, const FieldOptions& options = {}) const {
+    return Field<T>(make_field(name, shape, detail::kind_of<T>.dtype, element_shape<T>(), options));
+  }
+
+  /// Builds a kernel by calling `body` once, now, so the plain values that it captures become constants. It takes
+  /// `Var`s, and returns one or nothing.
+  template <class Body>
+  auto kernel(const std::string& name, Body&& body, detail::Where where = detail::Where::current()) const {
+    return define(name, body, static_cast<decltype(std::function(body))*>(nullptr), where);
+  }
+
+  /// Zeroes `loss`, records what `compute` runs, and then fills in the gradients. Fields keep their forward values. If
+  /// `compute` throws there is no backward pass.
+  Tape tape(const AnyField& loss, const std::function<void()>& compute, const TapeOptions& options = {}) const;
+
+  /// Runs `compute`, and leaves in each field's `dual()` its derivative as `parameter` moves along `seed`.
+  template <class T>
+  void forward_mode(const Field<T>& parameter, const std::vector<std::type_identity_t<T>>& seed,
+                    const std::function<void()>& compute) const {
+    run_forward_mode(parameter, seed.data(), seed.size(), compute);
+  }
+
+  /// Compares the tape's gradients with finite differences, and throws `GradientError`, naming the input and the first
+  /// launch that disagrees, if they differ. `compute` runs many times. Fields and gradients end as they began.
+  void gradcheck(const AnyField& loss, const std::function<void()>& compute,
+                 const GradcheckOptions& options = {}) const;
+
+  void clear_gradients() const;
+
+ private:
+  using Build = std::function<std::optional<detail::Local>(std::span<const detail::Local>)>;
+
+  template <class T>
+  static Shape element_shape() {
+    Shape shape;
+    if constexpr (!detail::Number<T>) {
+      shape = element_shape<typename detail::Traits<T>::Entry>();
+      shape.insert(shape.begin(), detail::Traits<T>::kLength);
+    }
+    return shape;
+  }
+
+  template <class Body, class Result, class... Parameters>
+  auto define(const std::string& name, Body& body, std::function<Result(Parameters...)>*, detail::Where where) const {
+    static_assert((detail::RunTime<std::remove_cvref_t<Parameters>> && ...), "a kernel's parameters must be Vars");
+    static_assert(std::is_void_v<Result> || detail::RunTime<std::remove_cvref_t<Result>>,
+                  "a kernel must return a Var or nothing");
+    const auto trace = [&]([[maybe_unused]] std::span<const detail::Local> locals) {
+      return [&]<size_t... kIndices>(std::index_sequence<kIndices...>) -> std::optional<detail::Local> {
+        if constexpr (std::is_void_v<Result>) {
+          body(Var<detail::PlainOf<Parameters>>(locals[kIndices])...);
+          return std::nullopt;
+        } else {
+          return *detail::operand(body(Var<detail::PlainOf<Parameters>>(locals[kIndices])...)).local;
+        }
+      }(std::index_sequence_for<Parameters...>());
+    };
+    auto state = make_kernel(name, {detail::kind_of<detail::PlainOf<Parameters>>...}, trace, where);
+    if constexpr (std::is_void_v<Result>) {
+      return Kernel<void(detail::PlainOf<Parameters>...)>(std::move(state));
+    } else {
+      return Kernel<detail::PlainOf<Result>(detail::PlainOf<Parameters>...)>(std::move(state));
+    }
+  }
+
+  AnyField make_field(const std::string& name, const Shape& shape, DType dtype, const Shape& element,
+                      const FieldOptions& options) const;
+  std::shared_ptr<const detail::KernelState> make_kernel(const std::string& name,
+                                                         std::initializer_list<detail::Kind> parameters,
+                                                         const Build& build, detail::Where where) const;
+  void run_forward_mode(const AnyField& parameter, const void* seed, size_t count,
+                        const std::function<void()>& compute) const;
+
+  std::shared_ptr<detail::RuntimeState> state_;
+};
+
+}  // namespace pullback::kernels

@@ -1,0 +1,87 @@
+#include "pullback/kernels/field.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "dsl/trace.h"
+
+namespace pullback::kernels {
+namespace {
+
+using detail::FieldState;
+using detail::Plane;
+
+AnyField view(FieldState state, Plane plane, std::string_view accessor) {
+  const std::string& name = state.field->name();
+  if (state.plane != Plane::Primal) fail("a derivative of {} has no {}() of its own", name, accessor);
+  if (!state.field->has_gradient()) fail("{} has no {}(); create it with {{.needs_grad = true}}", name, accessor);
+  state.field->require_plane(plane);
+  state.plane = plane;
+  return detail::Access::make(std::move(state));
+}
+
+}  // namespace
+
+const std::string& AnyField::name() const { return state_->field->name(); }
+
+const Shape& AnyField::shape() const { return state_->shape; }
+
+size_t AnyField::size() const { return state_->field->layout().cells(); }
+
+bool AnyField::needs_grad() const { return state_->field->has_gradient(); }
+
+AnyField AnyField::gradient_view() const { return view(*state_, Plane::Gradient, "grad"); }
+
+AnyField AnyField::dual_view() const { return view(*state_, Plane::Dual, "dual"); }
+
+detail::Target AnyField::locate(std::initializer_list<detail::Operand> indices, detail::Where where) const {
+  detail::Trace& trace = detail::Trace::at(where);
+  // Wide indices stay wide, so that one that is out of range cannot wrap into it.
+  const bool wide = std::ranges::any_of(indices, [](const auto& index) { return size_of(index.kind.dtype) == 8; });
+  detail::Values values;
+  for (const detail::Operand& index : indices) values.push_back(trace.read(index).front());
+  return {.base = trace.hold(wide ? DType::Int64 : DType::Int32, values),
+          .buffer = trace.buffer_of(*state_),
+          .plane = static_cast<int>(state_->plane),
+          .whole = {state_->dtype, state_->field->layout().components()}};
+}
+
+void AnyField::read(const Shape& indices, void* element) const {
+  tape::Runtime& runtime = state_->owner->host("get()");
+  tape::Field& field = *state_->field;
+  const int64_t cell = field.locate(indices, /*strict=*/true);
+  auto* next = static_cast<std::byte*>(element);
+  for (int component = 0; component < field.layout().components(); ++component, next += size_of(field.type())) {
+    runtime.read(field, state_->plane, cell, component).write(field.type(), next);
+  }
+}
+
+void AnyField::write(const Shape& indices, const void* element) const {
+  tape::Runtime& runtime = state_->owner->host("set()");
+  const tape::Field& field = *state_->field;
+  const int64_t cell = field.locate(indices, /*strict=*/true);
+  for (int component = 0; component < field.layout().components(); ++component) {
+    runtime.write(state_->field, state_->plane, cell, component, detail::read_number(field.type(), element, component));
+  }
+  state_->owner->show_warnings();
+}
+
+void AnyField::fill_with(const void* element) const {
+  std::vector<detail::Scalar> numbers(state_->field->layout().components());
+  for (int i = 0; i < std::ssize(numbers); ++i) numbers[i] = detail::read_number(state_->field->type(), element, i);
+  state_->owner->host("fill()").fill(state_->field, state_->plane, numbers);
+}
+
+void AnyField::copy_out(void* elements) const {
+  state_->owner->host("to_vector()");
+  state_->field->copy_out(state_->plane, static_cast<std::byte*>(elements));
+}
+
+void AnyField::copy_in(const void* elements, size_t count) const {
+  if (count != size()) fail("copy_from got {} elements but {}, of shape {}, has {}", count, name(), shape(), size());
+  state_->owner->host("copy_from()").copy_in(state_->field, state_->plane, static_cast<const std::byte*>(elements));
+}
+
+}  // namespace pullback::kernels

@@ -1,0 +1,150 @@
+#include "pullback/kernels/runtime.h"
+
+#include <numeric>
+
+#include "core/fail.h"
+#include "core/scope_exit.h"
+#include "dsl/trace.h"
+#include "tape/explain.h"
+#include "tape/gradcheck.h"
+
+namespace pullback::kernels {
+namespace detail {
+
+struct KernelState {
+  std::shared_ptr<RuntimeState> owner;
+  std::shared_ptr<tape::Program> program;
+};
+
+struct TapeState {
+  std::shared_ptr<RuntimeState> owner;
+  std::shared_ptr<const tape::Tape> tape;
+};
+
+void launch(const KernelState& kernel, std::initializer_list<Operand> arguments, void* result) {
+  tape::Runtime& runtime = kernel.owner->host("a launch");
+  std::vector<Scalar> numbers;
+  for (const Operand& argument : arguments) {
+    for (int i = 0; i < argument.kind.count; ++i) {
+      numbers.push_back(read_number(type_of(argument.kind.dtype), argument.numbers, i));
+    }
+  }
+  const compiler::Signature& signature = kernel.program->signature();
+  auto* next = static_cast<std::byte*>(result);
+  for (const Scalar number : runtime.launch(kernel.program, numbers)) {
+    const Type type = signature.buffers[signature.results.front()].type;
+    number.write(type, next);
+    next += size_of(type);
+  }
+  kernel.owner->show_warnings();
+}
+
+}  // namespace detail
+
+namespace {
+
+using detail::own_field;
+
+const std::shared_ptr<tape::Field>& differentiable(const detail::RuntimeState& owner, std::string_view caller,
+                                                   std::string_view argument, const AnyField& field) {
+  const std::shared_ptr<tape::Field>& found = own_field(owner, caller, argument, field);
+  if (!found->has_gradient()) {
+    fail("{}: {} is {}, which has no gradient; create it with {{.needs_grad = true}}", caller, argument, field.name());
+  }
+  return found;
+}
+
+void require_callable(std::string_view caller, const std::function<void()>& compute) {
+  if (!compute) fail("{}: compute is empty but must be a function that launches the kernels", caller);
+}
+
+}  // namespace
+
+size_t Tape::peak_bytes() const { return state_->tape->peak_bytes(); }
+
+Explanation Tape::explain(const AnyField& field) const {
+  auto [reaches_loss, text] = tape::explain(*state_->tape, *own_field(*state_->owner, "explain", "field", field));
+  return {reaches_loss, std::move(text)};
+}
+
+Runtime::Runtime(const RuntimeOptions& options) : state_(std::make_shared<detail::RuntimeState>(options)) {}
+
+AnyField Runtime::make_field(const std::string& name, const Shape& shape, DType dtype, const Shape& element,
+                             const FieldOptions& options) const {
+  std::vector<int> nesting(shape.size());
+  std::iota(nesting.begin(), nesting.end(), 0);
+  const auto components = static_cast<int>(std::reduce(element.begin(), element.end(), int64_t{1}, std::multiplies()));
+  std::shared_ptr<tape::Field> field = state_->host("field()").make_field(
+      name, detail::type_of(dtype), compiler::Layout(shape, Shape(shape.size()), nesting, components));
+  if (options.needs_grad) field->add_gradient();
+  return detail::Access::make({state_, std::move(field), detail::Plane::Primal, dtype, shape, element});
+}
+
+std::shared_ptr<const detail::KernelState> Runtime::make_kernel(const std::string& name,
+                                                                std::initializer_list<detail::Kind> parameters,
+                                                                const Build& build, detail::Where where) const {
+  state_->host("kernel()");
+  detail::Trace trace(*state_, name, where);
+  detail::naming_line(trace.position(), [&] {
+    std::vector<detail::Local> locals;
+    for (const auto& [dtype, count] : parameters) {
+      detail::Values values(count);
+      for (compiler::Value& value : values) value = trace.builder().add_parameter(detail::type_of(dtype));
+      locals.push_back(trace.hold(dtype, values));
+    }
+    const std::optional<detail::Local> result = build(locals);
+    compiler::Builder& builder = detail::Trace::at({}).builder();
+    if (result) builder.set_results(trace.read(detail::operand(*result)));
+  });
+  return std::make_shared<const detail::KernelState>(detail::KernelState{state_, trace.finish()});
+}
+
+Tape Runtime::tape(const AnyField& loss, const std::function<void()>& compute, const TapeOptions& options) const {
+  tape::Runtime& runtime = state_->host("tape()");
+  require_callable("tape", compute);
+  if (options.memory_limit == size_t{0}) fail("tape: memory_limit is 0 but must be at least one byte, or absent");
+  const detail::TapeState recorded{state_, runtime.begin_tape(differentiable(*state_, "tape", "loss", loss),
+                                                              {.clear_gradients = options.clear_gradients,
+                                                               .retain_grad = options.retain_grad,
+                                                               .memory_limit = options.memory_limit})};
+  try {
+    compute();
+  } catch (...) {
+    runtime.end_tape(/*differentiate=*/false);
+    throw;
+  }
+  runtime.end_tape();
+  recorded.owner->show_warnings();
+  return Tape(std::make_shared<const detail::TapeState>(recorded));
+}
+
+void Runtime::run_forward_mode(const AnyField& parameter, const void* seed, size_t count,
+                               const std::function<void()>& compute) const {
+  tape::Runtime& runtime = state_->host("forward_mode()");
+  require_callable("forward_mode", compute);
+  const std::shared_ptr<tape::Field>& field = differentiable(*state_, "forward_mode", "parameter", parameter);
+  if (count != parameter.size()) {
+    fail("forward_mode: seed has {} elements but must have one for each of the {} of {}", count, parameter.size(),
+         parameter.name());
+  }
+  runtime.begin_forward_mode(field.get());
+  const ScopeExit end([&] { runtime.end_forward_mode(); });
+  runtime.copy_in(field, detail::Plane::Dual, static_cast<const std::byte*>(seed));
+  compute();
+}
+
+void Runtime::gradcheck(const AnyField& loss, const std::function<void()>& compute,
+                        const GradcheckOptions& options) const {
+  tape::Runtime& runtime = state_->host("gradcheck()");
+  require_callable("gradcheck", compute);
+  tape::GradcheckOptions translated{.step = options.step, .tolerance = options.tolerance};
+  for (const AnyField& input : options.inputs) {
+    translated.inputs.push_back(differentiable(*state_, "gradcheck", "an input", input));
+  }
+  tape::gradcheck(runtime, compute, differentiable(*state_, "gradcheck", "loss", loss), translated);
+  state_->show_warnings();
+}
+
+void Runtime::clear_gradients() const { state_->host("clear_gradients()").clear_gradients(); }
+
+}  // namespace pullback::kernels

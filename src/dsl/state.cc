@@ -1,0 +1,99 @@
+#include "dsl/state.h"
+
+#include <cstdio>
+
+#include "core/fail.h"
+#include "dsl/trace.h"
+
+namespace pullback::kernels::detail {
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+tape::Options translate(const RuntimeOptions& options) {
+  if (options.threads < 0 || options.threads > kMostThreads) {
+    fail("threads is {} but must be from 1 to {}, or 0 for the default", options.threads, kMostThreads);
+  }
+  return {.threads = options.threads,
+          .debug = options.debug,
+          .deterministic = options.deterministic,
+          .random_seed = options.random_seed};
+}
+
+template <class Exception>
+[[noreturn]] void throw_at(const Exception& error, Where where) {
+  fail<Exception>("{}\n{}", error.what(), position_of(where).to_string());
+}
+
+}  // namespace
+
+RuntimeState::RuntimeState(const RuntimeOptions& options)
+    : runtime(translate(options)), on_warning(options.on_warning) {}
+
+tape::Runtime& RuntimeState::host(std::string_view action) {
+  if (const Trace* trace = Trace::active()) {
+    fail("{} is for the host, but was called inside kernel {}; there, index fields as x(i) and call plain functions",
+         action, trace->name());
+  }
+  return runtime;
+}
+
+void RuntimeState::show_warnings() {
+  for (const std::string& message : runtime.warnings().take()) {
+    if (on_warning) {
+      on_warning(message);
+    } else {
+      fmt::print(stderr, "pullback: warning: {}\n", message);
+    }
+  }
+}
+
+const std::shared_ptr<tape::Field>& own_field(const RuntimeState& owner, std::string_view caller,
+                                              std::string_view argument, const AnyField& field) {
+  const FieldState& state = Access::state(field);
+  if (state.owner.get() != &owner) {
+    fail("{}: {} is {}, a field of another runtime; make them all with one", caller, argument, field.name());
+  }
+  if (state.plane != Plane::Primal) {
+    fail("{}: {} is {}.{}() but must be a field itself", caller, argument, field.name(),
+         state.plane == Plane::Dual ? "dual" : "grad");
+  }
+  return state.field;
+}
+
+Type type_of(DType dtype) {
+  switch (dtype) {
+    case DType::Bool: return Type::Bool;
+    case DType::Int8: return Type::I8;
+    case DType::Int16: return Type::I16;
+    case DType::Int32: return Type::I32;
+    case DType::Int64: return Type::I64;
+    case DType::UInt8: return Type::U8;
+    case DType::UInt16: return Type::U16;
+    case DType::UInt32: return Type::U32;
+    case DType::UInt64: return Type::U64;
+    case DType::Float32: return Type::F32;
+    case DType::Float64: return Type::F64;
+    default: fail<InternalError>("kernels have no type {}", name_of(dtype));
+  }
+}
+
+Scalar read_number(Type type, const void* numbers, int index) {
+  return Scalar::read(type, static_cast<const std::byte*>(numbers) + ptrdiff_t{index} * size_of(type));
+}
+
+compiler::SourcePosition position_of(Where where) { return {where.file_name(), static_cast<int>(where.line())}; }
+
+void naming_line(const Where& where, const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const OutOfRange& error) {
+    throw_at(error, where);
+  } catch (const InvalidArgument& error) {
+    throw_at(error, where);
+  } catch (const Unsupported& error) {
+    throw_at(error, where);
+  }
+}
+
+}  // namespace pullback::kernels::detail

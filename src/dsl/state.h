@@ -1,0 +1,54 @@
+// What stands behind the public handles.
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "pullback/kernels/runtime.h"
+#include "tape/runtime.h"
+
+namespace pullback::kernels::detail {
+
+using compiler::Plane;
+using compiler::Scalar;
+using compiler::Type;
+
+struct RuntimeState {
+  explicit RuntimeState(const RuntimeOptions& options);
+
+  /// The runtime, for something that only the host can do. Throws while a kernel is being built, where it would happen
+  /// once and not at each launch.
+  tape::Runtime& host(std::string_view action);
+  void show_warnings();
+
+  tape::Runtime runtime;
+  std::function<void(const std::string&)> on_warning;
+};
+
+struct FieldState {
+  std::shared_ptr<RuntimeState> owner;
+  std::shared_ptr<tape::Field> field;
+  Plane plane;
+  DType dtype;
+  Shape shape;
+  Shape element;
+};
+
+struct Access {
+  static const FieldState& state(const AnyField& field) { return *field.state_; }
+  static AnyField make(FieldState state) { return AnyField(std::make_shared<const FieldState>(std::move(state))); }
+};
+
+/// Refuses a field of another runtime, and a `grad()` or `dual()`.
+const std::shared_ptr<tape::Field>& own_field(const RuntimeState& owner, std::string_view caller,
+                                              std::string_view argument, const AnyField& field);
+
+Type type_of(DType dtype);
+/// Number `index` of an array of `type`.
+Scalar read_number(Type type, const void* numbers, int index);
+
+compiler::SourcePosition position_of(Where where);
+/// Runs `action`. If it refuses something, adds the line that `where` then holds to the message.
+void naming_line(const Where& where, const std::function<void()>& action);
+
+}  // namespace pullback::kernels::detail
