@@ -20,7 +20,12 @@ double to_double(nb::handle number, const std::string& what) {
 
 // Null if it is not an integer.
 nb::object as_index(nb::handle number) {
-  if (PyIndex_Check(number.ptr()) == 0) return {};
+  if (PyIndex_Check(number.ptr()) == 0) {
+    // NumPy's booleans are no integers to Python, but hand over one that is.
+    const nb::object item =
+        nb::hasattr(number, "dtype") && nb::hasattr(number, "item") ? number.attr("item")() : nb::none();
+    return PyBool_Check(item.ptr()) ? item : nb::object();
+  }
   nb::object whole = nb::steal(PyNumber_Index(number.ptr()));
   if (!whole.is_valid()) PyErr_Clear();
   return whole;

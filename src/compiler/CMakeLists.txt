@@ -21,6 +21,7 @@ add_library(pullback_compiler STATIC
   analysis/accesses.cc
   analysis/affine.cc
   analysis/cost.cc
+  analysis/flat.cc
   analysis/lanes.cc
   analysis/ranges.cc
   analysis/sharing.cc
@@ -42,6 +43,7 @@ add_library(pullback_compiler STATIC
   ir/printer.cc
   ir/type.cc
   ir/verifier.cc
+  passes/fuse_branches.cc
   passes/hoist.cc
   passes/merge_additions.cc
   passes/pipeline.cc

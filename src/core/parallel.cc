@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <charconv>
+#include <chrono>
 #include <cstdlib>
 #include <exception>
 #include <string_view>
@@ -43,6 +44,32 @@ struct alignas(64) Share {
   int64_t end;
 };
 
+// OpenMP ends a region only when every thread has been scheduled. When other programs hold the cores, that costs a
+// call of microseconds a time slice, and thousands of them a hundred times their work. So after such a stall this
+// thread works alone for a while, and for longer each time that it comes back to another.
+class Backoff {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  bool holds(Clock::time_point now) const { return now < resume_; }
+
+  void observe(Clock::time_point start, Clock::duration working, Clock::time_point end) {
+    const Clock::duration waiting = end - start - working;
+    if (waiting < kShortestStall || waiting < kStallToWork * working) return;
+    factor_ = start - resume_ < kStallToWork * waiting ? std::min(2 * factor_, kLongestFactor) : 1;
+    resume_ = end + std::min<Clock::duration>(factor_ * waiting, kLongestPause);
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kShortestStall{700};
+  static constexpr std::chrono::milliseconds kLongestPause{200};
+  static constexpr int kStallToWork = 4;
+  static constexpr int kLongestFactor = 32;
+
+  Clock::time_point resume_;
+  int factor_ = 1;
+};
+
 }  // namespace
 
 int thread_count() {
@@ -62,7 +89,9 @@ void set_thread_count(int count) {
 // then helps with the other shares, which evens out uneven chunks and descheduled threads.
 void detail::run_chunks(int64_t chunks, int workers, ChunkFunction function, const void* closure) {
   workers = static_cast<int>(std::min<int64_t>(workers, chunks));
-  if (workers <= 1 || in_forked_child.load(std::memory_order_relaxed)) {
+  thread_local Backoff backoff;
+  const auto started = workers > 1 ? Backoff::Clock::now() : Backoff::Clock::time_point();
+  if (workers <= 1 || in_forked_child.load(std::memory_order_relaxed) || backoff.holds(started)) {
     for (int64_t chunk = 0; chunk < chunks; ++chunk) function(closure, chunk, 0);
     return;
   }
@@ -74,9 +103,11 @@ void detail::run_chunks(int64_t chunks, int workers, ChunkFunction function, con
   }
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
+  Backoff::Clock::duration working{};
 #pragma omp parallel num_threads(workers)
   {
     const int worker = omp_get_thread_num();
+    const auto arrived = Backoff::Clock::now();
     try {
       for (int turn = 0; turn < workers; ++turn) {
         Share& share = shares[(worker + turn) % workers];
@@ -88,7 +119,9 @@ void detail::run_chunks(int64_t chunks, int workers, ChunkFunction function, con
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
+    if (worker == 0) working = Backoff::Clock::now() - arrived;
   }
+  backoff.observe(started, working, Backoff::Clock::now());
   if (failure) std::rethrow_exception(failure);
 }
 

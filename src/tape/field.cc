@@ -118,7 +118,16 @@ void drain_into(Type type, std::byte* source, std::byte* target, int64_t count) 
   with_element_type(type, [&]<class T>(T) {
     T* from = reinterpret_cast<T*>(source);
     T* to = reinterpret_cast<T*>(target);
-    for (int64_t i = 0; i < count; ++i) to[i] += std::exchange(from[i], T{});
+    // A thread adds into only part of its copy. Skipping the rest spares the cache lines of both a trip between cores.
+    constexpr int64_t kStretch = 256 / sizeof(T);
+    static constexpr T kZeros[kStretch] = {};
+    for (int64_t start = 0; start < count; start += kStretch) {
+      const int64_t end = std::min(count, start + kStretch);
+      if (std::memcmp(from + start, kZeros, (end - start) * sizeof(T)) == 0)
+        continue;  // NOLINT(bugprone-suspicious-memory-comparison)
+      for (int64_t i = start; i < end; ++i) to[i] += from[i];
+      std::fill(from + start, from + end, T{});
+    }
   });
 }
 

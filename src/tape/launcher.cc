@@ -48,7 +48,8 @@ class Launcher::Run final : public compiler::Monitor {
     workers_ = choose_workers(cost * static_cast<double>(groups_));
 
     bind_arrays();
-    const compiler::Executable& executable = runnable_.executable(plan_sharing());
+    const compiler::Executable& executable =
+        runnable_.executable(launch_.parameters, launch_.range, !launch_.watched.empty(), plan_sharing());
     if (std::ssize(launcher_.workers_) < workers_) launcher_.workers_.resize(workers_);
     if (launch_.kept != nullptr && std::ssize(*launch_.kept) < workers_) launch_.kept->resize(workers_);
     for (int worker = 0; worker < workers_; ++worker) prepare(worker);
@@ -156,8 +157,7 @@ class Launcher::Run final : public compiler::Monitor {
     const Options& options = launcher_.options_;
     const bool order_shows = runnable_.has(Sharing::Scatter) || runnable_.has(Sharing::Contended);
     if (options.interpret || options.debug || task_.task.ordered ||
-        ((options.deterministic || launch_.deterministic) && order_shows) ||
-        std::ranges::any_of(launch_.watched, std::identity())) {
+        ((options.deterministic || launch_.deterministic) && order_shows) || !launch_.watched.empty()) {
       return 1;
     }
     const double most =

@@ -24,8 +24,8 @@ struct Launch {
   std::vector<Arena>* kept = nullptr;
   std::byte** kept_groups = nullptr;
 
-  /// By buffer, or empty. `observe(access, cell, is_stray)` is called before each write to a watched buffer and before
-  /// each stray access, by one thread at a time. If it throws, so does the launch.
+  /// By buffer, or empty if none is. `observe(access, cell, is_stray)` is called before each write to a watched buffer
+  /// and before each stray access, by one thread at a time. If it throws, so does the launch.
   std::span<const uint8_t> watched;
   std::function<void(const compiler::Access&, int64_t, bool)> observe;
 };

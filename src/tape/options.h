@@ -14,7 +14,7 @@ struct Options {
   bool deterministic = false;
   uint64_t random_seed = 0;
   /// The least work that is worth waking a thread for, in the units of `Cost` times groups. Tests lower it.
-  double work_per_thread = 40'000;
+  double work_per_thread = 30'000;
 };
 
 }  // namespace pullback::tape

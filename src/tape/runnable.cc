@@ -1,6 +1,7 @@
 #include "tape/runnable.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 
 #include "core/fail.h"
@@ -8,6 +9,8 @@
 namespace pullback::tape {
 
 using compiler::Access;
+
+constexpr size_t kMaxVersions = 3;
 
 double Range::iterations() const {
   double count = 1;
@@ -33,10 +36,43 @@ Runnable::Runnable(compiler::Backend& backend, const compiler::Signature& signat
   boxes_.resize(footprints_.size());
 }
 
-const compiler::Executable& Runnable::executable(compiler::Concurrency concurrency) {
-  std::unique_ptr<compiler::Executable>& executable = executables_[static_cast<int>(concurrency)];
-  if (!executable) executable = backend_.compile(analysed_, concurrency);
-  return *executable;
+template <class BoundOf>
+void Runnable::find_axes_in_range(const BoundOf& bound_of) {
+  axes_in_range_.assign(footprints_.size(), 0);
+  for (size_t i = 0; i < footprints_.size(); ++i) {
+    const compiler::Layout& layout = analysed_.signature.buffers[footprints_[i].buffer].layout;
+    for (int axis = 0; axis < layout.rank(); ++axis) {
+      if (bound_of(footprints_[i].example->operands[axis]).within(layout.axes()[axis].extent))
+        axes_in_range_[i] |= 1 << axis;
+    }
+  }
+}
+
+// The first version promises all that held on the first run, the second what also held on the run that broke that, and
+// the third only what always holds. So a task is compiled at most three times.
+const compiler::Executable& Runnable::executable(std::span<const Scalar> parameters, const Range& range, bool watched,
+                                                 compiler::Concurrency concurrency) {
+  evaluate_bounds(parameters, range);
+  find_axes_in_range([&](compiler::Value index) { return bounds_[analysed_.ranges.slot(index)]; });
+  std::vector<Version>& versions = versions_[static_cast<int>(concurrency)];
+  const auto includes = [](uint8_t holding, uint8_t promised) { return (promised & ~holding) == 0; };
+  for (const Version& version : versions) {
+    if (!(watched && version.unwatched) && std::ranges::equal(axes_in_range_, version.axes_in_range, includes)) {
+      return *version.executable;
+    }
+  }
+  if (versions.size() == kMaxVersions) return *versions.back().executable;
+  if (versions.size() == kMaxVersions - 1) {
+    find_axes_in_range([&](compiler::Value index) { return analysed_.ranges.always(index); });
+    watched = true;
+  } else if (!versions.empty()) {
+    std::ranges::transform(axes_in_range_, versions[0].axes_in_range, axes_in_range_.begin(), std::bit_and());
+    watched = watched || !versions[0].unwatched;
+  }
+  compiler::Promises promises{concurrency, !watched};
+  for (const int footprint : footprint_numbers_) promises.axes_in_range.push_back(axes_in_range_[footprint]);
+  versions.push_back({axes_in_range_, !watched, backend_.compile(analysed_, promises)});
+  return *versions.back().executable;
 }
 
 int64_t Runnable::count_groups(const Range& range) const {
@@ -52,11 +88,15 @@ int64_t Runnable::count_groups(const Range& range) const {
   return tiling_.count_groups(std::span(extents).first(range.rank));
 }
 
-std::span<const Box> Runnable::find_boxes(std::span<const Scalar> parameters, const Range& range) {
+void Runnable::evaluate_bounds(std::span<const Scalar> parameters, const Range& range) {
   std::array<compiler::Interval, compiler::kMaxAxes> iterations;
   for (int axis = 0; axis < range.rank; ++axis)
     iterations[axis] = {range.axes[axis].begin, int64_t{range.axes[axis].end} - 1};
   analysed_.ranges.evaluate(parameters, iterations, bounds_);
+}
+
+std::span<const Box> Runnable::find_boxes(std::span<const Scalar> parameters, const Range& range) {
+  evaluate_bounds(parameters, range);
   for (size_t i = 0; i < footprints_.size(); ++i) {
     const compiler::Layout& layout = analysed_.signature.buffers[footprints_[i].buffer].layout;
     boxes_[i].rank = layout.rank();

@@ -40,7 +40,9 @@ class Runnable {
 
   const compiler::AnalysedTask& analysed() const { return analysed_; }
   compiler::Tiling tiling() const { return tiling_; }
-  const compiler::Executable& executable(compiler::Concurrency concurrency);
+  /// Code that can do this run, without the checks that its indices are known to pass.
+  const compiler::Executable& executable(std::span<const Scalar> parameters, const Range& range, bool watched,
+                                         compiler::Concurrency concurrency);
   bool has(compiler::Sharing sharing) const { return has_[static_cast<int>(sharing)]; }
   int64_t count_groups(const Range& range) const;
 
@@ -50,10 +52,21 @@ class Runnable {
   std::span<const Box> find_boxes(std::span<const Scalar> parameters, const Range& range);
 
  private:
+  struct Version {
+    std::vector<uint8_t> axes_in_range;  ///< By footprint.
+    bool unwatched;
+    std::unique_ptr<compiler::Executable> executable;
+  };
+
+  void evaluate_bounds(std::span<const Scalar> parameters, const Range& range);
+  template <class BoundOf>
+  void find_axes_in_range(const BoundOf& bound_of);
+
   compiler::Backend& backend_;
   compiler::AnalysedTask analysed_;
   compiler::Tiling tiling_;
-  std::unique_ptr<compiler::Executable> executables_[2];
+  std::vector<Version> versions_[2];  ///< By concurrency. Each promises less than the one before.
+  std::vector<uint8_t> axes_in_range_;
   bool has_[4] = {};
   std::vector<Footprint> footprints_;
   std::vector<int> footprint_numbers_;

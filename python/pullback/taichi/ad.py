@@ -88,7 +88,10 @@ class Tape:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._loss.context.runtime.end_tape(kind is None)
+        try:
+            self._loss.context.runtime.end_tape(kind is None)
+        finally:
+            self._loss.context.borrowed.clear()
 
     def _recorded(self) -> _core.Tape:
         if self._recording is None:

@@ -30,6 +30,7 @@ void Accesses::collect(const Block& block, Access& surroundings) {
       Access& access = accesses_.emplace_back(surroundings);
       access.number = static_cast<int>(accesses_.size()) - 1;
       access.instruction = &instruction;
+      access.block = &block;
       for (const Value index : instruction.indices()) access.indices.push_back(forms_.of(index));
       numbers_[&instruction] = access.number;
       by_place_[instruction.place].push_back(access.number);
@@ -79,7 +80,9 @@ std::pair<Affine, Interval> Accesses::split(const Affine& form, Value index) con
       continue;
     }
     // Clamped so that the sum cannot overflow; such a range is far too wide anyway.
-    const auto scale = [factor = static_cast<int32_t>(bits)](int64_t bound) { return std::clamp(bound * factor, -kFar, kFar); };
+    const auto scale = [factor = static_cast<int32_t>(bits)](int64_t bound) {
+      return std::clamp(bound * factor, -kFar, kFar);
+    };
     const Interval range = ranges_.always(Value{atom});
     rest.low += std::min(scale(range.low), scale(range.high));
     rest.high += std::max(scale(range.low), scale(range.high));

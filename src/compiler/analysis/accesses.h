@@ -14,6 +14,7 @@ namespace pullback::compiler {
 struct Access {
   int number;  ///< In program order.
   const Instruction* instruction;
+  const Block* block;
   std::vector<Affine> indices;
   std::vector<const Instruction*> loops;                    ///< Around it, outermost first.
   std::vector<std::pair<const Instruction*, size_t>> arms;  ///< Likewise the branches, with the arm that holds it.

@@ -22,7 +22,7 @@ class Reverser {
       : signature_(signature),
         forward_(forward),
         rules_(rules),
-        reverse_{forward.axes, forward.ordered, forward.slot_size, /*is_reverse=*/true} {}
+        reverse_{forward.axes, forward.ordered, forward.slot_size, forward.joins_rows, /*is_reverse=*/true} {}
 
   Task run() {
     track_early_exits();

@@ -6,12 +6,13 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "compiler/analysis/analysed_task.h"
 
 namespace pullback::compiler {
 
-/// How iterations form groups. It depends on a task's axes alone, so a task and its reverse agree on it.
+/// How iterations form groups. A task and its reverse agree on it.
 struct Tiling {
   int lanes = 1;
   /// Whether a group may run on from the end of one row into the next. Otherwise each row starts a new group.
@@ -77,12 +78,20 @@ class Executable {
 /// Whether other threads may update the same memory while an executable runs.
 enum class Concurrency : uint8_t { Exclusive, Shared };
 
+/// What the launches that will use an executable promise, so that it need not check.
+struct Promises {
+  Concurrency concurrency = Concurrency::Exclusive;
+  bool unwatched = false;
+  /// By access: a bit for each axis whose index stays within it.
+  std::vector<uint8_t> axes_in_range;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
   virtual Tiling tiling(const Task& task) const = 0;
   /// `task` must outlive the result, and so must the back end.
-  virtual std::unique_ptr<Executable> compile(const AnalysedTask& task, Concurrency concurrency) = 0;
+  virtual std::unique_ptr<Executable> compile(const AnalysedTask& task, const Promises& promises) = 0;
 };
 
 /// Runs one iteration after another and takes no analysis on trust. It defines what the IR means.

@@ -84,9 +84,10 @@ struct Task {
     Bound begin;
     Bound end;
   };
-  std::vector<Axis> axes;  ///< None for serial code. The body has one argument for each.
-  bool ordered = false;    ///< Iterations must run one after another.
-  int slot_size = 0;       ///< The bytes of one slot of `Keep` and `Restore`; zero if the task keeps nothing.
+  std::vector<Axis> axes;   ///< None for serial code. The body has one argument for each.
+  bool ordered = false;     ///< Iterations must run one after another.
+  int slot_size = 0;        ///< The bytes of one slot of `Keep` and `Restore`; zero if the task keeps nothing.
+  bool joins_rows = false;  ///< Whether its addresses stay regular from the end of one row into the next.
   bool is_reverse = false;
   Block body;
   int32_t value_count = 0;

@@ -3,6 +3,8 @@
 // that to memory. Outer blocks go first, so that a sum leaves as many loops as it can.
 #include <algorithm>
 #include <map>
+#include <set>
+#include <tuple>
 #include <unordered_map>
 
 #include "compiler/analysis/accesses.h"
@@ -17,7 +19,9 @@ struct Run {
   size_t first = 0;  // Statements of the block.
   size_t last = 0;
   Variable sum;
-  Variable reached;  // An element that no addition reached may be out of range, or another iteration's.
+  // An element that no addition reached may be out of range, or another iteration's. Runs whose additions sit in the
+  // same blocks, as the components of a vector do, share this flag. A run that is always reached has none.
+  Variable reached;
 };
 
 class Merger {
@@ -30,7 +34,14 @@ class Merger {
     std::vector<Run> runs = find_runs(original, loop_depth);
     std::multimap<size_t, Run*> starts;
     std::multimap<size_t, Run*> ends;
+    std::map<std::tuple<size_t, size_t, std::set<const Block*>>, Variable> flags;
     for (Run& run : runs) {
+      std::set<const Block*> homes;
+      for (const Access* addition : run.additions) homes.insert(addition->block);
+      if (!homes.contains(&original)) {
+        run.reached =
+            flags.try_emplace({run.first, run.last, homes}, Variable{task_.value_count++, Type::Bool}).first->second;
+      }
       for (const Access* addition : run.additions) merged_[addition->instruction] = &run;
       starts.emplace(run.first, &run);
       ends.emplace(run.last, &run);
@@ -45,7 +56,7 @@ class Merger {
       if (const auto found = merged_.find(&twin); found != merged_.end()) {
         const Run& run = *found->second;
         emitter.set(run.sum, emitter.apply(Op::Add, emitter.get(run.sum), twin.operands.back()));
-        emitter.set(run.reached, emitter.number(Type::Bool, 1));
+        if (run.reached.id >= 0) emitter.set(run.reached, emitter.number(Type::Bool, 1));
       } else {
         emitter.append(std::move(instruction));
       }
@@ -57,13 +68,13 @@ class Merger {
  private:
   static void start(Emitter& emitter, Run& run) {
     run.sum = emitter.declare(emitter.number(run.additions[0]->instruction->operands.back().type, 0));
-    run.reached = emitter.declare(emitter.number(Type::Bool, 0));
+    if (run.reached.id >= 0) emitter.set(run.reached, emitter.number(Type::Bool, 0));
   }
 
   static void finish(Emitter& emitter, const Run& run) {
     const Instruction& model = *run.additions[0]->instruction;
     emitter.set_position(model.position);
-    emitter.when(emitter.get(run.reached),
+    emitter.when(run.reached.id >= 0 ? emitter.get(run.reached) : emitter.number(Type::Bool, 1),
                  [&] { emitter.atomic(Op::Add, model.place, model.indices(), emitter.get(run.sum)); });
   }
 

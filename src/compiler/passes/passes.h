@@ -18,6 +18,9 @@ void remove_dead_code(Task& task);
 /// it would hide that an index is regular.
 void hoist(Task& task);
 
+/// Joins branches on the same condition that have only arithmetic between them, such as a replay's and its sweep's.
+void fuse_branches(Task& task);
+
 /// Cuts the kernel's one task at its parallel loops. Values that cross a cut are computed again or go through local
 /// buffers.
 void split_tasks(Kernel& kernel);

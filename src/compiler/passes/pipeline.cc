@@ -2,6 +2,7 @@
 
 #include <initializer_list>
 
+#include "compiler/analysis/flat.h"
 #include "compiler/autodiff/activity.h"
 #include "compiler/ir/verifier.h"
 #include "compiler/passes/passes.h"
@@ -22,7 +23,10 @@ void run(const Signature& signature, Task& task, std::initializer_list<void (*)(
 void lower(Kernel& kernel) {
   run(kernel.signature, kernel.tasks.front(), {promote_variables, simplify, remove_dead_code});
   split_tasks(kernel);
-  for (Task& task : kernel.tasks) clean_up(kernel.signature, task);
+  for (Task& task : kernel.tasks) {
+    clean_up(kernel.signature, task);
+    task.joins_rows = task.axes.size() > 1 && keeps_regular_across_rows(kernel.signature, task);
+  }
   find_local_gradients(kernel);
 }
 
@@ -32,8 +36,9 @@ void clean_up(const Signature& signature, Task& task) {
 }
 
 void optimise(const Signature& signature, Task& task) {
-  merge_additions(task);
+  run(signature, task, {fuse_branches, merge_additions});
   clean_up(signature, task);
+  run(signature, task, {fuse_branches, simplify, remove_dead_code});
 }
 
 }  // namespace pullback::compiler

@@ -169,7 +169,7 @@ class Interpreter final : public Backend {
   explicit Interpreter(bool inspect) : inspect_(inspect) {}
 
   Tiling tiling(const Task& /*task*/) const override { return {}; }
-  std::unique_ptr<Executable> compile(const AnalysedTask& task, Concurrency /*concurrency*/) override {
+  std::unique_ptr<Executable> compile(const AnalysedTask& task, const Promises& /*promises*/) override {
     return std::make_unique<InterpretedTask>(task, inspect_);
   }
 

@@ -19,12 +19,12 @@ std::vector<Spread> index_spreads(const Task& task, Tiling tiling) {
 
 class TaskEmitter {
  public:
-  TaskEmitter(llvm::Function& function, const AnalysedTask& task, Tiling tiling, Concurrency concurrency)
+  TaskEmitter(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises)
       : task_(task.task),
         tiling_(tiling),
         builder_(function, tiling.lanes),
         spreads_(task_, index_spreads(task_, tiling)),
-        memory_(builder_, task, spreads_, concurrency, values_),
+        memory_(builder_, task, spreads_, promises, values_),
         scratch_(builder_, task_.slot_size),
         group_(builder_.slot_holding(function.getArg(1))),
         end_group_(function.getArg(2)) {}
@@ -91,12 +91,16 @@ class TaskEmitter {
       }
       define_index(axis, step);
     }
+    if (tiling_.lanes > 1) memory_.set_position(narrow(first));
     emit_group(first_lanes(builder_.CreateSub(total, first)));
   }
 
   // From the current group to the end of its row, or of the call.
   void emit_row() {
     const size_t last = task_.axes.size() - 1;
+    if (const auto* length = llvm::dyn_cast<llvm::ConstantInt>(extent(last)); length != nullptr && last != 0) {
+      memory_.set_tail_lanes(static_cast<int>(length->getZExtValue() % tiling_.lanes));
+    }
     llvm::Value* per_row =
         builder_.CreateUDiv(builder_.CreateAdd(extent(last), builder_.getInt64(tiling_.lanes - 1)), lane_count());
     llvm::Value* row = last == 0 ? builder_.getInt64(0) : builder_.CreateUDiv(builder_.read(group_), per_row);
@@ -305,8 +309,8 @@ class TaskEmitter {
 
 }  // namespace
 
-void emit_task(llvm::Function& function, const AnalysedTask& task, Tiling tiling, Concurrency concurrency) {
-  TaskEmitter(function, task, tiling, concurrency).emit();
+void emit_task(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises) {
+  TaskEmitter(function, task, tiling, promises).emit();
 }
 
 }  // namespace pullback::compiler::llvm_backend

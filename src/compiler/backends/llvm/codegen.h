@@ -9,6 +9,6 @@ class Function;
 namespace pullback::compiler::llvm_backend {
 
 /// Fills `function`, which takes the arguments of `Executable::run`.
-void emit_task(llvm::Function& function, const AnalysedTask& task, Tiling tiling, Concurrency concurrency);
+void emit_task(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises);
 
 }  // namespace pullback::compiler::llvm_backend

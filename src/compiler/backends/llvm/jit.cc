@@ -19,6 +19,9 @@ namespace orc = llvm::orc;
 
 constexpr int kMaxLanes = 16;
 
+// In groups. The idle lanes of a longer row no longer matter.
+constexpr int64_t kLongRow = 16;
+
 // Our own passes have done the rest. The instruction combiner is left out since it would turn masks into `i1`.
 constexpr const char* kPipeline =
     "function(mem2reg,early-cse,simplifycfg,loop-mssa(licm),early-cse<memssa>,instsimplify,adce,simplifycfg)";
@@ -82,19 +85,20 @@ class LlvmBackend final : public Backend {
       return axis.begin.kind == Bound::Kind::Constant && axis.end.kind == Bound::Kind::Constant;
     };
     const Task::Axis& last = task.axes.back();
-    const bool short_rows = task.axes.size() > 1 && std::all_of(task.axes.begin() + 1, task.axes.end(), is_fixed) &&
-                            2 * (int64_t{last.end.value} - last.begin.value) <= lanes_;
-    return {.lanes = lanes_, .flat = short_rows};
+    if (task.axes.size() == 1 || !std::all_of(task.axes.begin() + 1, task.axes.end(), is_fixed)) return {lanes_, false};
+    const int64_t row = int64_t{last.end.value} - last.begin.value;
+    return {.lanes = lanes_,
+            .flat = 2 * row <= lanes_ || (task.joins_rows && row % lanes_ != 0 && row < kLongRow * lanes_)};
   }
 
-  std::unique_ptr<Executable> compile(const AnalysedTask& task, Concurrency concurrency) override {
+  std::unique_ptr<Executable> compile(const AnalysedTask& task, const Promises& promises) override {
     auto context = std::make_unique<llvm::LLVMContext>();
     auto module = std::make_unique<llvm::Module>("pullback", *context);
     module->setDataLayout(machine_->createDataLayout());
     module->setTargetTriple(machine_->getTargetTriple().str());
     const std::string name = fmt::format("task{}", compiled_++);
     llvm::Function& function = declare(*module, name);
-    llvm_backend::emit_task(function, task, tiling(task.task), concurrency);
+    llvm_backend::emit_task(function, task, tiling(task.task), promises);
 
     std::string problems;
     llvm::raw_string_ostream stream(problems);

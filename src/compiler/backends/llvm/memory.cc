@@ -1,7 +1,10 @@
 #include "compiler/backends/llvm/memory.h"
 
+#include <llvm/Analysis/VectorUtils.h>
+
 #include <algorithm>
 
+#include "compiler/analysis/flat.h"
 #include "compiler/backends/llvm/arithmetic.h"
 #include "compiler/backends/llvm/symbols.h"
 
@@ -11,16 +14,20 @@ namespace {
 // Up to this stride, loading every element in between and shuffling beats a gather.
 constexpr int kLargestShuffledStride = 4;
 
+// In bytes. Smaller fields stay in the cache.
+constexpr int64_t kSmallestPrefetchedField = 1 << 20;
+constexpr int64_t kPrefetchDistance = 256;
+
 llvm::Align alignment_of(const Buffer& buffer) { return llvm::Align(size_of(buffer.type)); }
 
 }  // namespace
 
 MemoryEmitter::MemoryEmitter(LaneBuilder& builder, const AnalysedTask& task, const Spreads& spreads,
-                             Concurrency concurrency, ValueMap<Lanes>& values)
+                             const Promises& promises, ValueMap<Lanes>& values)
     : builder_(builder),
       task_(task),
       spreads_(spreads),
-      concurrency_(concurrency),
+      promises_(promises),
       values_(values),
       index_table_(builder.slot(llvm::ArrayType::get(builder.mask_type(), kMaxAxes))) {
   for (const int number : task.reductions) {
@@ -50,7 +57,7 @@ Sharing MemoryEmitter::sharing_of(const Instruction& access) const {
 }
 
 bool MemoryEmitter::needs_atomics(const Instruction& access) const {
-  return concurrency_ == Concurrency::Shared && sharing_of(access) != Sharing::Owned;
+  return promises_.concurrency == Concurrency::Shared && sharing_of(access) != Sharing::Owned;
 }
 
 // `cell` may be a vector, which gives a vector of pointers.
@@ -90,6 +97,7 @@ size_t MemoryEmitter::emit(std::span<const Instruction> code, llvm::Value* activ
   if (address == known.end()) address = known.emplace(std::move(key), resolve(first, active)).first;
 
   for (const Instruction& access : group) {
+    prefetch(access, address->second);
     if (access.results.empty()) continue;
     llvm::Type* type = builder_.memory_type(access.result().type);
     if (spreads_.of(access.result()).is_varying()) type = builder_.vector_of(type);
@@ -120,15 +128,30 @@ MemoryEmitter::Address MemoryEmitter::resolve(const Instruction& access, llvm::V
   return address;
 }
 
+// A loop over vector fields and their gradients walks more streams than the hardware follows. One prefetch serves
+// all the accesses to a component that share their first index, such as a stencil's within one time step.
+void MemoryEmitter::prefetch(const Instruction& access, const Address& address) {
+  const Buffer& buffer = buffer_of(access);
+  if (address.cell.spread.stride != 1 || buffer.layout.elements() * size_of(buffer.type) < kSmallestPrefetchedField ||
+      !prefetched_.emplace(access.place, access.operands[0].id).second) {
+    return;
+  }
+  llvm::Value* ahead = builder_.CreatePtrAdd(pointer(access, address.cell.value), builder_.getInt64(kPrefetchDistance));
+  builder_.CreateIntrinsic(
+      llvm::Intrinsic::prefetch, {builder_.getPtrTy()},
+      {ahead, /*read*/ builder_.getInt32(0), /*into all caches*/ builder_.getInt32(3), /*data*/ builder_.getInt32(1)});
+}
+
 // Null if the answer is always no.
 llvm::Value* MemoryEmitter::needs_monitor(const Instruction& access, llvm::Value* active) {
   const auto either = [&](llvm::Value* a, llvm::Value* b) { return a != nullptr ? builder_.CreateOr(a, b) : b; };
   const Buffer& buffer = buffer_of(access);
+  const int in_range = promises_.axes_in_range[task_.accesses.of(access).number];
   llvm::Value* unusual = nullptr;
   llvm::Value* lanes_outside = nullptr;
   for (int axis = 0; axis < buffer.layout.rank(); ++axis) {
     const int32_t extent = buffer.layout.axes()[axis].extent;
-    if (task_.ranges.always(access.operands[axis]).within(extent)) continue;
+    if ((in_range >> axis & 1) != 0) continue;
     const Lanes index = values_.at(access.operands[axis]);
     llvm::Value* limit = builder_.getInt32(extent);
     if (index.spread.is_uniform()) {
@@ -138,7 +161,7 @@ llvm::Value* MemoryEmitter::needs_monitor(const Instruction& access, llvm::Value
       lanes_outside = either(lanes_outside, builder_.from_flags(outside));
     }
   }
-  if (access.op != Op::Load && access.place.plane == Plane::Primal && !buffer.is_local) {
+  if (access.op != Op::Load && access.place.plane == Plane::Primal && !buffer.is_local && !promises_.unwatched) {
     llvm::Value* watched =
         builder_.context_entry(offsetof(Context, watched), builder_.getInt8Ty(), access.place.buffer, 1);
     unusual = either(unusual, builder_.CreateIsNotNull(watched));
@@ -157,8 +180,24 @@ llvm::Value* MemoryEmitter::ask_monitor(const Instruction& access, llvm::Value* 
                      builder_.getInt32(builder_.lanes()), builder_.to_bits(active)}));
 }
 
+// Where a group spans rows its indices vary irregularly, but their sum may not.
+std::optional<Lanes> MemoryEmitter::flat_cell_of(const Instruction& access) {
+  if (position_ == nullptr) return std::nullopt;
+  const std::optional<FlatCell> flat = find_flat_cell(task_.task, buffer_of(access).layout, task_.accesses.of(access));
+  if (!flat || flat->step == 0) return std::nullopt;
+  llvm::Value* cell = builder_.getInt32(flat->rest.constant);
+  for (const auto& [atom, factor] : flat->rest.terms) {
+    const Lanes term = values_.at(Value{atom});
+    if (!term.spread.is_uniform()) return std::nullopt;
+    cell = builder_.CreateAdd(cell, builder_.CreateMul(term.value, builder_.getInt32(factor)));
+  }
+  return Lanes{builder_.CreateAdd(cell, builder_.CreateMul(position_, builder_.getInt32(flat->step))),
+               Spread::with_stride(flat->step)};
+}
+
 // The sum may wrap, but not for a lane that is admitted, since a plane has fewer than 2^31 cells.
 Lanes MemoryEmitter::cell_of(const Instruction& access) {
+  if (const std::optional<Lanes> cell = flat_cell_of(access)) return *cell;
   llvm::Value* regular = builder_.getInt32(0);
   llvm::Value* irregular = nullptr;
   uint32_t lane_stride = 0;
@@ -310,25 +349,33 @@ void MemoryEmitter::write_uniform(Group group, const Address& address) {
   }
 }
 
-// A masked store costs several times a plain one on some CPUs, so full groups branch around it.
+// A masked store costs many times a plain one on some CPUs, so the usual masks branch around it: all lanes, and those
+// that the last group of a row has.
 void MemoryEmitter::write_consecutive(Group group, llvm::Value* first_cell, llvm::Value* mask) {
-  const auto write_with = [&](llvm::Value* partial) {
+  const auto write_lanes = [&](int count, llvm::Value* partial) {
     for (const Instruction& access : group) {
       llvm::Value* value = written_vector(access);
       if (access.op == Op::Atomic) {
-        llvm::Value* old = load_consecutive(access, first_cell, partial);
+        llvm::Value* old = load_consecutive(access, first_cell, count == builder_.lanes() ? partial : mask);
         if (!access.results.empty()) builder_.CreateStore(old, outcomes_.at(&access));
         value = combine(access, value, old);
       }
       const llvm::Align alignment = alignment_of(buffer_of(access));
       if (partial == nullptr) {
+        value = builder_.CreateShuffleVector(value, llvm::createSequentialMask(0, count, 0));
         builder_.CreateAlignedStore(value, pointer(access, first_cell), alignment);
       } else {
         builder_.CreateMaskedStore(value, pointer(access, first_cell), alignment, builder_.to_flags(partial));
       }
     }
   };
-  builder_.branch(builder_.all(mask), [&] { write_with(nullptr); }, [&] { write_with(mask); });
+  const auto write_some = [&] {
+    const auto masked = [&] { write_lanes(builder_.lanes(), mask); };
+    if (tail_lanes_ == 0) return masked();
+    llvm::Value* is_tail = builder_.CreateICmpEQ(builder_.to_bits(mask), builder_.getInt32((1U << tail_lanes_) - 1));
+    builder_.branch(is_tail, [&] { write_lanes(tail_lanes_, nullptr); }, masked);
+  };
+  builder_.branch(builder_.all(mask), [&] { write_lanes(builder_.lanes(), nullptr); }, write_some);
 }
 
 // In order of lanes, so that those that collide act as they would in a plain loop.

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <map>
+#include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -27,8 +29,13 @@ class MemoryEmitter {
   /// The addresses worked out so far in one block, by array, direction and indices.
   using Addresses = std::map<std::vector<int32_t>, Address>;
 
-  MemoryEmitter(LaneBuilder& builder, const AnalysedTask& task, const Spreads& spreads, Concurrency concurrency,
+  MemoryEmitter(LaneBuilder& builder, const AnalysedTask& task, const Spreads& spreads, const Promises& promises,
                 ValueMap<Lanes>& values);
+
+  /// For groups that follow rows: how many lanes the last of each row has, if that is known.
+  void set_tail_lanes(int count) { tail_lanes_ = count; }
+  /// For groups that span rows: the position of lane 0 in the whole loop.
+  void set_position(llvm::Value* position) { position_ = position; }
 
   /// Emits the access that starts `code`, together with those right after it that differ only in their component.
   /// Gives how many that was.
@@ -50,8 +57,10 @@ class MemoryEmitter {
   Address resolve(const Instruction& access, llvm::Value* active);
   llvm::Value* needs_monitor(const Instruction& access, llvm::Value* active);
   llvm::Value* ask_monitor(const Instruction& access, llvm::Value* active);
+  std::optional<Lanes> flat_cell_of(const Instruction& access);
   Lanes cell_of(const Instruction& access);
   void test_consecutive(Address& address);
+  void prefetch(const Instruction& access, const Address& address);
 
   llvm::Value* load_uniform(const Instruction& load, const Address& address);
   llvm::Value* load_consecutive(const Instruction& access, llvm::Value* first_cell, llvm::Value* mask);
@@ -70,10 +79,13 @@ class MemoryEmitter {
   LaneBuilder& builder_;
   const AnalysedTask& task_;
   const Spreads& spreads_;
-  Concurrency concurrency_;
+  const Promises& promises_;
   ValueMap<Lanes>& values_;
+  int tail_lanes_ = 0;
+  llvm::Value* position_ = nullptr;
   std::map<std::pair<int, bool>, llvm::Value*> bases_;
   std::map<int, Reduction> sums_;
+  std::set<std::pair<Place, int32_t>> prefetched_;
   std::map<const Instruction*, llvm::AllocaInst*> outcomes_;  ///< Where each path leaves an access's result.
   llvm::AllocaInst* index_table_;
 };
