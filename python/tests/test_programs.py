@@ -104,6 +104,10 @@ def return_after_a_run_time_jump(value, count):
         if count > 10:
             break
         return value * (a + 2)
+    for _ in ti.static(range(3)):
+        if count % 2 == 0:
+            break
+        return value / 3
     return value * value
 
 
