@@ -41,6 +41,7 @@ bench: configure .venv/has-bench
 	cmake --build build --target pullback_python pullback_bench_operators
 	build/bench/pullback_bench_operators --json build/bench-operators.json
 	$(VENV)/python bench/cloth.py --json build/bench-cloth.json
+	$(VENV)/python bench/long_tape.py --json build/bench-long-tape.json
 
 lint: lint-packages configure .venv/has-lint
 	$(ON_CPP_FILES) clang-format-19 --dry-run --Werror

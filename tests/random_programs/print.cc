@@ -43,13 +43,14 @@ std::string show(const Node& node, size_t depth) {
                          child(node.children.size() - 1));
     case Kind::Break: return "break";
     case Kind::Continue: return "continue";
-    case Kind::Return: return "return " + child(0);
+    case Kind::Return: return fmt::format("return {}", child(0));
     default: break;
   }
-  std::string text = "{";
+  if (node.children.empty()) return "{}";
+  std::string text;
   for (const Node& statement : node.children)
-    text += "\n" + std::string(2 * depth + 2, ' ') + show(statement, depth + 1);
-  return text + (node.children.empty() ? "" : "\n" + std::string(2 * depth, ' ')) + "}";
+    text += fmt::format("{:{}}{}\n", "", 2 * depth + 2, show(statement, depth + 1));
+  return fmt::format("{{\n{}{:{}}}}", text, "", 2 * depth);
 }
 
 }  // namespace

@@ -64,21 +64,17 @@ bool Accesses::differ(const Access& a, const Access& b, int level) const {
   return false;
 }
 
-// Splits an index into what stays fixed while the loop over `index` runs, and bounds on the rest. The indices of a
-// parallel loop count as nested, the first outermost.
-std::pair<Affine, Interval> Accesses::split(const Affine& form, Value index) const {
-  const int level = forms_.level(index);
-  const auto is_outer_index = [&](int32_t atom) {
+// Bounds on what an index adds to its multiple of a loop's `index`, leaving out the terms that `other` has too and that
+// stay fixed while the loop runs. The indices of a parallel loop count as nested, the first outermost.
+Interval Accesses::remainder(const Affine& form, const Affine& other, Value index) const {
+  const auto is_fixed = [&](int32_t atom) {
     const std::vector<Value>& indices = task_.body.arguments;
-    return std::ranges::find(indices, atom, &Value::id) < std::ranges::find(indices, index);
+    return forms_.level(Value{atom}) < forms_.level(index) ||
+           std::ranges::find(indices, atom, &Value::id) < std::ranges::find(indices, index);
   };
-  Affine fixed;
   Interval rest{static_cast<int32_t>(form.constant), static_cast<int32_t>(form.constant)};
   for (const auto& [atom, bits] : form.terms) {
-    if (atom == index.id || forms_.level(Value{atom}) < level || is_outer_index(atom)) {
-      fixed.terms[atom] = bits;
-      continue;
-    }
+    if (atom == index.id || (is_fixed(atom) && other.factor(atom) == bits)) continue;
     // Clamped so that the sum cannot overflow; such a range is far too wide anyway.
     const auto scale = [factor = static_cast<int32_t>(bits)](int64_t bound) {
       return std::clamp(bound * factor, -kFar, kFar);
@@ -87,19 +83,20 @@ std::pair<Affine, Interval> Accesses::split(const Affine& form, Value index) con
     rest.low += std::min(scale(range.low), scale(range.high));
     rest.high += std::max(scale(range.low), scale(range.high));
   }
-  return {fixed, rest};
+  return rest;
 }
 
 // Whether touching the same element implies the same value of a loop's `index`, given the same outer indices: along
-// some axis, a step of the index goes further than everything else that varies can make up for.
+// some axis, a step of the index goes further than everything else that differs can make up for.
 bool Accesses::same_element_pins(const Access& a, const Access& b, Value index) const {
   for (size_t axis = 0; axis < a.indices.size(); ++axis) {
-    const auto term = a.indices[axis].terms.find(index.id);
-    if (term == a.indices[axis].terms.end()) continue;
-    const auto [fixed_a, rest_a] = split(a.indices[axis], index);
-    const auto [fixed_b, rest_b] = split(b.indices[axis], index);
-    const int64_t step = std::abs(int64_t{static_cast<int32_t>(term->second)});
-    if (fixed_a == fixed_b && std::max(rest_a.high - rest_b.low, rest_b.high - rest_a.low) < step) return true;
+    const Affine& x = a.indices[axis];
+    const Affine& y = b.indices[axis];
+    const int64_t step = std::abs(int64_t{static_cast<int32_t>(x.factor(index.id))});
+    if (step == 0 || x.factor(index.id) != y.factor(index.id)) continue;
+    const Interval rest_x = remainder(x, y, index);
+    const Interval rest_y = remainder(y, x, index);
+    if (std::max(rest_x.high - rest_y.low, rest_y.high - rest_x.low) < step) return true;
   }
   return false;
 }

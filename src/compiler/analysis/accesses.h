@@ -53,7 +53,7 @@ class Accesses {
  private:
   void collect(const Block& block, Access& surroundings);
   bool differ(const Access& a, const Access& b, int level) const;
-  std::pair<Affine, Interval> split(const Affine& form, Value index) const;
+  Interval remainder(const Affine& form, const Affine& other, Value index) const;
   bool same_element_pins(const Access& a, const Access& b, Value index) const;
 
   const Task& task_;

@@ -10,10 +10,10 @@ constexpr size_t kMaxTerms = 8;
 
 }  // namespace
 
-void Affine::add(const Affine& other, uint32_t factor) {
-  constant += other.constant * factor;
+void Affine::add(const Affine& other, uint32_t times) {
+  constant += other.constant * times;
   for (const auto& [atom, multiple] : other.terms) {
-    if ((terms[atom] += multiple * factor) == 0) terms.erase(atom);
+    if ((terms[atom] += multiple * times) == 0) terms.erase(atom);
   }
 }
 
@@ -21,11 +21,9 @@ AffineForms::AffineForms(const Task& task) { visit(task.body, 0); }
 
 Affine AffineForms::of(Value value) const { return forms_.at(value).value_or(Affine{.terms = {{value.id, 1}}}); }
 
-int AffineForms::level(const Affine& form, int32_t except) const {
+int AffineForms::level(const Affine& form) const {
   int highest = kInvariant;
-  for (const auto& [atom, factor] : form.terms) {
-    if (atom != except) highest = std::max(highest, level(Value{atom}));
-  }
+  for (const auto& [atom, multiple] : form.terms) highest = std::max(highest, level(Value{atom}));
   return highest;
 }
 

@@ -13,7 +13,8 @@ struct Affine {
   uint32_t constant = 0;
   std::map<int32_t, uint32_t> terms;  ///< The factor of each atom, by its id. Never zero.
 
-  void add(const Affine& other, uint32_t factor);
+  uint32_t factor(int32_t atom) const { return terms.contains(atom) ? terms.at(atom) : 0; }
+  void add(const Affine& other, uint32_t times);
   bool operator==(const Affine&) const = default;
 };
 
@@ -28,8 +29,8 @@ class AffineForms {
   Affine of(Value value) const;
   /// The number of loops around a value's definition, or `kInvariant`.
   int level(Value value) const { return levels_.at(value); }
-  /// The highest level among the atoms, leaving out the one numbered `except`.
-  int level(const Affine& form, int32_t except = -1) const;
+  /// The highest level among the atoms.
+  int level(const Affine& form) const;
 
  private:
   void visit(const Block& block, int level);
