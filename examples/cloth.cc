@@ -39,7 +39,7 @@ struct Cloth {
   }
 
   Kernel<void()> lay_flat = runtime.kernel("lay_flat", [this] {
-    parallel_for(position, [&](Int i, Int j) {
+    parallel_for(position, [&](const Int& i, const Int& j) {
       position(i, j) = { i * kSpacing, 0, j * kSpacing };
       velocity(i, j) = { 0, 0, 0 };
     });
@@ -47,7 +47,7 @@ struct Cloth {
 
   // The state is updated in place. The tape saves what the backward pass will need.
   Kernel<void()> advance = runtime.kernel("advance", [this] {
-    parallel_for(position, [&](Int i, Int j) {
+    parallel_for(position, [&](const Int& i, const Int& j) {
       if_(j == 0 && (i == 0 || i == kLast), [] { continue_(); });
       Var<Point> force = kGravity;
       for (const auto& offset : kNeighbours) {
@@ -58,7 +58,7 @@ struct Cloth {
       }
       velocity(i, j) = (velocity(i, j) + kTimeStep * force) * exp(-kTimeStep * drag());
     });
-    parallel_for(position, [&](Int i, Int j) { position(i, j) += kTimeStep * velocity(i, j); });
+    parallel_for(position, [&](const Int& i, const Int& j) { position(i, j) += kTimeStep * velocity(i, j); });
   });
 
   Kernel<void()> measure =

@@ -73,6 +73,21 @@ TEST_P(Gradients, ForwardModeGivesTheDerivativeAlongTheSeed) {
   EXPECT_NEAR(loss.dual().get(), along, 1e-6);
 }
 
+TEST_P(Gradients, ScatterIntoEntriesChosenAtRunTime) {
+  const auto bins = runtime.field<Triple>("bins", {2}, {.needs_grad = true});
+  const auto scatter = runtime.kernel("scatter", [&] {
+    parallel_for(x, [&](Int i) { bins(i % 2)[i % 3] += x(i); });
+    loss() = dot(bins(0), bins(1));
+  });
+  const auto plain = [](const Numbers& numbers) {
+    double sums[2][3] = {};
+    for (int i = 0; i < kSize; ++i) sums[i % 2][i % 3] += numbers[i];
+    return std::inner_product(sums[0], sums[0] + 3, sums[1], 0.0);
+  };
+  runtime.tape(loss, scatter);
+  expect_gradient(x, slopes(plain, x.to_vector()));
+}
+
 TEST_P(Gradients, TapesCanAddUp) {
   runtime.tape(loss, compute);
   runtime.tape(loss, compute, {.clear_gradients = false});
@@ -123,11 +138,12 @@ TEST_F(Diagnostics, RetainGradChoosesWhetherComputedStateHasAGradient) {
 TEST_F(Diagnostics, ACutChainIsNamedByTheWarningTheExplanationAndGradcheck) {
   const auto x = input("x", {});
   const auto plain = runtime.field<double>("plain", {});
-  const auto line = names_line(2);
+  const auto line = names_line(3);
   const auto first = runtime.kernel("first", [&] {
-    plain() = x() * x();
-    loss() = 0;
+    const Double square = x() * x();
+    plain() = square;
   });
+  const auto readers_line = names_line(1);
   const auto second = runtime.kernel("second", [&] { loss() += plain() + loss(); });
   const auto compute = [&] { first(), second(); };
 
@@ -136,7 +152,7 @@ TEST_F(Diagnostics, ACutChainIsNamedByTheWarningTheExplanationAndGradcheck) {
   EXPECT_THAT(explanation.text, AllOf(HasSubstr("ends in kernel first, at plain"), line));
   EXPECT_THAT(std::exchange(warnings, {}), ElementsAre(AllOf(HasSubstr("plain is computed from fields"), line)));
   EXPECT_THAT(message_of<GradientError>([&] { runtime.gradcheck(loss, compute, {.inputs = {x}}); }),
-              AllOf(HasSubstr("by x, the tape gives 0"), HasSubstr("kernel second"), names_line(-8)));
+              AllOf(HasSubstr("by x, the tape gives 0"), HasSubstr("kernel second"), readers_line));
 }
 
 TEST(Warnings, GoToStderrByDefault) {

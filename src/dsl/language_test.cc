@@ -48,6 +48,8 @@ Number shuffle(Number a) {
   v[0] += v[1];
   Number entry = v[1];
   entry <<= 2;
+  entry += b++;
+  --v[1];
   return a + 3 * b + 7 * c + 11 * list[0] + 13 * list[1] + 17 * list[2] + 19 * before[0] + 23 * v[0] + 29 * v[1] +
          entry;
 }

@@ -67,6 +67,11 @@ TEST_F(Misuse, WrongRanksAndIndices) {
 TEST_F(Misuse, UpdatesThatCannotMeanWhatTheyDoInCpp) {
   const auto count = runtime.field<int>("count", {});
   EXPECT_THAT(refusal([&] { count() += 0.5; }), HasSubstr("add in place got f64 for a target of type i32"));
+  EXPECT_THAT(refusal([] {
+                Var<Vector<bool, 2>> flags;
+                flags &= 2;
+              }),
+              HasSubstr("got i32 for a target of type u1"));
   EXPECT_THAT(refusal([&] { x(0) %= 2; }), HasSubstr("% needs integers but got f64"));
 }
 

@@ -102,8 +102,8 @@ Local atomic(std::string_view op, const Target& target, Operand value, Where whe
   Trace& trace = Trace::at(where);
   const Type type = type_of(target.whole.dtype);
   const Type given = type_of(value.kind.dtype);
-  // C++ would truncate the result, which no atomic can; truncating the operand gives another answer.
-  if (is_float(given) && !is_float(type)) {
+  // C++ would convert the result, which no atomic can, and here converting the operand gives another answer.
+  if ((is_float(given) && !is_float(type)) || (type == Type::Bool && given != type)) {
     fail("{} in place got {} for a target of type {}; convert it with cast<>() first", op, name_of(given),
          name_of(type));
   }

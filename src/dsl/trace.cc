@@ -19,7 +19,8 @@ uint64_t new_region() {
 // Containers and `std::swap` copy values too, and their lines would mean nothing to the user.
 bool is_users(Where where) {
   const std::string_view file = where.file_name();
-  return where.line() != 0 && file.find("/include/c++/") == file.npos && file.find("pullback/kernels/") == file.npos;
+  const bool ours = file.find("pullback/kernels/") != file.npos && file.ends_with(".h");
+  return where.line() != 0 && !ours && file.find("/include/c++/") == file.npos;
 }
 
 }  // namespace

@@ -56,16 +56,17 @@ auto abs(const A& a, detail::Where where = detail::Where::current()) {
 }
 
 // The operands meet in their common type, so `pow` of a float and an integer is a float.
-#define PULLBACK_FUNCTION(name, Scalar)                                               \
-  template <class A, class B>                                                         \
-    requires detail::Operands<A, B>                                                   \
-  auto name(const A& a, const B& b, detail::Where where = detail::Where::current()) { \
-    return detail::zip<Scalar<detail::CommonScalar<A, B>>>(#name, a, b, where);       \
+#define PULLBACK_FUNCTION(name, floating)                                                                     \
+  template <class A, class B>                                                                                 \
+    requires detail::Operands<A, B>                                                                           \
+  auto name(const A& a, const B& b, detail::Where where = detail::Where::current()) {                         \
+    using Common = detail::CommonScalar<A, B>;                                                                \
+    return detail::zip<std::conditional_t<(floating), detail::Floating<Common>, Common>>(#name, a, b, where); \
   }
-PULLBACK_FUNCTION(min, std::type_identity_t)
-PULLBACK_FUNCTION(max, std::type_identity_t)
-PULLBACK_FUNCTION(pow, detail::Floating)
-PULLBACK_FUNCTION(atan2, detail::Floating)
+PULLBACK_FUNCTION(min, /*floating=*/false)
+PULLBACK_FUNCTION(max, /*floating=*/false)
+PULLBACK_FUNCTION(pow, /*floating=*/true)
+PULLBACK_FUNCTION(atan2, /*floating=*/true)
 #undef PULLBACK_FUNCTION
 
 /// `static_cast<Scalar>` of each entry.

@@ -178,6 +178,20 @@ PULLBACK_OPERATOR(<<=, modify, "shl")
 PULLBACK_OPERATOR(>>=, modify, "shr")
 #undef PULLBACK_OPERATOR
 
+// `++` and `--` are `+= 1` and `-= 1`. The postfix forms give the old value.
+#define PULLBACK_OPERATOR(symbol, op)                                                                            \
+  template <detail::Assignable Target, class T = detail::PlainOf<Target>>                                        \
+  Var<T> operator symbol(Target && target, int) {                                                                \
+    return Var<T>(detail::atomic(op, detail::target_of(static_cast<Target&&>(target)), detail::operand(1), {})); \
+  }                                                                                                              \
+  template <detail::Assignable Target>                                                                           \
+  void operator symbol(Target&& target) {                                                                        \
+    detail::atomic(op, detail::target_of(static_cast<Target&&>(target)), detail::operand(1), {});                \
+  }
+PULLBACK_OPERATOR(++, "add")
+PULLBACK_OPERATOR(--, "sub")
+#undef PULLBACK_OPERATOR
+
 // `atomic_add`, `atomic_min` and `atomic_max` give the old value.
 #define PULLBACK_ATOMIC(op)                                                                                         \
   template <detail::Assignable Target, class T = detail::PlainOf<Target>>                                           \
