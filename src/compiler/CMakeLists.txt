@@ -54,3 +54,5 @@ add_library(pullback_compiler STATIC
   $<TARGET_OBJECTS:pullback_llvm>)
 pullback_configure(pullback_compiler)
 target_link_libraries(pullback_compiler PRIVATE LLVM)
+
+pullback_add_test(pullback_compiler_test SOURCES compiler_test.cc LIBRARIES pullback_compiler)

@@ -16,3 +16,5 @@ add_library(pullback_tape STATIC
   undo_log.cc)
 pullback_configure(pullback_tape)
 target_link_libraries(pullback_tape PUBLIC pullback_compiler pullback_core)
+
+pullback_add_test(pullback_tape_test SOURCES arithmetic_test.cc box_test.cc LIBRARIES pullback_tape)

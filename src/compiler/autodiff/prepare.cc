@@ -45,14 +45,10 @@ class KeepInserter {
     Emitter emitter(task_, prologue);
     next_slot_ = emitter.declare(emitter.number(Type::I32, 0));
     insert_in_trip(task_.body);
-    prepend(task_.body, prologue);
+    task_.body.insert(0, std::move(prologue));
   }
 
  private:
-  static void prepend(Block& block, const Block& prologue) {
-    block.instructions.insert(block.instructions.begin(), prologue.instructions.begin(), prologue.instructions.end());
-  }
-
   void insert_in_trip(Block& body) {
     Block prologue;
     Emitter emitter(task_, prologue);
@@ -61,7 +57,7 @@ class KeepInserter {
     insert(body, first_slot, count);
     if (count == 0) return;
     emitter.set(next_slot_, emitter.apply(Op::Add, first_slot, emitter.number(Type::I32, count)));
-    prepend(body, prologue);
+    body.insert(0, std::move(prologue));
   }
 
   void insert(Block& block, Value first_slot, int& count) {

@@ -1,7 +1,6 @@
 #include "compiler/ir/flow_builder.h"
 
 #include <algorithm>
-#include <iterator>
 
 #include "core/fail.h"
 
@@ -81,9 +80,7 @@ Variable FlowBuilder::declare_before(Scope scope, Type type) {
 void FlowBuilder::end_scope() {
   close_guards();
   Frame scope = close();
-  std::vector<Instruction>& code = scope.parent->instructions;
-  std::ranges::move(scope.then_block.instructions,
-                    std::inserter(code, code.begin() + static_cast<std::ptrdiff_t>(scope.start)));
+  scope.parent->insert(scope.start, std::move(scope.then_block));
   guard_rest(scope.exits);
 }
 
@@ -125,6 +122,11 @@ void FlowBuilder::end_loop() {
   close_guards();
   if (frames_.back().kind == Kind::Loop) frames_.back().block.yields = {still_inside(frames_.back().exits)};
   Frame frame = close();
+  // A trip starts only if no scope was left. Saying so spares the loop from carrying the flags.
+  Block trip_start;
+  Emitter prologue(emitter_.task(), trip_start);
+  for (const size_t scope : frame.exits) prologue.set(frames_[scope].left, prologue.number(Type::Bool, 0));
+  frame.block.insert(0, std::move(trip_start));
   Instruction loop{.op = frame.kind == Kind::Loop ? Op::Loop : Op::Parallel, .operands = std::move(frame.operands)};
   loop.regions.push_back(std::move(frame.block));
   emitter_.emit(std::move(loop));

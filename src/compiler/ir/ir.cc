@@ -2,7 +2,15 @@
 
 #include <fmt/core.h>
 
+#include <iterator>
+
 namespace pullback::compiler {
+
+void Block::insert(size_t at, Block other) {
+  instructions.insert(instructions.begin() + static_cast<std::ptrdiff_t>(at),
+                      std::make_move_iterator(other.instructions.begin()),
+                      std::make_move_iterator(other.instructions.end()));
+}
 
 std::string SourcePosition::to_string() const {
   if (file.empty()) return "  (no source position)";

@@ -51,6 +51,9 @@ struct Block {
   std::vector<Value> arguments;
   std::vector<Instruction> instructions;
   std::vector<Value> yields;
+
+  /// Puts the instructions of `other` before the one numbered `at`.
+  void insert(size_t at, Block other);
 };
 
 struct Instruction {

@@ -2,7 +2,6 @@
 // Approximate functions are not folded: a forward task and its reverse must get the same bits from them.
 #include <algorithm>
 #include <cmath>
-#include <iterator>
 #include <map>
 #include <optional>
 
@@ -38,9 +37,7 @@ class Simplifier {
 
   void run() {
     simplify(task_.body);
-    std::vector<Instruction>& code = task_.body.instructions;
-    code.insert(code.begin(), std::make_move_iterator(leaves_.instructions.begin()),
-                std::make_move_iterator(leaves_.instructions.end()));
+    task_.body.insert(0, std::move(leaves_));
   }
 
  private:

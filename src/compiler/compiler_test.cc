@@ -1,0 +1,210 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <numeric>
+
+#include "compiler/analysis/analysed_task.h"
+#include "compiler/autodiff/prepare.h"
+#include "compiler/ir/builder.h"
+#include "compiler/ir/printer.h"
+#include "compiler/ir/verifier.h"
+#include "compiler/passes/pipeline.h"
+#include "pullback/error.h"
+
+namespace pullback::compiler {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+using testing::ThrowsMessage;
+
+// A kernel with a time step `t` and float fields x[16], y[16], path[8, 16] and loss[], open in a loop over 16.
+class Compiler : public testing::Test {
+ protected:
+  Place field(const char* name, const std::vector<int64_t>& shape) {
+    std::vector<int> nesting(shape.size());
+    std::iota(nesting.begin(), nesting.end(), 0);
+    return {b.add_buffer({name, Type::F32, Layout(shape, std::vector<int64_t>(shape.size()), nesting, 1), true})};
+  }
+  Value whole(int number) { return b.constant(Type::I32, Scalar::of_int(Type::I32, number)); }
+  Value real(double number) { return b.constant(Type::F32, Scalar::of_float(Type::F32, number)); }
+  Value plus(Value value, int number) { return b.binary(Op::Add, value, whole(number)); }
+  Value begin_for(int end) { return b.begin_for(std::array{Builder::Range(whole(0), whole(end))})[0]; }
+  Value load(Place place, const std::vector<Value>& indices) { return b.load(place, indices); }
+  void store(Place place, const std::vector<Value>& indices, Value value) { b.store(place, indices, value); }
+  Value add(Place place, const std::vector<Value>& indices, Value value) {
+    return b.atomic(Op::Add, place, indices, value);
+  }
+
+  Task& lowered() {
+    b.end_loop();
+    kernel = b.finish();
+    lower(kernel);
+    return kernel.tasks.back();
+  }
+  std::string show(const Task& task) const { return print(kernel.signature, task); }
+
+  Builder b{"test"};
+  Value t = b.add_parameter(Type::I32);
+  Place x = field("x", {16});
+  Place y = field("y", {16});
+  Place path = field("path", {8, 16});
+  Place loss = field("loss", {});
+  Value i = begin_for(16);
+  Kernel kernel;
+};
+
+TEST_F(Compiler, TurnsVariablesAndJumpsIntoValues) {
+  const Variable sum = b.declare(real(0));
+  const Value k = begin_for(4);
+  b.begin_if(b.binary(Op::Lt, real(9), b.get(sum)));
+  b.break_loop();
+  b.end_if();
+  b.atomic(Op::Add, sum, load(x, {k}));
+  b.end_loop();
+  store(y, {i}, b.get(sum));
+  EXPECT_EQ(show(lowered()), R"(parallel %0 in 0..16 {
+  %1: f32 = loop %2 in 0..4 with %3 = 0 {
+    %4: u1 = lt 9, %3
+    %5: u1 = not %4
+    %6: f32 = if %5 {
+      %7: f32 = x[%2]
+      %8: f32 = add %7, %3
+      yield %8
+    } else {
+      yield %3
+    }
+    yield %5, %6
+  }
+  y[%0] = %1
+}
+)");
+}
+
+TEST_F(Compiler, KeepsAProductWithZeroSinceItMayBeNan) {
+  store(y, {i}, b.binary(Op::Add, b.binary(Op::Mul, load(x, {i}), real(0)), real(0)));
+  const std::string text = show(lowered());
+  EXPECT_THAT(text, HasSubstr("mul"));
+  EXPECT_THAT(text, Not(HasSubstr("add")));
+}
+
+TEST_F(Compiler, SumsRepeatedAdditionsInARegister) {
+  add(y, {i}, real(1));
+  add(y, {i}, load(x, {begin_for(4)}));
+  b.end_loop();
+  Task& task = lowered();
+  optimise(kernel.signature, task);
+  EXPECT_THAT(show(task), testing::EndsWith("  }\n  atomic add y[%0], %1\n}\n"));
+  EXPECT_EQ(Accesses(task).all().size(), 2);
+}
+
+TEST_F(Compiler, ChoosesHowEachAdditionIsShared) {
+  add(path, {t, i}, real(1));
+  add(path, {plus(t, -1), b.cast(load(x, {i}), Type::I32)}, real(1));
+  add(loss, {}, real(1));
+  b.atomic(Op::Max, y, std::array{whole(3)}, real(1));
+  const AnalysedTask task(kernel.signature, lowered());
+  EXPECT_THAT(task.sharing,
+              ElementsAre(Sharing::Owned, Sharing::Owned, Sharing::Scatter, Sharing::Reduction, Sharing::Contended));
+}
+
+TEST_F(Compiler, KnowsThatNeighboursMeetAndThatBlocksDoNot) {
+  add(x, {i}, real(1));
+  add(x, {plus(i, 1)}, real(1));
+  add(y, {b.binary(Op::Add, b.binary(Op::Mul, i, whole(4)), b.binary(Op::Mod, t, whole(4)))}, real(1));
+  add(y, {b.binary(Op::Add, b.binary(Op::Mul, i, whole(4)), begin_for(4))}, real(1));
+  b.end_loop();
+  const AnalysedTask task(kernel.signature, lowered());
+  EXPECT_THAT(task.sharing, ElementsAre(Sharing::Scatter, Sharing::Scatter, Sharing::Owned, Sharing::Owned));
+}
+
+TEST_F(Compiler, BoundsIndicesAtLaunch) {
+  store(path, {b.binary(Op::Mod, t, whole(2)), plus(i, -1)}, real(1));
+  const AnalysedTask task(kernel.signature, lowered());
+  std::vector<Interval> bounds;
+  task.ranges.evaluate(std::array{Scalar{7}}, std::array{Interval{0, 15}}, bounds);
+  const std::span<const Value> indices = task.accesses.all()[0].instruction->indices();
+  const auto ends = [](Interval interval) { return std::pair(interval.low, interval.high); };
+  EXPECT_THAT(ends(bounds[task.ranges.slot(indices[0])]), testing::Pair(1, 1));
+  EXPECT_THAT(ends(bounds[task.ranges.slot(indices[1])]), testing::Pair(-1, 14));
+  EXPECT_THAT(ends(task.ranges.always(indices[0])), testing::Pair(0, 1));
+}
+
+TEST_F(Compiler, KeepsOnlyTheOverwrittenValuesThatTheReverseNeeds) {
+  store(x, {i}, b.binary(Op::Mul, load(x, {i}), real(2)));
+  store(y, {i}, b.unary(Op::Sin, load(y, {i})));
+  store(path, {t, i}, b.unary(Op::Sin, load(path, {plus(t, -1), i})));
+  const Task& task = lowered();
+  int keeps = 0;
+  const TapedTask taped = prepare_for_tape(kernel.signature, task);
+  walk(taped.task.body, [&](const Instruction& instruction) { keeps += instruction.op == Op::Keep ? 1 : 0; });
+  EXPECT_EQ(keeps, 1) << show(taped.task);
+}
+
+TEST_F(Compiler, PushesNothingForALinearSum) {
+  const Variable sum = b.declare(real(0));
+  b.atomic(Op::Add, sum, b.unary(Op::Sin, load(x, {begin_for(16)})));
+  b.end_loop();
+  store(y, {i}, b.get(sum));
+  const Task& task = lowered();
+  const std::string text = show(prepare_for_tape(kernel.signature, task).widest_reverse);
+  EXPECT_THAT(text, HasSubstr("cos"));
+  EXPECT_THAT(text, Not(HasSubstr("push")));
+}
+
+TEST_F(Compiler, PassesLocalsBetweenTasksThroughBuffersWithGradients) {
+  b.end_loop();
+  const Value gain = b.unary(Op::Exp, load(loss, {}));
+  store(y, {b.binary(Op::Add, begin_for(16), t)}, gain);
+  lowered();
+  EXPECT_EQ(print(kernel), R"(serial {
+  %0: f32 = loss[]
+  %1: f32 = exp %0
+  local4[] = %1
+}
+parallel %0 in 0..16 {
+  %1: f32 = local4[]
+  %2: i32 = add %0, param0
+  y[%2] = %1
+}
+)");
+  EXPECT_TRUE(kernel.signature.buffers[4].has_gradient);
+}
+
+TEST_F(Compiler, BuilderNamesTheMistake) {
+  EXPECT_THAT([&] { load(path, {i}); }, ThrowsMessage<InvalidArgument>(HasSubstr("path has 2 axes but got 1 indices")));
+  EXPECT_THAT([&] { load(x, {real(1)}); }, ThrowsMessage<InvalidArgument>(HasSubstr("index of x is f32")));
+  EXPECT_THAT([&] { b.begin_if(real(1)); }, ThrowsMessage<InvalidArgument>(HasSubstr("a condition is f32")));
+  EXPECT_THAT([&] { b.break_loop(); }, ThrowsMessage<InvalidArgument>(HasSubstr("cannot end a parallel loop")));
+}
+
+TEST_F(Compiler, VerifierRejectsBrokenCode) {
+  b.begin_if(b.binary(Op::Lt, i, t));
+  store(y, {i}, b.unary(Op::Sqrt, load(x, {i})));
+  b.end_if();
+  const Task& good = lowered();
+  const auto expect_rejected = [&](const char* rule, const auto& damage) {
+    Task task = good;
+    damage(task.body.instructions, task.body.instructions.back().regions[0].instructions);
+    EXPECT_THAT([&] { verify(kernel.signature, task); }, ThrowsMessage<InternalError>(HasSubstr(rule)));
+  };
+  expect_rejected("not visible", [](auto& outer, auto& arm) { outer.push_back(Instruction(arm.back())); });
+  expect_rejected("defined once", [](auto&, auto& arm) { arm.push_back(Instruction(arm.front())); });
+  expect_rejected("not defined on this type", [](auto&, auto& arm) { arm[1].op = Op::Not; });
+  expect_rejected("no such component", [](auto&, auto& arm) { arm[0].place.component = 1; });
+  expect_rejected("each arm yields", [](auto& outer, auto& arm) { outer.back().regions[0].yields = arm[0].results; });
+}
+
+TEST(Layout, RefusesWhatIsTooLarge) {
+  const auto make = [](const std::vector<int64_t>& shape) {
+    Layout(shape, std::array<int64_t, 2>{}, std::array{0, 1}, 1);
+  };
+  make({46340, 46340});
+  EXPECT_THAT([&] { make({1 << 25, 1 << 25}); },
+              ThrowsMessage<InvalidArgument>(HasSubstr("more than 2147483647 elements")));
+}
+
+}  // namespace
+}  // namespace pullback::compiler
