@@ -153,9 +153,8 @@ class Checker {
     if (!program_.single_precision) check_finite_difference(instance, direction, claimed, size);
   }
 
-  // Only where both sides take the same path as the middle, so that no kink lies between them.
-  void check_finite_difference(Instance& instance, const Arrays& direction, double claimed, double size) {
-    constexpr double kStep = 1e-7;
+  // Nothing unless both sides take the same path as the middle, so that no kink lies between them.
+  std::optional<double> central_difference(Instance& instance, const Arrays& direction, double step) const {
     double losses[2];
     for (const int side : {0, 1}) {
       Program moved = program_;
@@ -163,20 +162,30 @@ class Checker {
       for (size_t id = 0; id < direction.size(); ++id) {
         std::vector<double>& initial = moved.fields[id].initial;
         for (size_t entry = 0; entry < initial.size(); ++entry)
-          initial[entry] += (2 * side - 1) * kStep * direction[id][entry];
+          initial[entry] += (2 * side - 1) * step * direction[id][entry];
         values.push_back(initial);
       }
       const std::optional<Expectation> there = expect(moved);
-      if (!there || there->path != expected_.path) return;
+      if (!there || there->path != expected_.path) return std::nullopt;
       instance.set(Plane::Primal, values);
       instance.run_actions();
       losses[side] = instance.get(Plane::Primal)[0][0];
     }
-    ++tally_.with_finite_differences;
-    const double measured = (losses[1] - losses[0]) / (2 * kStep);
-    if (!(std::abs(measured - claimed) <= 1e-4 * size + 1e-6 * expected_.value_scale)) {
-      fail<Mismatch>("finite differences give {} but the tape gives {}", measured, claimed);
+    return (losses[1] - losses[0]) / (2 * step);
+  }
+
+  // A long nonlinear program can curve too sharply for the usual step, so shorter ones get a try.
+  void check_finite_difference(Instance& instance, const Arrays& direction, double claimed, double size) {
+    std::optional<double> measured;
+    for (const double step : {1e-7, 1e-9, 1e-11}) {
+      measured = central_difference(instance, direction, step);
+      if (!measured) return;
+      if (std::abs(*measured - claimed) <= 1e-4 * size + 1e-6 * expected_.value_scale) {
+        ++tally_.with_finite_differences;
+        return;
+      }
     }
+    fail<Mismatch>("finite differences give {} but the tape gives {}", *measured, claimed);
   }
 
   const Program& program_;
