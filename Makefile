@@ -57,7 +57,7 @@ format: lint-packages development-packages .venv/has-lint
 
 # Has a build folder of its own, so that it needs no Python, and LLVM only for KERNELS=1.
 install:
-	@scripts/install-packages.sh libraries $(if $(WITH_KERNELS),development)
+	@scripts/install-packages.sh libraries $(if $(WITH_KERNELS),compiler)
 	$(CONFIGURE) -B build-install -DPULLBACK_BUILD_COMPILER=$(if $(WITH_KERNELS),ON,OFF)
 	cmake --build build-install
 	case "$$PREFIX" in "~/"*) PREFIX="$$HOME/$${PREFIX#??}" ;; esac; \
@@ -74,7 +74,7 @@ configure: development-packages .venv/has-dev
 	  -DPython_EXECUTABLE="$$PWD/$(VENV)/python"
 
 development-packages:
-	@scripts/install-packages.sh libraries development
+	@scripts/install-packages.sh libraries compiler development
 
 lint-packages:
 	@scripts/install-packages.sh lint

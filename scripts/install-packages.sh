@@ -4,7 +4,8 @@ set -euo pipefail
 
 declare -A groups=(
   [libraries]="g++ cmake ninja-build libfmt-dev libhwy-dev nlohmann-json3-dev"
-  [development]="ccache pkg-config libgtest-dev libgmock-dev llvm-19-dev libzstd-dev zlib1g-dev python3-dev python3-venv"
+  [compiler]="llvm-19-dev libzstd-dev zlib1g-dev"
+  [development]="ccache pkg-config libgtest-dev libgmock-dev python3-dev python3-venv"
   [lint]="clang-format-19 clang-tidy-19"
 )
 
