@@ -60,12 +60,13 @@ void require_fit(const Field& field, const Array& array) {
 }
 
 FieldPointer borrow(Runtime& /*runtime*/, std::string name, Type type,
-                    const nb::ndarray<nb::c_contig, nb::device::cpu>& array) {
+                    const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& array) {
   const std::vector<int64_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
   std::vector<int> nesting(shape.size());
   std::iota(nesting.begin(), nesting.end(), 0);
   compiler::Layout layout(shape, std::vector<int64_t>(shape.size()), nesting, 1);
-  auto* data = static_cast<std::byte*>(array.data());
+  // Only a kernel's own stores write to borrowed memory, and the front end refuses those for a read-only array.
+  auto* data = const_cast<std::byte*>(static_cast<const std::byte*>(array.data()));
   if (reinterpret_cast<uintptr_t>(data) % size_of(type) != 0)
     fail("{} is not aligned to its elements; pass a copy", name);
   auto field = std::make_shared<Field>(std::move(name), type, std::move(layout),

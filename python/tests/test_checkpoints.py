@@ -143,7 +143,7 @@ def test_a_replay_repeats_random_numbers_host_writes_arrays_and_seeds(engine):
     np.testing.assert_array_equal(limited[1], whole[1])
 
 
-@pytest.mark.parametrize("states", [0.5, 4], ids=["while_recording", "while_reversing"])
+@pytest.mark.parametrize("states", [0.5, 6], ids=["while_recording", "while_reversing"])
 def test_a_limit_that_cannot_be_met_leaves_the_forward_values(engine, states):
     wave = Wave()
     launches = 0
@@ -152,7 +152,7 @@ def test_a_limit_that_cannot_be_met_leaves_the_forward_values(engine, states):
             launches += 1
             wave.advance()
         wave.measure()
-    assert (launches == 100) == (states == 4)
+    assert (launches == 100) == (states == 6)
     assert_values(wave.height, wave_by_hand(launches)[0])
 
     again = Wave()
@@ -202,3 +202,60 @@ print(x.grad[7] == 2 * (launches + 1))
 def test_a_bad_limit_is_refused(interpreter, limit, kind):
     with pytest.raises(kind, match=f"memory_limit is {limit!r}"):
         ti.ad.Tape(field_of(0.0), memory_limit=limit)
+
+
+@pytest.mark.parametrize("pattern", ["window", "index_list", "run_time_bound", "host_fill", "constant_array"])
+def test_common_patterns_fit_a_few_dozen_copies_of_their_state(engine, pattern):
+    cells, steps = 1500, 120
+    constant = uniform(cells)
+    constant.flags.writeable = False
+
+    def run(limit):
+        ti.init(default_fp=ti.f64)
+        x, scratch, loss = field_of(uniform(cells + steps)), field_of(np.zeros(cells)), field_of(0.0)
+
+        @ti.kernel
+        def advance(t: ti.i32, n: ti.i32, weights: ti.types.ndarray()):
+            if ti.static(pattern == "run_time_bound"):
+                ti.loop_config(serialize=True)
+            for k in range(n):
+                if ti.static(pattern == "host_fill"):
+                    scratch[k] += x[k]
+                    x[k] += 0.01 * ti.sin(scratch[k])
+                elif ti.static(pattern == "constant_array"):
+                    x[k] += 0.01 * ti.sin(x[k]) * weights[k]
+                else:
+                    i = k + t if ti.static(pattern == "window") else (k * 31 + t) % cells
+                    x[i] += 0.01 * ti.sin(x[i])
+            for i in x:
+                loss[None] += x[i] ** 2
+
+        with ti.ad.Tape(loss, memory_limit=limit) as tape:
+            for t in range(steps):
+                scratch.fill(0)
+                advance(t, 70 if pattern == "index_list" else cells, constant)
+        return tape.peak_bytes, x.grad
+
+    whole_bytes, gradient = run(None)
+    expected = gradient.to_numpy()
+    limit = 25 * 8 * cells
+    limited_bytes, gradient = run(limit)
+    assert limited_bytes <= limit < whole_bytes
+    assert_values(gradient, expected)
+
+
+def test_a_loop_that_may_be_long_is_not_taken_to_write_everything(engine):
+    x, loss = field_of(np.ones(200_000)), field_of(0.0)
+
+    @ti.kernel
+    def splat(start: ti.i32, radius: ti.i32):
+        for _ in range(1):
+            for a, b in ti.ndrange(radius, radius):
+                x[(start + a * 7 + b) * int(x[0])] *= 1.5
+        loss[None] += x[start * int(x[0])] ** 2
+
+    with ti.ad.Tape(loss) as tape:
+        for step in range(1, 20):
+            splat(100 * step, 2)
+    assert x.grad[100] == 2 * 1.5**2
+    assert tape.peak_bytes < 50_000

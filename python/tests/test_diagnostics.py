@@ -110,6 +110,11 @@ class TestExplain:
                     y[i] = 0
             for i in range(2):
                 y[2 * i + 2] = 0
+            for _ in range(1):
+                for i in range(5):
+                    y[4 - i] = 0
+                    if y[i] < 9:
+                        break
 
         with ti.ad.Tape(loss) as tape:
             sine(x, y)
@@ -271,6 +276,30 @@ class TestGradcheck:
         assert_values(x, X)
         assert ti.ad.gradcheck(lambda: measure(x, loss), loss)
 
+    def test_it_passes_neither_an_infinite_gradient_nor_an_empty_check(self, interpreter):
+        x, loss = field_of([0.0]), field_of(0.0)
+
+        @ti.kernel
+        def root():
+            loss[None] = ti.sqrt(ti.max(0, x[0]))
+
+        with pytest.raises(pullback.GradientError, match="the tape gives inf"):
+            ti.ad.gradcheck(root, loss)
+        with pytest.raises(pullback.GradientError, match="nothing was checked"):
+            ti.ad.gradcheck(lambda: (x.fill(2), measure(x, loss)), loss)
+
+    def test_it_resets_arrays_and_allows_for_single_precision_on_the_way(self, engine):
+        x, narrow, loss, count = field_of(X), field_of(X, ti.f32), field_of(0.0), np.ones(1)
+
+        @ti.kernel
+        def scale(count: ti.types.ndarray()):
+            count[0] += 1
+            for i in x:
+                narrow[i] = x[i] * count[0]
+
+        assert ti.ad.gradcheck(lambda: (scale(count), measure(narrow, loss)), loss, x)
+        assert count[0] == 1
+
     def test_bad_arguments_are_named(self, interpreter):
         loss = field_of(0.0)
         with pytest.raises(ValueError, match="no field but the loss has a gradient"):
@@ -331,6 +360,18 @@ class TestDebugMode:
         for kind in ("stores", "update", "unlike atomics", "same varied value", "local"):
             with pytest.raises(pullback.DataRace, match="two iterations"):
                 race(kind)
+
+    def test_a_race_beside_an_atomic_maximum_on_a_tape(self):
+        x, loss = field_of(X), field_of(0.0)
+
+        @ti.kernel
+        def shift():
+            for i in range(1, 5):
+                x[i] = x[i - 1]
+                ti.atomic_max(loss[None], x[i])
+
+        with pytest.raises(pullback.DataRace, match=r"race for x\[1\]"), ti.ad.Tape(loss):
+            shift()
 
     def test_what_is_race_free_raises_nothing(self):
         x, flag, peak, loss = field_of(X), integers_of(0), field_of(0.0), field_of(0.0)

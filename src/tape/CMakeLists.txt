@@ -1,5 +1,6 @@
 add_library(pullback_tape STATIC
   box.cc
+  chain_watch.cc
   checkpoints.cc
   explain.cc
   field.cc

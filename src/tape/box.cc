@@ -11,11 +11,6 @@ using compiler::Layout;
 
 constexpr size_t kMaxBoxes = 8;
 
-// The cells of the hull that are in neither box.
-int64_t waste(const Box& a, const Box& b) {
-  return a.hull(b).cells() - a.cells() - b.cells() + a.intersection(b).cells();
-}
-
 }  // namespace
 
 Box Box::whole(const Layout& layout) {
@@ -74,6 +69,10 @@ Box Box::intersection(const Box& other) const {
   return box;
 }
 
+int64_t Box::waste(const Box& other) const {
+  return hull(other).cells() - cells() - other.cells() + intersection(other).cells();
+}
+
 void Box::for_each_run(const Layout& layout, const std::function<void(int64_t, int64_t)>& visit) const {
   if (empty()) return;
   struct Step {
@@ -112,7 +111,7 @@ void BoxSet::add(const Box& box) {
   auto closest = boxes_.end();
   int64_t least = std::numeric_limits<int64_t>::max();
   for (auto old = boxes_.begin(); old != boxes_.end(); ++old) {
-    if (const int64_t wasted = waste(*old, box); wasted < least) {
+    if (const int64_t wasted = old->waste(box); wasted < least) {
       least = wasted;
       closest = old;
     }

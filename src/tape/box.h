@@ -30,6 +30,8 @@ struct Box {
   bool contains(const Box& other) const;
   Box hull(const Box& other) const;
   Box intersection(const Box& other) const;
+  /// The cells of the hull that are in neither box.
+  int64_t waste(const Box& other) const;
   auto operator<=>(const Box&) const = default;
 
   /// Calls `visit(first cell, count)` for each stretch that is contiguous in memory.

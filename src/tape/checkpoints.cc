@@ -35,7 +35,8 @@ void Checkpoints::close(const Step& step) {
   ++segment.end;
   segment.trail_bytes += step.trail_bytes;
   largest_step_ = std::max(largest_step_, step.trail_bytes);
-  held_ += segment.start.bytes() - opened_bytes_ + (step.outside ? step.outside->bytes() : 0);
+  held_ += segment.start.bytes() - opened_bytes_ + step.outside_bytes;
+  largest_snapshot_ = std::max(largest_snapshot_, segment.start.bytes());
   peak_ = std::max(peak_, held_);
 }
 
@@ -61,12 +62,12 @@ void Checkpoints::merge_neighbours() {
 void Checkpoints::refuse(size_t needed) const {
   fail<OutOfMemory>(
       "the tape needs at least {} bytes, even with checkpoints, but memory_limit is {}. It must hold a few copies of "
-      "the state that the steps overwrite; raise the limit",
+      "the state that the steps overwrite or add to, and what they found in borrowed arrays; raise the limit",
       needed, limit_);
 }
 
 void Checkpoints::require_fit() const {
-  if (held_ + largest_step_ > limit_) refuse(held_ + largest_step_);
+  if (least_needed() > limit_) refuse(least_needed());
 }
 
 void Checkpoints::hold(size_t bytes) {

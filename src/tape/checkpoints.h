@@ -25,6 +25,8 @@ class Checkpoints {
   size_t bytes() const { return held_; }
   /// The most that was held at once, with the trails of replays.
   size_t peak_bytes() const { return peak_; }
+  /// By any backward pass, which also holds the final values and the trail of one step.
+  size_t least_needed() const { return held_ + largest_snapshot_ + largest_step_; }
   /// Throws `OutOfMemory` if no backward pass could stay within the limit.
   void require_fit() const;
 
@@ -53,6 +55,7 @@ class Checkpoints {
   std::vector<Segment> segments_;
   size_t opened_bytes_ = 0;
   size_t largest_step_ = 0;
+  size_t largest_snapshot_ = 0;
   size_t held_ = 0;
   size_t peak_ = 0;
 };

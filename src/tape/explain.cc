@@ -57,7 +57,15 @@ bool fills_its_box(const Access& store, const compiler::Task& task, const Box& b
   if (!store.arms.empty()) return false;
   std::set<int32_t> loop_indices;
   for (const compiler::Value index : task.body.arguments) loop_indices.insert(index.id);
-  for (const Instruction* loop : store.loops) loop_indices.insert(loop->regions[0].arguments[0].id);
+  const auto definitions = find_definitions(task);
+  const auto is_leaf = [&](compiler::Value value) {
+    return definitions.at(value) != nullptr && definitions.at(value)->op <= Op::Param;
+  };
+  for (const Instruction* loop : store.loops) {
+    if (!is_leaf(loop->operands[0]) || !is_leaf(loop->operands[1]) || !is_leaf(loop->regions[0].yields[0]))
+      return false;
+    loop_indices.insert(loop->regions[0].arguments[0].id);
+  }
   for (int axis = 0; axis < box.rank; ++axis) {
     if (box.sides[axis].end - box.sides[axis].begin == 1) continue;
     const auto steps_by_one = [&](const auto& term) { return term.second == 1 && loop_indices.erase(term.first) != 0; };
@@ -77,7 +85,7 @@ class Tracer {
     }
   }
 
-  bool reaches_loss() { return is_reached(tape_.loss(), Box::whole(tape_.loss().layout()), 0); }
+  bool reaches_loss() { return is_reached(*tape_.loss(), Box::whole(tape_.loss()->layout()), 0); }
   const std::string& first_read() const { return first_read_; }
 
   std::string describe_endings() const {
@@ -126,7 +134,7 @@ class Tracer {
       return;
     }
     reach(field, box, component);
-    if (&field != &tape_.loss()) unread_[field.name()] = fmt::format("{}:\n{}", who, where);
+    if (&field != tape_.loss().get()) unread_[field.name()] = fmt::format("{}:\n{}", who, where);
   }
 
   void note_overwrite(const Field& field, const Box& box, int component, const std::string& who,
@@ -139,7 +147,7 @@ class Tracer {
       cells.remove_within(box);
       if (cells.boxes().size() == before) return;
       const bool was_wanted =
-          unread_.contains(field.name()) || &field == &tape_.loss() || (&field == &source_ && first_read_.empty());
+          unread_.contains(field.name()) || &field == tape_.loss().get() || (&field == &source_ && first_read_.empty());
       if (!was_wanted) return;
       unread_.erase(field.name());
       endings_.emplace(Cause::Overwritten,

@@ -14,6 +14,8 @@
 namespace pullback::tape {
 namespace {
 
+constexpr size_t kMostSeedsToSearch = 64;
+
 // Calls `visit(element in a dense array, element in the field)` for all of them.
 template <class Visit>
 void pair_elements(const compiler::Layout& layout, size_t axis, int64_t& dense, int64_t cell, const Visit& visit) {
@@ -57,8 +59,18 @@ void Field::add_gradient() {
   buffer_.has_gradient = true;
 }
 
+void Field::GradientState::add_seed(const Box& box) {
+  if (box.empty()) return;
+  Box joined = box;
+  for (; !seeds.empty() && seeds.back().waste(joined) == 0; seeds.pop_back()) joined = joined.hull(seeds.back());
+  if (seeds.size() < kMostSeedsToSearch &&
+      std::ranges::any_of(seeds, [&](const Box& old) { return old.contains(joined); }))
+    return;
+  seeds.push_back(joined);
+}
+
 void Field::clear_gradient() {
-  if (std::exchange(gradient_state, Gradient::Zero) == Gradient::Zero) return;
+  if (const GradientState state = std::exchange(gradient_state, {}); !state.computed && state.seeds.empty()) return;
   constexpr size_t kChunk = size_t{1} << 20;
   const Memory& gradient = memory(Plane::Gradient);
   parallel_for(static_cast<int64_t>((gradient.size() + kChunk - 1) / kChunk), thread_count(), [&](size_t chunk, int) {

@@ -3,9 +3,11 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "compiler/ir/ir.h"
 #include "core/memory.h"
+#include "tape/box.h"
 
 namespace pullback::tape {
 
@@ -17,9 +19,6 @@ using compiler::Type;
 /// first. The host changes it through `Runtime`, which keeps the tape informed.
 class Field {
  public:
-  /// What may be in the gradient plane.
-  enum class Gradient : uint8_t { Zero, Seeded, Computed };
-
   Field(std::string name, Type type, compiler::Layout layout);
   /// A field over someone else's memory, which `memory` keeps alive. It has no gradient.
   Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<std::byte> memory);
@@ -45,9 +44,11 @@ class Field {
   /// Says which of the zero-based indices is out of range, in the user's terms.
   std::string describe_bad_index(std::span<const int64_t> indices) const;
 
+  /// For borrowed memory this is empty, unless something stands in for it.
   Memory& memory(Plane plane) { return planes_[static_cast<int>(plane)]; }
   std::byte* data(Plane plane) const {
-    return borrowed_ && plane == Plane::Primal ? borrowed_.get() : planes_[static_cast<int>(plane)].data();
+    std::byte* own = planes_[static_cast<int>(plane)].data();
+    return own == nullptr && plane == Plane::Primal ? borrowed_.get() : own;
   }
   std::byte* address(Plane plane, int64_t cell, int component) const {
     return data(plane) + (component * layout().plane() + cell) * size_of(type());
@@ -57,13 +58,31 @@ class Field {
   void copy_out(Plane plane, std::byte* target) const;
   void copy_in(Plane plane, const std::byte* source);
 
-  Gradient gradient_state = Gradient::Zero;
+  /// What may be in the gradient plane besides zeros.
+  struct GradientState {
+    bool computed = false;   ///< What a tape left.
+    std::vector<Box> seeds;  ///< What the user has written since.
+
+    void add_seed(const Box& box);
+  };
+  GradientState gradient_state;
 
  private:
   compiler::Buffer buffer_;
   Memory planes_[compiler::kPlanes];
   std::shared_ptr<std::byte> borrowed_;
 };
+
+/// Calls `visit(address, bytes)` for each contiguous stretch of `box`, always in the same order. `component` is
+/// negative for all of them.
+template <class Visit>
+void for_each_stretch(const Field& field, Plane plane, const Box& box, int component, const Visit& visit) {
+  box.for_each_run(field.layout(), [&](int64_t cell, int64_t count) {
+    const int end = component < 0 ? field.layout().components() : component + 1;
+    for (int each = component < 0 ? 0 : component; each < end; ++each)
+      visit(field.address(plane, cell, each), count * size_of(field.type()));
+  });
+}
 
 /// Calls `visit` with a zero of the C++ type that has the size and arithmetic of `type`.
 template <class Visit>

@@ -79,6 +79,7 @@ class Checker {
     for (std::shared_ptr<Field>& field : runtime.live_fields()) {
       initial_.save(*field, Plane::Primal, Box::whole(field->layout()));
       if (field->has_gradient()) {
+        single_precision_ = single_precision_ || field->type() == Type::F32;
         gradients_.save(*field, Plane::Gradient, Box::whole(field->layout()));
         gradient_states_.emplace_back(field.get(), field->gradient_state);
       }
@@ -87,7 +88,7 @@ class Checker {
   }
 
   void put_back() {
-    initial_.restore();
+    restore_fields();
     gradients_.restore();
     for (const auto& [field, state] : gradient_states_) field->gradient_state = state;
     runtime_.set_repetition(before_);
@@ -105,6 +106,11 @@ class Checker {
       input->require_plane(Plane::Gradient);
       for (const Direction& direction : directions_for(*input)) check(direction, gradients.at(input.get()));
     }
+    if (!saw_a_derivative_) {
+      fail<GradientError>(
+          "gradcheck: the loss does not change with any input, so nothing was checked. Set the inputs before calling "
+          "gradcheck, not in the function that it calls.");
+    }
   }
 
  private:
@@ -113,12 +119,30 @@ class Checker {
     double noise;  // What rounding alone could contribute.
   };
 
-  bool is_single_precision(const Field& input) const { return input.type() == Type::F32 || loss_->type() == Type::F32; }
+  bool agree(double expected, Estimate estimate) const {
+    const double tolerance = options_.tolerance.value_or(single_precision_ ? 1e-2 : 1e-5);
+    const double error = std::abs(expected - estimate.value);
+    return std::isfinite(error) &&
+           error <= tolerance * std::max(std::abs(expected), std::abs(estimate.value)) + estimate.noise;
+  }
 
-  bool agree(double expected, Estimate estimate, const Field& input) const {
-    const double tolerance = options_.tolerance.value_or(is_single_precision(input) ? 1e-2 : 1e-5);
-    return std::abs(expected - estimate.value) <=
-           tolerance * std::max(std::abs(expected), std::abs(estimate.value)) + estimate.noise;
+  void restore_fields() {
+    initial_.restore();
+    std::exchange(borrowed_, {}).restore();
+    borrowed_fields_.clear();
+  }
+
+  // Borrowed memory becomes known only when a kernel is about to write it.
+  void save_borrowed(const Program& program) {
+    for (size_t task = 0; task < program.code().task_count(); ++task) {
+      for (const Footprint& footprint : program.code().plain(task).footprints()) {
+        const std::shared_ptr<Field>& field = program.field(footprint.buffer);
+        if (!footprint.writes || !field || !field->buffer().is_borrowed) continue;
+        if (borrowed_fields_.try_emplace({field->data(Plane::Primal), field->plane_bytes()}, field).second) {
+          borrowed_.save(*field, Plane::Primal, Box::whole(field->layout()));
+        }
+      }
+    }
   }
 
   State read_state(Plane plane) const {
@@ -129,9 +153,14 @@ class Checker {
     return state;
   }
 
-  void restart(std::function<void(const std::string&, const compiler::SourcePosition&)> before_launch) {
-    initial_.restore();
-    runtime_.set_repetition({before_.draws, /*deterministic=*/true, std::move(before_launch)});
+  void restart(const std::function<void(const std::string&, const compiler::SourcePosition&)>& before_launch) {
+    restore_fields();
+    const auto hook = [this, before_launch](const std::string& name, const compiler::SourcePosition& position,
+                                            const Program* program) {
+      if (program != nullptr) save_borrowed(*program);
+      before_launch(name, position);
+    };
+    runtime_.set_repetition({before_.draws, /*deterministic=*/true, hook});
   }
 
   // The gradients just before a launch, or on entry.
@@ -177,8 +206,8 @@ class Checker {
   Estimate differentiate(const Direction& direction, double step, int64_t launch, const State& gradients) {
     const State ahead = run_moved(direction, step, launch);
     const State behind = run_moved(direction, -step, launch);
-    const double precision = is_single_precision(*direction.field) ? std::numeric_limits<float>::epsilon()
-                                                                   : std::numeric_limits<double>::epsilon();
+    const double precision =
+        single_precision_ ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
     Estimate estimate{0, 0};
     for (const auto& [field, high] : ahead) {
       if (!behind.contains(field) || !gradients.contains(field)) continue;
@@ -187,7 +216,7 @@ class Checker {
       for (size_t i = 0; i < high.size(); ++i) {
         if (gradient[i] == 0) continue;
         estimate.value += gradient[i] * (high[i] - low[i]) / (2 * step);
-        estimate.noise += 4 * precision * std::abs(gradient[i] * high[i]) / step;
+        estimate.noise += precision * std::abs(gradient[i] * high[i]) / step;
       }
     }
     return estimate;
@@ -198,8 +227,7 @@ class Checker {
     double squares = 0;
     for (const double value : read_plane(input, Plane::Primal)) squares += value * value;
     const double size = std::sqrt(squares / static_cast<double>(input.layout().elements()));
-    return options_.step.value_or(is_single_precision(input) ? 4e-3 : 1e-6) *
-           (size > 0 && std::isfinite(size) ? size : 1);
+    return options_.step.value_or(single_precision_ ? 4e-3 : 1e-6) * (size > 0 && std::isfinite(size) ? size : 1);
   }
 
   void check(const Direction& direction, const Numbers& gradient) {
@@ -212,10 +240,11 @@ class Checker {
       return differentiate(direction, length, std::numeric_limits<int64_t>::max(), of_loss);
     };
     const Estimate measured = at_end(step);
-    if (agree(claimed, measured, *direction.field)) return;
+    saw_a_derivative_ = saw_a_derivative_ || claimed != 0 || measured.value != 0;
+    if (agree(claimed, measured)) return;
     // Curvature or a kink nearby spoils one step, and rounding in a long sum another. A wrong gradient fails with all.
     for (const double other : {step / 8, step * 8}) {
-      if (!options_.step && agree(claimed, {at_end(other).value, measured.noise}, *direction.field)) return;
+      if (!options_.step && agree(claimed, {at_end(other).value, measured.noise})) return;
     }
     fail<GradientError>("gradcheck: by {}, the tape gives {:.8g} but finite differences give {:.8g}. {}",
                         direction.label, claimed, measured.value, blame(direction, step, claimed));
@@ -229,9 +258,7 @@ class Checker {
     while (bad - good > 1) {
       const int64_t middle = (good + bad) / 2;
       const Estimate estimate = differentiate(direction, step, middle, run_on_tape(middle));
-      (agree(claimed, estimate, *direction.field) || (!std::isfinite(claimed) && !std::isfinite(estimate.value))
-           ? good
-           : bad) = middle;
+      (agree(claimed, estimate) || (!std::isfinite(claimed) && !std::isfinite(estimate.value)) ? good : bad) = middle;
     }
     if (good < 0)
       return "They disagree before the first launch, so the host computes with the input outside any kernel.";
@@ -250,7 +277,11 @@ class Checker {
   std::vector<std::shared_ptr<Field>> fields_;
   Snapshot initial_;
   Snapshot gradients_;
-  std::vector<std::pair<Field*, Field::Gradient>> gradient_states_;
+  Snapshot borrowed_;
+  std::map<std::pair<std::byte*, size_t>, std::shared_ptr<Field>> borrowed_fields_;
+  bool single_precision_ = false;
+  bool saw_a_derivative_ = false;
+  std::vector<std::pair<Field*, Field::GradientState>> gradient_states_;
   std::vector<std::pair<std::string, compiler::SourcePosition>> launches_;
 };
 

@@ -30,18 +30,24 @@ std::vector<std::pair<int, int>> find_possible_overwrites(const Runnable& forwar
   return {pairs.begin(), pairs.end()};
 }
 
-void find_varied_writes(const compiler::Signature& signature, TapedForm& form) {
-  const compiler::ValueMap<bool> varied = find_varied(signature, form.task);
-  std::set<int> seen;
-  walk(form.task.body, [&](const Instruction& write) {
-    if ((write.op != Op::Store && write.op != Op::Atomic) || write.place.plane != Plane::Primal) return;
-    if (!varied.at(write.operands.back()) || !seen.insert(write.place.buffer).second) return;
-    if (signature.buffers[write.place.buffer].has_gradient) {
-      form.varied_writes.push_back(write.place.buffer);
-    } else {
-      form.cuts.push_back({write.place.buffer, write.position});
-    }
+// Within a task its writes come first, since a loop may read what a later statement wrote.
+void add_links(const compiler::Signature& signature, const compiler::Task& task, std::vector<KernelCode::Link>& links) {
+  using Kind = KernelCode::Link::Kind;
+  const compiler::ValueMap<bool> varied = find_varied(signature, task);
+  std::map<std::pair<bool, int>, KernelCode::Link> found;
+  walk(task.body, [&](const Instruction& access) {
+    if (!is_access(access.op) || access.place.plane != Plane::Primal) return;
+    const int number = access.place.buffer;
+    const compiler::Buffer& buffer = signature.buffers[number];
+    const auto add = [&](Kind kind) {
+      found.try_emplace({kind == Kind::Read, number}, KernelCode::Link{kind, number, access.position});
+    };
+    if (!access.results.empty() && !buffer.is_local && !buffer.has_gradient && is_float(buffer.type)) add(Kind::Read);
+    if (access.op == Op::Load || !varied.at(access.operands.back())) return;
+    if (!buffer.is_local) add(Kind::VariedWrite);
+    if (std::ranges::count(signature.results, number) != 0) add(Kind::VariedResult);
   });
+  for (const auto& [key, link] : found) links.push_back(link);
 }
 
 }  // namespace
@@ -49,17 +55,13 @@ void find_varied_writes(const compiler::Signature& signature, TapedForm& form) {
 KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised)
     : backend_(std::move(backend)), kernel_(std::move(kernel)), optimised_(optimised) {
   lower(kernel_);
-  for (const compiler::Task& task : kernel_.tasks) {
-    walk(task.body, [&](const Instruction& write) {
-      if (write.op != Op::Store && write.op != Op::Atomic) return;
-      const int buffer = write.place.buffer;
-      if (write.place.plane == Plane::Gradient && std::ranges::count(seeded_buffers_, buffer) == 0) {
-        seeded_buffers_.push_back(buffer);
-      }
-      if (signature().buffers[buffer].has_gradient && std::ranges::count(signature().results, buffer) != 0) {
-        varied_result_position_ = write.position;
-      }
+  for (size_t task = 0; task < task_count(); ++task) {
+    add_links(signature(), kernel_.tasks[task], links_);
+    bool seeds = false;
+    walk(kernel_.tasks[task].body, [&](const Instruction& instruction) {
+      seeds = seeds || (instruction.op != Op::Load && instruction.place.plane == Plane::Gradient);
     });
+    if (seeds) seeding_tasks_.push_back(task);
   }
   forms_.resize(task_count());
 }
@@ -99,7 +101,6 @@ TapedForm& KernelCode::taped(size_t task) {
   form->forward = prepared.same_as_plain ? &plain(task) : form->own_forward.get();
   form->widest_reverse = std::make_unique<Runnable>(*backend_, signature(), std::move(prepared.widest_reverse));
   form->possible_overwrites = find_possible_overwrites(*form->forward);
-  find_varied_writes(signature(), *form);
   return *(forms_[task].taped = std::move(form));
 }
 

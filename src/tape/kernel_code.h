@@ -2,7 +2,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,26 +12,30 @@ namespace pullback::tape {
 
 /// What a tape needs to know about one task.
 struct TapedForm {
-  /// A write of a varied value to a float field without a gradient.
-  struct Cut {
-    int buffer;
-    int32_t position;
-  };
-
   compiler::Task task;  ///< What reverses are made from.
   Runnable* forward;    ///< The plain task, unless `own_forward` is needed.
   std::unique_ptr<Runnable> own_forward;
   std::unique_ptr<Runnable> widest_reverse;  ///< Never run: its loads are those that the tape must keep valid.
   /// Pairs of footprints of `forward`: an access, and a store that may follow it on the same element.
   std::vector<std::pair<int, int>> possible_overwrites;
-  std::vector<Cut> cuts;
-  std::vector<int> varied_writes;  ///< The buffers that receive a value that depends on some gradient's field.
   std::map<std::vector<compiler::StoreRule>, std::unique_ptr<Runnable>> reverses;
 };
 
 /// A lowered kernel, with each form of each task made when it is first needed.
 class KernelCode {
  public:
+  /// Something that matters to whether a chain of gradients is cut.
+  struct Link {
+    enum class Kind : uint8_t {
+      Read,         ///< Of a float field without a gradient.
+      VariedWrite,  ///< Of a field, with a value that depends on one with a gradient.
+      VariedResult,
+    };
+    Kind kind;
+    int buffer;
+    int32_t position;
+  };
+
   /// `kernel` comes from the builder. Unless `optimised`, each access keeps its own source line.
   KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised);
   KernelCode(const KernelCode&) = delete;
@@ -41,10 +44,10 @@ class KernelCode {
   const compiler::Kernel& kernel() const { return kernel_; }
   const compiler::Signature& signature() const { return kernel_.signature; }
   size_t task_count() const { return kernel_.tasks.size(); }
-  /// The buffers whose gradients the kernel itself writes.
-  const std::vector<int>& seeded_buffers() const { return seeded_buffers_; }
-  /// Where the kernel computes what it returns, if a gradient would be lost there.
-  std::optional<int32_t> varied_result_position() const { return varied_result_position_; }
+  /// The tasks in which the kernel itself writes gradients.
+  const std::vector<size_t>& seeding_tasks() const { return seeding_tasks_; }
+  /// In program order, with repeats left out.
+  const std::vector<Link>& links() const { return links_; }
 
   Range range_of(size_t task, std::span<const Scalar> parameters, const Scalar* locals) const;
   Runnable& plain(size_t task);
@@ -64,8 +67,8 @@ class KernelCode {
   std::shared_ptr<compiler::Backend> backend_;
   compiler::Kernel kernel_;
   bool optimised_;
-  std::vector<int> seeded_buffers_;
-  std::optional<int32_t> varied_result_position_;
+  std::vector<size_t> seeding_tasks_;
+  std::vector<Link> links_;
   std::vector<Forms> forms_;
 };
 

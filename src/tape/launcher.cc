@@ -134,9 +134,25 @@ class Launcher::Run final : public compiler::Monitor {
       report_out_of_range(access, element);
       return false;
     }
-    if (stray) strayed_ = true;
+    if (stray) note_stray(access, *cell);
     if (launch_.observe && (stray || is_watched(access.place().buffer))) launch_.observe(access, *cell, stray);
     return true;
+  }
+
+  // The code was built on accesses that differ along some axis never meeting. A tape makes an error of that itself.
+  void note_stray(const Access& access, int64_t cell) {
+    strayed_ = runnable_.has_strayed = true;
+    const bool unguarded = workers_ > 1 && access.instruction->op == compiler::Op::Atomic &&
+                           task_.sharing[access.number] == Sharing::Owned;
+    if (task_.task.is_reverse) return;
+    if (!unguarded &&
+        (launch_.observe || runnable_.find_stray_conflict(access, cell, launch_.parameters, launch_.range) == nullptr))
+      return;
+    launcher_.warnings_.add(fmt::format(
+        "in kernel {}, an index of {} leaves its axis and lands on an element that the same loop may use elsewhere, so "
+        "the result cannot be trusted; debug=True shows the index.\n{}",
+        task_.signature.name, task_.buffer_of(access).name,
+        task_.signature.positions[access.instruction->position].to_string()));
   }
 
   void report_out_of_range(const Access& access, const std::array<int32_t, compiler::kMaxAxes>& element) {
@@ -156,7 +172,7 @@ class Launcher::Run final : public compiler::Monitor {
   int choose_workers(double work) const {
     const Options& options = launcher_.options_;
     const bool order_shows = runnable_.has(Sharing::Scatter) || runnable_.has(Sharing::Contended);
-    if (options.interpret || options.debug || task_.task.ordered ||
+    if (options.interpret || options.debug || task_.task.ordered || launch_.strays || runnable_.has_strayed ||
         ((options.deterministic || launch_.deterministic) && order_shows) || !launch_.watched.empty()) {
       return 1;
     }
@@ -204,7 +220,8 @@ class Launcher::Run final : public compiler::Monitor {
     for (const Sink& sink : sinks) {
       elements += static_cast<double>(sink.box.cells()) * launch_.fields[sink.buffer]->layout().components();
     }
-    if (elements * (workers_ - 1) <= kMergesPerAtomic * launch_.range.iterations() * task_.cost.writes) {
+    if (elements * (workers_ - 1) <=
+        launch_.range.iterations() * std::max(kMergesPerAtomic * task_.cost.writes, task_.cost.operations)) {
       return Concurrency::Exclusive;
     }
     sinks.clear();

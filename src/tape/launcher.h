@@ -19,6 +19,7 @@ struct Launch {
   Scalar* local_gradients = nullptr;  ///< Or their duals.
   Range range;
   bool deterministic = false;  ///< Even if the options do not ask for it.
+  bool strays = false;         ///< Known to have stray accesses, which may meet those of other iterations.
 
   /// Where `Keep` puts values: an arena for each worker, and the table that `Restore` finds them by.
   std::vector<Arena>* kept = nullptr;

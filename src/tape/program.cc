@@ -7,15 +7,15 @@
 namespace pullback::tape {
 
 Program::Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<Field>> fields)
-    : code_(std::move(code)), owned_fields_(std::move(fields)) {
+    : code_(std::move(code)) {
   const std::vector<compiler::Buffer>& buffers = signature().buffers;
   const auto wanted = std::ranges::count(buffers, false, &compiler::Buffer::is_local);
-  if (wanted != std::ssize(owned_fields_)) {
-    fail("kernel {} uses {} fields but got {}", signature().name, wanted, owned_fields_.size());
+  if (wanted != std::ssize(fields)) {
+    fail("kernel {} uses {} fields but got {}", signature().name, wanted, fields.size());
   }
-  auto next = owned_fields_.begin();
+  auto next = fields.begin();
   for (const compiler::Buffer& buffer : buffers) {
-    Field* field = buffer.is_local ? nullptr : (next++)->get();
+    Field* field = owned_fields_.emplace_back(buffer.is_local ? nullptr : std::move(*next++)).get();
     if (field != nullptr &&
         (field->type() != buffer.type || field->layout() != buffer.layout ||
          field->has_gradient() != buffer.has_gradient || field->buffer().is_borrowed != buffer.is_borrowed ||

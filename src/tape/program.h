@@ -18,6 +18,7 @@ class Program {
   const compiler::Signature& signature() const { return code_->signature(); }
   /// By buffer; null for a local.
   std::span<Field* const> fields() const { return fields_; }
+  const std::shared_ptr<Field>& field(int buffer) const { return owned_fields_[buffer]; }
 
   std::shared_ptr<Program> rebind(std::vector<std::shared_ptr<Field>> fields) const {
     return std::make_shared<Program>(code_, std::move(fields));

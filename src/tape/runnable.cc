@@ -111,4 +111,19 @@ std::span<const Box> Runnable::find_boxes(std::span<const Scalar> parameters, co
   return boxes_;
 }
 
+const Access* Runnable::find_stray_conflict(const Access& stray, int64_t cell, std::span<const Scalar> parameters,
+                                            const Range& range) {
+  const compiler::Accesses& accesses = analysed_.accesses;
+  const Box box = Box::of_cell(analysed_.buffer_of(stray).layout, cell);
+  find_boxes(parameters, range);
+  for (const int number : accesses.to(stray.place())) {
+    const Access& other = accesses.all()[number];
+    const bool commute = (!stray.writes() && !other.writes()) || (stray.only_adds() && other.only_adds());
+    const bool foreseen =
+        number == stray.number || (accesses.may_follow(stray, other) && accesses.may_follow(other, stray));
+    if (!commute && !foreseen && boxes_[footprint_of(number)].meets(box)) return &other;
+  }
+  return nullptr;
+}
+
 }  // namespace pullback::tape

@@ -50,6 +50,12 @@ class Runnable {
   int footprint_of(int access) const { return footprint_numbers_[access]; }
   /// For each footprint, a box around the cells that it can touch in this run, strays aside. Valid until the next call.
   std::span<const Box> find_boxes(std::span<const Scalar> parameters, const Range& range);
+  /// An access that the analyses took to be apart from `stray` and that may not be, now that it has landed on `cell`.
+  const compiler::Access* find_stray_conflict(const compiler::Access& stray, int64_t cell,
+                                              std::span<const Scalar> parameters, const Range& range);
+
+  /// Once set, it runs on one thread.
+  bool has_strayed = false;
 
  private:
   struct Version {

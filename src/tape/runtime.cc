@@ -13,19 +13,46 @@ namespace {
 // The multiplier spreads consecutive seeds apart, so that their launches share no key. Kernels hash it further.
 uint64_t random_key(uint64_t seed, uint64_t launch) { return seed * 0x9E3779B97F4A7C15 + launch; }
 
-// What the host stores is a constant.
-void zero_dual(const Field& field, const Box& box, int only_component) {
-  if (field.data(Plane::Dual) == nullptr) return;
-  box.for_each_run(field.layout(), [&](int64_t cell, int64_t count) {
-    for (int component = 0; component < field.layout().components(); ++component) {
-      if (only_component >= 0 && component != only_component) continue;
-      std::fill_n(field.address(Plane::Dual, cell, component), count * size_of(field.type()), std::byte{});
+// What earlier tapes left in the gradients, kept out of a backward pass so that it is not carried back a second time,
+// and added to the new gradients afterwards. What the user has written since stays, as a seed.
+class EarlierGradients {
+ public:
+  EarlierGradients(const std::vector<std::shared_ptr<Field>>& fields, const Field& loss) {
+    for (const std::shared_ptr<Field>& field : fields) {
+      if (field.get() != &loss && field->gradient_state.computed)
+        planes_.emplace_back(field, Memory(field->plane_bytes()));
     }
-  });
-}
+    for (auto& entry : planes_) {
+      Field& field = *entry.first;
+      std::swap(field.memory(Plane::Gradient), entry.second);
+      for (const Box& box : field.gradient_state.seeds) {
+        for_each_stretch(field, Plane::Gradient, box, -1, [&](std::byte* address, int64_t bytes) {
+          drain_into(field.type(), entry.second.data() + (address - field.data(Plane::Gradient)), address,
+                     bytes / size_of(field.type()));
+        });
+      }
+    }
+  }
+  EarlierGradients(const EarlierGradients&) = delete;
+  EarlierGradients& operator=(const EarlierGradients&) = delete;
+  ~EarlierGradients() {
+    for (const auto& [field, plane] : planes_) {
+      drain_into(field->type(), plane.data(), field->data(Plane::Gradient), field->layout().elements());
+    }
+  }
 
-void note_seed(Field& field) {
-  if (field.gradient_state == Field::Gradient::Zero) field.gradient_state = Field::Gradient::Seeded;
+ private:
+  std::vector<std::pair<std::shared_ptr<Field>, Memory>> planes_;
+};
+
+bool has_seed(const std::shared_ptr<Field>& field) {
+  bool found = false;
+  for (const Box& box : field->gradient_state.seeds) {
+    for_each_stretch(*field, Plane::Gradient, box, -1, [&](const std::byte* address, int64_t bytes) {
+      found = found || std::count(address, address + bytes, std::byte{}) != bytes;
+    });
+  }
+  return found;
 }
 
 }  // namespace
@@ -83,9 +110,27 @@ void Runtime::run_untaped(const Program& program) {
   }
 }
 
+// After a launch, since its ranges may depend on its locals.
+void Runtime::note_seeds(const Program& program) {
+  for (const size_t task : program.code().seeding_tasks()) {
+    Runnable& runnable = program.code().plain(task);
+    const Range range = program.code().range_of(task, parameters_, locals_.data());
+    if (range.iterations() == 0) continue;
+    const std::span<const Box> boxes = runnable.find_boxes(parameters_, range);
+    for (size_t i = 0; i < boxes.size(); ++i) {
+      const Footprint& footprint = runnable.footprints()[i];
+      if (!footprint.writes || footprint.plane != Plane::Gradient) continue;
+      Field& field = *program.fields()[footprint.buffer];
+      // A task that is known to stray may have written anywhere.
+      field.gradient_state.add_seed(runnable.has_strayed ? Box::whole(field.layout()) : boxes[i]);
+    }
+  }
+}
+
 void Runtime::run(Operation operation) {
   if (forward_mode_) fail<Unsupported>("{} has no forward mode; use a tape", operation.name);
-  if (repetition_.before_launch) repetition_.before_launch(operation.name, operation.position);
+  if (repetition_.before_launch) repetition_.before_launch(operation.name, operation.position, nullptr);
+  if (chains_) chains_->note_operation(operation);
   if (tape_) return tape_->run(std::move(operation));
   operation.forward();
 }
@@ -101,11 +146,12 @@ std::vector<Scalar> Runtime::launch(const std::shared_ptr<Program>& program, std
     parameters_.insert(parameters_.begin() + signature.seed_parameter,
                        {random_key(options_.random_seed, repetition_.draws++)});
   locals_.assign(signature.buffers.size(), {});
-  for (const int buffer : program->code().seeded_buffers()) note_seed(*program->fields()[buffer]);
   if (repetition_.before_launch) {
     repetition_.before_launch("kernel " + signature.name,
-                              signature.positions[std::min<size_t>(1, signature.positions.size() - 1)]);
+                              signature.positions[std::min<size_t>(1, signature.positions.size() - 1)], program.get());
   }
+  if (chains_) chains_->note_launch(*program);
+  const ScopeExit even_if_it_fails([&] { note_seeds(*program); });
 
   if (tape_) {
     tape_->launch(program, parameters_, locals_);
@@ -127,23 +173,33 @@ int64_t Runtime::locate(const Field& field, std::span<const int64_t> indices) co
 
 Scalar Runtime::read(Field& field, Plane plane, int64_t cell, int component) {
   field.require_plane(plane);
-  if (tape_ && plane == Plane::Primal) tape_->note_host_read(field, cell);
+  if (chains_ && plane == Plane::Primal) chains_->note_host_read(field, cell, component);
   return Scalar::read(field.type(), field.address(plane, cell, component));
 }
 
-void Runtime::write(const std::shared_ptr<Field>& field, Plane plane, const Box& box, int component,
+void Runtime::write(const std::shared_ptr<Field>& field, Plane plane, HostStep step,
                     const std::function<void()>& action) {
   field->require_plane(plane);
-  if (plane == Plane::Primal && tape_) return tape_->write_from_host(field, box, component, action);
+  if (plane == Plane::Primal && tape_) return tape_->write_from_host(field, std::move(step), action);
   action();
-  if (plane == Plane::Primal && forward_mode_ && field.get() != forward_mode_seed_) zero_dual(*field, box, component);
-  if (plane == Plane::Gradient && component < 0) field->gradient_state = Field::Gradient::Seeded;
-  if (plane == Plane::Gradient) note_seed(*field);
+  if (plane == Plane::Gradient) field->gradient_state.add_seed(step.box);
+  const bool sets_parameter = forward_mode_ && field.get() == forward_mode_seed_ && !chains_->any_launch();
+  if (plane == Plane::Primal && forward_mode_ && !sets_parameter && !step.passes_gradient &&
+      field->data(Plane::Dual) != nullptr) {
+    for_each_stretch(*field, Plane::Dual, step.box, step.component,
+                     [](std::byte* address, int64_t bytes) { std::fill_n(address, bytes, std::byte{}); });
+  }
 }
 
 void Runtime::write(const std::shared_ptr<Field>& field, Plane plane, int64_t cell, int component, Scalar value) {
-  const auto action = [&] { value.write(field->type(), field->address(plane, cell, component)); };
-  write(field, plane, Box::of_cell(field->layout(), cell), component, std::cref(action));
+  const Box box = Box::of_cell(field->layout(), cell);
+  const bool in_use =
+      plane == Plane::Primal && (tape_ ? tape_->touches(*field, box) : forward_mode_ && chains_->any_launch());
+  const auto action = [target = field.get(), plane, cell, component, value] {
+    value.write(target->type(), target->address(plane, cell, component));
+  };
+  write(field, plane, {field.get(), box, component, in_use && chains_->is_host_update(*field, cell, component), action},
+        std::cref(action));
 }
 
 void Runtime::fill(const std::shared_ptr<Field>& field, Plane plane, std::span<const Scalar> element) {
@@ -151,21 +207,23 @@ void Runtime::fill(const std::shared_ptr<Field>& field, Plane plane, std::span<c
     fail("an element of {} has {} components but the value has {}", field->name(), field->layout().components(),
          element.size());
   }
-  const auto fill_with = [&]<class T>(T value) {
-    for (int component = 0; component < field->layout().components(); ++component) {
-      std::memcpy(&value, &element[component].bits, sizeof(T));
-      std::fill_n(reinterpret_cast<T*>(field->address(plane, 0, component)), field->layout().cells(), value);
-    }
+  const auto action = [target = field.get(), plane, values = std::vector(element.begin(), element.end())] {
+    with_element_type(target->type(), [&]<class T>(T value) {
+      for (int component = 0; component < target->layout().components(); ++component) {
+        std::memcpy(&value, &values[component].bits, sizeof(T));
+        std::fill_n(reinterpret_cast<T*>(target->address(plane, 0, component)), target->layout().cells(), value);
+      }
+    });
   };
-  write(field, plane, Box::whole(field->layout()), -1, [&] { with_element_type(field->type(), fill_with); });
+  write(field, plane, {field.get(), Box::whole(field->layout()), -1, false, action}, std::cref(action));
 }
 
 void Runtime::copy_in(const std::shared_ptr<Field>& field, Plane plane, const std::byte* source) {
-  write(field, plane, Box::whole(field->layout()), -1, [&] { field->copy_in(plane, source); });
+  write(field, plane, {field.get(), Box::whole(field->layout()), -1, false}, [&] { field->copy_in(plane, source); });
 }
 
 void Runtime::clear_gradients() {
-  earlier_gradients_.clear();
+  if (const std::shared_ptr<Tape> last = last_tape_.lock()) last->forget_gradients();
   for (const std::shared_ptr<Field>& field : live_fields()) field->clear_gradient();
 }
 
@@ -182,6 +240,11 @@ void Runtime::begin_forward_mode(const Field* parameter, bool clear_duals) {
   }
   forward_mode_ = true;
   forward_mode_seed_ = parameter;
+  chains_.emplace(warnings_);
+}
+
+void Runtime::end_forward_mode() {
+  if (std::exchange(forward_mode_, false)) chains_.reset();
 }
 
 std::shared_ptr<const Tape> Runtime::begin_tape(const std::shared_ptr<Field>& loss, const TapeOptions& options) {
@@ -191,27 +254,19 @@ std::shared_ptr<const Tape> Runtime::begin_tape(const std::shared_ptr<Field>& lo
   }
   loss->require_plane(Plane::Gradient);
   if (options.clear_gradients) clear_gradients();
-  std::vector<EarlierGradient> earlier;
-  for (std::shared_ptr<Field>& field : live_fields()) {
-    if (field == loss || field->gradient_state != Field::Gradient::Computed) continue;
-    Memory zeros(field->plane_bytes());
-    earlier.push_back({std::move(field), std::move(zeros)});
-  }
-  tape_ = std::make_shared<Tape>(launcher_, warnings_, loss, options);
-  earlier_gradients_ = std::move(earlier);
-  for (auto& [field, contents] : earlier_gradients_) {
-    std::swap(field->memory(Plane::Gradient), contents);
-    field->gradient_state = Field::Gradient::Zero;
-  }
+  if (const std::shared_ptr<Tape> last = last_tape_.lock()) last->forget_gradients();
+  last_tape_ = tape_ = std::make_shared<Tape>(launcher_, loss, options);
+  chains_.emplace(warnings_);
   Scalar{}.write(loss->type(), loss->address(Plane::Primal, 0, 0));
   return tape_;
 }
 
-void Runtime::return_earlier_gradients() {
-  for (auto& [field, contents] : std::exchange(earlier_gradients_, {})) {
-    drain_into(field->type(), contents.data(), field->memory(Plane::Gradient).data(), field->layout().elements());
-    field->gradient_state = Field::Gradient::Computed;
-  }
+void Runtime::warn_if_nothing_to_carry(const std::shared_ptr<Field>& loss) {
+  if (chains_->received_varied(loss) || std::ranges::any_of(live_fields(), has_seed)) return;
+  warnings_.add(fmt::format(
+      "nothing on the tape computed {} from a field with a gradient, so the backward pass has no gradient to carry "
+      "and all are zero. Compute the loss in a kernel inside the tape, and create its inputs with needs_grad=True.",
+      loss->name()));
 }
 
 void Runtime::end_tape(bool differentiate) {
@@ -219,9 +274,12 @@ void Runtime::end_tape(bool differentiate) {
   if (!tape) fail("no tape is recording");
   const ScopeExit finish([&] {
     tape->release();
-    return_earlier_gradients();
+    chains_.reset();
   });
-  if (differentiate) tape->backward();
+  if (!differentiate) return;
+  const EarlierGradients earlier(live_fields(), *tape->loss());
+  warn_if_nothing_to_carry(tape->loss());
+  tape->backward();
 }
 
 }  // namespace pullback::tape

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "tape/chain_watch.h"
 #include "tape/tape.h"
 
 namespace pullback::tape {
@@ -44,16 +46,16 @@ class Runtime {
   const Tape* tape() const { return tape_.get(); }
 
   /// Forward mode: until it ends, kernels also carry derivatives forward through the dual planes. A write from the
-  /// host zeroes the element's dual, unless it is to `parameter`, whose dual is the seed.
+  /// host zeroes the element's dual, unless it sets `parameter`, whose dual is the seed, before the first launch.
   void begin_forward_mode(const Field* parameter = nullptr, bool clear_duals = true);
-  void end_forward_mode() { forward_mode_ = false; }
+  void end_forward_mode();
 
   /// What lets a stretch of launches be repeated to the bit, and watched.
   struct Repetition {
     uint64_t draws = 0;  ///< Launches so far that drew random numbers.
     bool deterministic = false;
-    /// Given the name and first line of each kernel or operation.
-    std::function<void(const std::string&, const compiler::SourcePosition&)> before_launch;
+    /// Given the name and first line of each kernel or operation, and a kernel's program.
+    std::function<void(const std::string&, const compiler::SourcePosition&, const Program*)> before_launch;
   };
   const Repetition& repetition() const { return repetition_; }
   void set_repetition(Repetition repetition);
@@ -61,16 +63,10 @@ class Runtime {
   void require_idle() const;
 
  private:
-  /// The gradient that an earlier tape left, kept out of the way so that it is not carried back a second time.
-  struct EarlierGradient {
-    std::shared_ptr<Field> field;
-    Memory contents;
-  };
-
-  void write(const std::shared_ptr<Field>& field, Plane plane, const Box& box, int component,
-             const std::function<void()>& action);
+  void write(const std::shared_ptr<Field>& field, Plane plane, HostStep step, const std::function<void()>& action);
   void run_untaped(const Program& program);
-  void return_earlier_gradients();
+  void note_seeds(const Program& program);
+  void warn_if_nothing_to_carry(const std::shared_ptr<Field>& loss);
 
   Options options_;
   Warnings warnings_;
@@ -80,7 +76,8 @@ class Runtime {
   std::shared_ptr<Tape> tape_;
   bool forward_mode_ = false;
   const Field* forward_mode_seed_ = nullptr;
-  std::vector<EarlierGradient> earlier_gradients_;
+  std::weak_ptr<Tape> last_tape_;
+  std::optional<ChainWatch> chains_;  ///< While a tape or forward mode is open.
   Repetition repetition_;
   std::vector<Scalar> parameters_;
   std::vector<Scalar> locals_;

@@ -3,17 +3,14 @@
 #include <algorithm>
 #include <ranges>
 
+#include "core/scope_exit.h"
+
 namespace pullback::tape {
+
 namespace {
 
-// Calls `visit(address, bytes)` for each stretch of the box, always in the same order.
-template <class Visit>
-void for_each_stretch(const Field& field, Plane plane, const Box& box, const Visit& visit) {
-  box.for_each_run(field.layout(), [&](int64_t cell, int64_t count) {
-    for (int component = 0; component < field.layout().components(); ++component) {
-      visit(field.address(plane, cell, component), count * size_of(field.type()));
-    }
-  });
+size_t bytes_in(const Field& field, const Box& box) {
+  return box.cells() * field.layout().components() * size_of(field.type());
 }
 
 }  // namespace
@@ -28,18 +25,49 @@ void Snapshot::add(Part part) {
   Coverage& coverage = coverage_[{part.field, part.plane}];
   if (coverage.boxes.empty() || part.box.cells() > coverage.largest.cells()) coverage.largest = part.box;
   coverage.boxes.insert(part.box);
+  coverage.bytes += sizeof(Part) + part.contents.size();
   bytes_ += sizeof(Part) + part.contents.size();
   parts_.push_back(std::move(part));
 }
 
+Snapshot::Part Snapshot::copy_of(Field& field, Plane plane, const Box& box) {
+  Part part{&field, plane, box, {}};
+  part.contents.reserve(bytes_in(field, box));
+  for_each_stretch(field, plane, box, -1, [&](const std::byte* address, int64_t bytes) {
+    part.contents.insert(part.contents.end(), address, address + bytes);
+  });
+  return part;
+}
+
+void Snapshot::put_back(const Part& part) {
+  const std::byte* next = part.contents.data();
+  for_each_stretch(*part.field, part.plane, part.box, -1, [&](std::byte* address, int64_t bytes) {
+    std::copy_n(next, bytes, address);
+    next += bytes;
+  });
+}
+
 void Snapshot::save(Field& field, Plane plane, const Box& box) {
   if (covers(&field, plane, box)) return;
-  std::vector<std::byte> contents;
-  contents.reserve(box.cells() * field.layout().components() * size_of(field.type()));
-  for_each_stretch(field, plane, box, [&](const std::byte* address, int64_t bytes) {
-    contents.insert(contents.end(), address, address + bytes);
+  add(copy_of(field, plane, box));
+  const Box whole = Box::whole(field.layout());
+  if (coverage_.at({&field, plane}).bytes <= sizeof(Part) + bytes_in(field, whole)) return;
+
+  // Many small or overlapping parts now outweigh their field, so one copy of it takes their place.
+  const auto is_of_field = [&](const Part& part) { return part.field == &field && part.plane == plane; };
+  const Part present = copy_of(field, plane, whole);
+  const ScopeExit return_to_present([&] { put_back(present); });
+  for (const Part& part : std::views::reverse(parts_) | std::views::filter(is_of_field)) put_back(part);
+  Part merged = copy_of(field, plane, whole);
+  std::erase_if(parts_, is_of_field);
+  bytes_ -= coverage_.extract({&field, plane}).mapped().bytes;
+  add(std::move(merged));
+}
+
+bool Snapshot::operator==(const Snapshot& other) const {
+  return std::ranges::equal(parts_, other.parts_, [](const Part& a, const Part& b) {
+    return a.field == b.field && a.plane == b.plane && a.box == b.box && a.contents == b.contents;
   });
-  add({&field, plane, box, std::move(contents)});
 }
 
 void Snapshot::save_cells_of(const Snapshot& other) {
@@ -54,13 +82,7 @@ void Snapshot::absorb(Snapshot later) {
 
 // Last first, so that where parts overlap the earliest wins.
 void Snapshot::restore() const {
-  for (const Part& part : std::views::reverse(parts_)) {
-    const std::byte* next = part.contents.data();
-    for_each_stretch(*part.field, part.plane, part.box, [&](std::byte* address, int64_t bytes) {
-      std::copy_n(next, bytes, address);
-      next += bytes;
-    });
-  }
+  for (const Part& part : std::views::reverse(parts_)) put_back(part);
 }
 
 }  // namespace pullback::tape

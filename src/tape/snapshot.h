@@ -13,7 +13,7 @@ namespace pullback::tape {
 /// number of times.
 class Snapshot {
  public:
-  /// Does nothing if it can tell that it has these cells already.
+  /// Does nothing if it can tell that it has these cells already. It may also take in the rest of the field.
   void save(Field& field, Plane plane, const Box& box);
   /// Saves the present contents of all the cells that `other` has.
   void save_cells_of(const Snapshot& other);
@@ -22,6 +22,7 @@ class Snapshot {
   void restore() const;
 
   size_t bytes() const { return bytes_; }
+  bool operator==(const Snapshot& other) const;
 
  private:
   struct Part {
@@ -33,8 +34,11 @@ class Snapshot {
   struct Coverage {
     std::set<Box> boxes;
     Box largest;
+    size_t bytes = 0;
   };
 
+  static Part copy_of(Field& field, Plane plane, const Box& box);
+  static void put_back(const Part& part);
   bool covers(Field* field, Plane plane, const Box& box) const;
   void add(Part part);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <span>
 #include <variant>
@@ -19,10 +20,17 @@ enum Need : uint8_t {
   kByReverse = 2,  ///< That, and also the reverse of an earlier step.
 };
 
+/// Whether a tape answers for the contents of a plane. It never undoes gradients or borrowed memory.
+inline bool is_tracked(const Field& field, Plane plane) {
+  return plane == Plane::Primal && !field.buffer().is_borrowed;
+}
+
 struct Overwrite {
   Field* field;
   Box box;
   Need need;
+  /// The step may write few of the cells, so they are saved one by one as it does, unless they turn out to be many.
+  bool on_demand = false;
 };
 
 struct TaskStep {
@@ -33,16 +41,17 @@ struct TaskStep {
   Scalar* locals;  ///< As the task left them.
   Scalar* local_gradients;
   Range range;
-  /// By buffer: the `Need` for cells that are saved one by one, as they are written.
-  std::span<const uint8_t> watched;
   std::byte** kept_groups = nullptr;
+  bool strayed = false;
+  bool wrote_many = false;  ///< Of the cells that were to be saved on demand.
 };
 
 struct HostStep {
   Field* field;
   Box box;
-  int component;         ///< Negative for all.
-  bool passes_gradient;  ///< As an addition does. Otherwise it is the store of a constant.
+  int component;                 ///< Negative for all.
+  bool passes_gradient;          ///< As an addition does. Otherwise it is the store of a constant.
+  std::function<void()> repeat;  ///< Empty if the step's `outside` has what was written.
 };
 
 struct Step {
@@ -52,7 +61,9 @@ struct Step {
   size_t log_end = 0;  ///< The size of its trail's undo log once it had run.
   size_t trail_bytes = 0;
   /// What a replay cannot work out: what the host wrote, or what a task found in gradients and borrowed memory.
-  std::unique_ptr<Snapshot> outside;
+  /// Steps that found the same share it, and the first counts its bytes.
+  std::vector<std::shared_ptr<const Snapshot>> outside;
+  size_t outside_bytes = 0;
 };
 
 using Steps = std::deque<Step>;

@@ -33,7 +33,7 @@ Sweep::Sweep(Launcher& launcher, const Histories& histories, bool retain_grad)
   std::vector<std::pair<Field*, Memory>> shadows;
   for (const auto& [field, history] : histories_) {
     if (rule_for(*field) == StoreRule::Shadow) shadows.emplace_back(field, Memory(field->plane_bytes()));
-    if (field->has_gradient()) field->gradient_state = Field::Gradient::Computed;
+    if (field->has_gradient()) field->gradient_state = {.computed = true};
   }
   for (auto& [field, shadow] : shadows) field->memory(Plane::Shadow) = std::move(shadow);
 }
@@ -65,6 +65,7 @@ void Sweep::reverse(const TaskStep& step) {
                            .locals = step.locals,
                            .local_gradients = step.local_gradients,
                            .range = step.range,
+                           .strays = step.strayed,
                            .kept_groups = step.kept_groups});
 }
 

@@ -13,8 +13,6 @@ struct History {
   BoxSet touched;            ///< By any step so far.
   BoxSet needed;             ///< What the reverse of some step will read.
   bool overwritten = false;  ///< Whether a store may have followed another access to its cell.
-  bool receives_varied = false;
-  std::string cut_at;  ///< Where a field without a gradient was given a varied value.
 };
 
 using Histories = std::unordered_map<Field*, History>;

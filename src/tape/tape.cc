@@ -15,24 +15,32 @@ using compiler::Op;
 // Copying this many cells costs about as much as saving one as it is written.
 constexpr double kCopiesPerWatchedWrite = 16;
 
-// Whether the tape answers for a footprint's contents. It never undoes gradients or borrowed memory.
 bool is_tracked(const Footprint& footprint, std::span<Field* const> fields) {
-  const Field* field = fields[footprint.buffer];
-  return field != nullptr && footprint.plane == Plane::Primal && !field->buffer().is_borrowed;
+  return fields[footprint.buffer] != nullptr && is_tracked(*fields[footprint.buffer], footprint.plane);
 }
 
 }  // namespace
 
-Tape::Tape(Launcher& launcher, Warnings& warnings, std::shared_ptr<Field> loss, TapeOptions options)
-    : launcher_(launcher), warnings_(warnings), loss_(std::move(loss)), options_(std::move(options)) {
+Tape::Tape(Launcher& launcher, std::shared_ptr<Field> loss, TapeOptions options)
+    : launcher_(launcher), loss_(std::move(loss)), options_(std::move(options)) {
   trail_.emplace(launcher_, Trail::Mode::Keep, options_.memory_limit.has_value());
   if (options_.memory_limit) checkpoints_.emplace(launcher_, steps_, *options_.memory_limit);
 }
 
 void Tape::release() {
   trail_.reset();
+  drop_checkpoints();
+}
+
+void Tape::drop_checkpoints() {
   checkpoints_.reset();
-  for (Step& step : steps_) step.outside.reset();
+  last_outside_.clear();
+  for (Step& step : steps_) step.outside.clear();
+}
+
+bool Tape::touches(Field& field, const Box& box) const {
+  const auto known = histories_.find(&field);
+  return known != histories_.end() && known->second.touched.meets(box);
 }
 
 Tape::Member& Tape::enrol(const std::shared_ptr<Program>& program) {
@@ -42,12 +50,6 @@ Tape::Member& Tape::enrol(const std::shared_ptr<Program>& program) {
   for (size_t task = 0; task < code.task_count(); ++task) code.taped(task);
   Member member{.program = program};
   for (Field* field : program->fields()) member.histories.push_back(field != nullptr ? &histories_[field] : nullptr);
-  if (const std::optional<int32_t> position = code.varied_result_position()) {
-    warnings_.add(fmt::format(
-        "kernel {} returns a value that depends on fields with gradients. To its caller that is a plain number, so no "
-        "gradient flows back through it; write it to a field if the loss depends on it.\n{}",
-        code.signature().name, code.signature().positions[*position].to_string()));
-  }
   return members_.emplace(program.get(), std::move(member)).first->second;
 }
 
@@ -98,11 +100,21 @@ void Tape::record(Step step, const Trail::FirstRun& first) {
   step.launch = launches_;
   Step& recorded = steps_.emplace_back(std::move(step));
   trail_->play(recorded, checkpoints_ ? &checkpoints_->open() : nullptr, &first);
-  if (const auto* host = std::get_if<HostStep>(&recorded.action); host != nullptr && checkpoints_) {
-    recorded.outside = std::make_unique<Snapshot>();
-    recorded.outside->save(*host->field, Plane::Primal, host->box);
+  if (const auto* host = std::get_if<HostStep>(&recorded.action); host != nullptr && checkpoints_ && !host->repeat) {
+    save_outside(recorded, *host->field, Plane::Primal, host->box);
   }
   if (checkpoints_) checkpoints_->close(recorded);
+}
+
+void Tape::save_outside(Step& step, Field& field, Plane plane, const Box& box) {
+  auto snapshot = std::make_shared<Snapshot>();
+  snapshot->save(field, plane, box);
+  std::shared_ptr<const Snapshot>& last = last_outside_[{&field, plane, box}];
+  if (!last || *last != *snapshot) {
+    step.outside_bytes += snapshot->bytes();
+    last = std::move(snapshot);
+  }
+  step.outside.push_back(last);
 }
 
 void Tape::respect_limit() {
@@ -114,9 +126,8 @@ void Tape::respect_limit() {
   // Checked a step ahead, so that the limit holds at all times.
   const size_t last_step = steps_.empty() ? 0 : steps_.back().trail_bytes;
   if (trail_is_whole_ && checkpoints_ && trail + checkpoints + last_step > limit - limit / 8) {
-    if (checkpoints > trail) {
-      checkpoints_.reset();
-      for (Step& step : steps_) step.outside.reset();
+    if (checkpoints_->least_needed() > trail) {
+      drop_checkpoints();
     } else {
       trail_.emplace(launcher_, Trail::Mode::Measure, /*replayable=*/true);
       trail_is_whole_ = false;
@@ -133,9 +144,8 @@ void Tape::respect_limit() {
 
 void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
                   std::span<Scalar> locals) {
-  const Member& member = enrol(program);
+  Member& member = enrol(program);
   KernelCode& code = program->code();
-  host_reads_.clear();
   TaskStep shared{.program = program.get()};
   for (size_t task = 0; task < code.task_count(); ++task) {
     const Range range = code.range_of(task, parameters, locals.data());
@@ -163,21 +173,21 @@ void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scala
   throw_if_exhausted();
 }
 
-void Tape::record_task(const Member& member, TaskStep task, bool& started) {
+void Tape::record_task(Member& member, const TaskStep& task, bool& started) {
   const std::span<Field* const> fields = member.program->fields();
   const TapedForm& form = member.program->code().taped(task.task);
   Runnable& forward = *form.forward;
   const std::span<const Box> boxes = forward.find_boxes(task.parameters, task.range);
-  task.watched = plan_saving(member, form, boxes, task.range);
+  plan_saving(member, task, boxes);
   Step step{.action = task};
   for (size_t i = 0; checkpoints_ && i < boxes.size(); ++i) {
     const Footprint& footprint = forward.footprints()[i];
     if (fields[footprint.buffer] == nullptr || is_tracked(footprint, fields)) continue;
-    if (!step.outside) step.outside = std::make_unique<Snapshot>();
-    step.outside->save(*fields[footprint.buffer], footprint.plane, boxes[i]);
+    save_outside(step, *fields[footprint.buffer], footprint.plane, boxes[i]);
   }
-  const auto stray = [&](const Access& access, int64_t cell) { note_stray(member, forward, boxes, access, cell); };
+  const auto stray = [&](const Access& access, int64_t cell) { note_stray(member, task, access, cell); };
   record(std::move(step), {.begin = [&] { started = true; }, .stray = std::cref(stray)});
+  if (std::get<TaskStep>(steps_.back().action).wrote_many) member.dense_tasks.insert(task.task);
 
   const auto add_boxes = [&](const Runnable& runnable, std::span<const Box> found, BoxSet History::* summary) {
     for (size_t i = 0; i < found.size(); ++i) {
@@ -187,17 +197,14 @@ void Tape::record_task(const Member& member, TaskStep task, bool& started) {
   };
   add_boxes(forward, boxes, &History::touched);
   add_boxes(*form.widest_reverse, form.widest_reverse->find_boxes(task.parameters, task.range), &History::needed);
-  follow_varied_values(member, form);
 }
 
-// Notes which fields a task overwrites, and what must be saved first: a whole box if the task may well write most of
-// it, and otherwise each cell as it is written. Gives the buffers for which it is the latter.
-std::span<const uint8_t> Tape::plan_saving(const Member& member, const TapedForm& form, std::span<const Box> boxes,
-                                           const Range& range) {
+// Notes which fields a task overwrites, and what must be saved first.
+void Tape::plan_saving(const Member& member, const TaskStep& task, std::span<const Box> boxes) {
   const std::span<Field* const> fields = member.program->fields();
+  const TapedForm& form = member.program->code().taped(task.task);
   const std::vector<Footprint>& footprints = form.forward->footprints();
-  const double writes = range.iterations() * form.forward->analysed().cost.writes;
-  std::span<uint8_t> watched;
+  const double writes = task.range.iterations() * form.forward->analysed().cost.writes;
   for (int i = 0; i < std::ssize(boxes); ++i) {
     const Footprint& footprint = footprints[i];
     if (!footprint.writes || !is_tracked(footprint, fields)) continue;
@@ -214,81 +221,45 @@ std::span<const uint8_t> Tape::plan_saving(const Member& member, const TapedForm
       return other.field == fields[footprint.buffer] && other.need >= need && other.box.contains(box);
     };
     if (need == kByNobody || std::ranges::any_of(overwrites_, has_it)) continue;
-    if (static_cast<double>(box.cells()) <= kCopiesPerWatchedWrite * writes) {
-      overwrites_.push_back({fields[footprint.buffer], box, need});
-      continue;
-    }
-    if (watched.empty()) watched = {arena_.allocate<uint8_t>(fields.size()), fields.size()};
-    watched[footprint.buffer] = std::max<uint8_t>(watched[footprint.buffer], need);
+    const bool sparse =
+        static_cast<double>(box.cells()) > kCopiesPerWatchedWrite * writes && !member.dense_tasks.contains(task.task);
+    overwrites_.push_back({fields[footprint.buffer], box, need, sparse});
   }
-  return watched;
 }
 
-void Tape::note_stray(const Member& member, const Runnable& forward, std::span<const Box> boxes, const Access& access,
-                      int64_t cell) {
+void Tape::note_stray(const Member& member, const TaskStep& task, const Access& access, int64_t cell) {
   const Field& field = *member.program->fields()[access.place().buffer];
-  History& history = *member.histories[access.place().buffer];
-  const Box box = Box::of_cell(field.layout(), cell);
-  history.overwritten = true;
-  history.touched.add(box);
-  history.needed.add(box);
-  // The reverse was built on accesses that differ along some axis never meeting.
-  const compiler::AnalysedTask& task = forward.analysed();
-  for (const int number : task.accesses.to(access.place())) {
-    const Access& other = task.accesses.all()[number];
-    const bool commute = (!access.writes() && !other.writes()) || (access.only_adds() && other.only_adds());
-    if (commute || task.accesses.may_alias(access, other) || !boxes[forward.footprint_of(number)].meets(box)) continue;
+  Runnable& forward = *member.program->code().taped(task.task).forward;
+  const auto refuse = [&](std::string_view where) {
+    const compiler::Signature& signature = member.program->signature();
     fail<GradientError>(
-        "in kernel {}, an index of {} leaves its axis and lands on an element that the same loop {} elsewhere, so the "
-        "result has no gradient that could be trusted; debug=True shows the index.\n{}",
-        task.signature.name, field.name(), other.writes() ? "writes" : "reads",
-        task.signature.positions[access.instruction->position].to_string());
+        "in kernel {}, an index of {} leaves its axis and lands on an element that {}, so the result has no gradient "
+        "that could be trusted; debug=True shows the index.\n{}",
+        signature.name, field.name(), where, signature.positions[access.instruction->position].to_string());
+  };
+  if (const Access* other = forward.find_stray_conflict(access, cell, task.parameters, task.range)) {
+    refuse(other->writes() ? "the same loop writes elsewhere" : "the same loop reads elsewhere");
   }
-}
-
-void Tape::follow_varied_values(const Member& member, const TapedForm& form) {
-  const compiler::Signature& signature = member.program->signature();
-  for (const int buffer : form.varied_writes) {
-    if (History* history = member.histories[buffer]) history->receives_varied = true;
-  }
-  for (const TapedForm::Cut& cut : form.cuts) {
-    std::string& cut_at = member.histories[cut.buffer]->cut_at;
-    if (cut_at.empty()) cut_at = signature.positions[cut.position].to_string();
-  }
-  for (const Footprint& footprint : form.forward->footprints()) {
-    const History* history = member.histories[footprint.buffer];
-    if (history != nullptr && !footprint.writes)
-      warn_if_cut(*history, signature.buffers[footprint.buffer].name, signature.name);
-  }
-}
-
-void Tape::warn_if_cut(const History& history, const std::string& field, const std::string& reader) {
-  if (history.cut_at.empty()) return;
-  warnings_.add(history.cut_at,
-                fmt::format("{0} is computed from fields with gradients and then read by {1}, but has no gradient "
-                            "itself, so none flows through it. Create {0} with needs_grad=True if it should.\n{2}",
-                            field, reader, history.cut_at));
+  if (checkpoints_ && !is_tracked(field, access.place().plane)) refuse("no checkpoint has");
+  History& history = *member.histories[access.place().buffer];
+  history.overwritten = true;
+  history.touched.add(Box::of_cell(field.layout(), cell));
+  history.needed.add(Box::of_cell(field.layout(), cell));
 }
 
 void Tape::run(Operation operation) {
-  host_reads_.clear();
   const auto record_operation = [&](bool& started) {
-    const bool varied = std::ranges::any_of(operation.inputs, &Field::has_gradient);
     for (const std::shared_ptr<Field>& output : operation.outputs) {
       History& history = history_of(output);
       const Box box = Box::whole(output->layout());
       overwrites_.push_back({output.get(), box, need_for(history, box, /*replaces=*/true)});
       history.overwritten = history.overwritten || history.touched.meets(box);
       history.touched.add(box);
-      if (varied && output->has_gradient()) history.receives_varied = true;
-      if (varied && !output->has_gradient() && is_float(output->type()))
-        history.cut_at = operation.position.to_string();
     }
     for (const std::shared_ptr<Field>& input : operation.inputs) {
       History& history = history_of(input);
       history.touched.add(Box::whole(input->layout()));
       history.needed.add(Box::whole(input->layout()));
-      warn_if_cut(history, input->name(), operation.name);
     }
     record({.action = operation}, {.begin = [&] { started = true; }});
   };
@@ -297,34 +268,23 @@ void Tape::run(Operation operation) {
   throw_if_exhausted();
 }
 
-void Tape::note_host_read(const Field& field, int64_t cell) { host_reads_.emplace(&field, cell); }
-
-// A cell that no kernel has touched yet is an input. Any other gets a constant, unless the host has just read it, as
-// in `loss[None] += c`: then the gradient passes through, as it does in Taichi.
-void Tape::write_from_host(const std::shared_ptr<Field>& field, const Box& box, int component,
-                           const std::function<void()>& write) {
+// A cell that no kernel has touched yet is an input, and keeps its gradient. Its write is recorded only for the sake of
+// checkpoints, which may hold all of a field once any of it is touched.
+void Tape::write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write) {
   History& history = history_of(field);
-  if (options_.host_writes_inputs && !history.touched.meets(box)) return write();
-  bool updates = false;
-  if (component >= 0 && field->has_gradient()) {
-    box.for_each_run(field->layout(),
-                     [&](int64_t cell, int64_t) { updates = host_reads_.contains({field.get(), cell}); });
-  }
-  if (updates) {
-    warnings_.add(fmt::format(
-        "the host read an element of {} and then wrote it, inside a tape. Arithmetic outside kernels has no gradient, "
-        "so this is taken as adding a constant; anything else must be done in a kernel.",
-        field->name()));
-  }
+  const bool is_input = options_.host_writes_inputs && !history.touched.meets(step.box);
+  if (is_input && (!checkpoints_ || history.touched.boxes().empty())) return write();
+  step.passes_gradient = step.passes_gradient || is_input;
+  if (!checkpoints_) step.repeat = nullptr;
   const auto record_write = [&](bool& started) {
-    overwrites_.push_back({field.get(), box, need_for(history, box, /*replaces=*/false)});
-    history.overwritten = history.overwritten || !updates;
-    history.touched.add(box);
+    overwrites_.push_back({field.get(), step.box, need_for(history, step.box, /*replaces=*/false)});
+    history.overwritten = history.overwritten || !step.passes_gradient;
+    if (!is_input) history.touched.add(step.box);
     const auto begin = [&] {
       started = true;
       write();
     };
-    record({.action = HostStep{field.get(), box, component, updates}}, {.begin = begin});
+    record({.action = step}, {.begin = begin});
   };
   record_or_run(record_write, write);
   throw_if_exhausted();
@@ -332,14 +292,7 @@ void Tape::write_from_host(const std::shared_ptr<Field>& field, const Box& box, 
 
 void Tape::backward() {
   if (spoilt_) fail<GradientError>("something failed part of the way through on this tape, so it has no gradient");
-  const bool seeded = std::ranges::any_of(
-      histories_, [](const auto& entry) { return entry.first->gradient_state == Field::Gradient::Seeded; });
-  if (!histories_[loss_.get()].receives_varied && !seeded) {
-    warnings_.add(fmt::format(
-        "nothing on the tape computed {} from a field with a gradient, so the backward pass has no gradient to carry "
-        "and all are zero. Compute the loss in a kernel inside the tape, and create its inputs with needs_grad=True.",
-        loss_->name()));
-  }
+  history_of(loss_);
   Sweep sweep(launcher_, histories_, options_.retain_grad);
   Scalar::of_float(loss_->type(), 1).write(loss_->type(), loss_->address(Plane::Gradient, 0, 0));
 

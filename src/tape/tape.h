@@ -9,9 +9,11 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
+#include <tuple>
 #include <unordered_map>
 
 #include "tape/checkpoints.h"
@@ -35,7 +37,7 @@ struct TapeOptions {
 
 class Tape {
  public:
-  Tape(Launcher& launcher, Warnings& warnings, std::shared_ptr<Field> loss, TapeOptions options);
+  Tape(Launcher& launcher, std::shared_ptr<Field> loss, TapeOptions options);
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
 
@@ -43,19 +45,20 @@ class Tape {
   /// After any exception but a refusal to start, the tape is spoilt: it records no more and has no gradient.
   void launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters, std::span<Scalar> locals);
   void run(Operation operation);
-  /// `component` is negative for all of them.
-  void write_from_host(const std::shared_ptr<Field>& field, const Box& box, int component,
-                       const std::function<void()>& write);
+  void write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write);
 
-  void note_host_read(const Field& field, int64_t cell);
+  /// Whether any step so far may have touched a cell of `box`.
+  bool touches(Field& field, const Box& box) const;
 
   /// Seeds the loss's gradient and carries it back. Fields hold their forward values afterwards, even if it throws.
   void backward();
+  /// After later work has changed the gradients.
+  void forget_gradients() { has_gradients_ = false; }
   /// Frees what only `backward` needs.
   void release();
 
   const Steps& steps() const { return steps_; }
-  const Field& loss() const { return *loss_; }
+  const std::shared_ptr<Field>& loss() const { return loss_; }
   bool retains_grad() const { return options_.retain_grad; }
   bool has_gradients() const { return has_gradients_; }
   /// The most that saved values and checkpoints took at once.
@@ -66,6 +69,7 @@ class Tape {
   struct Member {
     std::shared_ptr<Program> program;
     std::vector<History*> histories;  ///< By buffer; null for a local.
+    std::set<size_t> dense_tasks;     ///< Those that turned out to write many of the cells in their boxes.
   };
 
   Member& enrol(const std::shared_ptr<Program>& program);
@@ -77,16 +81,13 @@ class Tape {
   void respect_limit();
   void throw_if_exhausted();
 
-  void record_task(const Member& member, TaskStep task, bool& started);
-  std::span<const uint8_t> plan_saving(const Member& member, const TapedForm& form, std::span<const Box> boxes,
-                                       const Range& range);
-  void note_stray(const Member& member, const Runnable& forward, std::span<const Box> boxes,
-                  const compiler::Access& access, int64_t cell);
-  void follow_varied_values(const Member& member, const TapedForm& form);
-  void warn_if_cut(const History& history, const std::string& field, const std::string& reader);
+  void record_task(Member& member, const TaskStep& task, bool& started);
+  void plan_saving(const Member& member, const TaskStep& task, std::span<const Box> boxes);
+  void save_outside(Step& step, Field& field, Plane plane, const Box& box);
+  void note_stray(const Member& member, const TaskStep& task, const compiler::Access& access, int64_t cell);
+  void drop_checkpoints();
 
   Launcher& launcher_;
-  Warnings& warnings_;
   std::shared_ptr<Field> loss_;
   TapeOptions options_;
   std::unordered_map<Program*, Member> members_;
@@ -102,8 +103,8 @@ class Tape {
   bool spoilt_ = false;
   std::exception_ptr exhausted_;
   bool has_gradients_ = false;
-  std::vector<Overwrite> overwrites_;                      ///< Of the step being recorded.
-  std::set<std::pair<const Field*, int64_t>> host_reads_;  ///< Since the last launch.
+  std::vector<Overwrite> overwrites_;  ///< Of the step being recorded.
+  std::map<std::tuple<Field*, Plane, Box>, std::shared_ptr<const Snapshot>> last_outside_;
 };
 
 }  // namespace pullback::tape

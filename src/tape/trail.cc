@@ -1,10 +1,44 @@
 #include "tape/trail.h"
 
 #include <algorithm>
-
-#include "core/scope_exit.h"
+#include <map>
 
 namespace pullback::tape {
+
+namespace {
+
+// Saving one cell as it is written costs about as much memory as copying this many.
+constexpr int64_t kCopiesPerSavedCell = 32;
+
+// In a replay, scratch memory takes the place of the gradients and borrowed memory that a task touches.
+class StandIns {
+ public:
+  StandIns(const TaskStep& step, bool wanted) {
+    if (!wanted) return;
+    for (const Footprint& footprint : step.program->code().taped(step.task).forward->footprints()) {
+      Field* field = step.program->fields()[footprint.buffer];
+      if (field == nullptr || is_tracked(*field, footprint.plane)) continue;
+      others_.try_emplace(&field->memory(footprint.plane), field->plane_bytes(), Memory::Use::Sparse);
+    }
+    swap();
+  }
+  StandIns(const StandIns&) = delete;
+  StandIns& operator=(const StandIns&) = delete;
+  ~StandIns() { swap(); }
+
+ private:
+  void swap() {
+    for (auto& [place, other] : others_) std::swap(*place, other);
+  }
+
+  std::map<Memory*, Memory> others_;
+};
+
+void restore_outside(const Step& step) {
+  for (const std::shared_ptr<const Snapshot>& snapshot : step.outside) snapshot->restore();
+}
+
+}  // namespace
 
 size_t Trail::bytes() const {
   size_t total = log_.bytes() + tables_.used() + measured_bytes_;
@@ -22,21 +56,20 @@ void Trail::save(Field& field, const Box& box, Need need, Snapshot* checkpoint) 
 
 void Trail::play(Step& step, Snapshot* checkpoint, const FirstRun* first) {
   const size_t before = bytes();
-  for (const auto& [field, box, need] : step.overwrites) save(*field, box, need, checkpoint);
+  for (const auto& [field, box, need, on_demand] : step.overwrites) {
+    if (!on_demand) save(*field, box, need, checkpoint);
+  }
   if (first != nullptr) first->begin();
 
   if (auto* task = std::get_if<TaskStep>(&step.action)) {
-    Snapshot present;
-    if (first == nullptr && step.outside) {
-      present.save_cells_of(*step.outside);
-      step.outside->restore();
-    }
-    const ScopeExit put_back([&] { present.restore(); });
-    run_task(*task, checkpoint, first);
+    const StandIns stand_ins(*task, first == nullptr);
+    if (first == nullptr) restore_outside(step);
+    run_task(*task, step.overwrites, checkpoint, first);
   } else if (const auto* operation = std::get_if<Operation>(&step.action)) {
     operation->forward();
   } else if (first == nullptr) {
-    step.outside->restore();
+    if (const std::function<void()>& repeat = std::get<HostStep>(step.action).repeat) repeat();
+    restore_outside(step);
   }
 
   step.log_end = log_.size();
@@ -48,18 +81,39 @@ void Trail::play(Step& step, Snapshot* checkpoint, const FirstRun* first) {
   }
 }
 
-void Trail::run_task(TaskStep& step, Snapshot* checkpoint, const FirstRun* first) {
+void Trail::run_task(TaskStep& step, std::span<const Overwrite> overwrites, Snapshot* checkpoint,
+                     const FirstRun* first) {
   const std::span<Field* const> fields = step.program->fields();
   const TapedForm& form = step.program->code().taped(step.task);
   std::copy_n(step.locals_before, fields.size(), step.locals);
   if (form.task.slot_size != 0) step.kept_groups = tables_.allocate<std::byte*>(form.forward->count_groups(step.range));
+
+  // By buffer, if any is saved on demand: its `Need`, and how many more cells to save singly before copying its boxes.
+  std::vector<uint8_t> watched;
+  std::vector<int64_t> allowance;
+  for (const Overwrite& overwrite : overwrites) {
+    if (!overwrite.on_demand) continue;
+    watched.resize(fields.size());
+    allowance.resize(fields.size());
+    const auto buffer = std::ranges::find(fields, overwrite.field) - fields.begin();
+    watched[buffer] = std::max<uint8_t>(watched[buffer], overwrite.need);
+    allowance[buffer] += overwrite.box.cells() / kCopiesPerSavedCell + kCopiesPerSavedCell;
+  }
   const auto observe = [&](const compiler::Access& access, int64_t cell, bool stray) {
-    Field& field = *fields[access.place().buffer];
-    if (access.place().plane != Plane::Primal || field.buffer().is_borrowed) return;
+    const int buffer = access.place().buffer;
+    Field& field = *fields[buffer];
+    step.strayed = step.strayed || stray;
     if (stray && first != nullptr) first->stray(access, cell);
-    if (!access.writes()) return;
-    const Need need = stray ? kByReverse : static_cast<Need>(step.watched[access.place().buffer]);
-    save(field, Box::of_cell(field.layout(), cell), need, checkpoint);
+    if (!access.writes() || !is_tracked(field, access.place().plane)) return;
+    if (stray || --allowance[buffer] > 0) {
+      save(field, Box::of_cell(field.layout(), cell), stray ? kByReverse : static_cast<Need>(watched[buffer]),
+           checkpoint);
+    } else if (allowance[buffer] == 0) {
+      step.wrote_many = true;
+      for (const auto& [target, box, need, on_demand] : overwrites) {
+        if (on_demand && target == &field) save(field, box, need, checkpoint);
+      }
+    }
   };
   launcher_.run(*form.forward, {.fields = fields,
                                 .parameters = step.parameters,
@@ -68,7 +122,7 @@ void Trail::run_task(TaskStep& step, Snapshot* checkpoint, const FirstRun* first
                                 .deterministic = replayable_,
                                 .kept = &kept_,
                                 .kept_groups = step.kept_groups,
-                                .watched = step.watched,
+                                .watched = watched,
                                 .observe = std::cref(observe)});
 }
 

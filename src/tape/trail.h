@@ -36,7 +36,7 @@ class Trail {
 
  private:
   void save(Field& field, const Box& box, Need need, Snapshot* checkpoint);
-  void run_task(TaskStep& step, Snapshot* checkpoint, const FirstRun* first);
+  void run_task(TaskStep& step, std::span<const Overwrite> overwrites, Snapshot* checkpoint, const FirstRun* first);
 
   Launcher& launcher_;
   Mode mode_;

@@ -202,8 +202,6 @@ def core_field(name: str, array: Any) -> _core.Field:
         return array._storage.core
     context = _state.context()
     scalar_type = _dtypes.BY_NUMPY[array.dtype]._core
-    if not array.flags.writeable:
-        return context.runtime.borrow(name, scalar_type, array.copy())
     if not context.runtime.recording:
         context.borrowed.clear()
         return context.runtime.borrow(name, scalar_type, array)

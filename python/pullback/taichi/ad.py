@@ -128,7 +128,10 @@ class FwdMode:
         clear_gradients: bool = True,
     ) -> None:
         self._storage = _storage_of("param", param)
-        for storage in (*_storages_of("loss", loss), self._storage):
+        losses = _storages_of("loss", loss)
+        # A parameter that is updated in place holds a result at the end, and no longer the seed.
+        self._keeps_dual = self._storage in losses
+        for storage in (*losses, self._storage):
             storage.use().require_plane(_core.Plane.dual)
         shape = param.shape + self._storage.element_shape
         direction = np.asarray([1.0] if seed is None else seed, dtype=np.float64)
@@ -148,7 +151,8 @@ class FwdMode:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._storage.context.runtime.end_forward_mode()
-        self._dual.fill(0)
+        if not self._keeps_dual:
+            self._dual.fill(0)
 
 
 def gradcheck(

@@ -1,28 +1,37 @@
 #include "compiler/analysis/cost.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace pullback::compiler {
 namespace {
 
 // Guessing too many trips wastes microseconds on waking threads; guessing too few can waste seconds.
 constexpr double kUnknownTrips = 256;
+constexpr double kMostTimes = 1e12;
 
-double trips_of(const Instruction& loop, const ValueMap<const Instruction*>& definitions) {
+std::optional<double> trips_of(const Instruction& loop, const ValueMap<const Instruction*>& definitions) {
   const Instruction* begin = definitions.at(loop.operands[0]);
   const Instruction* end = definitions.at(loop.operands[1]);
   const bool known = begin != nullptr && end != nullptr && begin->op == Op::Const && end->op == Op::Const &&
                      loop.operands[0].type == Type::I32;
-  return known ? static_cast<double>(std::max<int64_t>(0, Scalar{end->immediate - begin->immediate}.as_int()))
-               : kUnknownTrips;
+  if (!known) return std::nullopt;
+  return static_cast<double>(std::max<int64_t>(0, Scalar{end->immediate - begin->immediate}.as_int()));
 }
 
-void add_cost(const Block& block, double times, const ValueMap<const Instruction*>& definitions, Cost& cost) {
+// `times` is how often the block runs, as each of the two costs counts that.
+void add_cost(const Block& block, Cost times, const ValueMap<const Instruction*>& definitions, Cost& cost) {
   for (const Instruction& instruction : block.instructions) {
-    cost.operations += times * info(instruction.op).cost;
-    if (instruction.op == Op::Store || instruction.op == Op::Atomic) cost.writes += times;
-    const double trips = instruction.op == Op::Loop ? trips_of(instruction, definitions) : 1;
-    for (const Block& region : instruction.regions) add_cost(region, std::min(times * trips, 1e12), definitions, cost);
+    cost.operations += times.operations * info(instruction.op).cost;
+    if (instruction.op == Op::Store || instruction.op == Op::Atomic) cost.writes += times.writes;
+    Cost inner = times;
+    if (instruction.op == Op::Loop) {
+      const std::optional<double> trips = trips_of(instruction, definitions);
+      const bool runs_out = definitions.at(instruction.regions[0].yields[0])->op == Op::Const;
+      inner = {std::min(times.operations * trips.value_or(kUnknownTrips), kMostTimes),
+               std::min(times.writes * (runs_out ? trips.value_or(1) : 1), kMostTimes)};
+    }
+    for (const Block& region : instruction.regions) add_cost(region, inner, definitions, cost);
   }
 }
 
@@ -30,7 +39,7 @@ void add_cost(const Block& block, double times, const ValueMap<const Instruction
 
 Cost estimate_cost(const Task& task) {
   Cost cost;
-  add_cost(task.body, 1, find_definitions(task), cost);
+  add_cost(task.body, {1, 1}, find_definitions(task), cost);
   return cost;
 }
 

@@ -8,7 +8,7 @@ namespace pullback::compiler {
 /// does too.
 struct Cost {
   double operations = 0;  ///< In the units of `OpInfo::cost`.
-  double writes = 0;
+  double writes = 0;      ///< Counting one trip of a loop that has an unknown length or may end early.
 };
 
 Cost estimate_cost(const Task& task);

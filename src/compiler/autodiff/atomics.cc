@@ -45,11 +45,19 @@ bool normalise_atomics(const Signature& signature, Task& task) {
     const Value value = instruction.operands.back();
     const std::span<const Value> indices = instruction.indices();
     const Value old = instruction.results.empty() ? task.new_value(value.type) : instruction.result();
-    emitter.emit(
-        {.op = Op::Load, .results = {old}, .operands = {indices.begin(), indices.end()}, .place = instruction.place});
+    emitter.emit({.op = Op::Load,
+                  .results = {old},
+                  .operands = {indices.begin(), indices.end()},
+                  .place = instruction.place,
+                  .combine = instruction.combine});
     const Value wins =
         instruction.combine == Op::Min ? emitter.apply(Op::Lt, value, old) : emitter.apply(Op::Lt, old, value);
-    emitter.when(wins, [&] { emitter.store(instruction.place, indices, value); });
+    emitter.when(wins, [&] {
+      emitter.emit({.op = Op::Store,
+                    .operands = instruction.operands,
+                    .place = instruction.place,
+                    .combine = instruction.combine});
+    });
   });
   return found;
 }

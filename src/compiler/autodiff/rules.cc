@@ -72,7 +72,11 @@ constexpr Rule kRules[] = {
      0.3, 3},
     {Op::Atan2,
      [](const Site& s) {
-       return times(s, (s.operand == 0 ? s.input(1) : -s.input(0)) / (square(s.input(0)) + square(s.input(1))));
+       // Scaled first, so that the squares neither underflow nor overflow.
+       const Term size = apply(Op::Max, apply(Op::Abs, s.input(0)), apply(Op::Abs, s.input(1)));
+       const Term y = s.input(0) / size;
+       const Term x = s.input(1) / size;
+       return times(s, (s.operand == 0 ? x : -y) / (square(x) + square(y)) / size);
      }},
     // A tie goes to the second operand, as in Taichi.
     {Op::Min, [](const Site& s) { return chosen(s, s.input(0) < s.input(1), 0); }},

@@ -63,7 +63,7 @@ struct Instruction {
   std::vector<Block> regions;
   uint64_t immediate = 0;
   Place place;
-  Op combine = Op::Add;     ///< For `Atomic`.
+  Op combine = Op::Add;     ///< For `Atomic`, and for a load and a store that stand for a minimum or maximum.
   bool descending = false;  ///< For `Loop`: from end - 1 down to begin.
   int32_t position = 0;     ///< In `Signature::positions`.
 

@@ -14,9 +14,9 @@ Inspector::Inspector(const AnalysedTask& task)
       varied_(find_varied(task.signature, task.task)),
       written_(task.signature.buffers.size() * kPlanes),
       origins_(task.task.value_count) {
-  if (task.task.is_reverse || task.task.axes.empty() || task.task.ordered) return;
+  if (task.task.is_reverse || task.task.axes.empty()) return;
   for (const Access& access : task.accesses.all()) {
-    if (access.writes()) written_[access.place().array()] = true;
+    if (access.writes() && access.place().plane != Plane::Dual) written_[access.place().array()] = true;
   }
 }
 
@@ -26,6 +26,7 @@ void Inspector::begin_run() { touches_.assign(written_.size(), {}); }
 bool Inspector::conflict(const Touch& earlier, const Touch& later) const {
   const Instruction& a = *earlier.access;
   const Instruction& b = *later.access;
+  if (a.combine != Op::Add && a.combine == b.combine) return false;
   if (a.op != b.op || a.combine != b.combine) return true;
   return a.op == Op::Store &&
          (earlier.stored != later.stored || varied_.at(a.operands.back()) || varied_.at(b.operands.back()));

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "tape/operation.h"
+#include "tape/program.h"
+#include "tape/warnings.h"
+
+namespace pullback::tape {
+
+/// Follows values with derivatives from launch to launch, in either mode, and warns where their chain is cut.
+class ChainWatch {
+ public:
+  explicit ChainWatch(Warnings& warnings) : warnings_(warnings) {}
+
+  void note_launch(const Program& program);
+  void note_operation(const Operation& operation);
+  void note_host_read(const Field& field, int64_t cell, int component) { host_reads_.emplace(&field, cell, component); }
+  /// Whether the host has read this number since the last launch, as in `loss[None] += c`. Its derivative then passes
+  /// through the write, as it does in Taichi, with a warning.
+  bool is_host_update(const Field& field, int64_t cell, int component);
+
+  /// Whether anything has computed `field` from a field with a gradient.
+  bool received_varied(const std::shared_ptr<Field>& field) const { return varied_.contains(field); }
+  bool any_launch() const { return any_launch_; }
+
+ private:
+  void begin_launch();
+  void note_varied_write(const std::shared_ptr<Field>& field, const compiler::SourcePosition& position);
+  void note_read(const std::shared_ptr<Field>& field, const std::string& reader);
+
+  Warnings& warnings_;
+  bool any_launch_ = false;
+  std::set<std::shared_ptr<Field>> varied_;
+  /// Float fields without a gradient that were given a varied value, and where. Empty once that has been reported.
+  std::map<std::shared_ptr<Field>, std::string> cuts_;
+  std::set<std::tuple<const Field*, int64_t, int>> host_reads_;
+};
+
+}  // namespace pullback::tape
