@@ -143,7 +143,7 @@ def test_a_replay_repeats_random_numbers_host_writes_arrays_and_seeds(engine):
     np.testing.assert_array_equal(limited[1], whole[1])
 
 
-@pytest.mark.parametrize("states", [0.5, 6], ids=["while_recording", "while_reversing"])
+@pytest.mark.parametrize("states", [0.5, 8], ids=["while_recording", "while_reversing"])
 def test_a_limit_that_cannot_be_met_leaves_the_forward_values(engine, states):
     wave = Wave()
     launches = 0
@@ -152,7 +152,7 @@ def test_a_limit_that_cannot_be_met_leaves_the_forward_values(engine, states):
             launches += 1
             wave.advance()
         wave.measure()
-    assert (launches == 100) == (states == 6)
+    assert (launches == 100) == (states == 8)
     assert_values(wave.height, wave_by_hand(launches)[0])
 
     again = Wave()
