@@ -290,7 +290,8 @@ class Checker {
 void gradcheck(Runtime& runtime, const std::function<void()>& compute, const std::shared_ptr<Field>& loss,
                const GradcheckOptions& options) {
   for (const auto& [name, value] : {std::pair("step", options.step), std::pair("tolerance", options.tolerance)}) {
-    if (value && !(*value > 0 && *value < 1)) fail("gradcheck: {} is {} but must be between 0 and 1", name, *value);
+    if (value && (std::isnan(*value) || *value <= 0 || *value >= 1))
+      fail("gradcheck: {} is {} but must be between 0 and 1", name, *value);
   }
   runtime.require_idle();
   Checker checker(runtime, compute, loss, options);

@@ -21,6 +21,13 @@ class Mismatch : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Relative to the largest value or adjoint. The rounding that is magnified is that of values well above one.
+double tolerance_for(const Program& program, const Expectation& expected) {
+  const double magnified = expected.sensitivity * expected.value_scale;
+  return program.single_precision ? std::clamp(6e-7 * magnified, 2e-3, 2e-2)
+                                  : std::clamp(1e-15 * magnified, 1e-9, 1e-6);
+}
+
 class Checker {
  public:
   Checker(const Program& program, Expectation expected, uint64_t seed, Tally& tally)
@@ -29,7 +36,7 @@ class Checker {
         dice_(seed),
         neutral_(dice_.chance(35)),
         built_(neutral_ ? add_neutral_code(program, seed) : program),
-        tolerance_(program.single_precision ? 2e-3 : 1e-9),
+        tolerance_(tolerance_for(program, expected_)),
         tally_(tally) {
     for (const FieldSpec& field : program.fields) initial_.push_back(field.initial);
   }

@@ -13,8 +13,9 @@ struct Record {
   double value = 0;
   int from[2] = {-1, -1};
   double slope[2] = {0, 0};
-  bool exact = true;  // Whether every implementation gets the same bits.
-  bool used = false;  // Whether it certainly reaches memory.
+  double sensitivity = 1;  // How much it magnifies a rounding error made earlier.
+  bool exact = true;       // Whether every implementation gets the same bits.
+  bool used = false;       // Whether it certainly reaches memory.
 };
 
 struct Cell {
@@ -58,6 +59,7 @@ class Reference {
     for (size_t i = records_.size(); i-- > 0;) {
       const Record& record = records_[i];
       expectation_.value_scale = std::max(expectation_.value_scale, std::abs(record.value));
+      expectation_.sensitivity = std::max(expectation_.sensitivity, record.sensitivity);
       expectation_.gradient_scale = std::max(expectation_.gradient_scale, std::abs(adjoints[i]));
       fragile_ = fragile_ || !std::isfinite(record.value) || !std::isfinite(adjoints[i]);
       for (int k = 0; k < 2 && record.from[k] >= 0; ++k) {
@@ -102,7 +104,10 @@ class Reference {
 
   int note(double result, int a = -1, double by_a = 0, int b = -1, double by_b = 0) {
     const bool exact = (a < 0 || records_[a].exact) && (b < 0 || records_[b].exact);
-    records_.push_back({result, {a, b}, {by_a, by_b}, exact});
+    const auto passed_on = [&](int from, double slope) { return from < 0 ? 0 : slope * records_[from].sensitivity; };
+    const double sensitivity = std::max(1.0, std::hypot(passed_on(a, by_a), passed_on(b, by_b)));
+    fragile_ = fragile_ || sensitivity > (program_.single_precision ? 2e3 : 1e6);
+    records_.push_back({result, {a, b}, {by_a, by_b}, sensitivity, exact});
     return static_cast<int>(records_.size()) - 1;
   }
   int constant(double number) { return note(number); }

@@ -13,7 +13,8 @@ constexpr size_t kMaxTerms = 8;
 void Affine::add(const Affine& other, uint32_t times) {
   constant += other.constant * times;
   for (const auto& [atom, multiple] : other.terms) {
-    if ((terms[atom] += multiple * times) == 0) terms.erase(atom);
+    terms[atom] += multiple * times;
+    if (terms[atom] == 0) terms.erase(atom);
   }
 }
 

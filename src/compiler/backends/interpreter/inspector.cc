@@ -9,6 +9,9 @@
 
 namespace pullback::compiler {
 
+// Of one element by one access. Two unlike stores are already enough to conflict with any later one.
+constexpr size_t kMostTouches = 8;
+
 Inspector::Inspector(const AnalysedTask& task)
     : task_(task),
       varied_(find_varied(task.signature, task.task)),
@@ -52,8 +55,7 @@ void Inspector::accessing(const Instruction& access, std::span<const int32_t> in
           task_.signature.name, describe_element(access, indices), describe_touch(earlier, context),
           describe_touch(touch, context));
     }
-    // Two unlike stores are enough to conflict with any later one.
-    is_new = is_new && conflicts && !(earlier.access == &access && touches.count(element) > 8);
+    is_new = is_new && conflicts && (earlier.access != &access || touches.count(element) < kMostTouches);
   }
   if (is_new) touches.emplace(element, touch);
 }
