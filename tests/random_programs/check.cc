@@ -21,11 +21,24 @@ class Mismatch : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Relative to the largest value or adjoint. The rounding that is magnified is that of values well above one.
-double tolerance_for(const Program& program, const Expectation& expected) {
-  const double magnified = expected.sensitivity * expected.value_scale;
-  return program.single_precision ? std::clamp(6e-7 * magnified, 2e-3, 2e-2)
-                                  : std::clamp(1e-15 * magnified, 1e-9, 1e-6);
+// Relative to the largest value or adjoint.
+double tolerance_for(const Program& program) { return program.single_precision ? 2e-3 : 1e-9; }
+
+// Whether rounding alone moves a value or a gradient by a good part of the tolerance.
+bool is_chaotic(const Program& program, const Expectation& clean, uint32_t noise) {
+  const std::optional<Expectation> noisy = expect(program, noise);
+  if (!noisy) return true;
+  const auto near = [&](double scale) {
+    return [bound = scale * tolerance_for(program) / 10](const std::vector<double>& a, const std::vector<double>& b) {
+      return std::ranges::equal(a, b, [&](double x, double y) { return std::abs(x - y) <= bound; });
+    };
+  };
+  const auto field_near = [&](const auto& a, const auto& b) {
+    return std::ranges::equal(a, b, near(clean.gradient_scale));
+  };
+  return !std::ranges::equal(clean.values, noisy->values, near(clean.value_scale)) ||
+         !std::ranges::equal(clean.retained_gradients, noisy->retained_gradients, field_near) ||
+         !field_near(clean.entry_gradients, noisy->entry_gradients);
 }
 
 class Checker {
@@ -36,7 +49,7 @@ class Checker {
         dice_(seed),
         neutral_(dice_.chance(35)),
         built_(neutral_ ? add_neutral_code(program, seed) : program),
-        tolerance_(tolerance_for(program, expected_)),
+        tolerance_(tolerance_for(program)),
         tally_(tally) {
     for (const FieldSpec& field : program.fields) initial_.push_back(field.initial);
   }
@@ -210,7 +223,7 @@ class Checker {
 
 std::optional<std::string> check(const Program& program, Engine engine, uint64_t seed, Tally& tally) {
   std::optional<Expectation> expected = expect(program);
-  if (!expected) {
+  if (!expected || is_chaotic(program, *expected, 1) || is_chaotic(program, *expected, 2)) {
     ++tally.redrawn;
     return std::nullopt;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -13,9 +14,8 @@ struct Record {
   double value = 0;
   int from[2] = {-1, -1};
   double slope[2] = {0, 0};
-  double sensitivity = 1;  // How much it magnifies a rounding error made earlier.
-  bool exact = true;       // Whether every implementation gets the same bits.
-  bool used = false;       // Whether it certainly reaches memory.
+  bool exact = true;  // Whether every implementation gets the same bits.
+  bool used = false;  // Whether it certainly reaches memory.
 };
 
 struct Cell {
@@ -39,7 +39,8 @@ bool draws_random(const Node& node) {
 
 class Reference {
  public:
-  explicit Reference(const Program& program) : program_(program), margin_(program.single_precision ? 2e-4 : 1e-9) {
+  Reference(const Program& program, uint32_t noise)
+      : program_(program), margin_(program.single_precision ? 2e-4 : 1e-9), noise_(noise) {
     for (const FieldSpec& field : program.fields) {
       std::vector<Cell>& cells = cells_.emplace_back();
       for (const double value : field.initial) {
@@ -59,7 +60,6 @@ class Reference {
     for (size_t i = records_.size(); i-- > 0;) {
       const Record& record = records_[i];
       expectation_.value_scale = std::max(expectation_.value_scale, std::abs(record.value));
-      expectation_.sensitivity = std::max(expectation_.sensitivity, record.sensitivity);
       expectation_.gradient_scale = std::max(expectation_.gradient_scale, std::abs(adjoints[i]));
       fragile_ = fragile_ || !std::isfinite(record.value) || !std::isfinite(adjoints[i]);
       for (int k = 0; k < 2 && record.from[k] >= 0; ++k) {
@@ -104,10 +104,7 @@ class Reference {
 
   int note(double result, int a = -1, double by_a = 0, int b = -1, double by_b = 0) {
     const bool exact = (a < 0 || records_[a].exact) && (b < 0 || records_[b].exact);
-    const auto passed_on = [&](int from, double slope) { return from < 0 ? 0 : slope * records_[from].sensitivity; };
-    const double sensitivity = std::max(1.0, std::hypot(passed_on(a, by_a), passed_on(b, by_b)));
-    fragile_ = fragile_ || sensitivity > (program_.single_precision ? 2e3 : 1e6);
-    records_.push_back({result, {a, b}, {by_a, by_b}, sensitivity, exact});
+    records_.push_back({result, {a, b}, {by_a, by_b}, exact});
     return static_cast<int>(records_.size()) - 1;
   }
   int constant(double number) { return note(number); }
@@ -126,6 +123,14 @@ class Reference {
     const bool close = std::abs(value(a) - value(b)) < margin_ * std::max(1.0, std::abs(value(a)));
     fragile_ = fragile_ || (close && !(records_[a].exact && records_[b].exact));
     return value(discrete(value(a) < value(b) ? 1 : 0)) != 0;
+  }
+
+  // Off by up to a few units in the last place, but alike for equal numbers, so that ties stay ties.
+  double misround(double number) const {
+    if (noise_ == 0) return number;
+    const auto bits = std::bit_cast<uint64_t>(number);
+    const double unit = static_cast<int32_t>(scramble(static_cast<uint32_t>(bits ^ bits >> 32) + noise_)) * 0x1p-31;
+    return number + number * unit * (program_.single_precision ? 0x1p-21 : 0x1p-50);
   }
 
   int apply_real(Op op, int a, int b) {
@@ -149,6 +154,7 @@ class Reference {
       case Op::Tanh: result = note(std::tanh(x), a, 1 / (std::cosh(x) * std::cosh(x))); break;
       default: result = note(std::sqrt(x), a, 0.5 / std::sqrt(x));
     }
+    records_[result].value = misround(value(result));
     return program_.single_precision ? inexact(result) : result;
   }
 
@@ -358,6 +364,7 @@ class Reference {
 
   const Program& program_;
   double margin_;
+  uint32_t noise_;
   std::vector<Record> records_;
   std::vector<std::vector<Cell>> cells_;
   Expectation expectation_;
@@ -375,6 +382,6 @@ class Reference {
 
 }  // namespace
 
-std::optional<Expectation> expect(const Program& program) { return Reference(program).run(); }
+std::optional<Expectation> expect(const Program& program, uint32_t noise) { return Reference(program, noise).run(); }
 
 }  // namespace pullback::random_programs

@@ -15,13 +15,12 @@ struct Expectation {
   std::vector<std::vector<std::vector<double>>> retained_gradients;
   double value_scale = 1;
   double gradient_scale = 1;
-  /// The most that the program magnifies a rounding error.
-  double sensitivity = 1;
   /// A digest of the way that every branch, rounding and tie went.
   uint64_t path = 0;
 };
 
-/// Nothing if rounding could change the program's path, or if it is too chaotic or its numbers too large to compare.
-std::optional<Expectation> expect(const Program& program);
+/// Nothing if rounding could change the program's path, or its numbers grow too large to compare.
+/// Unless `noise` is zero, it seeds extra rounding errors, which show how far a right implementation may stray.
+std::optional<Expectation> expect(const Program& program, uint32_t noise = 0);
 
 }  // namespace pullback::random_programs
