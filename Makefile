@@ -21,7 +21,7 @@ ON_CPP_FILES := find include src python bench examples tests \( -name '*.h' -o -
 help:
 	@echo "make demo      recover a cloth's stiffness by gradient descent, then run an aclnn program"
 	@echo "make test      run the C++ and Python tests"
-	@echo "make bench     time the operators and the cloth"
+	@echo "make bench     time the operators, the cloth and a long tape"
 	@echo "make lint      check formatting, lint and types"
 	@echo "make format    reformat the code"
 	@echo "make install   install the C++ and aclnn libraries in PREFIX ($$PREFIX)"
