@@ -1,4 +1,5 @@
-add_executable(pullback_bench_operators operators/limit.cc operators/main.cc operators/problems.cc)
+file(GLOB sources CONFIGURE_DEPENDS operators/*.cc)
+add_executable(pullback_bench_operators ${sources})
 pullback_configure(pullback_bench_operators)
 target_include_directories(pullback_bench_operators PRIVATE operators)
 target_link_libraries(pullback_bench_operators PRIVATE pullback_arrays pullback_vectors)

@@ -7,10 +7,10 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(pullback_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_DOMAIN pullback
-                    bindings/builder.cc bindings/module.cc bindings/runtime.cc bindings/scalars.cc)
+file(GLOB sources CONFIGURE_DEPENDS bindings/*.cc)
+nanobind_add_module(pullback_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_DOMAIN pullback ${sources})
 pullback_configure(pullback_python)
-target_link_libraries(pullback_python PRIVATE pullback_tape)
+target_link_libraries(pullback_python PRIVATE pullback_tape pullback_ops)
 set_target_properties(pullback_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH_USE_LINK_PATH ON)
 
 if(SKBUILD)

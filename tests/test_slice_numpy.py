@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-PROBE = ROOT / os.environ.get("PULLBACK_BUILD_DIR", "build") / "src" / "ops" / "pullback_slice_probe"
+PROBE = ROOT / os.environ.get("PULLBACK_BUILD_DIR", "build") / "src" / "ops" / "slice" / "pullback_slice_probe"
 BEGIN, END, ELLIPSIS, NEW_AXIS, SHRINK = range(5)
 
 

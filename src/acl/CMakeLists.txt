@@ -22,9 +22,8 @@ target_link_libraries(ascendcl PRIVATE pullback_core nlohmann_json::nlohmann_jso
 pullback_add_acl_library(nnopbase objects/executor.cc objects/setup.cc objects/tensor.cc objects/values.cc)
 target_link_libraries(nnopbase PUBLIC ascendcl)
 
-pullback_add_acl_library(opapi
-  operators/launch.cc operators/request.cc operators/view.cc
-  operators/mhc.cc operators/modulate.cc operators/pad.cc operators/slice.cc)
+file(GLOB operator_sources CONFIGURE_DEPENDS operators/*.cc)
+pullback_add_acl_library(opapi ${operator_sources})
 target_link_libraries(opapi PUBLIC nnopbase PRIVATE pullback)
 
 if(PULLBACK_BUILD_TESTS)

@@ -14,13 +14,7 @@ target_compile_options(pullback_vectors INTERFACE -ffp-contract=off -fno-strict-
 target_compile_options(pullback_vectors INTERFACE -fno-tree-slp-vectorize)
 
 # The operators as a static library, for tests and for modules that carry their own copy.
-add_library(pullback_ops STATIC
-  common/matrices.cc common/target.cc
-  mhc/post_kernel.cc mhc/post_plan.cc
-  modulate/kernel.cc modulate/plan.cc
-  pad/plan.cc
-  remap/kernel.cc remap/remap.cc
-  slice/plan.cc)
+add_library(pullback_ops STATIC common/matrices.cc common/target.cc)
 pullback_configure(pullback_ops)
 target_link_libraries(pullback_ops PUBLIC pullback_core PRIVATE pullback_vectors)
 
@@ -38,16 +32,21 @@ if(PULLBACK_BUILD_TESTS OR PULLBACK_BUILD_BENCHMARKS)
   target_link_libraries(pullback_arrays PUBLIC pullback_ops)
 endif()
 
-pullback_add_test(pullback_ops_test
-  SOURCES common/contract_test.cc common/lanes_test.cc mhc/mhc_test.cc modulate/modulate_test.cc pad/pad_test.cc
-          slice/slice_test.cc testing/checks.cc
-  LIBRARIES pullback_arrays pullback_vectors)
+if(PULLBACK_BUILD_TESTS)
+  add_library(pullback_checks STATIC testing/checks.cc)
+  pullback_configure(pullback_checks)
+  target_compile_options(pullback_checks PRIVATE -O1)
+  target_link_libraries(pullback_checks PUBLIC pullback_arrays pullback_vectors GTest::gmock)
+endif()
+
+pullback_add_test(pullback_ops_test SOURCES common/contract_test.cc common/lanes_test.cc LIBRARIES pullback_checks)
+
+# Each folder adds its sources to pullback_ops, and has tests of its own.
+foreach(folder IN ITEMS mhc modulate pad remap slice)
+  add_subdirectory(${folder})
+endforeach()
 
 if(PULLBACK_BUILD_TESTS)
-  add_executable(pullback_slice_probe slice/slice_probe.cc)
-  pullback_configure(pullback_slice_probe)
-  target_link_libraries(pullback_slice_probe PRIVATE pullback)
-
   add_executable(pullback_example_operators "${PROJECT_SOURCE_DIR}/examples/operators.cc")
   pullback_configure(pullback_example_operators)
   target_link_libraries(pullback_example_operators PRIVATE pullback)

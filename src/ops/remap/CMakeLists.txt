@@ -1,0 +1,1 @@
+target_sources(pullback_ops PRIVATE kernel.cc remap.cc)
