@@ -36,7 +36,8 @@ struct PadBackwardArguments {
 };
 
 /// The shape of `y`. Throws `InvalidArgument` if the pads do not fit `shape`.
-PULLBACK_API Shape padded_shape(const Shape& shape, const std::vector<int64_t>& pads, PadMode mode);
+PULLBACK_API Shape padded_shape(const Shape& shape, const std::vector<int64_t>& pads, PadMode mode,
+                                const Spelling& spelling = {});
 
 PULLBACK_API Plan plan_pad(const PadArguments& arguments, const Spelling& spelling = {});
 PULLBACK_API Plan plan_pad_backward(const PadBackwardArguments& arguments, const Spelling& spelling = {});

@@ -8,6 +8,31 @@
 
 namespace pullback {
 
+/// Python's `start:end:step` on some axes: entry i of each list is for `axes[i]`, and the other axes stay whole. A
+/// negative bound counts from the end, and bounds are clamped, so `INT64_MIN` and `INT64_MAX` stand for none.
+///
+///     x[:, 1:, ::-2]  is  {.starts = {1, INT64_MAX}, .ends = {INT64_MAX, INT64_MIN}, .axes = {1, 2}, .steps = {1, -2}}
+struct Ranges {
+  std::vector<int64_t> starts = {};
+  std::vector<int64_t> ends = {};
+  std::vector<int64_t> axes = {};   ///< Distinct, and negative to count from the last. None at all means 0, 1, 2...
+  std::vector<int64_t> steps = {};  ///< Not zero. None at all means 1 for each.
+};
+
+/// `y = x[ranges]`, for any dtype.
+struct SliceArguments {
+  Tensor x;
+  Ranges ranges;
+  Tensor y;
+};
+
+/// `grad_x[ranges] = grad_y`, with zeros elsewhere, for any dtype.
+struct SliceBackwardArguments {
+  Tensor grad_y;
+  Ranges ranges;
+  Tensor grad_x;
+};
+
 /// A NumPy subscript in TensorFlow's encoding. Entry i of the lists and bit i of the masks describe item i of the
 /// subscript, which need not be axis i. Bits beyond the last entry are ignored.
 ///
@@ -38,13 +63,18 @@ struct StridedSliceBackwardArguments {
   Tensor grad_x;
 };
 
-/// The shape of `x[slice]`. Throws `InvalidArgument` if the slice does not fit `shape`.
-PULLBACK_API Shape sliced_shape(const Shape& shape, const Slice& slice);
+/// The shape of `y` for an `x` of `shape`. Throws `InvalidArgument` if the ranges or the slice do not fit it.
+PULLBACK_API Shape sliced_shape(const Shape& shape, const Ranges& ranges, const Spelling& spelling = {});
+PULLBACK_API Shape sliced_shape(const Shape& shape, const Slice& slice, const Spelling& spelling = {});
 
+PULLBACK_API Plan plan_slice(const SliceArguments& arguments, const Spelling& spelling = {});
+PULLBACK_API Plan plan_slice_backward(const SliceBackwardArguments& arguments, const Spelling& spelling = {});
 PULLBACK_API Plan plan_strided_slice(const StridedSliceArguments& arguments, const Spelling& spelling = {});
 PULLBACK_API Plan plan_strided_slice_backward(const StridedSliceBackwardArguments& arguments,
                                               const Spelling& spelling = {});
 
+inline void slice(const SliceArguments& arguments) { plan_slice(arguments).run(); }
+inline void slice_backward(const SliceBackwardArguments& arguments) { plan_slice_backward(arguments).run(); }
 inline void strided_slice(const StridedSliceArguments& arguments) { plan_strided_slice(arguments).run(); }
 inline void strided_slice_backward(const StridedSliceBackwardArguments& arguments) {
   plan_strided_slice_backward(arguments).run();

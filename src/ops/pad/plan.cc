@@ -157,8 +157,7 @@ std::vector<Axis> describe(const Operand& input, const Operand& output, const st
 
 }  // namespace
 
-Shape padded_shape(const Shape& shape, const std::vector<int64_t>& pads, PadMode mode) {
-  const Spelling spelling;
+Shape padded_shape(const Shape& shape, const std::vector<int64_t>& pads, PadMode mode, const Spelling& spelling) {
   const Call call("padded_shape", spelling);
   call.require_lengths("x", shape);
   return check_pads(call, "x", shape, pads, mode);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -34,19 +35,26 @@ Item item_at(const Slice& slice, size_t entry) {
   return has_bit(slice.shrink_axis_mask, entry) ? Item::Index : Item::Range;
 }
 
-Selection select_range(const Slice& slice, size_t entry, int64_t length) {
-  const int64_t step = slice.strides[entry];
+Selection select_range(std::optional<int64_t> from, std::optional<int64_t> to, int64_t step, int64_t length) {
   const int64_t start = step > 0 ? 0 : length - 1;
   const int64_t stop = step > 0 ? length : -1;
   const auto clamp = [&](int64_t bound) {
     return std::clamp(bound < 0 ? bound + length : bound, std::min(start, stop), std::max(start, stop));
   };
-  const int64_t begin = has_bit(slice.begin_mask, entry) ? start : clamp(slice.begin[entry]);
-  const int64_t end = has_bit(slice.end_mask, entry) ? stop : clamp(slice.end[entry]);
+  const int64_t begin = from ? clamp(*from) : start;
+  const int64_t end = to ? clamp(*to) : stop;
   if (step > 0 ? begin >= end : begin <= end) return {0, 1, 0};
   // Neither adds the step to a bound nor negates it, since either may overflow.
   const int64_t count = (end - begin + (step > 0 ? -1 : 1)) / step + 1;
   return {begin, count > 1 ? step : 1, count};
+}
+
+Selection select_range(const Slice& slice, size_t entry, int64_t length) {
+  const auto unless = [=](int64_t mask, int64_t bound) {
+    return has_bit(mask, entry) ? std::nullopt : std::optional(bound);
+  };
+  return select_range(unless(slice.begin_mask, slice.begin[entry]), unless(slice.end_mask, slice.end[entry]),
+                      slice.strides[entry], length);
 }
 
 Selection select_index(const Call& call, const Slice& slice, size_t entry, size_t axis, int64_t length) {
@@ -112,8 +120,47 @@ Resolved resolve(const Call& call, const Slice& slice, std::string_view name, co
   return resolved;
 }
 
-std::vector<Selection> check(const Planner& planner, const Slice& slice, const Operand& whole, const Operand& part) {
-  Resolved resolved = resolve(planner, slice, whole.name, whole.shape);
+void check_entries(const Call& call, const Ranges& ranges, std::string_view name, const Shape& shape) {
+  const size_t entries = ranges.starts.size();
+  const auto require_entries = [&](std::string_view field, const std::vector<int64_t>& list) {
+    if (list.size() == entries) return;
+    call.refuse("{} has length {} but {} has length {}", call.spell(field), list.size(), call.spell("starts"), entries);
+  };
+  require_entries("ends", ranges.ends);
+  if (!ranges.axes.empty()) require_entries("axes", ranges.axes);
+  if (!ranges.steps.empty()) require_entries("steps", ranges.steps);
+  if (std::ranges::count(ranges.steps, 0) != 0)
+    call.refuse("{} is {} but a step must not be zero", call.spell("steps"), ranges.steps);
+  if (ranges.axes.empty() && entries > shape.size())
+    call.refuse("{} has entries for {} axes but {} has shape {}", call.spell("starts"), entries, name, shape);
+}
+
+Resolved resolve(const Call& call, const Ranges& ranges, std::string_view name, const Shape& shape) {
+  check_entries(call, ranges, name, shape);
+  const int64_t rank = std::ssize(shape);
+  Resolved resolved{{}, shape};
+  for (size_t axis = 0; axis < shape.size(); ++axis) resolved.axes.push_back({0, 1, shape[axis], axis});
+  std::vector<bool> is_named(shape.size());
+  for (size_t entry = 0; entry < ranges.starts.size(); ++entry) {
+    const int64_t given = ranges.axes.empty() ? static_cast<int64_t>(entry) : ranges.axes[entry];
+    if (given < -rank || given >= rank)
+      call.refuse("{} names axis {} but {} has shape {}", call.spell("axes"), given, name, shape);
+    const size_t axis = given < 0 ? given + rank : given;
+    if (is_named[axis]) call.refuse("{} is {}, which names axis {} twice", call.spell("axes"), ranges.axes, axis);
+    is_named[axis] = true;
+    const int64_t step = ranges.steps.empty() ? 1 : ranges.steps[entry];
+    resolved.axes[axis] = select_range(ranges.starts[entry], ranges.ends[entry], step, shape[axis]);
+    resolved.axes[axis].sliced_axis = axis;
+    resolved.shape[axis] = resolved.axes[axis].count;
+  }
+  return resolved;
+}
+
+// A `Subscript` is `Ranges` or a `Slice`.
+template <class Subscript>
+std::vector<Selection> check(const Planner& planner, const Subscript& subscript, const Operand& whole,
+                             const Operand& part) {
+  Resolved resolved = resolve(planner, subscript, whole.name, whole.shape);
   if (part.shape != resolved.shape) {
     planner.refuse("{} has shape {} but must be {}, which is what the slice takes from {} of shape {}", part.name,
                    part.shape, resolved.shape, whole.name, whole.shape);
@@ -138,21 +185,19 @@ void scatter(const Selection& selection, int64_t length, Axis& axis) {
   axis.append({length - axis.length});
 }
 
-}  // namespace
-
-Shape sliced_shape(const Shape& shape, const Slice& slice) {
-  const Spelling spelling;
+template <class Subscript>
+Shape shape_of(const Shape& shape, const Subscript& subscript, const Spelling& spelling) {
   const Call call("sliced_shape", spelling);
   call.require_lengths("x", shape);
-  return resolve(call, slice, "x", shape).shape;
+  return resolve(call, subscript, "x", shape).shape;
 }
 
-Plan plan_strided_slice(const StridedSliceArguments& arguments, const Spelling& spelling) {
-  Planner planner("strided_slice", spelling);
-  const Operand& x = planner.input("x", arguments.x);
-  const Operand& y = planner.output("y", arguments.y);
+template <class Subscript>
+Plan plan_forward(Planner planner, const Tensor& input, const Subscript& subscript, const Tensor& output) {
+  const Operand& x = planner.input("x", input);
+  const Operand& y = planner.output("y", output);
   planner.require_same_dtype(y, x);
-  const std::vector<Selection> selections = check(planner, arguments.slice, x, y);
+  const std::vector<Selection> selections = check(planner, subscript, x, y);
   if (!planner.has_work()) return planner.finish();
 
   std::vector<Axis> axes;
@@ -164,12 +209,12 @@ Plan plan_strided_slice(const StridedSliceArguments& arguments, const Spelling& 
   return plan_remap(planner, x, y, x.dtype, std::move(axes));
 }
 
-Plan plan_strided_slice_backward(const StridedSliceBackwardArguments& arguments, const Spelling& spelling) {
-  Planner planner("strided_slice_backward", spelling);
-  const Operand& grad_y = planner.input("grad_y", arguments.grad_y);
-  const Operand& grad_x = planner.output("grad_x", arguments.grad_x);
+template <class Subscript>
+Plan plan_backward(Planner planner, const Tensor& input, const Subscript& subscript, const Tensor& output) {
+  const Operand& grad_y = planner.input("grad_y", input);
+  const Operand& grad_x = planner.output("grad_x", output);
   planner.require_same_dtype(grad_x, grad_y);
-  const std::vector<Selection> selections = check(planner, arguments.slice, grad_x, grad_y);
+  const std::vector<Selection> selections = check(planner, subscript, grad_x, grad_y);
   if (!planner.has_work()) return planner.finish();
 
   std::vector<Axis> axes;
@@ -178,6 +223,32 @@ Plan plan_strided_slice_backward(const StridedSliceBackwardArguments& arguments,
             axes.emplace_back(stride_in(grad_y, selections[axis]), grad_x.strides[axis]));
   }
   return plan_remap(planner, grad_y, grad_x, grad_x.dtype, std::move(axes));
+}
+
+}  // namespace
+
+Shape sliced_shape(const Shape& shape, const Ranges& ranges, const Spelling& spelling) {
+  return shape_of(shape, ranges, spelling);
+}
+
+Shape sliced_shape(const Shape& shape, const Slice& slice, const Spelling& spelling) {
+  return shape_of(shape, slice, spelling);
+}
+
+Plan plan_slice(const SliceArguments& arguments, const Spelling& spelling) {
+  return plan_forward({"slice", spelling}, arguments.x, arguments.ranges, arguments.y);
+}
+
+Plan plan_slice_backward(const SliceBackwardArguments& arguments, const Spelling& spelling) {
+  return plan_backward({"slice_backward", spelling}, arguments.grad_y, arguments.ranges, arguments.grad_x);
+}
+
+Plan plan_strided_slice(const StridedSliceArguments& arguments, const Spelling& spelling) {
+  return plan_forward({"strided_slice", spelling}, arguments.x, arguments.slice, arguments.y);
+}
+
+Plan plan_strided_slice_backward(const StridedSliceBackwardArguments& arguments, const Spelling& spelling) {
+  return plan_backward({"strided_slice_backward", spelling}, arguments.grad_y, arguments.slice, arguments.grad_x);
 }
 
 }  // namespace pullback

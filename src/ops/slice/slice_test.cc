@@ -19,6 +19,12 @@ void add_range(Random& random, int64_t n, Slice& slice) {
   slice.strides.push_back(step);
 }
 
+Origins inverse_of(const Origins& origins, int64_t count) {
+  Origins inverse(count, kNowhere);
+  for (int64_t i = 0; i < std::ssize(origins); ++i) inverse[origins[i]] = i;
+  return inverse;
+}
+
 TEST_P(StridedSlice, MatchesTheReferenceInBothDirections) {
   for_each_seed(1000, [](Random& random) {
     const DType dtype = random.any_dtype();
@@ -37,10 +43,58 @@ TEST_P(StridedSlice, MatchesTheReferenceInBothDirections) {
     const Array grad_y = random.bits(dtype, y.tensor().shape);
     Array grad_x = random.output(dtype, shape);
     run_both_ways(random, [&] { return plan_strided_slice_backward({grad_y, slice, grad_x}); }, {&grad_x});
-    Origins inverse(x.size(), kNowhere);
-    for (int64_t i = 0; i < y.size(); ++i) inverse[origins[i]] = i;
-    expect_copies(grad_x, grad_y, inverse);
+    expect_copies(grad_x, grad_y, inverse_of(origins, x.size()));
   });
+}
+
+TEST_P(StridedSlice, RangesMayNameAnyAxesInAnyOrder) {
+  for_each_seed(200, [](Random& random) {
+    const DType dtype = random.any_dtype();
+    const int64_t rank = random.between(0, 4);
+    const Shape shape = random.shape(rank, 9);
+    Slice every_axis;
+    Ranges ranges;
+    for (int64_t axis = 0; axis < rank; ++axis) {
+      add_range(random, shape[axis], every_axis);
+      if (every_axis.begin[axis] == 0 && every_axis.end[axis] == shape[axis] && every_axis.strides[axis] == 1) continue;
+      const int64_t place = random.between(0, std::ssize(ranges.axes));
+      ranges.axes.insert(ranges.axes.begin() + place, random.one_in(2) ? axis : axis - rank);
+      ranges.starts.insert(ranges.starts.begin() + place, every_axis.begin[axis]);
+      ranges.ends.insert(ranges.ends.begin() + place, every_axis.end[axis]);
+      ranges.steps.insert(ranges.steps.begin() + place, every_axis.strides[axis]);
+    }
+    const Origins origins = reference::slice_origins(shape, every_axis);
+
+    const Array x = random.bits(dtype, shape);
+    const Array y = random.output(dtype, sliced_shape(shape, ranges));
+    slice({x, ranges, y});
+    expect_copies(y, x, origins);
+
+    const Array grad_x = random.output(dtype, shape);
+    slice_backward({y, ranges, grad_x});
+    expect_copies(grad_x, y, inverse_of(origins, x.size()));
+  });
+}
+
+TEST(SlicePlan, RangesDefaultToLeadingAxesAndStepsOfOne) {
+  EXPECT_THAT(sliced_shape({4, 5, 6}, Ranges{.starts = {1, -2}, .ends = {3, INT64_MAX}}), ElementsAre(2, 2, 6));
+  EXPECT_THAT(sliced_shape({4, 5}, Ranges{{INT64_MAX}, {INT64_MIN}, {-1}, {-2}}), ElementsAre(4, 3));
+  EXPECT_THAT(sliced_shape({4}, Ranges{{1}, {INT64_MAX}, {}, {INT64_MAX}}), ElementsAre(1));
+}
+
+TEST(SlicePlan, SaysWhatIsWrongWithRanges) {
+  const auto message = [](const Ranges& ranges) {
+    return refusal([&] { plan_slice({floats({3, 4}), ranges, floats({3, 4})}); });
+  };
+  EXPECT_EQ(message({{0}, {1, 1}}), "slice: ends has length 2 but starts has length 1");
+  EXPECT_EQ(message({{0}, {1}, {0, 1}}), "slice: axes has length 2 but starts has length 1");
+  EXPECT_EQ(message({{0}, {1}, {0}, {1, 1}}), "slice: steps has length 2 but starts has length 1");
+  EXPECT_EQ(message({{0}, {1}, {0}, {0}}), "slice: steps is [0] but a step must not be zero");
+  EXPECT_EQ(message({{0, 0, 0}, {1, 1, 1}}), "slice: starts has entries for 3 axes but x has shape [3, 4]");
+  EXPECT_EQ(message({{0}, {1}, {-3}}), "slice: axes names axis -3 but x has shape [3, 4]");
+  EXPECT_EQ(message({{0, 0}, {1, 1}, {1, -1}}), "slice: axes is [1, -1], which names axis 1 twice");
+  EXPECT_EQ(message({{0}, {1}}),
+            "slice: y has shape [3, 4] but must be [1, 4], which is what the slice takes from x of shape [3, 4]");
 }
 
 TEST(SliceReference, MatchesFiniteDifferences) {
@@ -115,7 +169,7 @@ TEST(SlicePlan, SaysWhatIsWrong) {
             "mine: dy has shape [2] but must be [2, 4], which is what the slice takes from grad_x of shape [3, 4]");
   EXPECT_REFUSAL(plan_strided_slice({floats({2}), {}, {nullptr, DType::Int32, {2}}}),
                  "strided_slice: y has dtype int32 but must be float32, like x");
-  EXPECT_REFUSAL(sliced_shape({2, -1}, {}), "sliced_shape: x has shape [2, -1] but no length may be negative");
+  EXPECT_REFUSAL(sliced_shape({2, -1}, Slice()), "sliced_shape: x has shape [2, -1] but no length may be negative");
 }
 
 }  // namespace
