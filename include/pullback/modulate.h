@@ -76,6 +76,8 @@ struct AdaNormBackwardArguments {
   std::optional<Tensor> shift = {};  ///< Checked if given, but never read.
   std::optional<Tensor> weight = {};
   std::optional<Tensor> bias = {};
+  std::optional<Tensor> grad_residual =
+      {};  ///< An input that is added to `grad_x`: the gradient from other uses of `x`.
   std::optional<Tensor> grad_x = {};
   std::optional<Tensor> grad_scale = {};
   std::optional<Tensor> grad_shift = {};

@@ -199,6 +199,8 @@ struct Pack {
   }
 
   HWY_INLINE Pack plus(Pack other) const { return {hn::Add(first, other.first), hn::Add(second, other.second)}; }
+  HWY_INLINE Pack minus(Pack other) const { return {hn::Sub(first, other.first), hn::Sub(second, other.second)}; }
+  HWY_INLINE Pack times(Pack other) const { return {hn::Mul(first, other.first), hn::Mul(second, other.second)}; }
   HWY_INLINE Pack plus_product(Pack left, Pack right) const {
     return {hn::MulAdd(left.first, right.first, first), hn::MulAdd(left.second, right.second, second)};
   }

@@ -7,6 +7,13 @@ namespace {
 
 template <size_t kSize>
 void copy_each(Row to, Row from, int64_t count) {
+  // One element, expanded, is the gradient of a sum. It is common enough to deserve a loop that vectorises.
+  if (from.stride == 0 && to.stride == kSize && count > 0) {
+    std::byte element[kSize];
+    std::memcpy(element, from.data, kSize);
+    for (int64_t i = 0; i < count; ++i) std::memcpy(to.data + i * kSize, element, kSize);
+    return;
+  }
   for (int64_t i = 0; i < count; ++i) std::memcpy(to.from(i).data, from.from(i).data, kSize);
 }
 

@@ -34,6 +34,9 @@ inline Tuning tuning;
 constexpr int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }
 
+/// The workspace that an operator may ask for, given the size of its tensors.
+constexpr int64_t workspace_budget(int64_t tensor_bytes) { return tensor_bytes / 50 + 1'000'000 - kCacheLine; }
+
 /// Independent tasks, grouped into chunks by their size alone and given to a fixed number of threads.
 class Schedule {
  public:
@@ -46,6 +49,11 @@ class Schedule {
         workers_(static_cast<int>(std::min<int64_t>(thread_count(), chunks()))) {}
 
   int workers() const { return workers_; }
+
+  /// Leaves out the threads whose scratch memory would not fit in `bytes`, but never the last one.
+  void fit_scratch(int64_t worker_bytes, int64_t bytes) {
+    workers_ = static_cast<int>(std::min<int64_t>(workers_, std::max<int64_t>(bytes / worker_bytes, 1)));
+  }
 
   /// Calls `body(first, last, worker)` for each chunk's tasks [first, last).
   template <class Body>
