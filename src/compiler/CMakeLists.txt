@@ -12,6 +12,7 @@ add_library(pullback_llvm OBJECT
   backends/llvm/lane_builder.cc
   backends/llvm/math.cc
   backends/llvm/memory.cc
+  backends/llvm/object_cache.cc
   backends/llvm/scratch.cc
   backends/llvm/symbols.cc)
 pullback_configure(pullback_llvm)
@@ -39,6 +40,7 @@ add_library(pullback_compiler STATIC
   ir/flow_builder.cc
   ir/ir.cc
   ir/layout.cc
+  ir/message.cc
   ir/op.cc
   ir/printer.cc
   ir/type.cc
@@ -53,6 +55,6 @@ add_library(pullback_compiler STATIC
   passes/split_tasks.cc
   $<TARGET_OBJECTS:pullback_llvm>)
 pullback_configure(pullback_compiler)
-target_link_libraries(pullback_compiler PRIVATE LLVM)
+target_link_libraries(pullback_compiler PRIVATE LLVM pullback_core)
 
 pullback_add_test(pullback_compiler_test SOURCES compiler_test.cc LIBRARIES pullback_compiler)

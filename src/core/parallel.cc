@@ -10,6 +10,8 @@
 #include <cstdlib>
 #include <exception>
 #include <string_view>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/fail.h"
@@ -21,6 +23,7 @@ namespace {
 constexpr int kMaxThreads = 1024;
 
 std::atomic<int> chosen_thread_count = 0;
+thread_local int scoped_thread_count = 0;
 
 // libgomp's workers do not survive a fork, and the child would wait for them forever.
 std::atomic<bool> in_forked_child = false;
@@ -70,9 +73,29 @@ class Backoff {
   int factor_ = 1;
 };
 
+// Spins at first, since the others are usually a fraction of a chunk behind.
+template <class Action>
+void wait_for(const std::atomic<int>& finished, int workers, const Action& meanwhile) {
+  constexpr std::chrono::microseconds kSpin{500};
+  constexpr std::chrono::microseconds kLongestNap{1000};
+  const auto start = Backoff::Clock::now();
+  while (finished.load(std::memory_order_relaxed) < workers) {
+    const auto waited = Backoff::Clock::now() - start;
+    if (waited < kSpin) continue;
+    meanwhile();
+    std::this_thread::sleep_for(std::min<Backoff::Clock::duration>(waited / 8, kLongestNap));
+  }
+}
+
 }  // namespace
 
+ThreadCountScope::ThreadCountScope(int count)
+    : outer_(std::exchange(scoped_thread_count, std::clamp(count, 0, kMaxThreads))) {}
+
+ThreadCountScope::~ThreadCountScope() { scoped_thread_count = outer_; }
+
 int thread_count() {
+  if (scoped_thread_count != 0) return scoped_thread_count;
   if (const int chosen = chosen_thread_count.load(std::memory_order_relaxed)) return chosen;
   static const int fallback = default_thread_count();
   return fallback;
@@ -87,7 +110,8 @@ void set_thread_count(int count) {
 
 // Each worker starts on a contiguous share, which keeps its data in its own cache from one call to the next, and
 // then helps with the other shares, which evens out uneven chunks and descheduled threads.
-void detail::run_chunks(int64_t chunks, int workers, ChunkFunction function, const void* closure) {
+void detail::run_chunks(int64_t chunks, int workers, ChunkFunction function, const void* closure,
+                        void (*waiting)(const void*), const void* waiting_closure) {
   workers = static_cast<int>(std::min<int64_t>(workers, chunks));
   thread_local Backoff backoff;
   const auto started = workers > 1 ? Backoff::Clock::now() : Backoff::Clock::time_point();
@@ -102,11 +126,12 @@ void detail::run_chunks(int64_t chunks, int workers, ChunkFunction function, con
     shares[worker].end = start(worker + 1);
   }
   std::atomic<bool> failed = false;
+  std::atomic<int> finished = 0;
   std::exception_ptr failure;
   Backoff::Clock::duration working{};
-#pragma omp parallel num_threads(workers)
-  {
-    const int worker = omp_get_thread_num();
+  // Always the whole team, since libgomp ends and restarts threads whenever its size changes.
+#pragma omp parallel num_threads(std::max(workers, thread_count()))
+  if (const int worker = omp_get_thread_num(); worker < workers) {
     const auto arrived = Backoff::Clock::now();
     try {
       for (int turn = 0; turn < workers; ++turn) {
@@ -119,7 +144,12 @@ void detail::run_chunks(int64_t chunks, int workers, ChunkFunction function, con
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
-    if (worker == 0) working = Backoff::Clock::now() - arrived;
+    finished.fetch_add(1, std::memory_order_relaxed);
+    if (worker == 0) {
+      working = Backoff::Clock::now() - arrived;
+      if (waiting != nullptr)
+        wait_for(finished, std::min(workers, omp_get_num_threads()), [&] { waiting(waiting_closure); });
+    }
   }
   backoff.observe(started, working, Backoff::Clock::now());
   if (failure) std::rethrow_exception(failure);

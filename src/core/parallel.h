@@ -4,9 +4,22 @@
 
 namespace pullback {
 
+/// While it lives, `thread_count()` is `count` on this thread, within the usual limits.
+class ThreadCountScope {
+ public:
+  explicit ThreadCountScope(int count);
+  ThreadCountScope(const ThreadCountScope&) = delete;
+  ThreadCountScope& operator=(const ThreadCountScope&) = delete;
+  ~ThreadCountScope();
+
+ private:
+  int outer_;
+};
+
 namespace detail {
 using ChunkFunction = void (*)(const void* closure, int64_t chunk, int worker);
-void run_chunks(int64_t chunks, int workers, ChunkFunction function, const void* closure);
+void run_chunks(int64_t chunks, int workers, ChunkFunction function, const void* closure,
+                void (*waiting)(const void*) = nullptr, const void* waiting_closure = nullptr);
 }  // namespace detail
 
 /// Calls `body(chunk, worker)` once for each chunk in [0, chunks), on at most `workers` threads, and waits.
@@ -20,6 +33,16 @@ void parallel_for(int64_t chunks, int workers, const Body& body) {
       chunks, workers,
       [](const void* closure, int64_t chunk, int worker) { (*static_cast<const Body*>(closure))(chunk, worker); },
       &body);
+}
+
+/// The same. Worker 0, which is the calling thread, also calls `waiting()` again and again when it has waited
+/// long for the others. That must not throw.
+template <class Body, class Waiting>
+void parallel_for(int64_t chunks, int workers, const Body& body, const Waiting& waiting) {
+  detail::run_chunks(
+      chunks, workers,
+      [](const void* closure, int64_t chunk, int worker) { (*static_cast<const Body*>(closure))(chunk, worker); },
+      &body, [](const void* closure) { (*static_cast<const Waiting*>(closure))(); }, &waiting);
 }
 
 }  // namespace pullback

@@ -196,7 +196,7 @@ TEST(DerivativeRules, AgreeWithFiniteDifferencesInBothModes) {
 TEST(DerivativeRules, ExistForEveryFloatOpThatIsNotPiecewiseConstant) {
   for (auto code = static_cast<int>(Op::Cast); code <= static_cast<int>(Op::Select); ++code) {
     const auto op = static_cast<Op>(code);
-    const bool flat = is_comparison(op) || op == Op::Floor || op == Op::Ceil || op == Op::Round;
+    const bool flat = is_comparison(op) || op == Op::Bitcast || op == Op::Floor || op == Op::Ceil || op == Op::Round;
     // `Scale` appears only in derivatives, which are not differentiated again.
     const bool wanted = accepts(info(op).domain, Type::F32) && !flat && op != Op::Scale;
     EXPECT_EQ(compiler::find_rule(op) != nullptr, wanted) << info(op).name;

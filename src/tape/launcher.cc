@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <exception>
+#include <iostream>
 #include <mutex>
 
 #include "compiler/ir/evaluate.h"
@@ -26,6 +27,9 @@ using compiler::Sharing;
 constexpr double kWorkPerChunk = 10'000;
 constexpr int64_t kMaxChunks = 1024;
 
+// In the units of `Cost` times groups.
+constexpr double kWorkPerPoll = 2e6;
+
 // Merging this many elements of a copy costs about as much as one atomic addition.
 constexpr double kMergesPerAtomic = 16;
 
@@ -45,6 +49,7 @@ class Launcher::Run final : public compiler::Monitor {
     groups_per_chunk_ = std::max(static_cast<int64_t>(std::ceil(chunk_work / cost)), divide_up(groups_, kMaxChunks));
     if (runs_backwards()) groups_per_chunk_ = 1;
     chunks_ = divide_up(groups_, groups_per_chunk_);
+    work_per_chunk_ = cost * static_cast<double>(std::min(groups_, groups_per_chunk_));
     workers_ = choose_workers(cost * static_cast<double>(groups_));
 
     bind_arrays();
@@ -62,6 +67,7 @@ class Launcher::Run final : public compiler::Monitor {
       Arena& arena = (*launch_.kept)[worker];
       arena.take(launcher_.workers_[worker].context.kept_next - arena.room().data());
     }
+    print_in_order();
     if (failure_) std::rethrow_exception(failure_);
     if (exhausted_) std::rethrow_exception(exhausted_);
   }
@@ -109,7 +115,39 @@ class Launcher::Run final : public compiler::Monitor {
     });
   }
 
+  void report(int number, const Scalar* values, int64_t iteration) noexcept override {
+    const compiler::Message& message = task_.signature.messages[number];
+    if (failed_ || (launch_.muted && !message.fatal)) return;
+    guarded([&] {
+      std::string text = message.fill({values, message.types.size()});
+      if (message.fatal) {
+        fail<FailedAssertion>("{}\n{}", text, task_.signature.positions[message.position].to_string());
+      }
+      printed_.emplace_back(iteration, std::move(text));
+      if (workers_ == 1 && runnable_.tiling().lanes == 1) print_in_order();
+    });
+  }
+
+  bool poll(Context& context) noexcept override {
+    if (context.worker == 0) poll_user();
+    return !failed_;
+  }
+
  private:
+  void poll_user() {
+    launcher_.work_since_poll_ = 0;
+    if (launcher_.options_.poll && !failed_) guarded(launcher_.options_.poll);
+  }
+
+  void print_in_order() {
+    if (printed_.empty()) return;
+    std::ranges::stable_sort(printed_, {}, &Printed::first);
+    std::string all;
+    for (const auto& [iteration, text] : std::exchange(printed_, {})) all += text;
+    if (launcher_.options_.print) return launcher_.options_.print(all);
+    std::cout << all;
+  }
+
   // Runs one callback at a time, and holds its exception until the threads have finished.
   template <class Action>
   bool guarded(const Action& action) noexcept {
@@ -276,6 +314,9 @@ class Launcher::Run final : public compiler::Monitor {
     Context& context = launcher_.workers_[worker].context;
     context.sums = sums;
     executable.run(context, chunk * groups_per_chunk_, std::min(groups_, (chunk + 1) * groups_per_chunk_));
+    if (worker != 0) return;
+    launcher_.work_since_poll_ += work_per_chunk_;
+    if (launcher_.work_since_poll_ > kWorkPerPoll) poll_user();
   }
 
   void run_alone(const compiler::Executable& executable) {
@@ -289,9 +330,12 @@ class Launcher::Run final : public compiler::Monitor {
   void run_together(const compiler::Executable& executable) {
     const size_t reductions = task_.reductions.size();
     launcher_.sums_.assign(chunks_ * reductions, {});
-    parallel_for(chunks_, workers_, [&](int64_t chunk, int worker) {
-      run_chunk(executable, chunk, worker, launcher_.sums_.data() + chunk * reductions);
-    });
+    parallel_for(
+        chunks_, workers_,
+        [&](int64_t chunk, int worker) {
+          run_chunk(executable, chunk, worker, launcher_.sums_.data() + chunk * reductions);
+        },
+        [&] { poll_user(); });
     add_sums();
     for (const Sink& sink : launcher_.sinks_) merge_copies(sink);
   }
@@ -330,9 +374,12 @@ class Launcher::Run final : public compiler::Monitor {
   int64_t groups_;
   int64_t groups_per_chunk_ = 1;
   int64_t chunks_ = 1;
+  double work_per_chunk_ = 0;
   int workers_ = 1;
 
   std::mutex mutex_;
+  using Printed = std::pair<int64_t, std::string>;
+  std::vector<Printed> printed_;
   std::set<int> reported_;
   bool strayed_ = false;
   std::atomic<bool> failed_ = false;

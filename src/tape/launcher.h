@@ -4,12 +4,19 @@
 #include <span>
 #include <vector>
 
+#include "pullback/error.h"
 #include "tape/arena.h"
 #include "tape/options.h"
 #include "tape/runnable.h"
 #include "tape/warnings.h"
 
 namespace pullback::tape {
+
+/// An `assert` in a kernel.
+class FailedAssertion : public Error {
+ public:
+  using Error::Error;
+};
 
 /// Everything that one run of a task needs from its caller.
 struct Launch {
@@ -20,6 +27,7 @@ struct Launch {
   Range range;
   bool deterministic = false;  ///< Even if the options do not ask for it.
   bool strays = false;         ///< Known to have stray accesses, which may meet those of other iterations.
+  bool muted = false;          ///< Prints nothing, as when a launch is repeated.
 
   /// Where `Keep` puts values: an arena for each worker, and the table that `Restore` finds them by.
   std::vector<Arena>* kept = nullptr;
@@ -62,6 +70,7 @@ class Launcher {
   std::vector<uint8_t> unwatched_;
   std::vector<compiler::PartialSum> sums_;
   std::vector<Sink> sinks_;
+  double work_since_poll_ = 0;
 };
 
 }  // namespace pullback::tape

@@ -1,6 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
+#include <string_view>
+
+#include "compiler/backends/cache_options.h"
 
 namespace pullback::tape {
 
@@ -15,6 +20,15 @@ struct Options {
   uint64_t random_seed = 0;
   /// The least work that is worth waking a thread for, in the units of `Cost` times groups. Tests lower it.
   double work_per_thread = 30'000;
+  /// Without it, nothing is read from the disk or written to it.
+  std::optional<compiler::CacheOptions> cache;
+
+  // These two are called on the thread that launched, and may throw to end the launch.
+
+  /// Takes what kernels print. Without it, that goes to the standard output.
+  std::function<void(std::string_view)> print;
+  /// Called every millisecond or so of work, so that a user can stop a long run.
+  std::function<void()> poll;
 };
 
 }  // namespace pullback::tape

@@ -1,6 +1,7 @@
 #include "compiler/analysis/cost.h"
 
 #include <algorithm>
+#include <limits>
 #include <optional>
 
 namespace pullback::compiler {
@@ -36,6 +37,15 @@ void add_cost(const Block& block, Cost times, const ValueMap<const Instruction*>
 }
 
 }  // namespace
+
+double most_trips(const Instruction& owner, const ValueMap<const Instruction*>& definitions) {
+  double inner = 0;
+  for (const Block& region : owner.regions) {
+    for (const Instruction& instruction : region.instructions) inner += most_trips(instruction, definitions);
+  }
+  if (owner.op != Op::Loop) return inner;
+  return std::max(1.0, trips_of(owner, definitions).value_or(std::numeric_limits<double>::infinity())) * (1 + inner);
+}
 
 Cost estimate_cost(const Task& task) {
   Cost cost;

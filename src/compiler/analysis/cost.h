@@ -13,4 +13,7 @@ struct Cost {
 
 Cost estimate_cost(const Task& task);
 
+/// The most trips that the loops of an instruction make together: infinite unless their bounds are constants.
+double most_trips(const Instruction& owner, const ValueMap<const Instruction*>& definitions);
+
 }  // namespace pullback::compiler

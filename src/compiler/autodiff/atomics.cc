@@ -8,7 +8,7 @@
 namespace pullback::compiler {
 namespace {
 
-bool is_differentiable_extreme(const Signature& signature, const Instruction& instruction) {
+bool needs_expanding(const Signature& signature, const Instruction& instruction) {
   return instruction.op == Op::Atomic && instruction.combine != Op::Add && is_differentiable(signature, instruction);
 }
 
@@ -35,13 +35,13 @@ bool normalise_atomics(const Signature& signature, Task& task) {
     const std::vector<Sharing> sharing = find_sharing(task, accesses);
     refuse_shared_results(signature, accesses, sharing);
     for (const Access& access : accesses.all()) {
-      if (!is_differentiable_extreme(signature, *access.instruction)) continue;
+      if (!needs_expanding(signature, *access.instruction)) continue;
       found = true;
       task.ordered = task.ordered || sharing[access.number] != Sharing::Owned;
     }
   }
   rewrite_nested(task, task.body, [&](Emitter& emitter, Instruction& instruction) {
-    if (!is_differentiable_extreme(signature, instruction)) return emitter.append(std::move(instruction));
+    if (!needs_expanding(signature, instruction)) return emitter.append(std::move(instruction));
     const Value value = instruction.operands.back();
     const std::span<const Value> indices = instruction.indices();
     const Value old = instruction.results.empty() ? task.new_value(value.type) : instruction.result();
@@ -49,7 +49,10 @@ bool normalise_atomics(const Signature& signature, Task& task) {
                   .results = {old},
                   .operands = {indices.begin(), indices.end()},
                   .place = instruction.place,
-                  .combine = instruction.combine});
+                  .combine = instruction.combine == Op::Mul ? Op::Add : instruction.combine});
+    if (instruction.combine == Op::Mul) {
+      return emitter.store(instruction.place, indices, emitter.apply(Op::Mul, value, old));
+    }
     const Value wins =
         instruction.combine == Op::Min ? emitter.apply(Op::Lt, value, old) : emitter.apply(Op::Lt, old, value);
     emitter.when(wins, [&] {

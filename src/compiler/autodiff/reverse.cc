@@ -83,7 +83,7 @@ class Reverser {
   void replay(const Block& block, Purpose purpose) {
     for (const Instruction& instruction : block.instructions) {
       emitter_.set_position(instruction.position);
-      if (instruction.op == Op::Store || (instruction.op == Op::Atomic && instruction.results.empty())) continue;
+      if (instruction.results.empty() && instruction.regions.empty()) continue;
       Instruction copy{.op = instruction.op, .immediate = instruction.immediate, .place = instruction.place};
       if (instruction.op == Op::Atomic) {
         copy.op = Op::Undef;  // The `Keep` that follows has the result, if it is needed.
@@ -149,7 +149,7 @@ class Reverser {
         sweep_loop(instruction);
       } else if (is_access(instruction.op)) {
         if (is_differentiable(signature_, instruction)) sweep_access(instruction);
-      } else if (varied_.at(instruction.result())) {
+      } else if (instruction.op != Op::Report && varied_.at(instruction.result())) {
         sweep_arithmetic(instruction);
       }
     }

@@ -19,7 +19,7 @@ class TangentWriter {
       emitter.append(instruction);
       if (is_access(instruction.op)) {
         if (is_differentiable(signature_, instruction)) extend_access(emitter, instruction);
-      } else if (varied_.at(instruction.result())) {
+      } else if (instruction.op != Op::Report && varied_.at(instruction.result())) {
         extend_arithmetic(emitter, instruction);
       }
     });

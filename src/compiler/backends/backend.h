@@ -5,10 +5,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "compiler/analysis/analysed_task.h"
+#include "compiler/backends/cache_options.h"
 
 namespace pullback::compiler {
 
@@ -45,6 +47,12 @@ class Monitor {
   /// If they give false, the task must return at once.
   virtual bool grow_stack(Context& context, size_t used, size_t needed) noexcept = 0;
   virtual bool grow_kept(Context& context, size_t used, size_t needed) noexcept = 0;
+  /// One iteration reached a `Report`. Iterations are numbered by group and lane.
+  virtual void report(int message, const Scalar* values, int64_t iteration) noexcept = 0;
+  /// Called every `kTripsPerPoll` trips of loops that may be long. If it gives false, the task must return at once.
+  virtual bool poll(Context& context) noexcept = 0;
+
+  static constexpr int kTripsPerPoll = 1 << 16;
 
  protected:
   ~Monitor() = default;
@@ -99,6 +107,6 @@ class Backend {
 std::unique_ptr<Backend> make_interpreter(bool inspect = false);
 
 /// Machine code with iterations in vector lanes. `lanes` is 1, 2, 4, 8 or 16, or 0 for what suits this CPU.
-std::unique_ptr<Backend> make_llvm_backend(int lanes = 0);
+std::unique_ptr<Backend> make_llvm_backend(int lanes = 0, const std::optional<CacheOptions>& cache = {});
 
 }  // namespace pullback::compiler

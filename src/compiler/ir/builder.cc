@@ -79,8 +79,16 @@ Value Builder::as_number(Value value) { return value.type == Type::Bool ? cast(v
 
 Value Builder::as_float(Value value) { return is_float(value.type) ? value : cast(value, default_float_); }
 
+Value Builder::bit_cast(Value value, Type type) {
+  if (value.type == type) return value;
+  if (size_of(value.type) != size_of(type) || value.type == Type::Bool || type == Type::Bool) {
+    fail("bit_cast needs two types with the same number of bits but got {} and {}", name_of(value.type), name_of(type));
+  }
+  return emitter().emit(type, {.op = Op::Bitcast, .operands = {value}});
+}
+
 Value Builder::unary(Op op, Value a) {
-  if (op == Op::Cast || info(op).arity != 1) fail<InternalError>("{} is no unary op", info(op).name);
+  if (is_conversion(op) || info(op).arity != 1) fail<InternalError>("{} is no unary op", info(op).name);
   const bool rounds = op == Op::Floor || op == Op::Ceil || op == Op::Round;
   if (rounds && !is_float(a.type)) return a;
   if (info(op).domain == Domain::Floats) a = as_float(a);
@@ -212,6 +220,15 @@ Value Builder::random(Type type) {
   bits = e.apply(Op::Shr, bits, e.number(bits.type, 8 * size_of(type) - digits));
   const Value whole = e.cast(e.cast(bits, type == Type::F32 ? Type::I32 : Type::I64), type);
   return e.apply(Op::Mul, whole, e.number(type, std::ldexp(1.0, -digits)));
+}
+
+void Builder::report(std::string format, std::span<const Value> values, bool fatal) {
+  Message message{.format = std::move(format), .fatal = fatal, .position = emitter().position()};
+  for (const Value value : values) message.types.push_back(value.type);
+  message.fill(std::vector<Scalar>(values.size()));  // Refuses a bad format now, rather than in mid-launch.
+  emitter().emit(
+      {.op = Op::Report, .operands = {values.begin(), values.end()}, .immediate = signature_.messages.size()});
+  signature_.messages.push_back(std::move(message));
 }
 
 const Buffer& Builder::buffer_of(Place place) const { return signature_.buffers.at(place.buffer); }

@@ -33,6 +33,8 @@ class Builder {
 
   Value constant(Type type, Scalar value);
   Value cast(Value value, Type type) { return emitter().cast(value, type); }
+  /// The same bits as another type of the same size.
+  Value bit_cast(Value value, Type type);
   Value unary(Op op, Value a);
   /// `Div` always gives a float. `FloorDiv` and `Mod` accept floats, and `Pow` integers.
   Value binary(Op op, Value a, Value b);
@@ -45,8 +47,13 @@ class Builder {
   /// Indices are as users write them. Values are converted to the element's type.
   Value load(Place place, std::span<const Value> indices);
   void store(Place place, std::span<const Value> indices, Value value);
-  /// `combine` is `Add`, `Sub`, `Min`, `Max`, `And`, `Or` or `Xor`. Gives the old value.
+  /// `combine` is `Add`, `Sub`, `Mul`, `Min`, `Max`, `And`, `Or` or `Xor`. Gives the old value.
   Value atomic(Op combine, Place place, std::span<const Value> indices, Value value);
+
+  /// `format` is in the syntax of {fmt}, with a field for each value. A loop prints in the order of its iterations.
+  void print(std::string format, std::span<const Value> values) { report(std::move(format), values, false); }
+  /// Fails the launch with that message. The iteration carries on to its end.
+  void fail_with(std::string format, std::span<const Value> values) { report(std::move(format), values, true); }
 
   Variable declare(Value initial) { return emitter().declare(initial); }
   Value get(Variable variable) { return emitter().get(variable); }
@@ -95,6 +102,7 @@ class Builder {
   Value power(Value base, Value exponent);
   Value constant_power(Value base, int64_t exponent);
   Value integer_power(Value base, Value exponent);
+  void report(std::string format, std::span<const Value> values, bool fatal);
   const Buffer& buffer_of(Place place) const;
   std::vector<Value> address(Place place, std::span<const Value> indices);
   std::pair<Op, Value> atomic_operand(Op combine, Type type, Value value);

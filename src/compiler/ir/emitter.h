@@ -16,6 +16,7 @@ class Emitter {
   Task& task() const { return *task_; }
   Block& block() const { return *block_; }
   void move_to(Block& block) { block_ = &block; }
+  int32_t position() const { return position_; }
   void set_position(int32_t position) { position_ = position; }
 
   /// Appends an instruction that already has its position.

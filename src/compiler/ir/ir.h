@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "compiler/ir/layout.h"
+#include "compiler/ir/message.h"
 #include "compiler/ir/op.h"
 #include "compiler/ir/type.h"
 
@@ -126,6 +127,7 @@ struct Signature {
   std::vector<int> results;  ///< The local buffers that hold what the kernel returns.
   int seed_parameter = -1;   ///< Filled in by the launch, if the kernel draws random numbers.
   std::vector<SourcePosition> positions = {{}};
+  std::vector<Message> messages;
 
   int add_local(Type type);
 };

@@ -15,6 +15,7 @@ enum class Op : uint8_t {
 
   // Arithmetic.
   Cast,
+  Bitcast,  ///< The same bits as another type of that size.
   Neg,
   Abs,
   Not,
@@ -62,6 +63,9 @@ enum class Op : uint8_t {
   Get,
   Set,
 
+  /// Prints, or fails the launch with, the message numbered `immediate`. The operands fill its fields.
+  Report,
+
   // Control.
   If,        ///< Operand: the condition. Two regions, each yielding the results.
   Loop,      ///< Operands: begin, end, carried... Arguments: index, carried... Yields: go on, carried...
@@ -89,6 +93,7 @@ const OpInfo& info(Op op);
 std::optional<Op> find_op(std::string_view name);
 
 constexpr bool is_arithmetic(Op op) { return op >= Op::Cast && op <= Op::Select; }
+constexpr bool is_conversion(Op op) { return op == Op::Cast || op == Op::Bitcast; }
 constexpr bool is_comparison(Op op) { return op >= Op::Eq && op <= Op::Le; }
 /// Depends on its operands alone, so it may be moved, repeated or run needlessly.
 constexpr bool is_pure(Op op) { return op <= Op::Select; }

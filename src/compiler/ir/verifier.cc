@@ -91,6 +91,9 @@ class Verifier {
       case Op::Restore:
         require_counts(1, instruction.op == Op::Keep ? 2 : 1);
         return require(instruction.operands.back().type == Type::I32, "a slot is an i32");
+      case Op::Report:
+        require(instruction.immediate < signature_.messages.size(), "no such message");
+        return require_counts(0, signature_.messages[instruction.immediate].types.size());
       case Op::If: return check_if(instruction);
       case Op::Loop: return check_loop(instruction);
       case Op::Parallel:
@@ -106,6 +109,7 @@ class Verifier {
     require_counts(1, info(op).arity);
     if (op == Op::Cast) return;
     const Type type = instruction.operands.back().type;
+    if (op == Op::Bitcast) return require(size_of(type) == size_of(instruction.result().type), "sizes agree");
     require(op != Op::Select || instruction.operands[0].type == Type::Bool, "a condition is a u1");
     require(all_of_type(std::span(instruction.operands).subspan(op == Op::Select ? 1 : 0), type),
             "operands share one type");

@@ -17,7 +17,8 @@ class Liveness {
   explicit Liveness(const Task& task) : definitions_(find_definitions(task)) {
     link(task.body, nullptr);
     walk(task.body, [&](const Instruction& instruction) {
-      if (instruction.op == Op::Store || instruction.op == Op::Atomic || instruction.op == Op::Keep) mark(instruction);
+      const Op op = instruction.op;
+      if (op == Op::Store || op == Op::Atomic || op == Op::Keep || op == Op::Report) mark(instruction);
     });
     while (!pending_.empty()) {
       const Value value = pending_.back();

@@ -150,6 +150,7 @@ class Simplifier {
     const Value a = instruction.operands.front();
     const Value b = instruction.operands.back();
     if (op == Op::Select) return fold_select(emitter, instruction);
+    if (op == Op::Bitcast) return constant(a) ? leaf(Op::Const, type, reinterpret(*constant(a), type).bits) : Value{};
     if (constant(a) && constant(b) && !is_approximate(op)) {
       const Scalar value =
           op == Op::Cast ? convert(*constant(a), a.type, type) : evaluate(op, a.type, *constant(a), *constant(b));

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <new>
 
 #include "compiler/backends/backend.h"
 #include "compiler/backends/interpreter/inspector.h"
@@ -9,6 +8,9 @@
 
 namespace pullback::compiler {
 namespace {
+
+// The monitor has said that the task must end, and holds the reason.
+struct Stopped {};
 
 class Machine {
  public:
@@ -72,6 +74,7 @@ class Machine {
       const bool go_on = at(body.yields[0]).bits != 0;
       assign(carried, std::span(body.yields).subspan(1));
       if (!go_on) break;
+      if (++trips_ % Monitor::kTripsPerPoll == 0 && !context_.monitor->poll(context_)) throw Stopped();
     }
     assign(loop.results, carried);
   }
@@ -83,6 +86,8 @@ class Machine {
       case Op::Param: return context_.parameters[instruction.immediate];
       case Op::Undef: return {};
       case Op::Cast: return convert(at(operands[0]), operands[0].type, instruction.result().type);
+      case Op::Bitcast: return reinterpret(at(operands[0]), instruction.result().type);
+      case Op::Report: return report(instruction);
       case Op::Select: return at(operands[at(operands[0]).bits != 0 ? 1 : 2]);
       case Op::Push: return stack_.emplace_back(at(operands[0]));
       case Op::Pop: return pop();
@@ -93,6 +98,13 @@ class Machine {
         if (!is_arithmetic(instruction.op)) fail<InternalError>("cannot interpret {}", info(instruction.op).name);
         return evaluate(instruction.op, operands[0].type, at(operands.front()), at(operands.back()));
     }
+  }
+
+  Scalar report(const Instruction& instruction) {
+    moved_.clear();
+    for (const Value operand : instruction.operands) moved_.push_back(at(operand));
+    context_.monitor->report(static_cast<int>(instruction.immediate), moved_.data(), group_);
+    return {};
   }
 
   Scalar pop() {
@@ -107,7 +119,7 @@ class Machine {
     const size_t needed = offset + task_.slot_size;
     if (std::cmp_greater(needed, context_.kept_end - context_.kept_next) &&
         !context_.monitor->grow_kept(context_, kept_bytes_, needed)) {
-      throw std::bad_alloc();
+      throw Stopped();
     }
     kept_bytes_ = std::max(kept_bytes_, needed);
     at(value).write(value.type, context_.kept_next + offset);
@@ -145,6 +157,7 @@ class Machine {
   std::vector<Scalar> stack_;
   int64_t group_ = 0;
   size_t kept_bytes_ = 0;
+  int64_t trips_ = 0;
 };
 
 class InterpretedTask final : public Executable {
@@ -156,7 +169,11 @@ class InterpretedTask final : public Executable {
     // A forward run comes in chunks, in order, and a race may span them.
     if (inspector_ && first_group == 0) inspector_->begin_run();
     Machine machine(task_, context, inspector_.get());
-    for (int64_t group = first_group; group < end_group; ++group) machine.run_iteration(group);
+    try {
+      for (int64_t group = first_group; group < end_group; ++group) machine.run_iteration(group);
+    } catch (const Stopped&) {
+      return;
+    }
   }
 
  private:

@@ -5,6 +5,7 @@
 #include "compiler/backends/llvm/arithmetic.h"
 #include "compiler/backends/llvm/memory.h"
 #include "compiler/backends/llvm/scratch.h"
+#include "compiler/backends/llvm/symbols.h"
 
 namespace pullback::compiler::llvm_backend {
 namespace {
@@ -140,6 +141,8 @@ class TaskEmitter {
         emit_branch(instruction, active);
       } else if (instruction.op == Op::Loop) {
         emit_loop(instruction, active);
+      } else if (instruction.op == Op::Report) {
+        emit_report(instruction, active);
       } else if (instruction.op == Op::Push) {
         scratch_.push(values_.at(instruction.operands[0]).value);
       } else {
@@ -168,6 +171,7 @@ class TaskEmitter {
             result.type);
       case Op::Undef: return LaneBuilder::zero(type_of(result));
       case Op::Cast: return emit_cast(builder_, operand(operands[0]), operands[0].type, result.type);
+      case Op::Bitcast: return builder_.CreateBitCast(operand(operands[0]), type_of(result));
       case Op::Select: {
         llvm::Value* a = operand(operands[1]);
         return builder_.blend(values_.at(operands[0]).value, a, operand(operands[2]));
@@ -182,6 +186,37 @@ class TaskEmitter {
         return emit_arithmetic(builder_, instruction.op, operands[0].type, a, operand(operands.back()));
       }
     }
+  }
+
+  void emit_report(const Instruction& report, llvm::Value* active) {
+    llvm::Type* bits = builder_.getInt64Ty();
+    llvm::AllocaInst* table = builder_.slot(llvm::ArrayType::get(bits, report.operands.size()));
+    builder_.for_each_lane(active, [&](llvm::Value* lane) {
+      for (size_t i = 0; i < report.operands.size(); ++i) {
+        const Type type = report.operands[i].type;
+        llvm::Value* all = builder_.to_memory(builder_.widen(values_.at(report.operands[i])), type);
+        llvm::Value* own =
+            builder_.CreateBitCast(builder_.CreateExtractElement(all, lane), builder_.getIntNTy(8 * size_of(type)));
+        builder_.CreateStore(builder_.CreateIntCast(own, bits, is_signed(type)),
+                             builder_.CreateConstGEP1_64(bits, table, i));
+      }
+      llvm::Value* iteration =
+          builder_.CreateAdd(builder_.CreateMul(builder_.read(group_), lane_count()), builder_.CreateZExt(lane, bits));
+      builder_.call(kReportSymbol, builder_.getVoidTy(),
+                    {builder_.context(), builder_.getInt32(report.immediate), table, iteration});
+    });
+  }
+
+  // Lets the user stop a loop that is long or endless.
+  void emit_poll() {
+    llvm::Value* left = builder_.CreateSub(builder_.read(trips_to_poll_), builder_.getInt32(1));
+    builder_.CreateStore(left, trips_to_poll_);
+    const auto poll = [&] {
+      builder_.return_unless(
+          builder_.CreateIsNotNull(builder_.call(kPollSymbol, builder_.getInt32Ty(), {builder_.context()})));
+      builder_.CreateStore(builder_.getInt32(Monitor::kTripsPerPoll), trips_to_poll_);
+    };
+    builder_.branch(builder_.CreateIsNull(left), poll, {}, Odds::Rare);
   }
 
   void emit_branch(const Instruction& branch, llvm::Value* active) {
@@ -285,6 +320,7 @@ class TaskEmitter {
           return builder_.CreateAnd(trips_left, diverges ? builder_.any(mask()) : builder_.read(staying));
         },
         [&] {
+          if (most_trips(loop, definitions_) > Monitor::kTripsPerPoll) emit_poll();
           llvm::Value* running = mask();
           emit_trip(loop, carried, trip(), running);
           const Lanes go_on = values_.at(loop.regions[0].yields[0]);
@@ -305,6 +341,8 @@ class TaskEmitter {
   ScratchEmitter scratch_;
   llvm::AllocaInst* group_;
   llvm::Value* end_group_;
+  llvm::AllocaInst* trips_to_poll_ = builder_.slot_holding(builder_.getInt32(Monitor::kTripsPerPoll));
+  ValueMap<const Instruction*> definitions_ = find_definitions(task_);
 };
 
 }  // namespace

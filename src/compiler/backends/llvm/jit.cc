@@ -1,4 +1,7 @@
 #include <llvm/Analysis/TargetTransformInfo.h>
+#include <llvm/Bitcode/BitcodeWriter.h>
+#include <llvm/Config/llvm-config.h>
+#include <llvm/ExecutionEngine/Orc/CompileUtils.h>
 #include <llvm/ExecutionEngine/Orc/LLJIT.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/Passes/PassBuilder.h>
@@ -6,9 +9,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <mutex>
 
 #include "compiler/backends/llvm/codegen.h"
+#include "compiler/backends/llvm/object_cache.h"
 #include "compiler/backends/llvm/symbols.h"
 #include "core/fail.h"
 
@@ -36,6 +41,9 @@ T check(llvm::Expected<T> outcome) {
   return std::move(*outcome);
 }
 
+// Part of the cache's keys: change it with the options below.
+constexpr const char* kTargetOptionsVersion = "1";
+
 orc::JITTargetMachineBuilder host_target() {
   static std::once_flag initialised;
   std::call_once(initialised, [] {
@@ -43,34 +51,45 @@ orc::JITTargetMachineBuilder host_target() {
     llvm::InitializeNativeTargetAsmPrinter();
   });
   orc::JITTargetMachineBuilder target = check(orc::JITTargetMachineBuilder::detectHost());
+  target.setRelocationModel(llvm::Reloc::PIC_).setCodeModel(llvm::CodeModel::Small);
   target.getOptions().AllowFPOpFusion = llvm::FPOpFusion::Strict;
   // Without this LLVM expands a masked gather into a branch per lane, which is worse than any CPU's instruction.
   if (target.getTargetTriple().isX86()) target.addFeatures({"+fast-gather"});
   return target;
 }
 
-class CompiledTask final : public Executable {
- public:
+// Machine code in memory, which all tasks with the same LLVM IR share.
+struct Code {
   using Entry = void (*)(Context*, int64_t, int64_t);
 
-  CompiledTask(orc::ResourceTrackerSP code, Entry entry) : code_(std::move(code)), entry_(entry) {}
-  ~CompiledTask() override { llvm::consumeError(code_->remove()); }
+  explicit Code(orc::ResourceTrackerSP owned) : resources(std::move(owned)) {}
+  Code(const Code&) = delete;
+  Code& operator=(const Code&) = delete;
+  ~Code() { llvm::consumeError(resources->remove()); }
+
+  orc::ResourceTrackerSP resources;
+  Entry entry = nullptr;
+};
+
+class CompiledTask final : public Executable {
+ public:
+  explicit CompiledTask(std::shared_ptr<const Code> code) : code_(std::move(code)) {}
 
   void run(Context& context, int64_t first_group, int64_t end_group) const override {
-    entry_(&context, first_group, end_group);
+    code_->entry(&context, first_group, end_group);
   }
 
  private:
-  orc::ResourceTrackerSP code_;
-  Entry entry_;
+  std::shared_ptr<const Code> code_;
 };
 
 class LlvmBackend final : public Backend {
  public:
-  explicit LlvmBackend(int lanes)
+  LlvmBackend(int lanes, const std::optional<CacheOptions>& cache)
       : machine_(check(host_target().createTargetMachine())),
         jit_(check(orc::LLJITBuilder().setJITTargetMachineBuilder(host_target()).create())),
         lanes_(lanes != 0 ? lanes : native_lanes()) {
+    if (cache) cache_.emplace(*cache);
     orc::SymbolMap symbols;
     for (const auto& [name, address] : llvm_backend::runtime_symbols()) {
       symbols[jit_->mangleAndIntern(name)] = {orc::ExecutorAddr(address), llvm::JITSymbolFlags::Callable};
@@ -92,26 +111,52 @@ class LlvmBackend final : public Backend {
   }
 
   std::unique_ptr<Executable> compile(const AnalysedTask& task, const Promises& promises) override {
-    auto context = std::make_unique<llvm::LLVMContext>();
-    auto module = std::make_unique<llvm::Module>("pullback", *context);
-    module->setDataLayout(machine_->createDataLayout());
-    module->setTargetTriple(machine_->getTargetTriple().str());
-    const std::string name = fmt::format("task{}", compiled_++);
-    llvm::Function& function = declare(*module, name);
+    llvm::LLVMContext context;
+    llvm::Module module("pullback", context);
+    module.setDataLayout(machine_->createDataLayout());
+    module.setTargetTriple(machine_->getTargetTriple().str());
+    llvm::Function& function = declare(module, "task");
     llvm_backend::emit_task(function, task, tiling(task.task), promises);
 
-    std::string problems;
-    llvm::raw_string_ostream stream(problems);
-    if (llvm::verifyFunction(function, &stream)) {
-      fail<InternalError>("invalid LLVM IR for kernel {}: {}", task.signature.name, problems);
+    const std::string key = key_of(module);
+    if (const auto found = loaded_.find(key); found != loaded_.end()) {
+      if (std::shared_ptr<const Code> code = found->second.lock()) return std::make_unique<CompiledTask>(code);
     }
-    optimise(*module);
-    orc::ResourceTrackerSP code = jit_->getMainJITDylib().createResourceTracker();
-    check(jit_->addIRModule(code, orc::ThreadSafeModule(std::move(module), std::move(context))));
-    return std::make_unique<CompiledTask>(std::move(code), check(jit_->lookup(name)).toPtr<CompiledTask::Entry>());
+    function.setName("task_" + key);
+    std::unique_ptr<llvm::MemoryBuffer> object = cache_ ? cache_->find(key) : nullptr;
+    if (!object) {
+      object = generate(function, task.signature.name);
+      if (cache_) cache_->add(key, object->getBuffer());
+    }
+    const auto code = std::make_shared<Code>(jit_->getMainJITDylib().createResourceTracker());
+    check(jit_->addObjectFile(code->resources, std::move(object)));
+    code->entry = check(jit_->lookup(function.getName())).toPtr<Code::Entry>();
+    loaded_[key] = code;
+    return std::make_unique<CompiledTask>(code);
   }
 
  private:
+  // The IR itself is hashed, so no change to a kernel or to our own compiler can be overlooked.
+  std::string key_of(const llvm::Module& module) const {
+    std::string bitcode;
+    llvm::raw_string_ostream stream(bitcode);
+    llvm::WriteBitcodeToFile(module, stream);
+    llvm::SmallVector<llvm::StringRef> parts;
+    machine_->getTargetFeatureString().split(parts, ',');
+    llvm::sort(parts);
+    parts.append({machine_->getTargetCPU(), LLVM_VERSION_STRING, kPipeline, kTargetOptionsVersion, bitcode});
+    return llvm_backend::digest(parts);
+  }
+
+  std::unique_ptr<llvm::MemoryBuffer> generate(llvm::Function& function, const std::string& kernel) const {
+    std::string problems;
+    llvm::raw_string_ostream stream(problems);
+    if (llvm::verifyFunction(function, &stream))
+      fail<InternalError>("invalid LLVM IR for kernel {}: {}", kernel, problems);
+    optimise(*function.getParent());
+    return check(orc::SimpleCompiler(*machine_)(*function.getParent()));
+  }
+
   llvm::Function& declare(llvm::Module& module, const std::string& name) const {
     llvm::LLVMContext& context = module.getContext();
     llvm::Type* group = llvm::Type::getInt64Ty(context);
@@ -151,16 +196,17 @@ class LlvmBackend final : public Backend {
   std::unique_ptr<llvm::TargetMachine> machine_;
   std::unique_ptr<orc::LLJIT> jit_;
   int lanes_;
-  int64_t compiled_ = 0;
+  std::optional<llvm_backend::ObjectCache> cache_;
+  std::map<std::string, std::weak_ptr<const Code>> loaded_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_llvm_backend(int lanes) {
+std::unique_ptr<Backend> make_llvm_backend(int lanes, const std::optional<CacheOptions>& cache) {
   if (lanes != 0 && (lanes < 0 || lanes > kMaxLanes || !std::has_single_bit(static_cast<unsigned>(lanes)))) {
     fail("lanes is {} but must be a power of two up to {}, or 0 for this CPU's width", lanes, kMaxLanes);
   }
-  return std::make_unique<LlvmBackend>(lanes);
+  return std::make_unique<LlvmBackend>(lanes, cache);
 }
 
 }  // namespace pullback::compiler

@@ -23,6 +23,12 @@ int grow_kept(Context* context, size_t used, size_t needed) {
   return context->monitor->grow_kept(*context, used, needed) ? 1 : 0;
 }
 
+void report(Context* context, int message, const Scalar* values, int64_t iteration) {
+  context->monitor->report(message, values, iteration);
+}
+
+int poll(Context* context) { return context->monitor->poll(*context) ? 1 : 0; }
+
 template <class T>
 void add_math(Symbols& symbols, Type type) {
   const std::pair<Op, T (*)(T, T)> functions[] = {
@@ -42,7 +48,9 @@ std::string math_symbol(Op op, Type type) { return fmt::format("pullback.{}.{}",
 Symbols runtime_symbols() {
   Symbols symbols = {{kAdmitSymbol, reinterpret_cast<uintptr_t>(&admit)},
                      {kGrowStackSymbol, reinterpret_cast<uintptr_t>(&grow_stack)},
-                     {kGrowKeptSymbol, reinterpret_cast<uintptr_t>(&grow_kept)}};
+                     {kGrowKeptSymbol, reinterpret_cast<uintptr_t>(&grow_kept)},
+                     {kReportSymbol, reinterpret_cast<uintptr_t>(&report)},
+                     {kPollSymbol, reinterpret_cast<uintptr_t>(&poll)}};
   add_math<float>(symbols, Type::F32);
   add_math<double>(symbols, Type::F64);
   return symbols;
