@@ -1,24 +1,19 @@
-// Times each operator beside the limit of the machine: the longer of a copy that moves as many bytes, and the
-// operator's arithmetic at half the peak rate of multiply-adds.
+// Times each operator beside the limit of the machine.
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <malloc.h>
-#include <sched.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <exception>
 #include <fstream>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <vector>
 
 #include "core/fail.h"
-#include "core/parallel.h"
-#include "limit.h"
+#include "limit/limit.h"
 #include "problems.h"
 #include "pullback/pullback.h"
 
@@ -30,10 +25,6 @@ constexpr std::string_view kUsage = R"(usage: pullback_bench_operators [--json F
   --filter TEXT  run only the rows that contain TEXT, such as "_backward", "large" or "bfloat16"
 )";
 
-constexpr int kRounds = 9;
-constexpr double kShortestSample = 1e-3;
-constexpr int64_t kPeakMultiplyAdds = 100'000'000;
-
 struct Options {
   std::string json;
   std::vector<std::string> filters;
@@ -44,42 +35,9 @@ struct Result {
   DType dtype;
   int64_t bytes;
   size_t workspace_bytes;
-  double run;  // In seconds, like the rest.
-  double planning;
-  double copy;
-  double arithmetic;
-
-  double limit() const { return std::max(copy, arithmetic); }
-  double share() const { return limit() / run; }
+  double planning;  // In seconds.
+  Timing timing;
 };
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
-
-double seconds_for(const Action& action, int64_t calls) {
-  const auto start = std::chrono::steady_clock::now();
-  for (int64_t call = 0; call < calls; ++call) action();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-/// The median time of each action. They take turns, so that all see the same machine.
-std::vector<double> race(const std::vector<Action>& actions) {
-  std::vector<int64_t> calls(actions.size(), 1);
-  for (size_t i = 0; i < actions.size(); ++i) {
-    while (seconds_for(actions[i], calls[i]) < kShortestSample) calls[i] *= 2;
-  }
-  std::vector<std::vector<double>> samples(actions.size());
-  for (int round = 0; round < kRounds; ++round) {
-    for (size_t i = 0; i < actions.size(); ++i) {
-      samples[i].push_back(seconds_for(actions[i], calls[i]) / static_cast<double>(calls[i]));
-    }
-  }
-  std::vector<double> medians(actions.size());
-  std::ranges::transform(samples, medians.begin(), median);
-  return medians;
-}
 
 Result measure(const Problem& problem, DType dtype, const Instance& instance) {
   const Plan plan = instance.plan();
@@ -87,27 +45,12 @@ Result measure(const Problem& problem, DType dtype, const Instance& instance) {
   plan.run(workspace.data());
   instance.check();
 
-  const Copies copies(instance.bytes / 2);
-  const Action run = [&] { plan.run(workspace.data()); };
-  int64_t peak_count = 0;
-  std::vector<Action> actions{[&] { instance.plan(); }, [&] { peak_count = multiply_adds(kPeakMultiplyAdds); }};
-  // The operator runs before each copy, so that each finds the cache as the other left it.
-  for (const Action& form : copies.forms()) actions.insert(actions.end(), {run, form});
-  const std::vector<double> times = race(actions);
-  std::vector<double> runs;
-  double copy = times.back();
-  for (size_t i = 2; i < times.size(); i += 2) {
-    runs.push_back(times[i]);
-    copy = std::min(copy, times[i + 1]);
-  }
   return {.problem = &problem,
           .dtype = dtype,
           .bytes = instance.bytes,
           .workspace_bytes = plan.workspace_size(),
-          .run = median(runs),
-          .planning = times[0],
-          .copy = copy,
-          .arithmetic = 2 * times[1] * static_cast<double>(instance.multiply_adds) / static_cast<double>(peak_count)};
+          .planning = median_seconds([&] { instance.plan(); }),
+          .timing = time_beside_limit([&] { plan.run(workspace.data()); }, instance.bytes, instance.multiply_adds)};
 }
 
 std::string label(std::string_view name, std::string_view size, std::string_view description, std::string_view dtype) {
@@ -120,8 +63,8 @@ std::string label(const Problem& problem, DType dtype) {
 
 void print(const Result& it) {
   fmt::print("{}{:>8.2f}{:>10.2f}{:>10.2f} {:<7}{:>6.1f}{:>7.0f}%\n", label(*it.problem, it.dtype), it.planning * 1e6,
-             it.run * 1e6, it.limit() * 1e6, it.copy >= it.arithmetic ? "memcpy" : "FMA",
-             static_cast<double>(it.bytes) / it.run / 1e9, it.share() * 100);
+             it.timing.run * 1e6, it.timing.limit() * 1e6, it.timing.copy >= it.timing.arithmetic ? "memcpy" : "FMA",
+             static_cast<double>(it.bytes) / it.timing.run / 1e9, it.timing.share() * 100);
   std::fflush(stdout);
 }
 
@@ -134,7 +77,7 @@ std::string to_json(const std::vector<Result>& results) {
         R"("plan_seconds": {:.4g}, "run_seconds": {:.4g}, "memcpy_seconds": {:.4g}, "arithmetic_seconds": {:.4g}, )"
         R"("share_of_limit": {:.4g}}})",
         it.problem->operator_name, it.problem->size, it.problem->description, name_of(it.dtype), it.bytes,
-        it.workspace_bytes, it.planning, it.run, it.copy, it.arithmetic, it.share()));
+        it.workspace_bytes, it.planning, it.timing.run, it.timing.copy, it.timing.arithmetic, it.timing.share()));
   }
   return fmt::format("{{\n  \"target\": \"{}\",\n  \"threads\": {},\n  \"results\": [\n{}\n  ]\n}}\n", vector_target(),
                      thread_count(), fmt::join(rows, ",\n"));
@@ -156,25 +99,6 @@ void keep_freed_memory() {
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, -1);
 #endif
-}
-
-// Two spinning threads that the kernel leaves on one CPU take a time slice for every call, the copies' included.
-void pin_threads() {
-  const int threads = thread_count();
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0 || threads != CPU_COUNT(&allowed)) return;
-  std::vector<int> cpus;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
-  }
-  // Each chunk lasts long enough for every thread to get one.
-  parallel_for(threads, threads, [&](int64_t /*chunk*/, int worker) {
-    cpu_set_t own;
-    CPU_ZERO(&own);
-    CPU_SET(cpus[worker], &own);
-    sched_setaffinity(0, sizeof(own), &own);
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-  });
 }
 
 void run(const Options& options) {

@@ -1,4 +1,4 @@
-#include "limit.h"
+#include "limit/peaks.h"
 
 #include <algorithm>
 #include <cstring>
@@ -8,7 +8,7 @@
 #include "ops/common/schedule.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "limit.cc"
+#define HWY_TARGET_INCLUDE "limit/peaks.cc"
 #include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>

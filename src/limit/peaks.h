@@ -1,14 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "core/memory.h"
+#include "limit/limit.h"
 
 namespace pullback::bench {
-
-using Action = std::function<void()>;
 
 /// Copies of one size, in every form that is the fastest somewhere. The limit is set by the best of them: the C
 /// library's `memcpy` alone is far from it on large blocks.
