@@ -7,6 +7,7 @@ from pullback._core import OutOfRange as TaichiAssertionError
 from pullback.taichi import _errors, ad, types
 from pullback.taichi._annotations import Template as template
 from pullback.taichi._arrays import MatrixNdarray, Ndarray, ScalarNdarray, VectorNdarray, ndarray
+from pullback.taichi._decompositions import polar_decompose
 from pullback.taichi._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 from pullback.taichi._errors import TaichiCompilationError, TaichiNameError, TaichiSyntaxError, TaichiTypeError
 from pullback.taichi._field import Field, MatrixField, ScalarField
