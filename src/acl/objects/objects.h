@@ -64,6 +64,7 @@ struct Slot {
   Role role;
   const aclTensor* handle;  ///< Null if the argument was left out.
   TensorObject tensor;
+  std::vector<std::byte> constant = {};  ///< The element of a field that is filled from a scalar.
 };
 
 /// What the first phase hands to the second.

@@ -25,8 +25,8 @@ void hold_workspace(Task& task, const void* workspace, uint64_t size, size_t nee
 }
 
 // Returns the address for the plan.
-void* hold_tensor(Task& task, const Slot& slot) {
-  if (slot.handle == nullptr) return nullptr;
+void* hold_tensor(Task& task, Slot& slot) {
+  if (slot.handle == nullptr) return slot.constant.data();
   const auto tensor = find<TensorObject>(slot.handle, slot.name);
   if (tensor->layout != slot.tensor.layout) {
     fail("{} was given another layout after the first phase; only its address and offset may change", slot.name);
@@ -50,10 +50,11 @@ aclnnStatus second_phase(const char* name, void* workspace, uint64_t workspace_s
     Task task = {.call = name};
     hold_workspace(task, workspace, workspace_size, planned->plan.workspace_size());
     std::vector<void*> addresses;
-    for (const Slot& slot : planned->slots) {
+    for (Slot& slot : planned->slots) {
       if (slot.role != Role::LayoutOnly) addresses.push_back(hold_tensor(task, slot));
     }
-    task.run = [plan = planned->plan.bind(addresses), workspace] { plan.run(workspace); };
+    // The executor owns the constants.
+    task.run = [planned, plan = planned->plan.bind(addresses), workspace] { plan.run(workspace); };
     queue->submit(std::move(task));
   });
 }

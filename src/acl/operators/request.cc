@@ -56,7 +56,15 @@ TensorArgument Request::layout_input(const aclTensor* handle, std::string_view n
   return declare(handle, name, Role::LayoutOnly);
 }
 
-void Request::skip_field() { declare_optional(nullptr, {}, Role::Input); }
+size_t Request::skip_field() {
+  declare_optional(nullptr, {}, Role::Input);
+  return slots_.size() - 1;
+}
+
+Tensor Request::fill_field(size_t place, DType dtype, std::vector<std::byte> element) {
+  slots_[place].constant = std::move(element);
+  return {nullptr, dtype, {}};
+}
 
 void Request::require_nd_format() const {
   for (const Slot& slot : slots_) {

@@ -38,8 +38,10 @@ class Request {
   std::optional<TensorArgument> optional_output(const aclTensor* handle, std::string_view name, std::string_view field);
   /// An input that gives a shape and a dtype, and has no field.
   TensorArgument layout_input(const aclTensor* handle, std::string_view name);
-  /// A tensor field that this entry point never fills.
-  void skip_field();
+  /// A tensor field that no tensor argument fills. Returns its place, for `fill_field`.
+  size_t skip_field();
+  /// Gives a skipped field one element, which the executor keeps.
+  Tensor fill_field(size_t place, DType dtype, std::vector<std::byte> element);
   /// Gives any other field its aclnn name.
   void spell(std::string_view name, std::string_view field) { spelling_.arguments.emplace_back(field, name); }
 

@@ -7,6 +7,8 @@
 
 #include "acl/operators/data_type_sets.h"
 #include "acl/operators/request.h"
+#include "aclnnop/aclnn_slice.h"
+#include "aclnnop/aclnn_slice_v2.h"
 #include "aclnnop/aclnn_strided_slice.h"
 #include "aclnnop/aclnn_strided_slice_grad.h"
 
@@ -16,6 +18,7 @@ using namespace pullback::acl;
 namespace {
 
 constexpr size_t kMostAxes = 8;
+constexpr auto kRangeTypes = combine(kFloats, std::array{ACL_INT8, ACL_UINT8, ACL_INT32, ACL_INT64, ACL_BOOL});
 constexpr auto kForwardTypes =
     combine(kFloats, kIntegers,
             std::array{ACL_BOOL, ACL_COMPLEX32, ACL_COMPLEX64, ACL_HIFLOAT8, ACL_FLOAT8_E5M2, ACL_FLOAT8_E4M3FN});
@@ -73,7 +76,47 @@ void check_gradient_entries(const Shape& shape, const Slice& slice) {
   }
 }
 
+void check_range_limits(const Request& request, const TensorArgument& x) {
+  require_data_type(x, kRangeTypes);
+  request.require_nd_format();
+  require_rank(x, 1, kMostAxes);
+}
+
 }  // namespace
+
+aclnnStatus aclnnSliceGetWorkspaceSize(const aclTensor* self, int64_t dim, int64_t start, int64_t end, int64_t step,
+                                       aclTensor* out, uint64_t* workspaceSize, aclOpExecutor** executor) {
+  return first_phase(__func__, workspaceSize, executor, [&](Request& request) {
+    const auto x = request.input(self, "self", "x");
+    request.spell("dim", "axes");
+    const auto y = request.output(out, "out", "y");
+    check_range_limits(request, x);
+    if (step <= 0) fail("step is {} but must be positive", step);
+    return plan_slice({x, {{start}, {end}, {dim}, {step}}, y}, request.spelling());
+  });
+}
+PULLBACK_SECOND_PHASE(aclnnSlice)
+
+aclnnStatus aclnnSliceV2GetWorkspaceSize(const aclTensor* self, const aclIntArray* starts, const aclIntArray* ends,
+                                         const aclIntArray* axes, const aclIntArray* steps, aclTensor* out,
+                                         uint64_t* workspaceSize, aclOpExecutor** executor) {
+  return first_phase(__func__, workspaceSize, executor, [&](Request& request) {
+    const auto x = request.input(self, "self", "x");
+    const Ranges ranges = {int_array(starts, "starts"), int_array(ends, "ends"), int_array(axes, "axes"),
+                           int_array(steps, "steps")};
+    const auto y = request.output(out, "out", "y");
+    check_range_limits(request, x);
+    // The C++ operator has defaults for these two.
+    if (ranges.axes.size() != ranges.starts.size() || ranges.steps.size() != ranges.starts.size()) {
+      fail("starts, axes and steps have lengths {}, {} and {} but must be equally long", ranges.starts.size(),
+           ranges.axes.size(), ranges.steps.size());
+    }
+    if (std::ranges::any_of(ranges.steps, [](int64_t step) { return step <= 0; }))
+      fail("steps is {} but each must be positive", ranges.steps);
+    return plan_slice({x, ranges, y}, request.spelling());
+  });
+}
+PULLBACK_SECOND_PHASE(aclnnSliceV2)
 
 aclnnStatus aclnnStridedSliceGetWorkspaceSize(const aclTensor* self, const aclIntArray* begin, const aclIntArray* end,
                                               const aclIntArray* strides, int64_t beginMask, int64_t endMask,

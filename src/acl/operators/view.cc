@@ -42,10 +42,32 @@ bool is_dense(const TensorObject::Layout& layout) {
 
 bool is_empty(const TensorObject& tensor) { return std::ranges::count(tensor.layout.shape, 0) != 0; }
 
+bool is_packed(int data_type) { return data_type == ACL_FLOAT4_E2M1 || data_type == ACL_FLOAT4_E1M2; }
+
+Tensor bytes_of_packed(const TensorObject& tensor, std::string_view name) {
+  Tensor bytes(first_element(tensor), DType::UInt8, tensor.layout.shape, tensor.layout.strides);
+  const size_t rank = bytes.shape.size();
+  bool has_whole_bytes = rank > 0 && bytes.shape.back() % 2 == 0 && tensor.offset % 2 == 0;
+  for (size_t axis = 0; axis < rank; ++axis) {
+    const bool is_last = axis + 1 == rank;
+    if (bytes.shape[axis] > 1 && (is_last ? bytes.strides[axis] != 1 : bytes.strides[axis] % 2 != 0))
+      has_whole_bytes = has_whole_bytes && is_empty(tensor);
+    (is_last ? bytes.shape : bytes.strides)[axis] /= 2;
+  }
+  if (!has_whole_bytes) {
+    fail(
+        "{} has shape {}, strides {} and offset {}, but {} has two elements in a byte, so each row must be dense and "
+        "start and end at an even position",
+        name, tensor.layout.shape, tensor.layout.strides, tensor.offset, data_type_name(tensor.layout.data_type));
+  }
+  return bytes;
+}
+
 void* first_element(const TensorObject& tensor) {
   if (tensor.storage == nullptr) return nullptr;
   // In unsigned numbers, because the offset is not yet known to stay inside any block.
-  const uintptr_t bytes = static_cast<uintptr_t>(tensor.offset) * facts_of(tensor.layout.data_type).bytes;
+  const int type = tensor.layout.data_type;
+  const uintptr_t bytes = static_cast<uintptr_t>(tensor.offset / (is_packed(type) ? 2 : 1)) * facts_of(type).bytes;
   return std::bit_cast<void*>(std::bit_cast<uintptr_t>(tensor.storage) + bytes);
 }
 
@@ -64,8 +86,10 @@ void require_within_storage_shape(const TensorObject& tensor, std::string_view n
 void require_within_block(const TensorObject& tensor, const Allocation& block, std::string_view name) {
   const Extent extent = extent_of(tensor);
   const Wide element = facts_of(tensor.layout.data_type).bytes;
-  const Wide begin = block.offset_of(tensor.storage) + extent.lowest * element;
-  const Wide end = block.offset_of(tensor.storage) + (extent.highest + 1) * element;
+  const int sharing = is_packed(tensor.layout.data_type) ? 2 : 1;
+  if (tensor.offset % sharing != 0) fail("{} has offset {}, which is in the middle of a byte", name, tensor.offset);
+  const Wide begin = block.offset_of(tensor.storage) + extent.lowest * element / sharing;
+  const Wide end = block.offset_of(tensor.storage) + (extent.highest + 1) * element / sharing;
   if (begin < 0 || end > block.memory.size()) {
     fail("{} has shape {}, strides {} and offset {}, and so spans bytes {} to {} of a block of {} bytes", name,
          tensor.layout.shape, tensor.layout.strides, tensor.offset, begin, end, block.requested);

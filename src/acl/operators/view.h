@@ -10,6 +10,12 @@ namespace pullback::acl {
 
 bool is_empty(const TensorObject& tensor);
 
+/// Whether two neighbouring elements share each byte.
+bool is_packed(int data_type);
+
+/// The layout of a packed tensor's bytes. Refuses one whose rows are not dense and made of whole bytes.
+Tensor bytes_of_packed(const TensorObject& tensor, std::string_view name);
+
 /// The element whose indices are all zero, or null if the tensor has no storage yet.
 void* first_element(const TensorObject& tensor);
 

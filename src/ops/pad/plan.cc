@@ -159,8 +159,8 @@ std::vector<Axis> describe(const Operand& input, const Operand& output, const st
 
 Shape padded_shape(const Shape& shape, const std::vector<int64_t>& pads, PadMode mode, const Spelling& spelling) {
   const Call call("padded_shape", spelling);
-  call.require_lengths("x", shape);
-  return check_pads(call, "x", shape, pads, mode);
+  call.require_lengths(call.spell("x"), shape);
+  return check_pads(call, call.spell("x"), shape, pads, mode);
 }
 
 Plan plan_pad(const PadArguments& arguments, const Spelling& spelling) {

@@ -188,8 +188,8 @@ void scatter(const Selection& selection, int64_t length, Axis& axis) {
 template <class Subscript>
 Shape shape_of(const Shape& shape, const Subscript& subscript, const Spelling& spelling) {
   const Call call("sliced_shape", spelling);
-  call.require_lengths("x", shape);
-  return resolve(call, subscript, "x", shape).shape;
+  call.require_lengths(call.spell("x"), shape);
+  return resolve(call, subscript, call.spell("x"), shape).shape;
 }
 
 template <class Subscript>
