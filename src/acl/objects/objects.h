@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "acl/runtime/handles.h"
@@ -67,12 +68,21 @@ struct Slot {
   std::vector<std::byte> constant = {};  ///< The element of a field that is filled from a scalar.
 };
 
-/// What the first phase hands to the second.
+/// An argument of an operator that is not a tensor.
+struct Attribute {
+  using Value = std::variant<int64_t, double, bool, std::vector<int64_t>, ScalarObject>;
+
+  std::string_view name;
+  Value value;
+};
+
+/// What the first phase hands to the second. The name, the slots and the attributes describe the call in full.
 struct Executor {
   static constexpr HandleKind kKind = HandleKind::Executor;
 
   std::string_view operator_name;
   std::vector<Slot> slots;
+  std::vector<Attribute> attributes;
   Plan plan;
   bool checks_indices;  ///< Whether the aclSet...Addr calls look at their index.
   bool repeatable = false;

@@ -60,7 +60,7 @@ void require_same_type(const TensorArgument& argument, const TensorArgument& mod
 
 std::vector<int64_t> declare_padding(Request& request, const aclIntArray* padding) {
   request.spell("padding", "pads");
-  return int_array(padding, "padding");
+  return request.int_array(padding, "padding");
 }
 
 void check_limits(const Request& request, size_t axes, const TensorArgument& x, const std::vector<int64_t>& pads,
@@ -137,14 +137,14 @@ aclnnStatus aclnnConstantPadNdGetWorkspaceSize(const aclTensor* self, const aclI
   return first_phase(__func__, workspaceSize, executor, [&](Request& request) {
     const auto x = request.input(self, "self", "x");
     request.spell("pad", "pads");
-    const auto pads = int_array(pad, "pad");
-    const auto scalar = find<ScalarObject>(value, "value");
+    const auto pads = request.int_array(pad, "pad");
+    const ScalarObject scalar = request.scalar(value, "value");
     const size_t value_field = request.skip_field();
     const auto y = request.output(out, "out", "y");
     check_constant_limits(request, x, pads, y);
     PadArguments arguments =
         is_packed(type_of(x)) ? packed_arguments(x, pads, y) : PadArguments{.x = x, .pads = pads, .y = y};
-    arguments.value = request.fill_field(value_field, arguments.x.dtype, convert_scalar(*scalar, "value", type_of(x)));
+    arguments.value = request.fill_field(value_field, arguments.x.dtype, convert_scalar(scalar, "value", type_of(x)));
     return plan_pad(arguments, request.spelling());
   });
 }

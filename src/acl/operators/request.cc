@@ -66,6 +66,18 @@ Tensor Request::fill_field(size_t place, DType dtype, std::vector<std::byte> ele
   return {nullptr, dtype, {}};
 }
 
+std::vector<int64_t> Request::int_array(const aclIntArray* handle, std::string_view name) {
+  const auto array = find<IntArray>(handle, name);
+  attribute(array->values, name);
+  return array->values;
+}
+
+ScalarObject Request::scalar(const aclScalar* handle, std::string_view name) {
+  const auto object = find<ScalarObject>(handle, name);
+  attribute(*object, name);
+  return *object;
+}
+
 void Request::require_nd_format() const {
   for (const Slot& slot : slots_) {
     if (slot.handle == nullptr || slot.tensor.layout.format == ACL_FORMAT_ND) continue;
@@ -95,13 +107,9 @@ void Request::finish(std::string_view call, const Plan& plan, uint64_t* workspac
     if (const auto block = find_allocation(slot.tensor.storage)) require_within_block(slot.tensor, *block, slot.name);
   }
   const std::string_view operator_name = call.substr(0, call.rfind("GetWorkspaceSize"));
-  *executor = static_cast<aclOpExecutor*>(
-      add_handle(std::make_shared<Executor>(Executor{operator_name, std::move(slots_), plan, checks_indices_})));
+  *executor = static_cast<aclOpExecutor*>(add_handle(std::make_shared<Executor>(
+      Executor{operator_name, std::move(slots_), std::move(attributes_), plan, checks_indices_})));
   *workspace_size = plan.workspace_size();
-}
-
-std::vector<int64_t> int_array(const aclIntArray* handle, std::string_view name) {
-  return find<IntArray>(handle, name)->values;
 }
 
 void require_data_type(const TensorArgument& argument, std::span<const aclDataType> allowed) {

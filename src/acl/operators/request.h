@@ -42,6 +42,13 @@ class Request {
   size_t skip_field();
   /// Gives a skipped field one element, which the executor keeps.
   Tensor fill_field(size_t place, DType dtype, std::vector<std::byte> element);
+
+  // Every other argument is declared too, so that a trace can repeat the call.
+  /// A number or a flag.
+  void attribute(Attribute::Value value, std::string_view name) { attributes_.push_back({name, std::move(value)}); }
+  std::vector<int64_t> int_array(const aclIntArray* handle, std::string_view name);
+  ScalarObject scalar(const aclScalar* handle, std::string_view name);
+
   /// Gives any other field its aclnn name.
   void spell(std::string_view name, std::string_view field) { spelling_.arguments.emplace_back(field, name); }
 
@@ -64,10 +71,9 @@ class Request {
 
   Spelling spelling_;
   std::vector<Slot> slots_;
+  std::vector<Attribute> attributes_;
   bool checks_indices_ = false;
 };
-
-std::vector<int64_t> int_array(const aclIntArray* handle, std::string_view name);
 
 void require_data_type(const TensorArgument& argument, std::span<const aclDataType> allowed);
 void require_rank(const TensorArgument& argument, size_t lowest, size_t highest);

@@ -37,9 +37,11 @@ constexpr std::array<Mask, 5> kMasks = {{{"beginMask", "begin_mask", &Slice::beg
 
 Slice declare_slice(Request& request, const aclIntArray* begin, const aclIntArray* end, const aclIntArray* strides,
                     const std::array<int64_t, kMasks.size()>& masks) {
-  Slice slice = {int_array(begin, "begin"), int_array(end, "end"), int_array(strides, "strides")};
+  Slice slice = {request.int_array(begin, "begin"), request.int_array(end, "end"),
+                 request.int_array(strides, "strides")};
   for (size_t i = 0; i < kMasks.size(); ++i) {
     request.spell(kMasks[i].name, kMasks[i].field);
+    request.attribute(masks[i], kMasks[i].name);
     slice.*kMasks[i].bits = masks[i];
   }
   return slice;
@@ -89,6 +91,10 @@ aclnnStatus aclnnSliceGetWorkspaceSize(const aclTensor* self, int64_t dim, int64
   return first_phase(__func__, workspaceSize, executor, [&](Request& request) {
     const auto x = request.input(self, "self", "x");
     request.spell("dim", "axes");
+    request.attribute(dim, "dim");
+    request.attribute(start, "start");
+    request.attribute(end, "end");
+    request.attribute(step, "step");
     const auto y = request.output(out, "out", "y");
     check_range_limits(request, x);
     if (step <= 0) fail("step is {} but must be positive", step);
@@ -102,8 +108,8 @@ aclnnStatus aclnnSliceV2GetWorkspaceSize(const aclTensor* self, const aclIntArra
                                          uint64_t* workspaceSize, aclOpExecutor** executor) {
   return first_phase(__func__, workspaceSize, executor, [&](Request& request) {
     const auto x = request.input(self, "self", "x");
-    const Ranges ranges = {int_array(starts, "starts"), int_array(ends, "ends"), int_array(axes, "axes"),
-                           int_array(steps, "steps")};
+    const Ranges ranges = {request.int_array(starts, "starts"), request.int_array(ends, "ends"),
+                           request.int_array(axes, "axes"), request.int_array(steps, "steps")};
     const auto y = request.output(out, "out", "y");
     check_range_limits(request, x);
     // The C++ operator has defaults for these two.
@@ -144,7 +150,7 @@ aclnnStatus aclnnStridedSliceGradGetWorkspaceSize(const aclIntArray* shape, cons
                                                   const aclTensor* out, uint64_t* workspaceSize,
                                                   aclOpExecutor** executor) {
   return first_phase(__func__, workspaceSize, executor, [&](Request& request) {
-    const Shape lengths = int_array(shape, "shape");
+    const Shape lengths = request.int_array(shape, "shape");
     const Slice slice =
         declare_slice(request, begin, end, strides, {beginMask, endMask, ellipsisMask, newAxisMask, shrinkAxisMask});
     const auto grad_y = request.input(dy, "dy", "grad_y");
