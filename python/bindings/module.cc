@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "pullback/error.h"
 #include "pullback/threads.h"
+#include "tape/launcher.h"
 
 namespace pullback::python {
 namespace {
@@ -9,16 +10,17 @@ namespace {
 void bind_errors(nb::module_& module) {
   const auto also = [](nb::handle base, PyObject* builtin) { return nb::make_tuple(base, nb::handle(builtin)); };
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
+  const nb::exception<tape::FailedAssertion> assertion(module, "FailedAssertion", also(error, PyExc_AssertionError));
   const nb::object errors[] = {
+      assertion,
       nb::exception<InvalidArgument>(module, "InvalidArgument", also(error, PyExc_ValueError)),
       nb::exception<Unsupported>(module, "Unsupported", also(error, PyExc_NotImplementedError)),
       nb::exception<OutOfMemory>(module, "OutOfMemory", also(error, PyExc_MemoryError)),
       nb::exception<InternalError>(module, "InternalError", error),
       nb::exception<GradientError>(module, "GradientError", error),
       nb::exception<DataRace>(module, "DataRace", also(error, PyExc_AssertionError)),
-      // Taichi's is an AssertionError.
-      nb::exception<OutOfRange>(module, "OutOfRange",
-                                nb::make_tuple(error, nb::handle(PyExc_IndexError), nb::handle(PyExc_AssertionError))),
+      // In Taichi, a bounds check is an assertion.
+      nb::exception<OutOfRange>(module, "OutOfRange", also(assertion, PyExc_IndexError)),
   };
   error.attr("__module__") = "pullback";
   for (const nb::object& type : errors) type.attr("__module__") = "pullback";

@@ -3,6 +3,7 @@
 from pullback._core import (
     DataRace,
     Error,
+    FailedAssertion,
     GradientError,
     InternalError,
     InvalidArgument,
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DataRace",
     "Error",
+    "FailedAssertion",
     "GradientError",
     "InternalError",
     "InvalidArgument",
