@@ -54,6 +54,7 @@ void bind_builder(nb::module_& module) {
       .def("constant",
            [](Builder& self, Type type, nb::handle number) { return self.constant(type, to_scalar(type, number)); })
       .def("cast", &Builder::cast)
+      .def("bit_cast", &Builder::bit_cast)
       .def("unary", [](Builder& self, std::string_view op, Value a) { return self.unary(op_named(op), a); })
       .def("binary",
            [](Builder& self, std::string_view op, Value a, Value b) { return self.binary(op_named(op), a, b); })
@@ -65,6 +66,10 @@ void bind_builder(nb::module_& module) {
            [](Builder& self, Place place, const Values& indices, Value value) { self.store(place, indices, value); })
       .def("update_element", [](Builder& self, std::string_view op, Place place, const Values& indices,
                                 Value value) { return self.atomic(op_named(op), place, indices, value); })
+      .def("print",
+           [](Builder& self, std::string format, const Values& values) { self.print(std::move(format), values); })
+      .def("fail_with",
+           [](Builder& self, std::string format, const Values& values) { self.fail_with(std::move(format), values); })
       .def("declare", &Builder::declare)
       .def("get", &Builder::get)
       .def("set", &Builder::set)

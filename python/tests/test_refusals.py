@@ -23,6 +23,17 @@ table, array, log, count = [1, 2], np.ones(2), [], 0
 def forever(n):
     return forever(n)  # here
 
+@ti.real_func
+def descend(n: int):
+    if n > 0:
+        descend(n - 1)  # here
+
+@ti.func
+def first(v: ti.types.vector(2)):
+    return v[0]
+
+Pair = ti.types.struct(left=int, right=float)
+
 @ti.func
 def sometimes(n):
     if n > 0:  # here
@@ -51,15 +62,12 @@ def kernel_with(tmp_path):
 
 
 SYNTAX = {
-    "print(n)": "print in a kernel",
     "del n": "`del` in a kernel",
     "global count": "`global` in a kernel",
     "b = lambda: 1": "`lambda` in a kernel",
-    "b = sum(i for i in table)": "a generator expression in a kernel",
     "try:  # here\n    pass\nfinally:\n    pass": "`try` in a kernel",
     "while n > 0:  # here\n    pass\nelse:\n    pass": "`else` after a loop",
-    "for i in range(0, n, 2): pass": "a run-time range with a step",
-    "for i in range(4, 0, -1): pass": "a run-time range with a step",
+    "descend(n)": "does not support run-time recursion in a ti.real_func",
     "for n in x: pass": "n already names a local or an argument",
     "other()": "a kernel cannot call the kernel other",
     "forever(n)": "calls of ti.func nest more than 32 deep",
@@ -108,17 +116,40 @@ TYPES = {
     "b = ti.Vector([1, 2]) + ti.Vector([1, 2, 3])": "expected a vector of 2 but got a vector of 3",
     "b, c = 1, 2, 3": "cannot unpack (1, 2, 3) into 2 names",
     "b = uneven(n)": "one alternative is 2 values but the other is a scalar",
+    "b = first(a)": "argument v of first: expected a vector of 2 but got a scalar",
+    "for i in range(0, n, 0): pass": "the step of a range must not be zero",
+    "for i in ti.static(range(0, n, 2)): pass": "cannot be unrolled",
+    "b = a(n + 1)": "cannot be called; index with [ ] and multiply with *",
+    "b = a.norm()": "a scalar has no attribute 'norm'",
+    "b = ti.bit_cast(a, ti.i64)": "bit_cast needs two types with the same number of bits",
+    "b = Pair(1, 2) * a": "a struct has no arithmetic",
+    "b = Pair()\nb += b  # here": "a struct has no arithmetic",
+    "b = Pair()\nb = ti.Struct(left=1)  # here": "expected a struct of left, right but got a struct of left",
+    "b = Pair(right=[a, a])": "member right: expected a scalar but got a vector of 2",
+    "b = Pair(1, 2, 3)": "has 2 members but got 3 values",
+    "b = Pair(1, left=2)": "got two values for left",
+    "print(f'{a:d}')": "does not suit values of type (f32)",
+    "print(f'{a:{n}}')": "a width or a precision must be known while the kernel compiles",
+    "print('%d %d' % n)": "has 2 fields but got 1 values",
+    "print('{} {}'.format(n))": "has a field {1} but no value for it",
+    "print(n, sep=n)": "sep is <run-time i32> but must be a string",
     "b = ti.field(ti.f32, 3)": "cannot be created inside a kernel",
 }
 NAMES = {
     "b = missing": "name 'missing' is not defined",
+    "speed = 1\nb = sped  # here": "name 'sped' is not defined; did you mean speed?",
     "if n > 0: b = 1\nc = b  # here": "a name made inside `if` or `for` ends with that block",
 }
 OTHERS = {
     "b = ti.Vector([1, 2])[2]": "index 2 is out of range for a vector of 2",
     "b = 1 / 0": "ZeroDivisionError",
     "b = unplaced[0]": "unplaced has no shape yet",
-    "b = ti.svd(a)": "Pullback does not support ti.svd yet",
+    "b = ti.no_such_thing(a)": "Pullback does not support ti.no_such_thing yet, or there is no such name",
+    "b = ti.atomicadd(x[0], a)": "ti has no attribute 'atomicadd'; did you mean atomic_add?",
+    "b = ti.Vector([a]).normalize()": "did you mean normalized?",
+    "b = ti.is_active(x, n)": "Pullback does not support sparse fields (ti.is_active); use a dense field",
+    "b = ti.cast(a, ti.f16)": "half precision in kernels (ti.f16); use ti.f32",
+    "b = Pair()\nb.middle = 1  # here": "the struct has no member 'middle'; it has left, right",
     "ti.static_assert(len(table) == 3, 'three')": "a static assertion failed: three",
 }
 KINDS = {
@@ -190,18 +221,6 @@ def test_annotations_are_required():
         no_type(1)
     with refused(ti.TaichiTypeError, "must both return a value and annotate it"):
         no_result(1)
-
-
-def test_assertions_are_skipped_unless_debugging_where_they_are_refused():
-    @ti.kernel
-    def check(n: int) -> int:
-        assert n > 0  # here
-        return n
-
-    assert check(-1) == -1
-    ti.init(debug=True)
-    with refused(ti.TaichiSyntaxError, "`assert` in a kernel with debug=True"):
-        check(-1)
 
 
 def test_long_chains_do_not_meet_the_recursion_limit(kernel_with):

@@ -1,17 +1,19 @@
 """Taichi's language on Pullback's compiler: `import pullback.taichi as ti`."""
 
+import importlib as _importlib
 import typing as _typing
 
 from pullback._core import Error as TaichiRuntimeError
-from pullback._core import OutOfRange as TaichiAssertionError
+from pullback._core import FailedAssertion as TaichiAssertionError
 from pullback.taichi import _errors, ad, types
 from pullback.taichi._annotations import Template as template
+from pullback.taichi._annotations import dataclass
 from pullback.taichi._arrays import MatrixNdarray, Ndarray, ScalarNdarray, VectorNdarray, ndarray
 from pullback.taichi._decompositions import polar_decompose
 from pullback.taichi._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 from pullback.taichi._errors import TaichiCompilationError, TaichiNameError, TaichiSyntaxError, TaichiTypeError
 from pullback.taichi._field import Field, MatrixField, ScalarField
-from pullback.taichi._function import func
+from pullback.taichi._function import func, pyfunc, real_func
 from pullback.taichi._functions import (
     abs,
     acos,
@@ -21,20 +23,27 @@ from pullback.taichi._functions import (
     atomic_and,
     atomic_max,
     atomic_min,
+    atomic_mul,
     atomic_or,
     atomic_sub,
     atomic_xor,
+    bit_cast,
+    bit_shr,
     cast,
     ceil,
     cos,
     exp,
     floor,
+    frexp,
     log,
     max,
     min,
+    one,
     pow,
     randn,
     random,
+    raw_div,
+    raw_mod,
     round,
     rsqrt,
     select,
@@ -42,15 +51,36 @@ from pullback.taichi._functions import (
     sqrt,
     tan,
     tanh,
+    zero,
+)
+from pullback.taichi._hints import (
+    CRITICAL,
+    DEBUG,
+    ERROR,
+    INFO,
+    TRACE,
+    WARN,
+    assume_in_range,
+    block_local,
+    cache_read_only,
+    no_activate,
+    set_logging_level,
 )
 from pullback.taichi._kernel import data_oriented, kernel
 from pullback.taichi._layout import axes, field, root
-from pullback.taichi._loops import grouped, loop_config, ndrange, static, static_assert
+from pullback.taichi._loops import grouped, loop_config, ndrange, static, static_assert, static_print
 from pullback.taichi._matrix import Matrix, Vector
 from pullback.taichi._setup import Arch as _Arch
 from pullback.taichi._setup import init, reset, sync
+from pullback.taichi._struct_field import StructField
+from pullback.taichi._structs import Struct
+from pullback.taichi.ad import clear_all_gradients
+from pullback.taichi.types import ref
 
-cpu = x64 = arm64 = _Arch.cpu
+# The version of Taichi whose language this is.
+__version__ = (1, 7, 4)
+
+cpu = x64 = x86_64 = arm64 = _Arch.cpu
 cuda, vulkan, metal, opengl, amdgpu = _Arch.cuda, _Arch.vulkan, _Arch.metal, _Arch.opengl, _Arch.amdgpu
 gpu = [cuda, vulkan, metal, opengl, amdgpu]
 
@@ -62,6 +92,22 @@ i, j, k, l = axes(0), axes(1), axes(2), axes(3)  # noqa: E741
 ij, ik, il, jk, jl, kl = i + j, i + k, i + l, j + k, j + l, k + l
 ijk, ijl, ikl, jkl, ijkl = ij + k, ij + l, ik + l, jk + l, ij + kl
 
+# Imported at their first use, so that importing the package stays quick.
+_SUBMODULES = ("_lib", "lang", "math", "profiler", "tools")
+_LAZY = {
+    "TaichiRuntimeTypeError": "lang.exception",
+    "extension": "lang.misc",
+}
 
-def __getattr__(name: str) -> _typing.NoReturn:
-    raise _errors.missing_attribute("ti", name)
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name not in _LAZY:
+        raise _errors.missing_attribute("ti", name, __dir__())
+    globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_SUBMODULES, *_LAZY})

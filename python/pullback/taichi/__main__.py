@@ -1,30 +1,50 @@
-"""Runs a script with `import taichi` resolving to `pullback.taichi`."""
+"""Runs a script or a module with `import taichi` resolving to `pullback.taichi`."""
 
+import importlib.util
 import os
 import runpy
 import sys
+from typing import NoReturn
 
-import pullback.taichi
+from pullback.taichi import _alias
 
-_USAGE = "usage: python -m pullback.taichi SCRIPT [ARGUMENTS...]"
+_USAGE = "usage: python -m pullback.taichi (SCRIPT | -m MODULE) [ARGUMENTS...]"
+
+
+def _refuse(problem: str) -> NoReturn:
+    print(f"{_USAGE}\nerror: {problem}", file=sys.stderr)
+    sys.exit(2)
+
+
+def _run_module(name: str) -> None:
+    try:
+        found = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        found = None
+    if found is None:
+        _refuse(f"there is no module {name!r}")
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _run_script(path: str) -> None:
+    if not os.path.isfile(path):
+        _refuse(f"there is no file {path!r}")
+    # As under `python SCRIPT`: modules beside it can be imported, and its source is found after a change of folder.
+    script = os.path.abspath(path)
+    sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
+    runpy.run_path(script, run_name="__main__")
 
 
 def main() -> None:
     if sys.argv[1:] in (["-h"], ["--help"]):
         print(f"{_USAGE}\n\n{__doc__}")
         return
-    if len(sys.argv) < 2 or not os.path.isfile(sys.argv[1]):
-        problem = f"there is no file {sys.argv[1]!r}" if sys.argv[1:] else "no script was given"
-        print(f"{_USAGE}\nerror: {problem}", file=sys.stderr)
-        sys.exit(2)
-    sys.modules["taichi"] = pullback.taichi
-    sys.modules["taichi.ad"] = pullback.taichi.ad
-    sys.modules["taichi.types"] = pullback.taichi.types
-    del sys.argv[0]
-    # As under `python SCRIPT`: modules beside it can be imported, and its source is found after a change of folder.
-    script = os.path.abspath(sys.argv[0])
-    sys.path[:1] = [os.path.dirname(script)]
-    runpy.run_path(script, run_name="__main__")
+    is_module = sys.argv[1:2] == ["-m"]
+    del sys.argv[: 1 + is_module]
+    if not sys.argv:
+        _refuse(f"no {'module' if is_module else 'script'} was given")
+    _alias.install()
+    (_run_module if is_module else _run_script)(sys.argv[0])
 
 
 if __name__ == "__main__":

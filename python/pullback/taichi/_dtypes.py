@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._core import Type
+from pullback._core import Error, Type
 from pullback.taichi import _state
 
 
@@ -23,6 +23,10 @@ class DataType:
         return cast(value, self)
 
     def __repr__(self) -> str:
+        return self._core.name
+
+    def __reduce__(self) -> str:
+        """Types are compared by identity, so a copy is the type itself."""
         return self._core.name
 
 
@@ -44,7 +48,11 @@ BY_NUMPY = {np.dtype(dtype._numpy): dtype for dtype in _ALL}
 
 
 def is_float(core: Type) -> bool:
-    return core in (Type.f32, Type.f64)
+    return core is f32._core or core is f64._core
+
+
+def of(core: Type) -> DataType:
+    return _BY_CORE[core]
 
 
 def is_dtype(annotation: object) -> bool:
@@ -63,5 +71,9 @@ def resolve(dtype: object) -> DataType:
         return dtype
     if require_dtype(dtype) is bool:
         return u1
-    context = _state.context()
+    try:
+        context = _state.context()
+    except Error:
+        # Scripts make vectors and structs before they call ti.init.
+        return f32 if dtype is float else i32
     return _BY_CORE[context.default_float if dtype is float else context.default_integer]

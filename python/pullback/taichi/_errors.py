@@ -1,8 +1,10 @@
 """Errors under Taichi's names, and the refusal of what Pullback lacks."""
 
+from collections.abc import Iterable
 from typing import NoReturn
 
 from pullback._core import Error, Unsupported
+from pullback.taichi import _missing
 
 
 class TaichiCompilationError(Error):
@@ -28,6 +30,10 @@ class TaichiTypeError(TaichiCompilationError, TypeError):
     """A value of the wrong type or shape in a kernel."""
 
 
+class TaichiIndexError(TaichiCompilationError, IndexError):
+    """A static index out of range, or the wrong number of indices."""
+
+
 class MissingFeature(Unsupported):
     """Part of Taichi that Pullback does not have."""
 
@@ -39,9 +45,9 @@ def unsupported(feature: str, cure: str = "") -> NoReturn:
     raise MissingFeature(feature, cure)
 
 
-def missing_attribute(owner: str, name: str) -> AttributeError:
+def missing_attribute(owner: str, name: str, known: Iterable[str] = ()) -> AttributeError:
     """An AttributeError, so that `hasattr` still works as a test for a feature."""
-    return AttributeError(f"Pullback does not support {owner}.{name} yet, or there is no such name")
+    return AttributeError(_missing.explain(owner, name, known))
 
 
 def as_compilation_error(error: Exception) -> TaichiCompilationError:
@@ -55,4 +61,8 @@ def as_compilation_error(error: Exception) -> TaichiCompilationError:
         return TaichiSyntaxError(str(error))
     if isinstance(error, TypeError | ValueError):
         return TaichiTypeError(str(error))
+    if isinstance(error, IndexError):
+        return TaichiIndexError(str(error))
+    if isinstance(error, AttributeError | Error):
+        return TaichiCompilationError(str(error))
     return TaichiCompilationError(f"{type(error).__name__}: {error}")

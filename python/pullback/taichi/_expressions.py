@@ -5,21 +5,25 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from pullback.taichi import _functions, _loops, _matrix, _python_calls, _references, _scalars, _state
-from pullback.taichi._errors import as_compilation_error, unsupported
-from pullback.taichi._field import Field
+from pullback.taichi import _functions, _loops, _matrix, _printing, _python_calls, _references, _scalars, _state
+from pullback.taichi._errors import TaichiSyntaxError, as_compilation_error
 from pullback.taichi._matrix import Matrix
-from pullback.taichi._references import Tensor, load
+from pullback.taichi._references import Inlined, Locals, Record, Reference, Tensor, load
 from pullback.taichi._scalars import Expr, lower
 from pullback.taichi._source import Source
+from pullback.taichi._struct_field import FIELDS, suggest_name
+from pullback.taichi._structs import Struct, merge
 
 MAX_UNROLLED_TRIPS = 100_000
+
+_ATOMICS = frozenset(map(id, _functions.ATOMICS))
 
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -43,8 +47,6 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.GtE: operator.ge,
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
-    ast.In: lambda item, container: item in container,
-    ast.NotIn: lambda item, container: item not in container,
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     ast.Invert: operator.invert,
@@ -52,18 +54,8 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 }
 
 
-class Inlined:
-    """A callable whose arguments arrive unloaded, so that it can take some by reference."""
-
-    def _inline(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def _takes_reference(self, parameter: int | str) -> bool:
-        raise NotImplementedError
-
-
 def is_run_time(value: object) -> bool:
-    return isinstance(value, Expr | Matrix)
+    return isinstance(value, (Expr, Matrix))
 
 
 def unroll(iterable: Any) -> Iterator[Any]:
@@ -80,7 +72,7 @@ def _lazy_choice(condition: Any, first: Callable[[], Any], second: Callable[[], 
     build = _state.build()
 
     def lowered(value: Any) -> Any:
-        return _matrix.merge(lambda scalar, _: Expr(lower(scalar)), value, value)
+        return merge(lambda scalar, _: Expr(lower(scalar)), value, value)
 
     with build.run_time_control():
         build.builder.begin_if(lower(condition))
@@ -93,9 +85,9 @@ def _lazy_choice(condition: Any, first: Callable[[], Any], second: Callable[[], 
         pairs.append((a, b))
         return 0
 
-    _matrix.merge(collect, from_first, from_second)
+    merge(collect, from_first, from_second)
     results = iter(build.builder.end_if([a.value for a, _ in pairs], [b.value for _, b in pairs]))
-    return _matrix.merge(lambda *_: Expr(next(results)), from_first, from_second)
+    return merge(lambda *_: Expr(next(results)), from_first, from_second)
 
 
 def _logical(is_and: bool, left: Any, right: Callable[[], Any]) -> Any:
@@ -107,17 +99,41 @@ def _logical(is_and: bool, left: Any, right: Callable[[], Any]) -> Any:
     return right() if bool(left) == is_and else left
 
 
-def _describe_construct(node: ast.AST) -> str:
-    spellings: dict[type, str] = {
-        ast.Delete: "`del`",
-        ast.Dict: "a dict",
-        ast.DictComp: "a dict comprehension",
-        ast.FunctionDef: "a nested function",
-        ast.GeneratorExp: "a generator expression",
-        ast.JoinedStr: "an f-string",
-        ast.NamedExpr: "`:=`",
-    }
-    return spellings.get(type(node), f"`{type(node).__name__.lower()}`") + " in a kernel"
+def _equal(a: Any, b: Any) -> Any:
+    same = _matrix.as_tensor(a) == _matrix.as_tensor(b)
+    return same.all() if isinstance(same, Matrix) else same
+
+
+def _contains(container: Any, item: Any) -> Any:
+    if not _printing.holds_run_time_value([item, container]):
+        return item in container
+    return functools.reduce(operator.or_, (_equal(item, member) for member in container), False)
+
+
+# What a construct is called, and what to write instead.
+_REFUSED: dict[type, tuple[str, str]] = {
+    ast.ClassDef: ("a class", "define it outside, with @ti.dataclass"),
+    ast.Delete: ("`del`", "a name ends with its block"),
+    ast.FunctionDef: ("a nested function", "define it outside, as a @ti.func"),
+    ast.Global: ("`global`", "Python's variables are constants there, so keep what changes in a field"),
+    ast.Import: ("`import`", "import outside the kernel"),
+    ast.ImportFrom: ("`import`", "import outside the kernel"),
+    ast.Lambda: ("`lambda`", "define a @ti.func outside"),
+    ast.Match: ("`match`", "use `if` and `elif`"),
+    ast.Nonlocal: ("`nonlocal`", "Python's variables are constants there, so keep what changes in a field"),
+    ast.Raise: ("`raise`", "use `assert` with debug=True, or ti.static_assert"),
+    ast.Try: ("`try`", "test the condition with `if`"),
+}
+
+
+def _refusal(node: ast.AST) -> Exception:
+    spelling, cure = _REFUSED.get(type(node), (f"`{type(node).__name__.lower()}`", "do this in Python, outside"))
+    return TaichiSyntaxError(f"{spelling} in a kernel is not supported; {cure}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _spelling(node: ast.expr) -> str:
+    return node.id if isinstance(node, ast.Name) else ast.unparse(node)
 
 
 class Expressions:
@@ -127,6 +143,10 @@ class Expressions:
         self._line = source.tree.lineno
         # The line at which each name was first made a local.
         self._assigned: dict[str, int] = {}
+        self._build = _state.build()
+        self._builder = self._build.builder
+        # Within `print` and the message of `assert`, where even static numbers are formatted as Taichi does.
+        self._in_message = False
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -137,12 +157,15 @@ class Expressions:
             self.scopes.pop()
 
     def scope_of(self, name: str) -> dict[str, Any] | None:
-        return next((scope for scope in reversed(self.scopes) if name in scope), None)
+        for scope in reversed(self.scopes):
+            if name in scope:
+                return scope
+        return None
 
     def mark(self, line: int) -> None:
         self._line = line
-        _state.build().position = self.source.file, line
-        _state.builder().set_position(self.source.file, line, self.source.line(line).lstrip())
+        self._build.position = self.source.file, line
+        self._builder.set_position(self.source.file, line, self.source.line(line).lstrip())
 
     def visit(self, node: ast.stmt | ast.expr) -> Any:
         """For an expression that names a place, gives a reference to it."""
@@ -152,7 +175,7 @@ class Expressions:
                 self.mark(node.lineno)
             method = getattr(self, "visit_" + type(node).__name__, None)
             if method is None:
-                unsupported(_describe_construct(node))
+                raise _refusal(node)
             result = method(node)
             if self._line != outer:
                 self.mark(outer)
@@ -177,8 +200,20 @@ class Expressions:
 
     def value(self, node: ast.expr) -> Any:
         result = self.visit(node)
-        with self.blaming(node):
+        try:
             return load(result)
+        except Exception as cause:
+            raise self.blame(cause, node) from None
+
+    def message(self, node: ast.expr) -> Any:
+        outer, self._in_message = self._in_message, True
+        text = self.value(node)
+        self._in_message = outer
+        return text
+
+    def _is_text(self, operands: Any) -> bool:
+        """Whether formatting these must be left to the kernel."""
+        return (self._in_message and not self._build.static_depth) or _printing.holds_run_time_value(operands)
 
     def values(self, nodes: list[ast.expr]) -> list[Any]:
         found: list[Any] = []
@@ -198,7 +233,7 @@ class Expressions:
     def bind(self, target: ast.expr, value: Any, bind_one: Callable[[ast.expr, Any], None]) -> None:
         if not isinstance(target, ast.Tuple | ast.List):
             return bind_one(target, value)
-        if not isinstance(value, (*_matrix.SEQUENCES, Matrix)) or len(value) != len(target.elts):
+        if not isinstance(value, (*_matrix.SEQUENCES, Matrix, Struct, range)) or len(value) != len(target.elts):
             raise ValueError(f"cannot unpack {_scalars.describe(value)} into {len(target.elts)} names")
         for part, member in zip(target.elts, value, strict=True):
             self.bind(part, member, bind_one)
@@ -216,9 +251,9 @@ class Expressions:
         scope = self.scope_of(node.id)
         if scope is not None:
             return self._named(scope[node.id], node)
-        value = self.source.lookup(node.id)
-        if self._assigned.get(node.id, node.lineno) < node.lineno and not isinstance(value, Field):
-            _state.build().warn(
+        value = self.source.lookup(node.id, itertools.chain(*self.scopes))
+        if self._assigned.get(node.id, node.lineno) < node.lineno and not isinstance(value, FIELDS):
+            self._build.warn(
                 f"this {node.id} is the global, since the local of line {self._assigned[node.id]} ended with its "
                 "block; create the local before the block"
             )
@@ -226,8 +261,8 @@ class Expressions:
 
     @staticmethod
     def _named(value: Any, node: ast.expr) -> Any:
-        if isinstance(value, Field):
-            value._storage.suggest_name(ast.unparse(node))
+        if isinstance(value, FIELDS):
+            suggest_name(value, _spelling(node))
         return value
 
     def visit_Tuple(self, node: ast.Tuple) -> Any:
@@ -239,36 +274,76 @@ class Expressions:
     def visit_Slice(self, node: ast.Slice) -> Any:
         return slice(*(None if part is None else self.value(part) for part in (node.lower, node.upper, node.step)))
 
-    def visit_ListComp(self, node: ast.ListComp) -> Any:
-        def generate(clauses: list[ast.comprehension]) -> Iterator[Any]:
-            if not clauses:
-                yield self.value(node.elt)
-                return
-            for item in unroll(self.value(clauses[0].iter)):
+    def visit_Set(self, node: ast.Set) -> Any:
+        return set(self.values(node.elts))
+
+    def visit_Dict(self, node: ast.Dict) -> Any:
+        found: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            found.update(self.value(value) if key is None else {self.value(key): self.value(value)})
+        return found
+
+    def _comprehend(self, clauses: list[ast.comprehension], element: Callable[[], Any]) -> list[Any]:
+        if not clauses:
+            return [element()]
+        found = []
+        iterable = self.value(clauses[0].iter)
+        with self.scope():
+            for item in unroll(iterable):
                 self.bind(clauses[0].target, item, self.give_name)
                 if all(self.value(condition) for condition in clauses[0].ifs):
-                    yield from generate(clauses[1:])
+                    found += self._comprehend(clauses[1:], element)
+        return found
 
-        with self.scope():
-            return list(generate(node.generators))
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        return self._comprehend(node.generators, lambda: self.value(node.elt))
+
+    visit_GeneratorExp = visit_ListComp
+
+    def visit_DictComp(self, node: ast.DictComp) -> Any:
+        return dict(self._comprehend(node.generators, lambda: (self.value(node.key), self.value(node.value))))
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        parts = [self.visit(part) for part in node.values]
+        return "".join(parts) if all(isinstance(part, str) for part in parts) else _printing.join(parts)
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> Any:
+        value = self.value(node.value)
+        outer, self._in_message = self._in_message, False
+        spec = "" if node.format_spec is None else self.value(node.format_spec)
+        self._in_message = outer
+        if not isinstance(spec, str):
+            raise TypeError("a width or a precision must be known while the kernel compiles")
+        if self._is_text(value) and not isinstance(value, str):
+            return _printing.formatted(value, spec)
+        conversions: dict[int, Callable[[Any], str]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
+        return format(conversions[node.conversion](value) if node.conversion in conversions else value, spec)
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         owner = self.visit(node.value)
-        if isinstance(owner, Tensor) and (components := _matrix.swizzle(node.attr)):
-            entries = [_references.entry_of(owner, k) for k in components]
-            return entries[0] if len(entries) == 1 else Tensor((len(entries),), entries)
-        if isinstance(owner, _references.Locals):
+        if isinstance(owner, Tensor):
+            if components := _matrix.swizzle(node.attr):
+                entries = [_references.entry_of(owner, k) for k in components]
+                return entries[0] if len(entries) == 1 else Tensor((len(entries),), entries)
+            if node.attr == "fill":
+                return owner.store
+        if isinstance(owner, (Locals, Record)):
             return owner.attribute(node.attr)
-        return self._named(getattr(load(owner), node.attr), node)
+        owner = load(owner)
+        if isinstance(owner, Expr):
+            raise TypeError(f"a scalar has no attribute {node.attr!r}; use a ti. function, or make it a vector")
+        return self._named(getattr(owner, node.attr), node)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         owner = self.visit(node.value)
         key = self.value(node.slice)
-        if isinstance(owner, Field):
+        if isinstance(owner, FIELDS):
             return owner._reference(key)
-        if isinstance(owner, Tensor | Matrix):
-            return _references.entry_of(owner, tuple(key) if isinstance(key, Matrix) else key)
-        if isinstance(owner, _references.Reference | Expr):
+        if isinstance(owner, (Tensor, Matrix)):
+            return _references.entry_of(owner, tuple(key) if isinstance(key, (Matrix, list)) else key)
+        if isinstance(owner, Record):
+            return owner.members[key]
+        if isinstance(owner, (Reference, Expr)):
             raise TypeError("a scalar cannot be indexed")
         if isinstance(owner, np.ndarray) and any(map(is_run_time, key if isinstance(key, tuple) else [key])):
             raise TypeError(
@@ -276,18 +351,24 @@ class Expressions:
                 "annotated with ti.types.ndarray()"
             )
         found = owner[key]
-        return _references.Locals(found) if isinstance(owner, _references.Locals) and isinstance(key, slice) else found
+        return Locals(found) if isinstance(owner, Locals) and isinstance(key, slice) else found
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         return OPERATORS[type(node.op)](self.value(node.operand))
 
-    @staticmethod
-    def operate(op: ast.AST, left: Any, right: Any) -> Any:
+    def operate(self, op: ast.AST, left: Any, right: Any) -> Any:
+        if isinstance(op, (ast.In, ast.NotIn)):
+            found = _contains(right, left)
+            return found if isinstance(op, ast.In) else OPERATORS[ast.Not](found)
+        if isinstance(left, str) and isinstance(op, ast.Mod) and self._is_text(right):
+            return _printing.percent(left, right)
         if is_run_time(left) or is_run_time(right):
             left, right = _matrix.as_tensor(left), _matrix.as_tensor(right)
             for operand in (left, right):
-                if isinstance(operand, Field):
+                if isinstance(operand, FIELDS):
                     raise TypeError(f"{operand!r} is a whole field; index it, with [None] if it has no axes")
+                if isinstance(operand, Struct):
+                    raise TypeError("a struct has no arithmetic; use its members")
         return OPERATORS[type(op)](left, right)
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
@@ -298,16 +379,19 @@ class Expressions:
         result = self.value(chain[-1].left)
         for link in reversed(chain):
             right = self.value(link.right)
-            with self.blaming(link):
+            try:
                 result = self.operate(link.op, result, right)
+            except Exception as cause:
+                raise self.blame(cause, link) from None
         return result
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         def compare(left: Any, link: int) -> Any:
             op, right = node.ops[link], self.value(node.comparators[link])
-            if not isinstance(op, ast.Is | ast.IsNot) and (isinstance(left, Field) or isinstance(right, Field)):
+            by_identity = isinstance(op, (ast.Is, ast.IsNot))
+            if not by_identity and not self._build.static_depth and any(isinstance(x, FIELDS) for x in (left, right)):
                 raise TypeError("a whole field cannot be compared; index it, with [None] if it has no axes")
-            if isinstance(op, ast.Is | ast.IsNot) and is_run_time(left) and is_run_time(right):
+            if by_identity and is_run_time(left) and is_run_time(right):
                 raise TypeError("`is` cannot compare run-time values; use ==")
             holds = self.operate(op, left, right)
             return holds if link + 1 == len(node.ops) else _logical(True, holds, lambda: compare(right, link + 1))
@@ -328,34 +412,50 @@ class Expressions:
             return _lazy_choice(condition, lambda: self.value(node.body), lambda: self.value(node.orelse))
         return self.value(node.body if condition else node.orelse)
 
+    def _argument(self, function: Any, parameter: int | str, node: ast.expr) -> Any:
+        if function is _loops.static:
+            # A list, a vector or a struct is aliased, not copied.
+            found = self.visit(node)
+            return found if isinstance(found, (Tensor, Locals, Record)) else load(found)
+        if function is print:
+            return self.message(node)
+        if isinstance(function, Inlined):
+            by_reference = function._takes_reference(parameter)
+        else:
+            by_reference = parameter in (0, "x") and id(function) in _ATOMICS
+        return self.visit(node) if by_reference else self.value(node)
+
     def visit_Call(self, node: ast.Call) -> Any:
         function = self.value(node.func)
-
-        def argument(parameter: int | str, expression: ast.expr) -> Any:
-            if function is _loops.static:
-                # A list or a vector is aliased, not copied.
-                found = self.visit(expression)
-                return found if isinstance(found, Tensor | _references.Locals) else load(found)
-            if isinstance(function, Inlined):
-                by_reference = function._takes_reference(parameter)
-            else:
-                by_reference = parameter in (0, "x") and any(function is atomic for atomic in _functions.ATOMICS)
-            return self.visit(expression) if by_reference else self.value(expression)
-
-        build = _state.build()
-        build.static_depth += function is _loops.static
+        if not callable(function):
+            raise TypeError(f"{_scalars.describe(function)} cannot be called; index with [ ] and multiply with *")
+        if isinstance(type(function).__call__, Inlined):
+            function = function.__call__
+        self._build.static_depth += function is _loops.static
         args: list[Any] = []
         for part in node.args:
-            args.extend(self.value(part.value) if isinstance(part, ast.Starred) else [argument(len(args), part)])
+            if isinstance(part, ast.Starred):
+                args += self.value(part.value)
+            else:
+                args.append(self._argument(function, len(args), part))
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
-            name = keyword.arg
-            kwargs.update(self.value(keyword.value) if name is None else {name: argument(name, keyword.value)})
-        build.static_depth -= function is _loops.static
+            if keyword.arg is None:
+                kwargs.update(self.value(keyword.value))
+            else:
+                kwargs[keyword.arg] = self._argument(function, keyword.arg, keyword.value)
+        self._build.static_depth -= function is _loops.static
 
+        name = getattr(function, "__name__", "this")
         if isinstance(function, Inlined):
             result = function._inline(*args, **kwargs)
+        elif function is super and not args:
+            result = super(self.source.lookup("__class__"), next(iter(self.scopes[0].values())))
+        elif (
+            name == "format" and isinstance(getattr(function, "__self__", None), str) and self._is_text([args, kwargs])
+        ):
+            result = _printing.format_method(function.__self__, args, kwargs)
         else:
-            result = _python_calls.call(getattr(function, "__name__", "this"), function, args, kwargs)
+            result = _python_calls.call(name, function, args, kwargs)
         self.mark(node.lineno)
         return result

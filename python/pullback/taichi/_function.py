@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import functools
 import inspect
 import types
@@ -11,8 +10,8 @@ from typing import Any, TypeVar
 
 from pullback.taichi import _arrays, _references, _state
 from pullback.taichi._annotations import NdarrayType, conform, is_template
-from pullback.taichi._errors import TaichiNameError, TaichiSyntaxError
-from pullback.taichi._expressions import Inlined
+from pullback.taichi._errors import TaichiNameError, TaichiSyntaxError, TaichiTypeError
+from pullback.taichi._references import Inlined
 from pullback.taichi._source import Source
 from pullback.taichi._statements import Body
 
@@ -40,6 +39,19 @@ class Definition:
             error._places.append(source.show(source.tree))
             raise error from None
 
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return list(self.signature.parameters)
+
+    @functools.cached_property
+    def references(self) -> frozenset[str]:
+        """The parameters that are not copied."""
+        return frozenset(
+            name
+            for name, parameter in self.signature.parameters.items()
+            if is_template(parameter.annotation) or isinstance(parameter.annotation, NdarrayType) or name == "self"
+        )
+
     @property
     def result_annotation(self) -> Any:
         annotation = self.signature.return_annotation
@@ -54,7 +66,7 @@ class Definition:
         return dict(bound.arguments)
 
 
-class Function(abc.ABC):
+class Function:
     """Binds as a method, like a plain function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -62,8 +74,8 @@ class Function(abc.ABC):
         self._bound: tuple[Any, ...] = ()
         functools.update_wrapper(self, function)
 
-    @abc.abstractmethod
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def __get__(self: _Self, instance: object, owner: type | None = None) -> _Self:
         if instance is None:
@@ -73,46 +85,79 @@ class Function(abc.ABC):
         return method
 
 
-def _by_reference(annotation: object) -> bool:
-    return is_template(annotation) or isinstance(annotation, NdarrayType)
-
-
 class Func(Function, Inlined):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _state.current.build is None:
             raise TaichiSyntaxError(
-                f"{self._definition.name} is a ti.func, which only a kernel or another ti.func can call"
+                f"{self._definition.name} is a ti.func, which only a kernel or another ti.func can call; "
+                "a ti.pyfunc can be called from Python too"
             )
         return self._inline(*args, **kwargs)
 
     def _takes_reference(self, parameter: int | str) -> bool:
-        parameters = self._definition.signature.parameters
         if isinstance(parameter, int):
-            parameter = "".join(list(parameters)[len(self._bound) + parameter :][:1])
-        return parameter in parameters and _by_reference(parameters[parameter].annotation)
+            parameter = "".join(self._definition.names[len(self._bound) + parameter :][:1])
+        return parameter in self._definition.references
+
+    def _too_deep(self) -> str:
+        return (
+            f"calls of ti.func nest more than {MAX_INLINING_DEPTH} deep; they are inlined, so recursion must end by a "
+            "ti.static condition"
+        )
 
     def _inline(self, *args: Any, **kwargs: Any) -> Any:
         build, definition = _state.build(), self._definition
         if build.inlining_depth == MAX_INLINING_DEPTH:
-            raise TaichiSyntaxError(
-                f"calls of ti.func nest more than {MAX_INLINING_DEPTH} deep; they are inlined, so recursion must end "
-                "by a ti.static condition"
-            )
+            raise TaichiSyntaxError(self._too_deep())
         arguments = definition.bind(self._bound + args, kwargs)
         for name, parameter in definition.signature.parameters.items():
             annotation = parameter.annotation
             if isinstance(annotation, NdarrayType):
                 _arrays.check_func_argument(f"argument {name} of {definition.name}", annotation, arguments[name])
+            elif name in definition.references or (self._bound and name == definition.names[0]):
+                pass
             elif annotation is inspect.Parameter.empty:
                 arguments[name] = _references.declare(arguments[name])
-            elif not is_template(annotation):
-                arguments[name] = _references.declare(conform(arguments[name], annotation))
+            else:
+                try:
+                    arguments[name] = _references.declare(conform(arguments[name], annotation))
+                except (TypeError, ValueError) as error:
+                    raise TaichiTypeError(f"argument {name} of {definition.name}: {error}") from None
         build.inlining_depth += 1
         result = Body(definition.source, arguments, definition.result_annotation).translate()
         build.inlining_depth -= 1
         return result
 
 
-def func(fn: Callable[..., Any]) -> Func:
+class _PyFunc(Func):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _state.current.build is None:
+            return self._definition.source.function(*self._bound, *args, **kwargs)
+        return self._inline(*args, **kwargs)
+
+
+class _RealFunc(Func):
+    def _too_deep(self) -> str:
+        return "Pullback does not support run-time recursion in a ti.real_func; write it as a loop"
+
+    def _inline(self, *args: Any, **kwargs: Any) -> Any:
+        build = _state.build()
+        build.real_func_depth += 1
+        result = super()._inline(*args, **kwargs)
+        build.real_func_depth -= 1
+        return result
+
+
+def func(fn: Callable[..., Any], is_real_function: bool = False) -> Func:
     """Makes a function callable from kernels, where it is inlined."""
-    return Func(fn)
+    return real_func(fn) if is_real_function else Func(fn)
+
+
+def pyfunc(fn: Callable[..., Any]) -> Func:
+    """Like `func`, but Python can call it too."""
+    return _PyFunc(fn)
+
+
+def real_func(fn: Callable[..., Any]) -> Func:
+    """Like `func`, but its loops are always serial."""
+    return _RealFunc(fn)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from pullback._core import Type
 from pullback.taichi import _dtypes, _scalars, _state
 from pullback.taichi._matrix import elementwise
 from pullback.taichi._references import require_reference
@@ -59,6 +60,7 @@ min = _extreme("min", "The smallest argument. On a tie, the last one gets the gr
 max = _extreme("max", "The largest argument. On a tie, the last one gets the gradient.")
 atomic_add = _atomic("add")
 atomic_sub = _atomic("sub")
+atomic_mul = _atomic("mul")
 atomic_min = _atomic("min")
 atomic_max = _atomic("max")
 atomic_and = _atomic("and")
@@ -66,7 +68,7 @@ atomic_or = _atomic("or")
 atomic_xor = _atomic("xor")
 
 # Their first argument is a place rather than a value.
-ATOMICS = (atomic_add, atomic_sub, atomic_min, atomic_max, atomic_and, atomic_or, atomic_xor)
+ATOMICS = (atomic_add, atomic_sub, atomic_mul, atomic_min, atomic_max, atomic_and, atomic_or, atomic_xor)
 
 
 def rsqrt(x: Any) -> Any:
@@ -77,6 +79,75 @@ def rsqrt(x: Any) -> Any:
 def cast(obj: Any, dtype: object) -> Any:
     """Converts to `dtype`. Floats become integers by truncation, which ends the chain of gradients."""
     return elementwise(lambda scalar: _scalars.convert(scalar, _dtypes.resolve(dtype)), obj)
+
+
+def bit_cast(obj: Any, dtype: object) -> Any:
+    """The same bits as another type of the same size. It has no gradient."""
+    target = _dtypes.resolve(dtype)._core
+    return elementwise(lambda scalar: _scalars.Expr(_state.builder().bit_cast(_scalars.lower(scalar), target)), obj)
+
+
+_UNSIGNED = {Type.i8: _dtypes.u8, Type.i16: _dtypes.u16, Type.i32: _dtypes.u32, Type.i64: _dtypes.u64}
+
+
+def bit_shr(x1: Any, x2: Any) -> Any:
+    """Shifts right and fills with zeros, where `>>` repeats the sign."""
+
+    def shift(a: Any, b: Any) -> Any:
+        own = _scalars.type_of(a)
+        return cast(cast(a, _UNSIGNED[own]) >> b, _dtypes.of(own)) if own in _UNSIGNED else a >> b
+
+    return elementwise(shift, x1, x2)
+
+
+def raw_div(x1: Any, x2: Any) -> Any:
+    """Division as in C: for two integers it rounds towards zero."""
+
+    def divide(a: Any, b: Any) -> Any:
+        if any(_dtypes.is_float(_scalars.type_of(operand)) for operand in (a, b)):
+            return _scalars.binary("div", a, b)
+        return select((a % b != 0) & ((a < 0) != (b < 0)), a // b + True, a // b)
+
+    return elementwise(divide, x1, x2)
+
+
+def raw_mod(x1: Any, x2: Any) -> Any:
+    """The remainder as in C: it has the sign of `x1`."""
+    return elementwise(lambda a, b: select(a < 0, -(abs(a) % abs(b)), abs(a) % abs(b)), x1, x2)
+
+
+def frexp(x: Any) -> tuple[Any, Any]:
+    """(m, e) with x = m * 2 ** e, where m is zero or at least 0.5 and below 1 in size."""
+    if not isinstance(x, _scalars.Expr):
+        return math.frexp(x)
+    if not _dtypes.is_float(x.value.type):
+        raise TypeError(f"frexp needs a float but got {x.value.type.name}")
+    real = _dtypes.of(x.value.type)
+    whole, digits, bias = (_dtypes.i32, 23, 127) if real is _dtypes.f32 else (_dtypes.i64, 52, 1023)
+
+    def biased_exponent(value: Any) -> Any:
+        return cast(bit_cast(abs(value), whole) >> digits, _dtypes.i32)
+
+    def power_of_two(exponent: Any) -> Any:
+        return bit_cast(cast(exponent + bias, whole) << digits, real)
+
+    lift = select(biased_exponent(x) == 0, digits, 0)
+    normal = x * power_of_two(lift)
+    special = (x == 0) | (biased_exponent(x) == 2 * bias + 1)
+    exponent = select(special, 0, biased_exponent(normal) - (bias - 1))
+    # In two factors, since one may be out of range. Multiplying keeps the gradient.
+    mantissa = normal * power_of_two(-(exponent >> 1)) * power_of_two((exponent >> 1) - exponent)
+    return mantissa, cast(select(special, 0, exponent - lift), _dtypes.i32)
+
+
+def zero(x: Any) -> Any:
+    """Zeros with the shape and type of `x`."""
+    return elementwise(lambda scalar: cast(0, _dtypes.of(_scalars.type_of(scalar))), x)
+
+
+def one(x: Any) -> Any:
+    """Ones with the shape and type of `x`."""
+    return elementwise(lambda scalar: cast(1, _dtypes.of(_scalars.type_of(scalar))), x)
 
 
 def select(cond: Any, x1: Any, x2: Any) -> Any:
@@ -93,6 +164,7 @@ def random(dtype: object = float) -> Any:
     return _scalars.Expr(_state.builder().random(_dtypes.resolve(dtype)._core))
 
 
-def randn(dt: object = float) -> Any:
+def randn(dt: object = None) -> Any:
     """A standard normal number."""
+    dt = float if dt is None else dt
     return sqrt(-2 * log(1 - random(dt))) * cos(cast(math.tau, dt) * random(dt))

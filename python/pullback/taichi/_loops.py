@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from pullback.taichi import _dtypes, _scalars, _state
-from pullback.taichi._errors import TaichiCompilationError, unsupported
+from pullback.taichi._errors import TaichiCompilationError
 from pullback.taichi._field import Field
 from pullback.taichi._matrix import SEQUENCES, Matrix, Vector
+from pullback.taichi._struct_field import StructField
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,14 +20,18 @@ class IndexSpace:
 
     bounds: list[tuple[Any, Any]]
     grouped: bool = False
+    # For a range with a step, whose one axis only counts the trips: its start and step.
+    stride: tuple[Any, Any] | None = None
 
     def has_one_point(self) -> bool:
         """As far as is known while compiling."""
         return all(isinstance(begin, int) and isinstance(end, int) and end - begin == 1 for begin, end in self.bounds)
 
     def __iter__(self) -> Iterator[Any]:
+        if self.stride is not None:
+            raise TypeError("this range is known only when the kernel runs, so it cannot be unrolled")
         for indices in _product([range(begin, end) for begin, end in self.bounds]):
-            yield Vector(indices) if self.grouped else indices
+            yield Vector._of((len(indices),), list(indices)) if self.grouped else indices
 
 
 def _product(ranges: list[range]) -> Iterator[tuple[int, ...]]:
@@ -51,17 +56,26 @@ def kernel_range(*args: Any) -> Any:
     """`range`, whose bounds may be run-time values."""
     if all(isinstance(argument, int) for argument in args):
         return range(*args)
-    if len(args) > 2:
-        unsupported("a run-time range with a step", "loop over a count and multiply")
+    if not 1 <= len(args) <= 3:
+        raise TypeError(f"range takes 1 to 3 arguments but got {len(args)}")
     bounds = [_scalars.convert(argument, _dtypes.i32) for argument in args]
     if not any(isinstance(bound, _scalars.Expr) for bound in bounds):
         return range(*bounds)
+    if len(bounds) == 3:
+        begin, end, step = bounds
+        if isinstance(step, int) and step == 0:
+            raise ValueError("the step of a range must not be zero")
+        # The count is rounded up, in 64 bits so that far bounds do not wrap. A run-time step of zero gives no trips.
+        count = -((_scalars.convert(begin, _dtypes.i64) - end) // step)
+        return IndexSpace([(0, _scalars.binary("max", count, 0))], stride=(begin, step))
     return IndexSpace([(0, bounds[0]) if len(bounds) == 1 else (bounds[0], bounds[1])])
 
 
 def index_space(iterable: Any) -> IndexSpace:
     if isinstance(iterable, IndexSpace):
         return iterable
+    if isinstance(iterable, StructField):
+        iterable = iterable._leaves()[0]
     if isinstance(iterable, Field):
         iterable._in_kernel()
         pairs = zip(iterable.shape, iterable._storage.offset, strict=True)
@@ -72,13 +86,13 @@ def index_space(iterable: Any) -> IndexSpace:
             "wrap it in ti.static to unroll it"
         )
     if iterable.step != 1:
-        unsupported("a run-time range with a step", "loop over a count and multiply, or use ti.static")
+        return IndexSpace([(0, len(iterable))], stride=(iterable.start, iterable.step))
     return IndexSpace([(iterable.start, iterable.stop)])
 
 
 def grouped(x: Any) -> IndexSpace:
     """The indices of a field or an `ndrange`, as one vector for each iteration."""
-    return IndexSpace(index_space(x).bounds, grouped=True)
+    return dataclasses.replace(index_space(x), grouped=True)
 
 
 def static(x: Any, *xs: Any) -> Any:
@@ -93,6 +107,11 @@ def static_assert(cond: Any, msg: str | None = None) -> None:
     """Refuses to compile the kernel unless `cond` holds."""
     if not cond:
         raise TaichiCompilationError("a static assertion failed" + (f": {msg}" if msg else ""))
+
+
+def static_print(*args: Any, **kwargs: Any) -> None:
+    """Prints once, while the kernel compiles."""
+    print(*args, **kwargs)
 
 
 def loop_config(*, serialize: bool = False, parallelize: int | None = None, **hints: Any) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from pullback.taichi import _dtypes, _scalars
+from pullback.taichi import _dtypes, _scalars, _state
 from pullback.taichi._errors import missing_attribute
 
 if TYPE_CHECKING:
@@ -20,9 +20,10 @@ if TYPE_CHECKING:
     from pullback.taichi._field import Field
 
 SEQUENCES = (list, tuple, np.ndarray)
-_COMPONENT_NAMES = ("xyzw", "rgba")
+_COMPONENT_NAMES = ("xyzw", "rgba", "stpq")
 
 
+@functools.lru_cache(maxsize=1024)
 def swizzle(name: str) -> list[int] | None:
     """The components that an attribute such as `x` or `zyx` names."""
     for letters in _COMPONENT_NAMES:
@@ -31,7 +32,7 @@ def swizzle(name: str) -> list[int] | None:
     return None
 
 
-def describe_shape(shape: tuple[int, ...]) -> str:
+def describe_shape(shape: tuple[object, ...]) -> str:
     if not shape:
         return "a scalar"
     return f"a vector of {shape[0]}" if len(shape) == 1 else f"a {shape[0]} x {shape[1]} matrix"
@@ -39,6 +40,13 @@ def describe_shape(shape: tuple[int, ...]) -> str:
 
 def flat_index(shape: tuple[int, ...], key: Any) -> Any:
     """The position of an entry in row-major order. Run-time indices give a run-time position."""
+    # Scripts make thousands of these accesses from Python, so the plain cases come first.
+    if type(key) is int:
+        if len(shape) == 1 and 0 <= key < shape[0]:
+            return key
+    elif type(key) is tuple and len(key) == len(shape) == 2 and type(key[0]) is type(key[1]) is int:
+        if 0 <= key[0] < shape[0] and 0 <= key[1] < shape[1]:
+            return key[0] * shape[1] + key[1]
     indices = key if isinstance(key, tuple) else (key,)
     if len(indices) == 1 and shape[1:] == (1,):
         indices += (0,)
@@ -58,7 +66,7 @@ def flat_index(shape: tuple[int, ...], key: Any) -> Any:
 def slice_keys(shape: tuple[int, ...], key: Any) -> tuple[tuple[int, ...], list[Any]] | None:
     """If `key` has slices, the shape that it picks and the key of each entry."""
     parts = key if isinstance(key, tuple) else (key,)
-    if len(parts) != len(shape) or not any(isinstance(part, slice) for part in parts):
+    if len(parts) != len(shape) or slice not in map(type, parts):
         return None
     axes = [range(n)[part] if isinstance(part, slice) else [part] for part, n in zip(parts, shape, strict=True)]
     if not all(axes):
@@ -70,11 +78,17 @@ def _type_of(dtype: object, *shape: int) -> MatrixType:
     # Imported late, since types and fields are built on matrices.
     from pullback.taichi.types import matrix, vector
 
-    return vector(shape[0], dtype) if len(shape) == 1 else matrix(shape[0], shape[1], dtype)
+    _dtypes.require_dtype(dtype)
+    found: MatrixType = vector(shape[0], dtype) if len(shape) == 1 else matrix(shape[0], shape[1], dtype)
+    return found
+
+
+_add = functools.partial(_scalars.binary, "add")
+_multiply = functools.partial(_scalars.binary, "mul")
 
 
 def _total(terms: Iterable[Any]) -> Any:
-    return functools.reduce(operator.add, terms)
+    return functools.reduce(_add, terms)
 
 
 class Matrix(_scalars.Operators):
@@ -101,12 +115,13 @@ class Matrix(_scalars.Operators):
     @staticmethod
     def _of(shape: tuple[int, ...], entries: MutableSequence[Any]) -> Matrix:
         matrix = object.__new__(Vector if len(shape) == 1 else Matrix)
-        matrix._shape, matrix._entries = shape, entries
+        _set_shape(matrix, shape)
+        _set_entries(matrix, entries)
         return matrix
 
     @staticmethod
     def _build(shape: tuple[int, ...], entry: Callable[..., Any]) -> Matrix:
-        return Matrix._of(shape, _scalars.unify([entry(*index) for index in np.ndindex(shape)]))
+        return Matrix._of(shape, _scalars.unify([entry(*index) for index in itertools.product(*map(range, shape))]))
 
     @classmethod
     def field(cls, n: int, m: int, dtype: object, shape: Any = None, **options: Any) -> Field:
@@ -135,6 +150,10 @@ class Matrix(_scalars.Operators):
         return Matrix._build((n,) if m is None else (n, m), lambda *_: 1).cast(dt)
 
     @staticmethod
+    def unit(n: int, i: Any, dt: object = None) -> Matrix:
+        return Matrix._build((n,), lambda k: k == i).cast(int if dt is None else dt)
+
+    @staticmethod
     def diag(dim: int, val: Any) -> Matrix:
         return Matrix._build((dim, dim), lambda i, j: val if i == j else 0)
 
@@ -150,6 +169,24 @@ class Matrix(_scalars.Operators):
     def m(self) -> int:
         return self._shape[1] if len(self._shape) == 2 else 1
 
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def entries(self) -> npt.NDArray[Any]:
+        return self.to_numpy()
+
+    def get_shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def fill(self, val: Any) -> None:
+        """Sets every entry."""
+        if _state.current.build is not None:
+            raise TypeError("fill needs a local or a field element; for a new value write `ti.one(v) * value`")
+        for position, entry in enumerate(entries_for(self._shape, val)):
+            self._entries[position] = entry
+
     def __len__(self) -> int:
         return self.n
 
@@ -159,11 +196,14 @@ class Matrix(_scalars.Operators):
         return iter([[self[i, j] for j in range(self.m)] for i in range(self.n)])
 
     def __getitem__(self, key: Any) -> Any:
-        if sliced := slice_keys(self._shape, key):
+        if type(key) is not int and (sliced := slice_keys(self._shape, key)):
             return Matrix._of(sliced[0], [self[part] for part in sliced[1]])
         return self._entries[flat_index(self._shape, key)]
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if type(key) is int and type(value) is float:
+            self._entries[flat_index(self._shape, key)] = value
+            return
         shape, keys = slice_keys(self._shape, key) or ((), [key])
         for part, entry in zip(keys, entries_for(shape, value), strict=True):
             self._entries[flat_index(self._shape, part)] = entry
@@ -171,7 +211,7 @@ class Matrix(_scalars.Operators):
     def __getattr__(self, name: str) -> Any:
         components = swizzle(name)
         if components is None:
-            raise missing_attribute("Matrix", name)
+            raise missing_attribute(type(self).__name__, name, dir(Matrix))
         return self[components[0]] if len(components) == 1 else Vector([self[k] for k in components])
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -187,6 +227,9 @@ class Matrix(_scalars.Operators):
         return Matrix._of, (self._shape, list(self._entries))
 
     def __bool__(self) -> bool:
+        # Taichi's are always true in Python. Where a comparison does not bear that out, it is refused instead.
+        if _state.current.build is None and all(entry is not False for entry in self._entries):
+            return True
         raise TypeError(f"{describe_shape(self._shape)} is not a condition; use .any() or .all()")
 
     def __repr__(self) -> str:
@@ -215,20 +258,19 @@ class Matrix(_scalars.Operators):
         other = as_tensor(other)
         if not isinstance(other, Matrix) or self._shape[-1] != other.n:
             raise ValueError(f"cannot multiply {describe_shape(self._shape)} by {describe_shape(shape_of(other))}")
-        inner = other.n
-
-        def entry(*index: int) -> Any:
-            row, column = index[: len(self._shape) - 1], index[len(self._shape) - 1 :]
-            return _total(self[(*row, k)] * other[(k, *column)] for k in range(inner))
-
+        inner, left, right = other.n, list(self._entries), list(other._entries)
+        rows = [left[k : k + inner] for k in range(0, len(left), inner)]
+        columns = [right[k :: other.m] for k in range(other.m)]
+        entries = [_total(map(_multiply, row, column)) for row in rows for column in columns]
         shape = self._shape[:-1] + other._shape[1:]
-        return Matrix._build(shape, entry) if shape else entry()
+        return Matrix._of(shape, _scalars.unify(entries)) if shape else entries[0]
 
     def __rmatmul__(self, other: Any) -> Any:
         return Matrix(other) @ self
 
     def cast(self, dtype: object) -> Matrix:
-        return Matrix._of(self._shape, [_scalars.convert(entry, _dtypes.resolve(dtype)) for entry in self._entries])
+        target = _dtypes.resolve(dtype)
+        return Matrix._of(self._shape, [_scalars.convert(entry, target) for entry in self._entries])
 
     def sum(self) -> Any:
         return _total(self._entries)
@@ -258,6 +300,10 @@ class Matrix(_scalars.Operators):
         """sqrt(norm_sqr + eps). Its gradient at the zero vector is zero."""
         return _scalars.unary("norm_root", self.norm_sqr() + eps)
 
+    def norm_inv(self, eps: Any = 0) -> Any:
+        """1 / sqrt(norm_sqr + eps)."""
+        return _scalars.binary("div", 1, self.norm(eps))
+
     def normalized(self, eps: Any = 0) -> Any:
         """self / (norm + eps)."""
         return _scalars.binary("div", 1, self.norm() + eps) * self
@@ -277,12 +323,20 @@ class Matrix(_scalars.Operators):
         return wedge(0, 1) if self.n == 2 else Vector([wedge(1, 2), wedge(2, 0), wedge(0, 1)])
 
     def outer_product(self, other: Any) -> Matrix:
-        return Matrix._build((self.n, len(other)), lambda i, j: self[i] * other[j])
+        other = as_tensor(other)
+        if self.m != 1 or not isinstance(other, Matrix) or other.m != 1:
+            raise ValueError(
+                f"outer_product needs two vectors but got {describe_shape(self._shape)} and "
+                f"{describe_shape(shape_of(other))}"
+            )
+        products = [_multiply(a, b) for a in self._entries for b in other._entries]
+        return Matrix._of((self.n, other.n), _scalars.unify(products))
 
     def transpose(self) -> Matrix:
         if len(self._shape) == 1:
             raise ValueError("a vector cannot be transposed; use outer_product or dot")
-        return Matrix._build((self.m, self.n), lambda i, j: self[j, i])
+        entries, (n, m) = list(self._entries), self._shape
+        return Matrix._of((m, n), [entry for column in range(m) for entry in entries[column::m]])
 
     def _require_square(self, what: str, largest: float = math.inf) -> None:
         if self._shape != (self.n, self.n) or self.n > largest:
@@ -301,12 +355,19 @@ class Matrix(_scalars.Operators):
 
     def determinant(self) -> Any:
         self._require_square("determinant", 4)
+        if self.n == 2:
+            a, b, c, d = self._entries
+            return a * d - b * c
         return _total(self[0, j] * self._cofactor(0, j) for j in range(self.n))
 
     def inverse(self) -> Any:
         self._require_square("inverse", 4)
         adjugate = Matrix._build(self._shape, lambda i, j: self._cofactor(j, i))
         return _scalars.binary("div", 1, self.determinant()) * adjugate
+
+
+# The slots' own setters, which are quicker than a `__setattr__` that looks for swizzles.
+_set_shape, _set_entries = vars(Matrix)["_shape"].__set__, vars(Matrix)["_entries"].__set__
 
 
 class Vector(Matrix):
@@ -324,16 +385,12 @@ class Vector(Matrix):
         """An ndarray of vectors of n."""
         return _type_of(dtype, n).ndarray(shape, needs_grad)
 
-    @staticmethod
-    def unit(n: int, i: Any, dt: object = int) -> Matrix:
-        return Matrix._build((n,), lambda k: k == i).cast(dt)
-
 
 def as_tensor(value: Any) -> Any:
     """Lists, tuples and arrays count as vectors and matrices."""
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        return value.item()
-    return Matrix(value) if isinstance(value, SEQUENCES) else value
+    if not isinstance(value, SEQUENCES):
+        return value
+    return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else Matrix(value)
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
@@ -347,35 +404,15 @@ def entries_for(shape: tuple[int, ...], value: Any) -> Sequence[Any]:
         if not _scalars.is_scalar(value):
             raise TypeError(f"expected {describe_shape(shape)} but got {_scalars.describe(value)}")
         return [value] * math.prod(shape)
-    if shape not in (value._shape, (*value._shape, 1)) and value._shape != (*shape, 1):
+    if shape != value._shape and shape != (*value._shape, 1) and value._shape != (*shape, 1):
         raise ValueError(f"expected {describe_shape(shape)} but got {describe_shape(value._shape)}")
     return list(value._entries)
 
 
-def merge(function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
-    """Applies `function` to each pair of scalars in two alternatives, which may be tuples of scalars and matrices."""
-    sides = first, second
-    if isinstance(first, Matrix) and not isinstance(second, SEQUENCES):
-        return Matrix._of(first._shape, list(map(function, first._entries, entries_for(first._shape, second))))
-    if isinstance(second, Matrix) and not isinstance(first, SEQUENCES):
-        return Matrix._of(second._shape, [function(first, entry) for entry in second._entries])
-    nested = [isinstance(side, (*SEQUENCES, Matrix)) for side in sides]
-    if not any(nested):
-        return function(first, second)
-    if not all(nested) or len(first) != len(second):
-        raise ValueError(f"one alternative is {_describe_value(first)} but the other is {_describe_value(second)}")
-    members = tuple(merge(function, a, b) for a, b in zip(first, second, strict=True))
-    return Matrix(members) if any(isinstance(side, Matrix) for side in sides) else members
-
-
-def _describe_value(value: Any) -> str:
-    return f"{len(value)} values" if isinstance(value, SEQUENCES) else describe_shape(shape_of(value))
-
-
 def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
     tensors = [as_tensor(argument) for argument in arguments]
-    shape = next((shape_of(tensor) for tensor in tensors if isinstance(tensor, Matrix)), ())
-    if not shape:
+    shapes = [tensor._shape for tensor in tensors if isinstance(tensor, Matrix)]
+    if not shapes:
         return function(*tensors)
-    columns = zip(*(entries_for(shape, tensor) for tensor in tensors), strict=True)
-    return Matrix._of(shape, _scalars.unify([function(*scalars) for scalars in columns]))
+    columns = [entries_for(shapes[0], tensor) for tensor in tensors]
+    return Matrix._of(shapes[0], _scalars.unify(list(map(function, *columns))))

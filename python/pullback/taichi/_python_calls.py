@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from pullback.taichi import _functions, _loops, _state
-from pullback.taichi._errors import TaichiSyntaxError, unsupported
+from pullback.taichi import _functions, _loops, _printing, _state
+from pullback.taichi._errors import TaichiSyntaxError
 from pullback.taichi._matrix import Matrix
 from pullback.taichi._scalars import Expr
+
+
+def _operands(values: tuple[Any, ...]) -> Any:
+    return values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values
+
 
 # What these builtins mean when an argument is a run-time value or a vector.
 _BUILTINS: dict[Any, Callable[..., Any]] = {
     int: functools.partial(_functions.cast, dtype=int),
     float: functools.partial(_functions.cast, dtype=float),
     bool: functools.partial(_functions.cast, dtype=bool),
-    min: _functions.min,
-    max: _functions.max,
+    min: lambda *values: _functions.min(*_operands(values)),
+    max: lambda *values: _functions.max(*_operands(values)),
     round: _functions.round,
     any: lambda value: Matrix([value] if isinstance(value, Expr) else value).any(),
     all: lambda value: Matrix([value] if isinstance(value, Expr) else value).all(),
@@ -44,14 +50,15 @@ def _is_pure(function: Any) -> bool:
 
 def call(spelling: str, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if function is print:
-        unsupported("print in a kernel", "store the value in a field and print it from Python")
+        return _printing.kernel_print(*args, **kwargs)
     if function is range:
         return _loops.kernel_range(*args, **kwargs)
-    for builtin, meaning in _BUILTINS.items():
-        if function is builtin and any(isinstance(argument, Expr | Matrix) for argument in args):
+    meaning = _BUILTINS.get(function) if isinstance(function, type | types.BuiltinFunctionType) else None
+    if meaning or isinstance(function, np.ufunc):
+        if any(isinstance(argument, Matrix) or _printing.holds_run_time_value(argument) for argument in args):
+            if meaning is None:
+                raise TypeError(f"NumPy's {spelling} cannot take a run-time value or a vector; use the ti. function")
             return meaning(*args, **kwargs)
-    if isinstance(function, np.ufunc) and any(isinstance(argument, Expr | Matrix) for argument in args):
-        raise TypeError(f"NumPy's {spelling} cannot take a run-time value or a vector; use the ti. function")
     result = function(*args, **kwargs)
     build = _state.build()
     if not build.static_depth and not _is_pure(function):

@@ -2,36 +2,40 @@
 
 from __future__ import annotations
 
-import abc
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from pullback import _core
-from pullback.taichi import _dtypes, _matrix, _scalars, _state
+from pullback.taichi import _dtypes, _matrix, _scalars, _state, _structs
 from pullback.taichi._errors import TaichiSyntaxError, unsupported
 from pullback.taichi._matrix import Matrix
 from pullback.taichi._scalars import Expr, lower
 from pullback.taichi._state import builder
+from pullback.taichi._structs import Struct
+
+if TYPE_CHECKING:
+    from pullback.taichi._field import Field
 
 
-class Reference(abc.ABC):
-    @abc.abstractmethod
-    def load(self) -> Any: ...
+class Reference:
+    # Not an abstract base class, whose `isinstance` is several times slower.
+    def load(self) -> Any:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def store(self, value: Any) -> None: ...
+    def store(self, value: Any) -> None:
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def update(self, op: str, value: Any) -> Any:
         """Applies `op` in place, atomically if the target is shared, and gives the old value."""
+        raise NotImplementedError
 
 
 def _scalar(value: Any, target: _core.Type) -> _core.Value:
-    scalar = lower(_matrix.entries_for((), value)[0])
-    if _dtypes.is_float(scalar.type) and not _dtypes.is_float(target):
+    scalar = lower(value if isinstance(value, Expr) else _matrix.entries_for((), value)[0])
+    if not _dtypes.is_float(target) and _dtypes.is_float(scalar.type):
         _state.build().warn(
             f"a value of type {scalar.type.name} is stored as {target.name}, which drops its fraction and its "
             "gradient; write int(...) if that is meant, or else start a local as 0.0 rather than 0"
@@ -46,8 +50,9 @@ class Local(Reference):
         self._owner = self._reader = _state.build().parallel_loop
 
     def load(self) -> Expr:
-        self._reader = _state.build().parallel_loop
-        return Expr(builder().get(self.variable))
+        build = _state.build()
+        self._reader = build.parallel_loop
+        return Expr(build.builder.get(self.variable))
 
     def store(self, value: Any) -> None:
         build = _state.build()
@@ -125,6 +130,56 @@ class Tensor(Reference):
     def update(self, op: str, value: Any) -> Matrix:
         pairs = zip(self.entries, _matrix.entries_for(self.shape, value), strict=True)
         return Matrix._of(self.shape, [entry.update(op, scalar) for entry, scalar in pairs])
+
+
+class Inlined:
+    """A callable whose arguments arrive unloaded, so that it can take some by reference."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        raise NotImplementedError
+
+    def _inline(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def _takes_reference(self, parameter: int | str) -> bool:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass
+class Record(Reference):
+    """A struct of places. Without methods, a dict of them."""
+
+    members: dict[Any, Any]
+    methods: Mapping[str, Any] | None
+
+    def load(self) -> Any:
+        values = {name: load(member) for name, member in self.members.items()}
+        return values if self.methods is None else Struct._of(values, self.methods)
+
+    def store(self, value: Any) -> None:
+        for member, new in zip(self.members.values(), _structs.members_of(value, self.members), strict=True):
+            store(member, new)
+
+    def update(self, op: str, value: Any) -> NoReturn:
+        raise TypeError("a struct has no arithmetic; update its members one by one")
+
+    def attribute(self, name: str) -> Any:
+        if self.methods is not None and name in self.members:
+            return self.members[name]
+        method = (self.methods or {}).get(name)
+        # A func gets the places, so that it can assign to `self`.
+        return method.__get__(self) if isinstance(method, Inlined) else getattr(self.load(), name)
+
+
+def fill(field: Field, value: Any) -> None:
+    """`field.fill(value)` inside a kernel: a loop like any other."""
+    field._in_kernel()
+    build = _state.build()
+    pairs = zip(field._storage.offset, field.shape, strict=True)
+    ranges = [(lower(first), lower(first + length)) for first, length in pairs]
+    indices = build.builder.begin_for(ranges, build.real_func_depth > 0)
+    field._reference(tuple(map(Expr, indices))).store(value)
+    build.builder.end_loop()
 
 
 def _check_indices(shape: tuple[int, ...], key: Any) -> None:
@@ -205,6 +260,10 @@ def declare(value: Any) -> Any:
         return Local(builder().declare(lower(value)))
     if isinstance(value, Matrix):
         return Tensor(value._shape, [declare(entry) for entry in _scalars.unify(value._entries)])
+    if isinstance(value, Struct):
+        return Record({name: declare(member) for name, member in value._members.items()}, value._methods)
+    if type(value) is dict:
+        return Record({key: declare(member) for key, member in value.items()}, None)
     if isinstance(value, np.ndarray):
         return declare(_matrix.as_tensor(value))
     # A named tuple keeps its attributes.

@@ -15,6 +15,8 @@ from pullback.taichi import _dtypes, _state
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
+_current = _state.current
+
 
 class Operators:
     """Python's operators in terms of the IR's op names."""
@@ -77,14 +79,15 @@ _define_operator("ge", "le", reflected=True)
 class Expr(Operators):
     """A scalar that is known only when the kernel runs."""
 
-    __slots__ = ("_builder", "_value")
+    __slots__ = ("_build", "_value")
 
     def __init__(self, value: _core.Value) -> None:
-        self._value, self._builder = value, _state.builder()
+        self._value, self._build = value, _current.build
 
     @property
     def value(self) -> _core.Value:
-        if self._builder is not _state.builder():
+        if self._build is not _current.build:
+            _state.build()
             raise TypeError("this is a run-time value of another kernel, which Python kept; pass it through a field")
         return self._value
 
@@ -92,7 +95,7 @@ class Expr(Operators):
         return unary(op, self)
 
     def _binary(self, op: str, other: Any, reflected: bool) -> Any:
-        if not is_scalar(other):
+        if not isinstance(other, _SCALARS):
             return NotImplemented
         return binary(op, other, self) if reflected else binary(op, self, other)
 
@@ -108,18 +111,21 @@ class Expr(Operators):
         return f"<run-time {self._value.type.name}>"
 
 
+_SCALARS = (Expr, *NUMBERS)
+
+
 def is_scalar(value: object) -> bool:
-    return isinstance(value, (Expr, *NUMBERS))
+    return isinstance(value, _SCALARS)
 
 
 def type_of(value: object) -> Type:
     if isinstance(value, Expr):
         return value.value.type
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, (bool, np.bool_)):
         return Type.u1
-    if isinstance(value, int | np.integer):
+    if isinstance(value, (int, np.integer)):
         return _state.context().default_integer
-    if isinstance(value, float | np.floating):
+    if isinstance(value, (float, np.floating)):
         return _state.context().default_float
     raise TypeError(f"expected a scalar but got {describe(value)}")
 
@@ -136,11 +142,18 @@ def lower(value: Any) -> _core.Value:
     return _state.builder().literal(type_of(value), value.item() if isinstance(value, np.generic) else value)
 
 
+def _cast(value: Any, target: Type) -> Expr:
+    if isinstance(value, Expr) and value.value.type is target:
+        return value
+    return Expr(_state.builder().cast(lower(value), target))
+
+
 def convert(value: Any, dtype: _dtypes.DataType) -> Any:
     """A Python number stays one, for use in `ti.static`, if its default type is `dtype` anyway."""
     if isinstance(value, Expr):
-        return Expr(_state.builder().cast(value.value, dtype._core))
-    type_of(value)
+        return _cast(value, dtype._core)
+    if not isinstance(value, NUMBERS):
+        raise TypeError(f"expected a scalar but got {describe(value)}")
     number = bool(value) if dtype is _dtypes.u1 else float(value) if _dtypes.is_float(dtype._core) else int(value)
     if _state.current.build is None:
         return number
@@ -151,9 +164,12 @@ def convert(value: Any, dtype: _dtypes.DataType) -> Any:
 
 def unify(values: Sequence[Any]) -> list[Any]:
     """Gives scalars one type, as the entries of a vector have."""
-    if any(isinstance(value, Expr) for value in values):
+    types = [value._value.type for value in values if isinstance(value, Expr)]
+    if types:
+        if types.count(types[0]) == len(values):
+            return list(values)
         common = functools.reduce(_core.promote, map(type_of, values))
-        return [Expr(_state.builder().cast(lower(value), common)) for value in values]
+        return [_cast(value, common) for value in values]
     for value in values:
         if not isinstance(value, NUMBERS):
             raise TypeError(f"an entry is {describe(value)} but must be a scalar")
@@ -204,6 +220,10 @@ def unary(op: str, a: Any) -> Any:
 
 
 def binary(op: str, a: Any, b: Any) -> Any:
+    build = _current.build
+    # Most of a translation's time is spent here, so the commonest case makes no further calls.
+    if type(a) is Expr and type(b) is Expr and a._build is build is b._build and build is not None:
+        return Expr(build.builder.binary(op, a._value, b._value))
     if isinstance(a, NUMBERS) and isinstance(b, NUMBERS):
         return _IN_PYTHON[op](a, b)
     return Expr(_state.builder().binary(op, lower(a), lower(b)))

@@ -69,6 +69,7 @@ class Build:
     parallel_loop: object = None
     next_loop_is_serial: bool = False
     inlining_depth: int = 0
+    real_func_depth: int = 0
     static_depth: int = 0
     unrolled_trips: int = 0
 

@@ -9,12 +9,12 @@ import functools
 from typing import Any
 
 from pullback import _core
-from pullback.taichi import _loops, _matrix, _references, _scalars, _state
-from pullback.taichi._annotations import conform
+from pullback.taichi import _dtypes, _loops, _matrix, _printing, _references, _scalars, _state, _structs
+from pullback.taichi._annotations import assemble, conform, is_value_type, scalar_types
 from pullback.taichi._errors import TaichiSyntaxError, unsupported
 from pullback.taichi._expressions import Expressions, unroll
 from pullback.taichi._matrix import Vector
-from pullback.taichi._references import Local, Locals, Tensor
+from pullback.taichi._references import Local, Locals, Record, Tensor
 from pullback.taichi._scalars import Expr, lower
 from pullback.taichi._source import Source
 
@@ -46,8 +46,6 @@ class Body(Expressions):
     def __init__(self, source: Source, arguments: dict[str, Any], result_annotation: Any) -> None:
         super().__init__(source)
         self.scopes[0].update(arguments)
-        self._build = _state.build()
-        self._builder = self._build.builder
         self._result_annotation = result_annotation
         self._whole = self._builder.begin_scope()
         self._run_time_depth = 0
@@ -72,7 +70,7 @@ class Body(Expressions):
             result = _references.load(self._early_returns[-1][1])
             for taken, value in reversed(self._early_returns[:-1]):
                 choose = functools.partial(_scalars.select, taken.load())
-                result = _matrix.merge(choose, _references.load(value), result)
+                result = _structs.merge(choose, _references.load(value), result)
             return result
 
     def block(self, statements: list[ast.stmt]) -> Jump | None:
@@ -121,9 +119,16 @@ class Body(Expressions):
             self.bind(target, value, assign)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
-        self._assign(
-            node.target, conform(0 if node.value is None else self.value(node.value), self.value(node.annotation))
-        )
+        annotation = self.value(node.annotation)
+        if node.value is None and is_value_type(annotation):
+            value = assemble(annotation, (0 for _ in scalar_types(annotation)))
+        else:
+            value = 0 if node.value is None else self.value(node.value)
+        self._assign(node.target, conform(value, annotation))
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self._assign(node.target, self.value(node.value))
+        return self.value(node.target)
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         target = _references.require_reference(self.visit(node.target))
@@ -135,8 +140,13 @@ class Body(Expressions):
 
     def visit_Assert(self, node: ast.Assert) -> None:
         # As in Taichi, only debug=True checks assertions.
-        if _state.context().debug:
-            unsupported("`assert` in a kernel with debug=True", "ti.static_assert checks compile-time conditions")
+        if not _state.context().debug:
+            return
+        self._builder.begin_if(self._condition(node.test))
+        self._builder.begin_else()
+        with self.scope(), self._build.run_time_control():
+            _printing.fail(ast.unparse(node.test) if node.msg is None else self.message(node.msg))
+        self._builder.end_if([], [])
 
     def _condition(self, node: ast.expr) -> _core.Value:
         self.mark(node.lineno)
@@ -181,10 +191,11 @@ class Body(Expressions):
 
     def visit_For(self, node: ast.For) -> Jump | None:
         if node.orelse:
-            unsupported("`else` after a loop")
+            unsupported("`else` after a loop", "set a flag before `break`, and test it after the loop")
         if self.is_static(node.iter):
             return self._unroll(node)
-        serial, self._build.next_loop_is_serial = self._build.next_loop_is_serial, False
+        serial = self._build.next_loop_is_serial or self._build.real_func_depth > 0
+        self._build.next_loop_is_serial = False
         with self.blaming(node.iter):
             space = _loops.index_space(self.value(node.iter))
             ranges = [(lower(begin), lower(end)) for begin, end in space.bounds]
@@ -195,6 +206,8 @@ class Body(Expressions):
                 f"the loop names {names} indices but runs over {len(ranges)} axes; ti.grouped gives one vector"
             )
         indices = [Expr(index) for index in self._builder.begin_for(ranges, serial)]
+        if space.stride is not None:
+            indices = [_scalars.convert(space.stride[0] + indices[0] * space.stride[1], _dtypes.i32)]
         outer = self._build.parallel_loop
         if not (serial or self._build.doubts or space.has_one_point()):
             self._build.parallel_loop = object()
@@ -214,7 +227,7 @@ class Body(Expressions):
         ending = None
         for item in unroll(members):
             if isinstance(iterable, _loops.IndexSpace) and isinstance(node.target, ast.Name) and not iterable.grouped:
-                (item,) = item
+                item = item[0] if len(item) == 1 else item
             loop.trip, loop.may_continue = self._builder.begin_scope(), False
             with self.scope():
                 self.bind(node.target, item if isinstance(item, Locals) else _references.load(item), self.give_name)
@@ -232,7 +245,7 @@ class Body(Expressions):
 
     def visit_While(self, node: ast.While) -> Jump | None:
         if node.orelse:
-            unsupported("`else` after a loop")
+            unsupported("`else` after a loop", "set a flag before `break`, and test it after the loop")
         self._builder.begin_while()
         with self._build.run_time_control():
             self._builder.begin_if(self._condition(node.test))
@@ -271,6 +284,8 @@ class Body(Expressions):
         """Stores `value` in locals that outlive the function's body."""
         if isinstance(value, list | tuple):
             return Locals(map(self._carry_out, value))
+        if isinstance(value, _structs.Struct):
+            return Record({name: self._carry_out(member) for name, member in value._members.items()}, value._methods)
         shape = _matrix.shape_of(value)
         entries: list[_references.Reference] = []
         for entry in _matrix.entries_for(shape, value):

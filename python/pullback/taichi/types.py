@@ -6,8 +6,11 @@ import typing as _typing
 from pullback import _core
 from pullback.taichi import _annotations, _dtypes, _errors
 from pullback.taichi._annotations import Template as template
+from pullback.taichi._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 
-__all__ = ["matrix", "ndarray", "template", "vector"]
+float32, float64 = f32, f64
+int8, int16, int32, int64 = i8, i16, i32, i64
+uint1, uint8, uint16, uint32, uint64 = u1, u8, u16, u32, u64
 
 
 def _count(name: str, value: _typing.Any, least: int) -> int:
@@ -16,26 +19,72 @@ def _count(name: str, value: _typing.Any, least: int) -> int:
     return _operator.index(value)
 
 
-def vector(n: int, dtype: object) -> _annotations.MatrixType:
-    """The type of vectors of n."""
-    return _annotations.MatrixType((_count("n", n, 1),), _dtypes.require_dtype(dtype))
+def _tensor(dtype: object, **lengths: int | None) -> _typing.Any:
+    shape = tuple(_count(name, length, 1) for name, length in lengths.items() if length is not None)
+    if dtype is not None:
+        _dtypes.require_dtype(dtype)
+    if dtype is None or len(shape) < len(lengths):
+        return _annotations.MatrixPattern(tuple(lengths.values()), dtype)
+    return _annotations.MatrixType(shape, dtype)
 
 
-def matrix(n: int, m: int, dtype: object) -> _annotations.MatrixType:
-    """The type of n x m matrices."""
-    return _annotations.MatrixType((_count("n", n, 1), _count("m", m, 1)), _dtypes.require_dtype(dtype))
+def vector(n: int | None = None, dtype: object = None) -> _typing.Any:
+    """The type of vectors of n. Without `n` or `dtype` it only annotates a func's argument or an array's element."""
+    return _tensor(dtype, n=n)
+
+
+def matrix(n: int | None = None, m: int | None = None, dtype: object = None) -> _typing.Any:
+    """The type of n x m matrices. As for `vector`, an annotation may leave parts out."""
+    return _tensor(dtype, n=n, m=m)
+
+
+def struct(**members: object) -> _annotations.StructType:
+    """The type of structs with these members, each a scalar, vector, matrix or struct type."""
+    return _annotations.StructType(members, {})
+
+
+def ref(tp: object) -> template:
+    """Annotates an argument of a func that is passed by reference."""
+    return template()
+
+
+def is_real(dtype: object) -> bool:
+    return _dtypes.is_float(_dtypes.resolve(dtype)._core)
+
+
+def is_integral(dtype: object) -> bool:
+    return not is_real(dtype)
+
+
+def is_signed(dtype: object) -> bool:
+    return _dtypes.resolve(dtype) not in (u1, u8, u16, u32, u64)
 
 
 def ndarray(
-    dtype: object = None, ndim: int | None = None, element_dim: int | None = None, *, needs_grad: bool | None = None
+    dtype: object = None,
+    ndim: int | None = None,
+    element_dim: int | None = None,
+    element_shape: tuple[int, ...] | None = None,
+    field_dim: int | None = None,
+    needs_grad: bool | None = None,
+    boundary: str = "unsafe",
 ) -> _annotations.NdarrayType:
     """Annotates an argument that is a `ti.ndarray`, or a NumPy array that is used in place.
 
     dtype: the type of an element, which may be a vector or matrix type.
     ndim: the number of axes, without the element's.
     element_dim: how many of a NumPy array's last axes form an element: 1 for vectors, 2 for matrices.
+    element_shape, field_dim: older ways to give the element's axes and `ndim`.
     needs_grad: if True, refuse an array without a gradient.
     """
+    if boundary != "unsafe":
+        _errors.unsupported(f"boundary={boundary!r}", "clamp the index with ti.min and ti.max")
+    if ndim is None:
+        ndim = field_dim
+    if element_shape and not isinstance(dtype, _annotations.MatrixType):
+        dtype = _tensor(dtype, **{f"element_shape[{k}]": length for k, length in enumerate(element_shape)})
+    if isinstance(dtype, _annotations.MatrixPattern):
+        dtype, element_dim = dtype.dtype, len(dtype.lengths)
     if dtype is not None and not isinstance(dtype, _annotations.MatrixType):
         _dtypes.require_dtype(dtype)
     if element_dim not in (None, 0, 1, 2):

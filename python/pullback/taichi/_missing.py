@@ -1,0 +1,45 @@
+"""What to say about a name that Pullback does not have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+# Names, the feature of Taichi's that they belong to, and what to do instead.
+_FEATURES = [
+    ("ui", "GGUI", "draw with ti.GUI, or save frames with ti.tools.imwrite"),
+    ("f16 float16", "half precision in kernels", "use ti.f32"),
+    (
+        "activate append deactivate deactivate_all_snodes is_active length rescale_index",
+        "sparse fields",
+        "use a dense field, with a count or a mask beside it",
+    ),
+    ("linalg sparse sparse_matrix_builder", "sparse matrices and solvers", "solve in a kernel, or use SciPy"),
+    ("quant BitpackedFields", "quantised types", "use a small integer type"),
+    ("Mesh MeshInstance mesh_local mesh_patch_idx", "meshes", "keep the connectivity in integer fields"),
+    ("aot graph DeviceCapability", "ahead-of-time modules and graphs", "call the kernels in turn"),
+    ("Texture Format texture rw_texture", "textures", "use a field"),
+    ("simt global_thread_idx", "GPU thread intrinsics", "use the loop's index and atomics"),
+    ("ArgPack argpack", "argument packs", "pass a struct, or separate arguments"),
+    ("algorithms", "Taichi's sort and prefix sum", "use NumPy's on to_numpy()"),
+    ("get_addr", "addresses of elements", "the layout in memory is Pullback's to choose"),
+    ("from_paddle to_paddle", "Paddle", "copy through NumPy"),
+]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A clause that offers the closest known name, if one is close."""
+    import difflib
+
+    close = difflib.get_close_matches(name, [other for other in known if not other.startswith("_")], 1, 0.75)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def explain(owner: str, name: str, known: Iterable[str] = ()) -> str:
+    for names, feature, cure in _FEATURES:
+        if name in names.split() and (owner.startswith("ti") or "paddle" in name):
+            return f"Pullback does not support {feature} ({owner}.{name}); {cure}"
+    if name.startswith("__"):
+        return f"{owner} has no attribute {name!r}"
+    if hint := suggestion(name, known):
+        return f"{owner} has no attribute {name!r}{hint}"
+    return f"Pullback does not support {owner}.{name} yet, or there is no such name"

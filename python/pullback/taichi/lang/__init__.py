@@ -1,0 +1,15 @@
+"""The few of Taichi's internal names that programs reach for: `ti.lang`. The public ones are here too."""
+
+import typing as _typing
+
+import pullback.taichi as _ti
+from pullback.taichi.lang import exception, impl, misc, util
+from pullback.taichi.lang.misc import is_extension_supported
+
+__all__ = ["exception", "impl", "is_extension_supported", "misc", "util"]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name.startswith("_") or not hasattr(_ti, name):
+        raise _ti._errors.missing_attribute("ti.lang", name)
+    return getattr(_ti, name)

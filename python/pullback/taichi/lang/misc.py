@@ -1,0 +1,19 @@
+"""Questions about back ends. Whatever the arch, kernels run on the CPU."""
+
+import enum as _enum
+
+from pullback.taichi._setup import Arch as _Arch
+
+extension = _enum.Enum("extension", "adstack assertion bls data64 extfunc mesh quant quant_basic sparse")
+
+
+def is_arch_supported(arch: _Arch) -> bool:
+    return arch is _Arch.cpu
+
+
+def get_host_arch_list() -> list[_Arch]:
+    return [_Arch.cpu]
+
+
+def is_extension_supported(arch: _Arch, ext: extension) -> bool:
+    return ext in (extension.adstack, extension.assertion, extension.data64)
