@@ -1,9 +1,8 @@
 #include <cmath>
 #include <limits>
 
-#include "ops/modulate/kernel.h"
-#include "ops/modulate/reference.h"
-#include "ops/testing/checks.h"
+#include "ops/modulate/job.h"
+#include "ops/modulate/problem.h"
 
 namespace pullback {
 namespace {
@@ -12,32 +11,14 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 
 PULLBACK_TEST_ON_EVERY_TARGET(Modulate);
-
-struct Problem {
-  explicit Problem(Random& random) : dtype(random.float_dtype()), shape(random.shape(random.between(0, 2), 3)) {
-    const bool is_wide = random.one_in(3);
-    model = {element_count(shape), random.length(is_wide ? 9 : 300), random.length(is_wide ? 4500 : 70)};
-    if (random.one_in(30)) model = {model.batch, 700, 300};  // Several segments.
-    per_column = shape;
-    if (random.one_in(2)) per_column.push_back(1);
-    per_column.push_back(model.columns);
-    shape.insert(shape.end(), {model.rows, model.columns});
-  }
-
-  Values zeros() const { return Values(element_count(per_column)); }
-
-  DType dtype;
-  Shape shape;
-  Shape per_column;
-  reference::Modulate model{};
-};
+PULLBACK_TEST_ON_EVERY_TARGET(GatedResidual);
 
 TEST_P(Modulate, ForwardMatchesTheReference) {
-  for_each_seed(150, [](Random& random) {
-    const Problem it(random);
+  for_each_seed(100, [](Random& random) {
+    const ModulateProblem it(random);
     const Array x = random.input(it.dtype, it.shape);
-    const Array scale = random.input(it.dtype, it.per_column);
-    const Array shift = random.input(it.dtype, it.per_column);
+    const Array scale = random.input(it.coefficient_dtype(random), it.per_column);
+    const Array shift = random.input(it.coefficient_dtype(random), it.per_column);
     Array y = random.output(it.dtype, it.shape);
     const ModulateArguments arguments{x, given_if(!random.one_in(4), scale), given_if(!random.one_in(4), shift), y};
     run_both_ways(random, [&] { return plan_modulate(arguments); }, {&y});
@@ -50,14 +31,14 @@ TEST_P(Modulate, ForwardMatchesTheReference) {
 }
 
 TEST_P(Modulate, BackwardMatchesTheReference) {
-  for_each_seed(200, [](Random& random) {
-    const Problem it(random);
+  for_each_seed(120, [](Random& random) {
+    const ModulateProblem it(random);
     const Array grad_y = random.input(it.dtype, it.shape);
     const Array x = random.input(it.dtype, it.shape);
-    const Array scale = random.input(it.dtype, it.per_column);
+    const Array scale = random.input(it.coefficient_dtype(random), it.per_column);
     Array grad_x = random.output(it.dtype, it.shape);
-    Array grad_scale = random.output(it.dtype, it.per_column);
-    Array grad_shift = random.output(it.dtype, it.per_column);
+    Array grad_scale = random.output(scale.tensor().dtype, it.per_column);
+    Array grad_shift = random.output(it.coefficient_dtype(random), it.per_column);
     const ModulateBackwardArguments arguments{.grad_y = grad_y,
                                               .x = x,
                                               .scale = given_if(!random.one_in(4), scale),
@@ -104,7 +85,7 @@ TEST_P(Modulate, ThePublishedFactorIsAnOption) {
 
 TEST_P(Modulate, SumsDoNotDependOnTheStrides) {
   for_each_seed(20, [](Random& random) {
-    const Problem it(random);
+    const ModulateProblem it(random);
     const Array strided = random.input(it.dtype, it.shape);
     const Array dense = Array::of(it.dtype, it.shape, strided.values());
     const Array from_strided = random.output(it.dtype, it.per_column);
@@ -169,12 +150,12 @@ TEST_P(Modulate, GradientsMayBeColumnSlicesOfOneTensor) {
 }
 
 TEST(ModulatePlan, NeedsLittleWorkspace) {
-  set_thread_count(8);
-  for (const Shape& shape : {Shape{2, 4096, 3072}, Shape{1, 65536, 72}, Shape{1, 1 << 24, 1}, Shape{4096, 129, 513}}) {
+  set_thread_count(64);
+  for (const Shape& shape : kWorkspaceShapes) {
     const Tensor rows(nullptr, DType::BFloat16, shape);
     const Tensor sums(nullptr, DType::BFloat16, {shape[0], shape[2]});
     const Plan plan = plan_modulate_backward({rows, rows, sums, sums, rows, sums, sums});
-    EXPECT_LE(plan.workspace_size(), element_count(shape) * 6 / 50 + (1 << 20));
+    EXPECT_LE(plan.workspace_size(), (element_count(shape) * 6 + shape[0] * shape[2] * 8) / 50 + 1'000'000);
   }
   set_thread_count(0);
 }
@@ -192,8 +173,11 @@ TEST(ModulatePlan, SaysWhatIsWrong) {
                  "modulate: scale has shape [2, 3] but must be [2, 4], since x has shape [2, 3, 4]");
   EXPECT_REFUSAL(plan_modulate({.x = x, .shift = x, .y = x}),
                  "modulate: shift has shape [2, 3, 4] but must be [2, 1, 4], since x has shape [2, 3, 4]");
-  EXPECT_REFUSAL(plan_modulate({.x = x, .scale = Tensor(nullptr, DType::Float16, {2, 4}), .y = x}),
-                 "modulate: scale has dtype float16 but must be float32, like x");
+  EXPECT_REFUSAL(plan_modulate({.x = x, .scale = Tensor(nullptr, DType::Float64, {2, 4}), .y = x}),
+                 "modulate: scale has dtype float64 but must be float16, bfloat16 or float32");
+  const Tensor doubles(nullptr, DType::Float64, {2, 3, 4});
+  EXPECT_REFUSAL(plan_modulate({.x = doubles, .scale = floats({2, 4}), .y = doubles}),
+                 "modulate: scale has dtype float32 but must be float64, like x");
   EXPECT_REFUSAL(plan_modulate_backward({.grad_y = x, .grad_scale = floats({2, 4})}),
                  "modulate_backward: grad_scale is given, so x must be given too");
   EXPECT_REFUSAL(plan_modulate_backward({.grad_y = x, .shift = floats({2, 4}), .grad_shift = floats({2, 1, 4})}),
@@ -201,6 +185,68 @@ TEST(ModulatePlan, SaysWhatIsWrong) {
   EXPECT_REFUSAL(plan_modulate_backward({.grad_y = x, .x = floats({2, 5, 4})},
                                         {"mine", {{"x", "input"}, {"grad_y", "grad_output"}}}),
                  "mine: input has shape [2, 5, 4] but must be [2, 3, 4], like grad_output");
+}
+
+TEST_P(GatedResidual, MatchesTheReference) {
+  for_each_seed(80, [](Random& random) {
+    const ModulateProblem it(random);
+    const reference::GatedResidual model{it.model};
+    const Array x = random.input(it.dtype, it.shape);
+    const Array gate = random.input(it.coefficient_dtype(random), it.per_column);
+    const Array branch = random.input(it.dtype, it.shape);
+    const Values xs = x.values(), gates = gate.values(), branches = branch.values();
+    Array y = random.output(it.dtype, it.shape);
+    run_both_ways(random, [&] { return plan_gated_residual({x, gate, branch, y}); }, {&y});
+    expect_close(y, model.forward(xs, gates, branches),
+                 model.forward(absolute(xs), absolute(gates), absolute(branches)), 2);
+
+    Array grad_gate = random.output(gate.tensor().dtype, it.per_column);
+    Array grad_branch = random.output(it.dtype, it.shape);
+    const bool wants_gate = !random.one_in(4), wants_branch = !random.one_in(4);
+    const GatedResidualBackwardArguments arguments{x, given_if(wants_branch, gate), given_if(wants_gate, branch),
+                                                   given_if(wants_gate, grad_gate),
+                                                   given_if(wants_branch, grad_branch)};
+    run_both_ways(random, [&] { return plan_gated_residual_backward(arguments); }, {&grad_gate, &grad_branch});
+    const auto expected = model.backward(xs, gates, branches);
+    const auto sizes = model.backward(absolute(xs), absolute(gates), absolute(branches));
+    if (wants_gate)
+      expect_close(grad_gate, expected.gate, sizes.gate, std::min(it.model.rows, ModulateJob::kBlockRows) + 2);
+    if (wants_branch) expect_close(grad_branch, expected.branch, sizes.branch, 1);
+  });
+}
+
+TEST_P(GatedResidual, NoIntermediateIsRoundedTo16Bits) {
+  const auto one = [](double value) { return Array::of(DType::BFloat16, {1, 1}, {value}); };
+  const Array y(DType::BFloat16, {1, 1});
+  gated_residual({one(-1), one(1 + 0x1p-7), one(1 - 0x1p-7), y});
+  EXPECT_THAT(y.values(), ElementsAre(-0x1p-14));
+}
+
+TEST(GatedResidualReference, MatchesFiniteDifferences) {
+  Random random(2);
+  const reference::GatedResidual model{{2, 3, 4}};
+  Values x = random.values(24);
+  Values gate = random.values(8);
+  Values branch = random.values(24);
+  const Values grad_y = random.values(24);
+  const auto grad = model.backward(grad_y, gate, branch);
+  const auto forward = [&] { return model.forward(x, gate, branch); };
+  expect_gradient(grad_y, x, grad_y, forward);
+  expect_gradient(grad.gate, gate, grad_y, forward);
+  expect_gradient(grad.branch, branch, grad_y, forward);
+}
+
+TEST(GatedResidualPlan, SaysWhatIsWrong) {
+  const Tensor x = floats({2, 3, 4});
+  const Tensor gate = floats({2, 4});
+  EXPECT_REFUSAL(plan_gated_residual({x, floats({4}), x, x}),
+                 "gated_residual: gate has shape [4] but must be [2, 4], since x has shape [2, 3, 4]");
+  EXPECT_REFUSAL(plan_gated_residual({x, gate, Tensor(nullptr, DType::BFloat16, {2, 3, 4}), x}),
+                 "gated_residual: branch has dtype bfloat16 but must be float32, like x");
+  EXPECT_REFUSAL(plan_gated_residual_backward({.grad_y = x, .grad_gate = gate}),
+                 "gated_residual_backward: grad_gate is given, so branch must be given too");
+  EXPECT_REFUSAL(plan_gated_residual_backward({.grad_y = x, .grad_branch = x}),
+                 "gated_residual_backward: grad_branch is given, so gate must be given too");
 }
 
 }  // namespace

@@ -1,15 +1,11 @@
-#include <algorithm>
-#include <utility>
+#include <cmath>
 
 #include "core/planner.h"
-#include "ops/modulate/kernel.h"
+#include "ops/modulate/job.h"
 #include "pullback/modulate.h"
 
 namespace pullback {
 namespace {
-
-// Narrow rows get longer segments, which keeps the second step and the workspace small.
-constexpr int64_t kSegmentElements = 1 << 16;
 
 /// Returns the number of batch axes.
 size_t check_rows(const Planner& planner, const Operand& x) {
@@ -18,45 +14,49 @@ size_t check_rows(const Planner& planner, const Operand& x) {
   return x.rank() - 2;
 }
 
-void check_per_column(const Planner& planner, const Operand& operand, const Operand& x) {
-  if (!operand) return;
-  planner.require_same_dtype(operand, x);
-  const size_t batch_rank = x.rank() - 2;
-  const int64_t columns = x.shape.back();
-  planner.require_shape(
-      operand,
-      operand.rank() == x.rank() ? batch_shape(x, batch_rank, {1, columns}) : batch_shape(x, batch_rank, {columns}), x);
+void check_coefficient(const Planner& planner, const Operand& operand, const Shape& shape, const Operand& x) {
+  if (x.dtype == DType::Float64) {
+    planner.require_same_dtype(operand, x);
+  } else {
+    planner.require_dtype(operand, {DType::Float16, DType::BFloat16, DType::Float32});
+  }
+  planner.require_shape(operand, shape, x);
 }
 
-Plan finish(Planner& planner, const Operand& source, ModulateJob job) {
-  if (!planner.has_work()) return planner.finish();
-  const size_t batch_rank = source.rank() - 2;
-  job.source = {source, batch_rank};
-  job.dtype = source.dtype;
-  job.rows = source.shape[batch_rank];
-  job.columns = source.shape.back();
-  job.tiles = divide_up(job.columns, ModulateJob::kTileColumns);
-  const int64_t tile_columns = std::min(job.columns, ModulateJob::kTileColumns);
-  job.scratch_columns = round_up(tile_columns, kWidestPack);
-  job.segment_rows = round_up(divide_up(kSegmentElements, tile_columns), ModulateJob::kBlockRows);
-  job.segments = std::max<int64_t>(job.rows / job.segment_rows, 1);
-  job.streams = planner.total_bytes() > tuning.streaming_bytes;
+void check_per_column(const Planner& planner, const Operand& operand, const Operand& x) {
+  if (!operand) return;
+  Shape shape = batch_shape(x, x.rank() - 2, {1, x.shape.back()});
+  if (operand.rank() != x.rank()) shape.erase(shape.end() - 2);
+  check_coefficient(planner, operand, shape, x);
+}
 
-  const int64_t tiles = batch_size(source, batch_rank) * job.tiles;
-  const int64_t tasks = tiles * job.segments;
-  const Schedule segments(tasks, planner.total_bytes() / tasks);
-  const Schedule totals = job.partial_bytes() > 0 ? Schedule(tiles, job.segments * job.partial_bytes()) : Schedule();
-  const int64_t scratch_bytes = std::max(segments.workers(), totals.workers()) * job.scratch_bytes();
-  const int64_t workspace_bytes = scratch_bytes + tasks * job.partial_bytes();
+void check_per_row(const Planner& planner, const Operand& operand, const Operand& x) {
+  if (!operand) return;
+  Shape shape = batch_shape(x, x.rank() - 1, {1});
+  if (operand.rank() != x.rank()) shape.pop_back();
+  check_coefficient(planner, operand, shape, x);
+}
 
-  auto work = [=, job = std::move(job)](Addresses addresses, std::byte* workspace) {
-    const auto memory = [&](int worker) {
-      return ModulateMemory{addresses, workspace + worker * job.scratch_bytes(), workspace + scratch_bytes};
-    };
-    segments.run([&](int64_t first, int64_t last, int worker) { modulate_segments(job, memory(worker), first, last); });
-    totals.run([&](int64_t first, int64_t last, int worker) { modulate_totals(job, memory(worker), first, last); });
-  };
-  return planner.finish(std::move(work), workspace_bytes);
+void check_shared(const Planner& planner, const Operand& operand, const Operand& x) {
+  if (operand) check_coefficient(planner, operand, {x.shape.back()}, x);
+}
+
+ModulateJob::Norm check_norm(const Planner& planner, Normalization kind, double eps, const Operand& mean,
+                             const Operand& rstd, const Operand& x) {
+  if (kind != Normalization::Layer && kind != Normalization::Rms) {
+    planner.refuse("{} is {} but must be Layer or Rms", planner.spell("normalization"), static_cast<int>(kind));
+  }
+  if (!std::isfinite(eps) || eps < 0) {
+    planner.refuse("{} is {} but must be finite and not negative", planner.spell("eps"), eps);
+  }
+  if (mean && kind == Normalization::Rms) planner.refuse("{} is given, but an RMS norm has none", mean.name);
+  check_per_row(planner, mean, x);
+  check_per_row(planner, rstd, x);
+  return {.kind = kind,
+          .eps = eps,
+          .is_backward = !rstd.is_output,
+          .mean = {mean, x.rank() - 2},
+          .rstd = {rstd, x.rank() - 2}};
 }
 
 }  // namespace
@@ -73,7 +73,11 @@ Plan plan_modulate(const ModulateArguments& arguments, const Spelling& spelling)
   check_per_column(planner, shift, x);
   planner.require_like(y, x);
 
-  return finish(planner, x, {.scale = {scale, batch_rank}, .shift = {shift, batch_rank}, .result = {y, batch_rank}});
+  return plan_job(planner, x,
+                  {.source = {x, batch_rank},
+                   .result = {y, batch_rank},
+                   .scale = {scale, batch_rank},
+                   .shift = {shift, batch_rank}});
 }
 
 Plan plan_modulate_backward(const ModulateBackwardArguments& arguments, const Spelling& spelling) {
@@ -98,12 +102,128 @@ Plan plan_modulate_backward(const ModulateBackwardArguments& arguments, const Sp
                    static_cast<int>(arguments.factor));
   }
 
-  return finish(planner, grad_y,
-                {.partner = grad_scale ? Matrices(x, batch_rank) : Matrices(),
-                 .scale = {scale, batch_rank},
-                 .result = {grad_x, batch_rank},
-                 .sums = {{grad_scale, batch_rank}, {grad_shift, batch_rank}},
-                 .scale_offset = arguments.factor == ModulateFactor::OnePlusScale ? 1.0F : 0.0F});
+  return plan_job(planner, grad_y,
+                  {.source = {grad_y, batch_rank},
+                   .partner = grad_scale ? Matrices(x, batch_rank) : Matrices(),
+                   .result = {grad_x, batch_rank},
+                   .scale = {scale, batch_rank},
+                   .grad_scale = {grad_scale, batch_rank},
+                   .grad_shift = {grad_shift, batch_rank},
+                   .scale_offset = arguments.factor == ModulateFactor::OnePlusScale ? 1.0F : 0.0F});
+}
+
+Plan plan_ada_norm(const AdaNormArguments& arguments, const Spelling& spelling) {
+  Planner planner("ada_norm", spelling);
+  const Operand& x = planner.input("x", arguments.x);
+  const Operand& scale = planner.input("scale", arguments.scale);
+  const Operand& shift = planner.input("shift", arguments.shift);
+  const Operand& weight = planner.input("weight", arguments.weight);
+  const Operand& bias = planner.input("bias", arguments.bias);
+  const Operand& y = planner.output("y", arguments.y);
+  const Operand& mean = planner.output("mean", arguments.mean);
+  const Operand& rstd = planner.output("rstd", arguments.rstd);
+
+  const size_t batch_rank = check_rows(planner, x);
+  for (const Operand* operand : {&scale, &shift}) check_per_column(planner, *operand, x);
+  for (const Operand* operand : {&weight, &bias}) check_shared(planner, *operand, x);
+  planner.require_like(y, x);
+
+  return plan_job(planner, x,
+                  {.source = {x, batch_rank},
+                   .result = {y, batch_rank},
+                   .scale = {scale, batch_rank},
+                   .shift = {shift, batch_rank},
+                   .weight = {weight, 0},
+                   .bias = {bias, 0},
+                   .norm = check_norm(planner, arguments.normalization, arguments.eps, mean, rstd, x)});
+}
+
+Plan plan_ada_norm_backward(const AdaNormBackwardArguments& arguments, const Spelling& spelling) {
+  Planner planner("ada_norm_backward", spelling);
+  const Operand& grad_y = planner.input("grad_y", arguments.grad_y);
+  const Operand& x = planner.input("x", arguments.x);
+  const Operand& rstd = planner.input("rstd", arguments.rstd);
+  const Operand& mean = planner.input("mean", arguments.mean);
+  const Operand& scale = planner.input("scale", arguments.scale);
+  const Operand& shift = planner.input("shift", arguments.shift);
+  const Operand& weight = planner.input("weight", arguments.weight);
+  const Operand& bias = planner.input("bias", arguments.bias);
+  const Operand& grad_residual = planner.input("grad_residual", arguments.grad_residual);
+  const Operand& grad_x = planner.output("grad_x", arguments.grad_x);
+  const Operand& grad_scale = planner.output("grad_scale", arguments.grad_scale);
+  const Operand& grad_shift = planner.output("grad_shift", arguments.grad_shift);
+  const Operand& grad_weight = planner.output("grad_weight", arguments.grad_weight);
+  const Operand& grad_bias = planner.output("grad_bias", arguments.grad_bias);
+
+  const size_t batch_rank = check_rows(planner, x);
+  for (const Operand* operand : {&grad_y, &grad_residual, &grad_x}) planner.require_like(*operand, x);
+  for (const Operand* operand : {&scale, &shift, &grad_scale, &grad_shift}) check_per_column(planner, *operand, x);
+  for (const Operand* operand : {&weight, &bias, &grad_weight, &grad_bias}) check_shared(planner, *operand, x);
+  planner.require_like(grad_scale, scale);
+  planner.require_like(grad_shift, shift);
+  planner.require_like(grad_weight, weight);
+  planner.require_like(grad_bias, bias);
+  const ModulateJob::Norm norm = check_norm(planner, arguments.normalization, arguments.eps, mean, rstd, x);
+  planner.require_with(mean, rstd);
+  if (norm.kind == Normalization::Layer) planner.require_with(rstd, mean);
+
+  return plan_job(planner, x,
+                  {.source = {grad_y, batch_rank},
+                   .partner = {x, batch_rank},
+                   .addend = grad_x ? Matrices(grad_residual, batch_rank) : Matrices(),
+                   .result = {grad_x, batch_rank},
+                   .scale = {scale, batch_rank},
+                   .weight = {weight, 0},
+                   .bias = {bias, 0},
+                   .grad_scale = {grad_scale, batch_rank},
+                   .grad_shift = {grad_shift, batch_rank},
+                   .grad_weight = {grad_weight, 0},
+                   .grad_bias = {grad_bias, 0},
+                   .norm = norm});
+}
+
+Plan plan_gated_residual(const GatedResidualArguments& arguments, const Spelling& spelling) {
+  Planner planner("gated_residual", spelling);
+  const Operand& x = planner.input("x", arguments.x);
+  const Operand& gate = planner.input("gate", arguments.gate);
+  const Operand& branch = planner.input("branch", arguments.branch);
+  const Operand& y = planner.output("y", arguments.y);
+
+  const size_t batch_rank = check_rows(planner, x);
+  check_per_column(planner, gate, x);
+  planner.require_like(branch, x);
+  planner.require_like(y, x);
+
+  return plan_job(planner, x,
+                  {.source = {branch, batch_rank},
+                   .addend = {x, batch_rank},
+                   .result = {y, batch_rank},
+                   .scale = {gate, batch_rank},
+                   .scale_offset = 0});
+}
+
+Plan plan_gated_residual_backward(const GatedResidualBackwardArguments& arguments, const Spelling& spelling) {
+  Planner planner("gated_residual_backward", spelling);
+  const Operand& grad_y = planner.input("grad_y", arguments.grad_y);
+  const Operand& gate = planner.input("gate", arguments.gate);
+  const Operand& branch = planner.input("branch", arguments.branch);
+  const Operand& grad_gate = planner.output("grad_gate", arguments.grad_gate);
+  const Operand& grad_branch = planner.output("grad_branch", arguments.grad_branch);
+
+  const size_t batch_rank = check_rows(planner, grad_y);
+  for (const Operand* operand : {&branch, &grad_branch}) planner.require_like(*operand, grad_y);
+  for (const Operand* operand : {&gate, &grad_gate}) check_per_column(planner, *operand, grad_y);
+  planner.require_like(grad_gate, gate);
+  planner.require_with(grad_gate, branch);
+  planner.require_with(grad_branch, gate);
+
+  return plan_job(planner, grad_y,
+                  {.source = {grad_y, batch_rank},
+                   .partner = grad_gate ? Matrices(branch, batch_rank) : Matrices(),
+                   .result = {grad_branch, batch_rank},
+                   .scale = {gate, batch_rank},
+                   .grad_scale = {grad_gate, batch_rank},
+                   .scale_offset = 0});
 }
 
 }  // namespace pullback
