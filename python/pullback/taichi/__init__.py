@@ -95,6 +95,9 @@ ijk, ijl, ikl, jkl, ijkl = ij + k, ij + l, ik + l, jk + l, ij + kl
 # Imported at their first use, so that importing the package stays quick.
 _SUBMODULES = ("_lib", "lang", "math", "profiler", "tools")
 _LAZY = {
+    "GUI": "_gui",
+    "hex_to_rgb": "_images",
+    "rgb_to_hex": "_images",
     "TaichiRuntimeTypeError": "lang.exception",
     "extension": "lang.misc",
 }
