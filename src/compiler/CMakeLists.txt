@@ -6,15 +6,17 @@ endif()
 
 # A target of its own, so that nothing else can include LLVM.
 add_library(pullback_llvm OBJECT
+  backends/llvm/addresses.cc
   backends/llvm/arithmetic.cc
   backends/llvm/codegen.cc
   backends/llvm/jit.cc
   backends/llvm/lane_builder.cc
+  backends/llvm/loads.cc
   backends/llvm/math.cc
-  backends/llvm/memory.cc
   backends/llvm/object_cache.cc
   backends/llvm/scratch.cc
-  backends/llvm/symbols.cc)
+  backends/llvm/symbols.cc
+  backends/llvm/writes.cc)
 pullback_configure(pullback_llvm)
 target_include_directories(pullback_llvm SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 
@@ -26,6 +28,7 @@ add_library(pullback_compiler STATIC
   analysis/lanes.cc
   analysis/ranges.cc
   analysis/sharing.cc
+  analysis/stencils.cc
   autodiff/activity.cc
   autodiff/atomics.cc
   autodiff/prepare.cc

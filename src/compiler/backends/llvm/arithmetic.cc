@@ -1,5 +1,7 @@
 #include "compiler/backends/llvm/arithmetic.h"
 
+#include <llvm/IR/PatternMatch.h>
+
 #include <cmath>
 
 #include "compiler/backends/llvm/math.h"
@@ -66,6 +68,11 @@ llvm::Value* floor_divide(LaneBuilder& builder, Type type, llvm::Value* a, llvm:
 
 llvm::Value* integer_arithmetic(LaneBuilder& builder, Op op, Type type, llvm::Value* a, llvm::Value* b) {
   const auto count = [&] { return builder.CreateAnd(b, 8 * size_of(type) - 1); };
+  if (const llvm::APInt* divisor = nullptr;
+      llvm::PatternMatch::match(b, llvm::PatternMatch::m_Power2(divisor)) && !divisor->isNegative()) {
+    if (op == Op::Mod) return builder.CreateAnd(a, *divisor - 1);
+    if (op == Op::FloorDiv && is_signed(type)) return builder.CreateAShr(a, divisor->logBase2());
+  }
   switch (op) {
     case Op::Neg: return builder.CreateNeg(a);
     case Op::Abs:

@@ -3,9 +3,10 @@
 #include "compiler/backends/llvm/codegen.h"
 
 #include "compiler/backends/llvm/arithmetic.h"
-#include "compiler/backends/llvm/memory.h"
+#include "compiler/backends/llvm/loads.h"
 #include "compiler/backends/llvm/scratch.h"
 #include "compiler/backends/llvm/symbols.h"
+#include "compiler/backends/llvm/writes.h"
 
 namespace pullback::compiler::llvm_backend {
 namespace {
@@ -20,12 +21,16 @@ std::vector<Spread> index_spreads(const Task& task, Tiling tiling) {
 
 class TaskEmitter {
  public:
-  TaskEmitter(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises)
+  TaskEmitter(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises,
+              bool mask_registers)
       : task_(task.task),
+        accesses_(task.accesses),
         tiling_(tiling),
-        builder_(function, tiling.lanes),
+        builder_(function, tiling.lanes, mask_registers),
         spreads_(task_, index_spreads(task_, tiling)),
-        memory_(builder_, task, spreads_, promises, values_),
+        addresses_(builder_, task, promises, values_),
+        loads_(builder_, task, spreads_, addresses_, values_),
+        writes_(builder_, task, spreads_, promises, addresses_, values_),
         scratch_(builder_, task_.slot_size),
         group_(builder_.slot_holding(function.getArg(1))),
         end_group_(function.getArg(2)) {}
@@ -33,7 +38,7 @@ class TaskEmitter {
   void emit() {
     builder_.repeat_while([&] { return builder_.CreateICmpSLT(builder_.read(group_), end_group_); },
                           [&] { tiling_.flat ? emit_flat_group() : emit_row(); });
-    memory_.finish();
+    writes_.finish();
     builder_.CreateRetVoid();
   }
 
@@ -68,8 +73,12 @@ class TaskEmitter {
     define(task_.body.arguments[axis], builder_.CreateAdd(first, step));
   }
 
-  llvm::Value* first_lanes(llvm::Value* count) {
-    if (tiling_.lanes == 1) return builder_.splat(builder_.getInt32(-1));
+  // The lanes of a group that starts at `first` in a run of `length` iterations.
+  llvm::Value* lanes_within(llvm::Value* first, llvm::Value* length) {
+    const auto* known = llvm::dyn_cast<llvm::ConstantInt>(length);
+    if (tiling_.lanes == 1 || (known != nullptr && known->getZExtValue() % tiling_.lanes == 0))
+      return builder_.all_lanes();
+    llvm::Value* count = builder_.CreateSub(length, first);
     llvm::Value* filled = narrow(builder_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, count, lane_count()));
     return builder_.from_flags(builder_.CreateICmpSLT(builder_.ramp(), builder_.splat(filled)));
   }
@@ -92,15 +101,15 @@ class TaskEmitter {
       }
       define_index(axis, step);
     }
-    if (tiling_.lanes > 1) memory_.set_position(narrow(first));
-    emit_group(first_lanes(builder_.CreateSub(total, first)));
+    if (tiling_.lanes > 1) addresses_.set_position(narrow(first));
+    emit_group(lanes_within(first, total));
   }
 
   // From the current group to the end of its row, or of the call.
   void emit_row() {
     const size_t last = task_.axes.size() - 1;
     if (const auto* length = llvm::dyn_cast<llvm::ConstantInt>(extent(last)); length != nullptr && last != 0) {
-      memory_.set_tail_lanes(static_cast<int>(length->getZExtValue() % tiling_.lanes));
+      writes_.set_tail_lanes(static_cast<int>(length->getZExtValue() % tiling_.lanes));
     }
     llvm::Value* per_row =
         builder_.CreateUDiv(builder_.CreateAdd(extent(last), builder_.getInt64(tiling_.lanes - 1)), lane_count());
@@ -117,7 +126,7 @@ class TaskEmitter {
                             llvm::Value* column =
                                 builder_.CreateMul(builder_.CreateSub(builder_.read(group_), row_start), lane_count());
                             define_index(last, narrow(column));
-                            emit_group(first_lanes(builder_.CreateSub(extent(last), column)));
+                            emit_group(lanes_within(column, extent(last)));
                           });
   }
 
@@ -130,14 +139,15 @@ class TaskEmitter {
   }
 
   void emit_block(const Block& block, llvm::Value* active) {
-    MemoryEmitter::Addresses addresses;
     for (std::span<const Instruction> code = block.instructions; !code.empty();) {
       const Instruction& instruction = code.front();
-      if (is_access(instruction.op)) {
-        code = code.subspan(memory_.emit(code, active, addresses));
+      if (instruction.op == Op::Store || instruction.op == Op::Atomic) {
+        code = code.subspan(writes_.emit(code, active));
         continue;
       }
-      if (instruction.op == Op::If) {
+      if (instruction.op == Op::Load) {
+        loads_.emit(accesses_.of(instruction), active);
+      } else if (instruction.op == Op::If) {
         emit_branch(instruction, active);
       } else if (instruction.op == Op::Loop) {
         emit_loop(instruction, active);
@@ -333,11 +343,14 @@ class TaskEmitter {
   }
 
   const Task& task_;
+  const Accesses& accesses_;
   Tiling tiling_;
   LaneBuilder builder_;
   Spreads spreads_;
   ValueMap<Lanes> values_;
-  MemoryEmitter memory_;
+  AddressEmitter addresses_;
+  LoadEmitter loads_;
+  WriteEmitter writes_;
   ScratchEmitter scratch_;
   llvm::AllocaInst* group_;
   llvm::Value* end_group_;
@@ -347,8 +360,9 @@ class TaskEmitter {
 
 }  // namespace
 
-void emit_task(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises) {
-  TaskEmitter(function, task, tiling, promises).emit();
+void emit_task(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises,
+               bool mask_registers) {
+  TaskEmitter(function, task, tiling, promises, mask_registers).emit();
 }
 
 }  // namespace pullback::compiler::llvm_backend

@@ -22,7 +22,8 @@ namespace {
 
 namespace orc = llvm::orc;
 
-constexpr int kMaxLanes = 16;
+constexpr int kMaxLanes = 32;
+constexpr int kAvx512Lanes = 16;
 
 // In groups. The idle lanes of a longer row no longer matter.
 constexpr int64_t kLongRow = 16;
@@ -116,7 +117,8 @@ class LlvmBackend final : public Backend {
     module.setDataLayout(machine_->createDataLayout());
     module.setTargetTriple(machine_->getTargetTriple().str());
     llvm::Function& function = declare(module, "task");
-    llvm_backend::emit_task(function, task, tiling(task.task), promises);
+    const Tiling groups = tiling(task.task);
+    llvm_backend::emit_task(function, task, groups, promises, has_avx512() && groups.lanes >= kAvx512Lanes);
 
     const std::string key = key_of(module);
     if (const auto found = loaded_.find(key); found != loaded_.end()) {
@@ -168,8 +170,11 @@ class LlvmBackend final : public Backend {
     return function;
   }
 
+  bool has_avx512() const { return machine_->getTargetFeatureString().contains("+avx512bw"); }
+
   // As many floats as the vectors that LLVM prefers on this CPU hold.
   int native_lanes() const {
+    if (has_avx512()) return kAvx512Lanes;
     llvm::LLVMContext context;
     llvm::Module module("probe", context);
     const llvm::TypeSize bits = machine_->getTargetTransformInfo(declare(module, "probe"))

@@ -5,8 +5,8 @@
 
 namespace pullback::compiler::llvm_backend {
 
-LaneBuilder::LaneBuilder(llvm::Function& function, int lanes)
-    : IRBuilder(function.getContext()), function_(function), lanes_(lanes) {
+LaneBuilder::LaneBuilder(llvm::Function& function, int lanes, bool mask_registers)
+    : IRBuilder(function.getContext()), function_(function), lanes_(lanes), mask_registers_(mask_registers) {
   SetInsertPoint(new_block());
   llvm::BasicBlock* body = new_block();
   CreateBr(body);
@@ -31,12 +31,12 @@ llvm::Value* LaneBuilder::ramp(int32_t stride) {
 
 llvm::Value* LaneBuilder::widen(Lanes lanes) {
   if (lanes.spread.is_varying()) return lanes.value;
-  if (lanes.value->getType()->isIntegerTy(1)) return splat(CreateSExt(lanes.value, getInt32Ty()));
+  if (lanes.value->getType()->isIntegerTy(1)) return splat(CreateSExt(lanes.value, mask_type()->getScalarType()));
   return lanes.spread.is_uniform() ? splat(lanes.value) : CreateAdd(splat(lanes.value), ramp(lanes.spread.stride));
 }
 
 llvm::Value* LaneBuilder::to_flags(llvm::Value* mask) {
-  return mask->getType()->isVectorTy() ? CreateIsNeg(mask) : mask;
+  return mask->getType()->isVectorTy() && !mask_registers_ ? CreateIsNeg(mask) : mask;
 }
 
 llvm::Value* LaneBuilder::from_flags(llvm::Value* flags) {
@@ -56,10 +56,13 @@ llvm::Value* LaneBuilder::to_bits(llvm::Value* mask) {
 }
 
 llvm::Value* LaneBuilder::from_bits(llvm::Value* bits) {
+  if (mask_registers_) return CreateBitCast(CreateTrunc(bits, getIntNTy(lanes_)), mask_type());
   return from_flags(CreateIsNotNull(CreateAnd(splat(bits), CreateShl(splat(getInt32(1)), ramp()))));
 }
 
-llvm::Value* LaneBuilder::all(llvm::Value* mask) { return CreateICmpEQ(to_bits(mask), getInt32((1U << lanes_) - 1)); }
+llvm::Value* LaneBuilder::is_first(llvm::Value* mask, int count) {
+  return CreateICmpEQ(to_bits(mask), getInt(llvm::APInt::getLowBitsSet(32, count)));
+}
 
 llvm::Value* LaneBuilder::lowest_lane(llvm::Value* bits) {
   return CreateBinaryIntrinsic(llvm::Intrinsic::cttz, bits, getTrue());
@@ -74,6 +77,12 @@ llvm::Value* LaneBuilder::sum_lanes(llvm::Value* vector) {
   llvm::CallInst* sum = CreateFAddReduce(llvm::ConstantFP::getNegativeZero(vector->getType()->getScalarType()), vector);
   sum->setHasAllowReassoc(true);
   return sum;
+}
+
+llvm::Value* LaneBuilder::load_lanes(llvm::Type* element, llvm::Value* pointer, llvm::Value* mask) {
+  const llvm::Align alignment(element->getScalarSizeInBits() / 8);
+  if (mask == all_lanes()) return CreateAlignedLoad(vector_of(element), pointer, alignment);
+  return CreateMaskedLoad(vector_of(element), pointer, alignment, to_flags(mask), zero(vector_of(element)));
 }
 
 llvm::AllocaInst* LaneBuilder::slot(llvm::Type* type) {

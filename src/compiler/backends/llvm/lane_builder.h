@@ -19,17 +19,17 @@ enum class Odds : uint8_t { Even, Rare };
 
 /// LLVM's builder, with the vocabulary of masked vector code.
 ///
-/// A *mask*, which is also how a varying `Bool` is held, has a 32-bit lane of all ones or all zeros. Vectors of `i1`
-/// would be packed and unpacked at each basic block on CPUs without mask registers.
+/// A *mask* is also how a varying `Bool` is held. With mask registers it is a vector of `i1`. Without them that would
+/// be packed and unpacked at each basic block, so it has 32-bit lanes of all ones or all zeros.
 class LaneBuilder : public llvm::IRBuilder<> {
  public:
-  LaneBuilder(llvm::Function& function, int lanes);
+  LaneBuilder(llvm::Function& function, int lanes, bool mask_registers);
 
   int lanes() const { return lanes_; }
   llvm::Type* scalar_type(Type type);
   llvm::Type* memory_type(Type type) { return type == Type::Bool ? getInt8Ty() : scalar_type(type); }
   llvm::Type* vector_of(llvm::Type* element) const { return llvm::FixedVectorType::get(element, lanes_); }
-  llvm::Type* mask_type() { return vector_of(getInt32Ty()); }
+  llvm::Type* mask_type() { return vector_of(mask_registers_ ? getInt1Ty() : getInt32Ty()); }
   llvm::Type* register_type(Type type, Spread spread);
 
   llvm::Value* splat(llvm::Value* scalar) { return CreateVectorSplat(lanes_, scalar); }
@@ -47,13 +47,18 @@ class LaneBuilder : public llvm::IRBuilder<> {
   /// One bit for each lane, in an `i32`.
   llvm::Value* to_bits(llvm::Value* mask);
   llvm::Value* from_bits(llvm::Value* bits);
+  llvm::Value* all_lanes() { return llvm::Constant::getAllOnesValue(mask_type()); }
   llvm::Value* any(llvm::Value* mask) { return CreateIsNotNull(to_bits(mask)); }
-  llvm::Value* all(llvm::Value* mask);
+  llvm::Value* all(llvm::Value* mask) { return is_first(mask, lanes_); }
+  /// Whether just the first `count` lanes are in `mask`.
+  llvm::Value* is_first(llvm::Value* mask, int count);
   llvm::Value* lowest_lane(llvm::Value* bits);
   llvm::Value* blend(llvm::Value* mask, llvm::Value* a, llvm::Value* b) { return CreateSelect(to_flags(mask), a, b); }
   llvm::Value* or_zero(llvm::Value* mask, llvm::Value* value) { return blend(mask, value, zero(value->getType())); }
   llvm::Value* add(llvm::Value* a, llvm::Value* b);
   llvm::Value* sum_lanes(llvm::Value* vector);
+  /// Consecutive elements, with zeros outside `mask`.
+  llvm::Value* load_lanes(llvm::Type* element, llvm::Value* pointer, llvm::Value* mask);
   static llvm::Value* zero(llvm::Type* type) { return llvm::Constant::getNullValue(type); }
 
   /// Stack space, which becomes a register if it is only read and written whole.
@@ -79,6 +84,7 @@ class LaneBuilder : public llvm::IRBuilder<> {
 
   llvm::Function& function_;
   int lanes_;
+  bool mask_registers_;
 };
 
 }  // namespace pullback::compiler::llvm_backend

@@ -1,0 +1,241 @@
+#include "compiler/backends/llvm/writes.h"
+
+#include <llvm/Analysis/VectorUtils.h>
+
+#include <algorithm>
+
+#include "compiler/backends/llvm/arithmetic.h"
+
+namespace pullback::compiler::llvm_backend {
+
+WriteEmitter::WriteEmitter(LaneBuilder& builder, const AnalysedTask& task, const Spreads& spreads,
+                           const Promises& promises, AddressEmitter& addresses, ValueMap<Lanes>& values)
+    : builder_(builder), task_(task), spreads_(spreads), promises_(promises), addresses_(addresses), values_(values) {
+  for (const int number : task.reductions) {
+    llvm::Type* type = builder.register_type(task.buffer_of(task.accesses.all()[number]).type, Spread::varying());
+    sums_[number] = {builder.slot_holding(LaneBuilder::zero(type)), builder.slot_holding(builder.getInt32(-1))};
+  }
+}
+
+void WriteEmitter::finish() {
+  for (size_t i = 0; i < task_.reductions.size(); ++i) {
+    llvm::Value* sums = builder_.CreateLoad(builder_.getPtrTy(), builder_.context_field(offsetof(Context, sums)));
+    const auto field = [&](size_t offset) {
+      return builder_.CreatePtrAdd(sums, builder_.getInt64(i * sizeof(PartialSum) + offset));
+    };
+    const auto [sum, cell] = sums_.at(task_.reductions[i]);
+    builder_.CreateStore(builder_.sum_lanes(builder_.read(sum)), field(offsetof(PartialSum, sum)));
+    builder_.CreateStore(builder_.read(cell), field(offsetof(PartialSum, cell)));
+  }
+}
+
+size_t WriteEmitter::emit(std::span<const Instruction> code, llvm::Value* active) {
+  const Access& first = task_.accesses.of(code.front());
+  const Stencil& stencil = addresses_.stencils().of(first);
+  if (stencil.movable && stencil.points.size() > 1) {
+    const Spread spread = addresses_.locate(first, active).cell.spread;
+    if (!spread.is_uniform() && spread.stride != 1) {
+      if (&first == stencil.last) emit_stencil(stencil, active);
+      return 1;
+    }
+  }
+
+  const Writes writes = group_at(code);
+  const Address& address = addresses_.resolve(first, active);
+  for (const Access* write : writes) addresses_.prefetch(*write, address);
+  if (code.front().results.empty()) {
+    emit_point(writes, address);
+    return writes.size();
+  }
+  const Value result = code.front().result();
+  outcome_ = builder_.slot_holding(LaneBuilder::zero(builder_.vector_of(builder_.memory_type(result.type))));
+  emit_point(writes, address);
+  llvm::Value* old = builder_.read(std::exchange(outcome_, nullptr));
+  if (!spreads_.of(result).is_varying()) old = builder_.CreateExtractElement(old, uint64_t{0});
+  values_[result] = {builder_.from_memory(old, result.type), spreads_.of(result)};
+  return 1;
+}
+
+WriteEmitter::Writes WriteEmitter::group_at(std::span<const Instruction> code) const {
+  const Stencils& stencils = addresses_.stencils();
+  Writes writes = {&task_.accesses.of(code.front())};
+  for (const Instruction& next : code.subspan(1)) {
+    if (next.op != code.front().op || next.combine != code.front().combine || !next.results.empty() ||
+        !code.front().results.empty()) {
+      break;
+    }
+    const Access& write = task_.accesses.of(next);
+    if (&stencils.point_of(write) != &stencils.point_of(*writes.front()) ||
+        std::ranges::any_of(writes, [&](const Access* member) { return member->place() == next.place; })) {
+      break;
+    }
+    writes.push_back(&write);
+  }
+  return writes;
+}
+
+void WriteEmitter::emit_point(const Writes& writes, const Address& address) {
+  const Access& first = *writes.front();
+  const Spread spread = address.cell.spread;
+  if (task_.sharing[first.number] == Sharing::Reduction) {
+    reduce(writes, address);
+  } else if (spread.is_uniform() && (first.instruction->op == Op::Store || first.only_adds())) {
+    if (!address.checked) return write_uniform(writes, address);
+    builder_.branch(builder_.any(address.mask), [&] { write_uniform(writes, address); });
+  } else if (spread.is_varying() && !needs_atomics(first)) {
+    builder_.branch(
+        address.consecutive, [&] { write_consecutive(writes, address.first_cell, address.mask); },
+        [&] { write_each_lane(writes, address); });
+  } else if (spread.stride == 1 && !needs_atomics(first)) {
+    write_consecutive(writes, address.cell.value, address.mask);
+  } else {
+    write_each_lane(writes, address);
+  }
+}
+
+// Neighbouring lanes often add to the same cells. With all of one lane's additions before the next lane's, none has to
+// wait for the one before it.
+void WriteEmitter::emit_stencil(const Stencil& stencil, llvm::Value* active) {
+  Writes all;
+  for (const Stencil::Point& point : stencil.points)
+    all.insert(all.end(), point.accesses.begin(), point.accesses.end());
+  const Address address = addresses_.locate(stencil.first(), active);
+  if (address.unusual == nullptr) return emit_point(all, address);
+  const auto careful = [&] {
+    for (const Stencil::Point& point : stencil.points) {
+      const Access& first = *point.accesses.front();
+      write_each_lane(point.accesses, addresses_.ask_monitor(first, addresses_.locate(first, active)));
+    }
+  };
+  builder_.branch(address.unusual, careful, [&] { emit_point(all, address); }, Odds::Rare);
+}
+
+bool WriteEmitter::needs_atomics(const Access& write) const {
+  return promises_.concurrency == Concurrency::Shared && task_.sharing[write.number] != Sharing::Owned;
+}
+
+// `cell` is that of the first of `writes`.
+llvm::Value* WriteEmitter::pointer(const Access& write, const Writes& writes, llvm::Value* cell) {
+  const Stencils& stencils = addresses_.stencils();
+  return addresses_.pointer(write, cell,
+                            int64_t{stencils.point_of(write).offset} - stencils.point_of(*writes.front()).offset);
+}
+
+llvm::Value* WriteEmitter::written_vector(const Access& write) {
+  const Value value = write.instruction->operands.back();
+  return builder_.to_memory(builder_.widen(values_.at(value)), value.type);
+}
+
+// On values as they are in memory, where a `Bool` is a byte.
+llvm::Value* WriteEmitter::combine(const Access& atomic, llvm::Value* value, llvm::Value* old) {
+  const Type type = task_.buffer_of(atomic).type;
+  return emit_arithmetic(builder_, atomic.instruction->combine, type == Type::Bool ? Type::U8 : type, value, old);
+}
+
+void WriteEmitter::reduce(const Writes& writes, const Address& address) {
+  for (const Access* write : writes) {
+    const auto [sum, cell] = sums_.at(write->number);
+    llvm::Value* admitted = address.checked ? builder_.any(address.mask) : builder_.getTrue();
+    builder_.CreateStore(builder_.CreateSelect(admitted, address.cell.value, builder_.read(cell)), cell);
+    builder_.CreateStore(builder_.add(builder_.read(sum), builder_.or_zero(address.mask, written_vector(*write))), sum);
+  }
+}
+
+void WriteEmitter::write_uniform(const Writes& writes, const Address& address) {
+  for (const Access* write : writes) {
+    const Instruction& instruction = *write->instruction;
+    const Lanes operand = values_.at(instruction.operands.back());
+    llvm::Value* value = nullptr;
+    if (operand.spread.is_uniform() && (instruction.op == Op::Store || builder_.lanes() == 1)) {
+      value = builder_.to_memory(operand.value, instruction.operands.back().type);
+    } else if (instruction.op == Op::Store) {
+      // The last lane wins, as it would in a plain loop.
+      llvm::Value* leading =
+          builder_.CreateBinaryIntrinsic(llvm::Intrinsic::ctlz, builder_.to_bits(address.mask), builder_.getTrue());
+      value = builder_.CreateExtractElement(written_vector(*write), builder_.CreateSub(builder_.getInt32(31), leading));
+    } else {
+      value = builder_.sum_lanes(builder_.or_zero(address.mask, written_vector(*write)));
+    }
+    write_element(*write, addresses_.pointer(*write, address.cell.value), value);
+  }
+}
+
+// A masked store costs many times a plain one on some CPUs, so the usual masks branch around it: all lanes, and those
+// that the last group of a row has.
+void WriteEmitter::write_consecutive(const Writes& writes, llvm::Value* first_cell, llvm::Value* mask) {
+  const auto write_lanes = [&](int count, bool masked) {
+    for (const Access* write : writes) {
+      llvm::Value* target = pointer(*write, writes, first_cell);
+      llvm::Value* value = written_vector(*write);
+      if (write->instruction->op == Op::Atomic) {
+        const bool whole = count == builder_.lanes() && !masked;
+        llvm::Value* old =
+            builder_.load_lanes(value->getType()->getScalarType(), target, whole ? builder_.all_lanes() : mask);
+        if (outcome_ != nullptr) builder_.CreateStore(old, outcome_);
+        value = combine(*write, value, old);
+      }
+      if (masked) {
+        builder_.CreateMaskedStore(value, target, addresses_.alignment(*write), builder_.to_flags(mask));
+      } else {
+        value = builder_.CreateShuffleVector(value, llvm::createSequentialMask(0, count, 0));
+        builder_.CreateAlignedStore(value, target, addresses_.alignment(*write));
+      }
+    }
+  };
+  const auto write_all = [&] { write_lanes(builder_.lanes(), false); };
+  const auto write_masked = [&] { write_lanes(builder_.lanes(), true); };
+  if (mask == builder_.all_lanes()) return write_all();
+  builder_.branch(builder_.all(mask), write_all, [&] {
+    if (tail_lanes_ == 0) return write_masked();
+    builder_.branch(builder_.is_first(mask, tail_lanes_), [&] { write_lanes(tail_lanes_, false); }, write_masked);
+  });
+}
+
+// In order of lanes, so that those that collide act as they would in a plain loop.
+void WriteEmitter::write_each_lane(const Writes& writes, const Address& address) {
+  const auto entry = [&](llvm::AllocaInst* table, llvm::Value* lane) {
+    return builder_.CreateGEP(table->getAllocatedType()->getScalarType(), table, lane);
+  };
+  const auto pick = [&](llvm::AllocaInst* table, llvm::Value* lane) {
+    return builder_.CreateLoad(table->getAllocatedType()->getScalarType(), entry(table, lane));
+  };
+  llvm::AllocaInst* cells = builder_.slot_holding(builder_.widen(address.cell));
+  std::vector<llvm::AllocaInst*> operands;
+  operands.reserve(writes.size());
+  for (const Access* write : writes) operands.push_back(builder_.slot_holding(written_vector(*write)));
+  builder_.for_each_lane(address.mask, [&](llvm::Value* lane) {
+    llvm::Value* cell = pick(cells, lane);
+    for (size_t i = 0; i < writes.size(); ++i) {
+      llvm::Value* old = write_element(*writes[i], pointer(*writes[i], writes, cell), pick(operands[i], lane));
+      if (outcome_ != nullptr) builder_.CreateStore(old, entry(outcome_, lane));
+    }
+  });
+}
+
+// Gives an atomic's old value.
+llvm::Value* WriteEmitter::write_element(const Access& write, llvm::Value* pointer, llvm::Value* value) {
+  if (write.instruction->op == Op::Store) return builder_.CreateStore(value, pointer);
+  if (!needs_atomics(write)) {
+    llvm::Value* old = builder_.CreateLoad(value->getType(), pointer);
+    builder_.CreateStore(combine(write, value, old), pointer);
+    return old;
+  }
+  constexpr llvm::AtomicOrdering kRelaxed = llvm::AtomicOrdering::Monotonic;
+  llvm::Type* bits_type = builder_.getIntNTy(value->getType()->getScalarSizeInBits());
+  llvm::LoadInst* first_seen = builder_.CreateLoad(bits_type, pointer);
+  first_seen->setAtomic(kRelaxed);
+  llvm::AllocaInst* seen = builder_.slot_holding(first_seen);
+  llvm::AllocaInst* pending = builder_.slot_holding(builder_.getTrue());
+  const auto old = [&] { return builder_.CreateBitCast(builder_.read(seen), value->getType()); };
+  builder_.repeat_while([&] { return builder_.read(pending); },
+                        [&] {
+                          llvm::Value* wanted = builder_.CreateBitCast(combine(write, value, old()), bits_type);
+                          llvm::Value* outcome = builder_.CreateAtomicCmpXchg(pointer, builder_.read(seen), wanted, {},
+                                                                              kRelaxed, kRelaxed);
+                          builder_.CreateStore(builder_.CreateExtractValue(outcome, 0), seen);
+                          builder_.CreateStore(builder_.CreateNot(builder_.CreateExtractValue(outcome, 1)), pending);
+                        });
+  return old();
+}
+
+}  // namespace pullback::compiler::llvm_backend
