@@ -122,16 +122,37 @@ TEST_P(MachineCode, GivesTheBitsThatTheIrDefines) {
   }
 }
 
-TEST_P(MachineCode, HasFunctionsWithinThreeUnitsInTheLastPlace) {
-  std::vector<std::array<Scalar, 2>> rows = awkward_pairs(Type::F32);
-  for (uint64_t bits = 0; bits < uint64_t{1} << 32; bits += 40'009) {
-    // The round trip makes signalling NaNs quiet, as the exact value's arguments will be.
-    rows.push_back({Scalar::of_float(Type::F32, Scalar{bits}.as_double(Type::F32) + 0.0), {}});
+long double exact_value(Op op, long double a, long double b) {
+  switch (op) {
+    case Op::Exp: return std::exp(a);
+    case Op::Log: return std::log(a);
+    case Op::Sin: return std::sin(a);
+    case Op::Cos: return std::cos(a);
+    case Op::Tan: return std::tan(a);
+    case Op::Tanh: return std::tanh(a);
+    case Op::Asin: return std::asin(a);
+    case Op::Acos: return std::acos(a);
+    case Op::Atan2: return std::atan2(a, b);
+    // glibc has the wrong long double for minus infinity to the power -2^63.
+    default: return std::isinf(a) ? std::pow(static_cast<double>(a), static_cast<double>(b)) : std::pow(a, b);
   }
-  for (int step = -30'000; step < 30'000; ++step) rows.push_back({Scalar::of_float(Type::F32, step * 0.00361), {}});
-  for (int turn = 1; turn < 600'000; turn += 37)
-    rows.push_back({Scalar::of_float(Type::F32, turn * std::numbers::pi / 2), {}});
-  Table table({.lanes = GetParam()}, Type::F32, rows);
+}
+
+template <class T>
+void check_functions(Type type, int lanes) {
+  std::vector<std::array<Scalar, 2>> rows = awkward_pairs(type);
+  std::mt19937_64 random;
+  const auto add = [&](double a) {
+    const double b = std::uniform_real_distribution(-9.0, 9.0)(random);
+    rows.push_back({Scalar::of_float(type, a), Scalar::of_float(type, rows.size() % 4 == 0 ? std::trunc(b) : b)});
+  };
+  // Adding zero makes signalling NaNs quiet, as the exact value's arguments will be.
+  for (int count = 0; count < 30'000; ++count) add(Scalar{random() >> (64 - 8 * sizeof(T))}.as_double(type) + 0.0);
+  for (int step = -10'000; step < 10'000; ++step) {
+    for (const double unit : {0.000113, 0.0761}) add(step * unit);
+  }
+  for (int turn = 1; turn < 600'000; turn += 97) add(turn * std::numbers::pi / 2);
+  Table table({.lanes = lanes}, type, rows);
   std::vector<std::pair<Op, std::shared_ptr<Field>>> columns;
   for (const Op op : {Op::Exp, Op::Log, Op::Sin, Op::Cos, Op::Tanh, Op::Tan, Op::Asin, Op::Acos, Op::Atan2, Op::Pow}) {
     columns.emplace_back(op, table.output(table.apply(op)));
@@ -139,17 +160,22 @@ TEST_P(MachineCode, HasFunctionsWithinThreeUnitsInTheLastPlace) {
   table.runtime.launch(table.finish(), {});
   for (const auto& [op, field] : columns) {
     for (int64_t row = 0; row < std::ssize(rows); ++row) {
-      const auto widened = [&](int column) { return convert(rows[row][column], Type::F32, Type::F64); };
-      const double exact = evaluate(op, Type::F64, widened(0), widened(1)).as_double(Type::F64);
+      const auto [a, b] = rows[row];
+      const long double exact = exact_value(op, a.as_double(type), b.as_double(type));
       const double got = number_at(*field, Plane::Primal, row);
-      const float rounded = std::abs(static_cast<float>(exact));
-      const double unit = static_cast<double>(std::nextafter(rounded, INFINITY)) - rounded;
-      const bool close = got == static_cast<float>(exact) || std::abs(got - exact) <= 3 * unit ||
-                         (std::isnan(got) && std::isnan(exact));
-      ASSERT_TRUE(close) << info(op).name << "(" << rows[row][0].to_string(Type::F32) << ") is " << got << ", not "
-                         << exact;
+      const T rounded = std::abs(static_cast<T>(exact));
+      const long double unit = std::nextafter(rounded, std::numeric_limits<T>::infinity()) - rounded;
+      const bool close =
+          got == static_cast<T>(exact) || std::abs(got - exact) <= 3 * unit || (std::isnan(got) && std::isnan(exact));
+      ASSERT_TRUE(close) << info(op).name << "(" << a.to_string(type) << ", " << b.to_string(type) << ") is " << got
+                         << ", not " << exact << "; off by " << (got - exact) / unit;
     }
   }
+}
+
+TEST_P(MachineCode, HasFunctionsWithinThreeUnitsInTheLastPlace) {
+  check_functions<float>(Type::F32, GetParam());
+  check_functions<double>(Type::F64, GetParam());
 }
 
 INSTANTIATE_TEST_SUITE_P(Lanes, MachineCode, testing::Values(1, 4, 8, 16));

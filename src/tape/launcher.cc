@@ -8,7 +8,6 @@
 #include <iostream>
 #include <mutex>
 
-#include "compiler/ir/evaluate.h"
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "pullback/threads.h"
@@ -32,6 +31,9 @@ constexpr double kWorkPerPoll = 2e6;
 
 // Merging this many elements of a copy costs about as much as one atomic addition.
 constexpr double kMergesPerAtomic = 16;
+
+// Fewer elements are merged sooner than threads can be started on them.
+constexpr double kSmallestSharedMerge = 8192;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -254,11 +256,10 @@ class Launcher::Run final : public compiler::Monitor {
         same->box = same->box.hull(boxes[i]);
       }
     }
-    double elements = 0;
     for (const Sink& sink : sinks) {
-      elements += static_cast<double>(sink.box.cells()) * launch_.fields[sink.buffer]->layout().components();
+      sink_elements_ += static_cast<double>(sink.box.cells()) * launch_.fields[sink.buffer]->layout().components();
     }
-    if (elements * (workers_ - 1) <=
+    if (sink_elements_ * (workers_ - 1) <=
         launch_.range.iterations() * std::max(kMergesPerAtomic * task_.cost.writes, task_.cost.operations)) {
       return Concurrency::Exclusive;
     }
@@ -337,26 +338,42 @@ class Launcher::Run final : public compiler::Monitor {
         },
         [&] { poll_user(); });
     add_sums();
-    for (const Sink& sink : launcher_.sinks_) merge_copies(sink);
+    if (launcher_.sinks_.empty()) return;
+    // In shares like those of the iterations, so that each thread mostly finds what it added in its own cache.
+    const int64_t shares = sink_elements_ * (workers_ - 1) > kSmallestSharedMerge ? workers_ : 1;
+    parallel_for(shares, workers_, [&](int64_t share, int) {
+      for (const Sink& sink : launcher_.sinks_) merge_copies(sink, share, shares);
+    });
   }
 
   void add_sums() const {
-    for (size_t i = 0; i < launcher_.sums_.size(); ++i) {
-      const auto [sum, cell] = launcher_.sums_[i];
-      if (cell < 0) continue;
-      const Access& access = task_.accesses.all()[task_.reductions[i % task_.reductions.size()]];
+    size_t next = 0;
+    for (const PartialSum& partial : launcher_.sums_) {
+      if (next == task_.reductions.size()) next = 0;
+      const Access& access = task_.accesses.all()[task_.reductions[next++]];
+      if (partial.cell < 0) continue;
       const compiler::Buffer& buffer = task_.buffer_of(access);
-      const int64_t element = access.place().component * buffer.layout.plane() + cell;
+      const int64_t element = access.place().component * buffer.layout.plane() + partial.cell;
       std::byte* target = launcher_.arrays_[access.place().array()] + element * size_of(buffer.type);
-      evaluate(compiler::Op::Add, buffer.type, Scalar::read(buffer.type, target), sum).write(buffer.type, target);
+      with_element_type(buffer.type, [&]<class T>(T value) {
+        std::memcpy(&value, &partial.sum.bits, sizeof(T));
+        *reinterpret_cast<T*>(target) += value;
+      });
     }
   }
 
-  void merge_copies(const Sink& sink) const {
+  void merge_copies(const Sink& sink, int64_t share, int64_t shares) const {
     const Field& field = *launch_.fields[sink.buffer];
     const compiler::Layout& layout = field.layout();
     const int array = array_of(sink);
-    (strayed_ ? Box::whole(layout) : sink.box).for_each_run(layout, [&](int64_t cell, int64_t count) {
+    const Box box = strayed_ ? Box::whole(layout) : sink.box;
+    int64_t skipped = box.cells() * share / shares;
+    int64_t wanted = box.cells() * (share + 1) / shares - skipped;
+    box.for_each_run(layout, [&](int64_t first, int64_t length) {
+      const int64_t cell = first + std::min(skipped, length);
+      const int64_t count = std::min(first + length - cell, wanted);
+      skipped -= cell - first;
+      wanted -= count;
       for (int component = 0; component < layout.components(); ++component) {
         const int64_t offset = (component * layout.plane() + cell) * size_of(field.type());
         for (int worker = 1; worker < workers_; ++worker) {
@@ -375,6 +392,7 @@ class Launcher::Run final : public compiler::Monitor {
   int64_t groups_per_chunk_ = 1;
   int64_t chunks_ = 1;
   double work_per_chunk_ = 0;
+  double sink_elements_ = 0;
   int workers_ = 1;
 
   std::mutex mutex_;

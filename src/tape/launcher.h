@@ -49,7 +49,7 @@ class Launcher {
  private:
   class Run;
 
-  struct Worker {
+  struct alignas(64) Worker {
     compiler::Context context{};
     Memory stack;
     std::vector<std::byte*> sinks;

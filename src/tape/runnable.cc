@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <functional>
-#include <map>
+#include <set>
 
 #include "core/fail.h"
 
@@ -10,7 +10,16 @@ namespace pullback::tape {
 
 using compiler::Access;
 
+namespace {
+
 constexpr size_t kMaxVersions = 3;
+
+Box::Side side_of(compiler::Interval bound, int32_t extent) {
+  const auto clamp = [&](int64_t index) { return static_cast<int32_t>(std::clamp<int64_t>(index, 0, extent)); };
+  return {clamp(bound.low), clamp(bound.high + 1)};
+}
+
+}  // namespace
 
 double Range::iterations() const {
   double count = 1;
@@ -21,31 +30,87 @@ double Range::iterations() const {
 
 Runnable::Runnable(compiler::Backend& backend, const compiler::Signature& signature, compiler::Task task)
     : backend_(backend), analysed_(signature, std::move(task)), tiling_(backend.tiling(analysed_.task)) {
-  std::map<std::vector<int32_t>, int> numbers;
+  // Where a task both reads and writes a field, the tape needs the box of each access by itself.
+  std::set<int> read;
+  std::set<int> written;
   for (const Access& access : analysed_.accesses.all()) {
-    std::vector<int32_t> key = {access.place().array(), static_cast<int32_t>(access.instruction->op)};
-    for (const compiler::Value index : access.instruction->indices()) key.push_back(analysed_.ranges.slot(index));
-    const auto [entry, is_new] = numbers.try_emplace(std::move(key), footprints_.size());
-    if (is_new)
-      footprints_.push_back({access.place().buffer, access.place().plane, access.writes(), false, access.instruction});
-    footprint_numbers_.push_back(entry->second);
+    if (access.place().plane != Plane::Primal) continue;
+    if (!access.only_adds()) read.insert(access.place().array());
+    if (access.writes()) written.insert(access.place().array());
+  }
+  for (const Access& access : analysed_.accesses.all()) {
+    add_footprint(access, !read.contains(access.place().array()) || !written.contains(access.place().array()));
     const compiler::Sharing sharing = analysed_.sharing[access.number];
     has_[static_cast<int>(sharing)] = true;
-    if (sharing == compiler::Sharing::Scatter) footprints_[entry->second].scatters = true;
-  }
-  boxes_.resize(footprints_.size());
-}
-
-template <class BoundOf>
-void Runnable::find_axes_in_range(const BoundOf& bound_of) {
-  axes_in_range_.assign(footprints_.size(), 0);
-  for (size_t i = 0; i < footprints_.size(); ++i) {
-    const compiler::Layout& layout = analysed_.signature.buffers[footprints_[i].buffer].layout;
-    for (int axis = 0; axis < layout.rank(); ++axis) {
-      if (bound_of(footprints_[i].example->operands[axis]).within(layout.axes()[axis].extent))
-        axes_in_range_[i] |= 1 << axis;
+    if (sharing == compiler::Sharing::Scatter) footprints_[footprint_of(access.number)].scatters = true;
+    for (size_t axis = 0; axis < access.indices.size(); ++axis) {
+      if (!analysed_.ranges.is_fixed(access.instruction->operands[axis])) checks_.push_back(check_of(access, axis));
     }
   }
+  std::ranges::sort(checks_);
+  checks_.erase(std::ranges::unique(checks_).begin(), checks_.end());
+  passes_.resize(checks_.size());
+}
+
+Runnable::Check Runnable::check_of(const Access& access, size_t axis) const {
+  return {analysed_.ranges.slot(access.instruction->operands[axis]),
+          analysed_.buffer_of(access).layout.axes()[axis].extent};
+}
+
+// An access joins a footprint with the same box. If that `may_grow`, it also joins one with which it makes a box.
+void Runnable::add_footprint(const Access& access, bool may_grow) {
+  const compiler::IndexRanges& ranges = analysed_.ranges;
+  const std::span<const compiler::Value> indices = access.instruction->indices();
+  Box box{.rank = static_cast<int>(indices.size())};
+  for (int axis = 0; axis < box.rank; ++axis) {
+    if (!ranges.is_fixed(indices[axis])) continue;
+    box.sides[axis] = side_of(ranges.always(indices[axis]), check_of(access, axis).second);
+  }
+  const auto moves_alike = [&](compiler::Value a, compiler::Value b) {
+    return ranges.slot(a) == ranges.slot(b) || (ranges.is_fixed(a) && ranges.is_fixed(b));
+  };
+  const auto joins = [&](size_t number) {
+    const compiler::Instruction& example = *footprints_[number].example;
+    return example.place.array() == access.place().array() && example.op == access.instruction->op &&
+           std::ranges::equal(example.indices(), indices, moves_alike) &&
+           (may_grow ? !box.empty() && !boxes_[number].empty() && box.waste(boxes_[number]) == 0
+                     : box == boxes_[number]);
+  };
+
+  // Only the latest few are tried, so that a huge kernel takes no more than linear time.
+  constexpr size_t kTries = 64;
+  size_t number = footprints_.size() - std::min(footprints_.size(), kTries);
+  while (number < footprints_.size() && !joins(number)) ++number;
+  footprint_numbers_.push_back(static_cast<int>(number));
+  if (number == footprints_.size()) {
+    footprints_.push_back({.buffer = access.place().buffer,
+                           .plane = access.place().plane,
+                           .writes = access.writes(),
+                           .example = access.instruction});
+    boxes_.push_back(box);
+    for (int axis = 0; axis < box.rank; ++axis) {
+      if (!ranges.is_fixed(indices[axis]))
+        moving_sides_.push_back({static_cast<int>(number), axis, check_of(access, axis)});
+    }
+  }
+  boxes_[number] = boxes_[number].hull(box);
+}
+
+std::vector<uint8_t> Runnable::find_axes_in_range(std::span<const uint8_t> passes) const {
+  std::vector<uint8_t> by_access;
+  for (const Access& access : analysed_.accesses.all()) {
+    uint8_t& axes = by_access.emplace_back();
+    for (size_t axis = 0; axis < access.indices.size(); ++axis) {
+      const compiler::Value index = access.instruction->operands[axis];
+      const Check check = check_of(access, axis);
+      if (analysed_.ranges.always(index).within(check.second) ||
+          (!analysed_.ranges.is_fixed(index) &&
+           passes[std::ranges::lower_bound(checks_, check) - checks_.begin()] != 0)) {
+        axes |= 1 << axis;
+      }
+    }
+  }
+  return by_access;
 }
 
 // The first version promises all that held on the first run, the second what also held on the run that broke that, and
@@ -53,25 +118,22 @@ void Runnable::find_axes_in_range(const BoundOf& bound_of) {
 const compiler::Executable& Runnable::executable(std::span<const Scalar> parameters, const Range& range, bool watched,
                                                  compiler::Concurrency concurrency) {
   evaluate_bounds(parameters, range);
-  find_axes_in_range([&](compiler::Value index) { return bounds_[analysed_.ranges.slot(index)]; });
+  for (size_t i = 0; i < checks_.size(); ++i) passes_[i] = bounds_[checks_[i].first].within(checks_[i].second) ? 1 : 0;
   std::vector<Version>& versions = versions_[static_cast<int>(concurrency)];
-  const auto includes = [](uint8_t holding, uint8_t promised) { return (promised & ~holding) == 0; };
   for (const Version& version : versions) {
-    if (!(watched && version.unwatched) && std::ranges::equal(axes_in_range_, version.axes_in_range, includes)) {
+    if (!(watched && version.unwatched) && std::ranges::equal(passes_, version.passes, std::greater_equal())) {
       return *version.executable;
     }
   }
-  if (versions.size() == kMaxVersions) return *versions.back().executable;
   if (versions.size() == kMaxVersions - 1) {
-    find_axes_in_range([&](compiler::Value index) { return analysed_.ranges.always(index); });
+    std::ranges::fill(passes_, 0);
     watched = true;
   } else if (!versions.empty()) {
-    std::ranges::transform(axes_in_range_, versions[0].axes_in_range, axes_in_range_.begin(), std::bit_and());
+    std::ranges::transform(passes_, versions[0].passes, passes_.begin(), std::bit_and());
     watched = watched || !versions[0].unwatched;
   }
-  compiler::Promises promises{concurrency, !watched};
-  for (const int footprint : footprint_numbers_) promises.axes_in_range.push_back(axes_in_range_[footprint]);
-  versions.push_back({axes_in_range_, !watched, backend_.compile(analysed_, promises)});
+  versions.push_back(
+      {passes_, !watched, backend_.compile(analysed_, {concurrency, !watched, find_axes_in_range(passes_)})});
   return *versions.back().executable;
 }
 
@@ -97,16 +159,8 @@ void Runnable::evaluate_bounds(std::span<const Scalar> parameters, const Range& 
 
 std::span<const Box> Runnable::find_boxes(std::span<const Scalar> parameters, const Range& range) {
   evaluate_bounds(parameters, range);
-  for (size_t i = 0; i < footprints_.size(); ++i) {
-    const compiler::Layout& layout = analysed_.signature.buffers[footprints_[i].buffer].layout;
-    boxes_[i].rank = layout.rank();
-    for (int axis = 0; axis < layout.rank(); ++axis) {
-      const compiler::Interval bound = bounds_[analysed_.ranges.slot(footprints_[i].example->operands[axis])];
-      const auto clamp = [&](int64_t index) {
-        return static_cast<int32_t>(std::clamp<int64_t>(index, 0, layout.axes()[axis].extent));
-      };
-      boxes_[i].sides[axis] = {clamp(bound.low), clamp(bound.high + 1)};
-    }
+  for (const auto& [footprint, axis, check] : moving_sides_) {
+    boxes_[footprint].sides[axis] = side_of(bounds_[check.first], check.second);
   }
   return boxes_;
 }

@@ -23,7 +23,7 @@ struct Range {
   double iterations() const;
 };
 
-/// Accesses that touch the same cells in the same way: usually the components of one vector.
+/// Accesses that together touch one box of cells in the same way: the components of a vector, or a row of neighbours.
 struct Footprint {
   int buffer;
   Plane plane;
@@ -59,20 +59,32 @@ class Runnable {
 
  private:
   struct Version {
-    std::vector<uint8_t> axes_in_range;  ///< By footprint.
+    std::vector<uint8_t> passes;  ///< By check.
     bool unwatched;
     std::unique_ptr<compiler::Executable> executable;
   };
 
+  /// Whether an index stays within an extent, where that depends on the launch.
+  using Check = std::pair<int, int32_t>;
+  /// A side of a footprint's box that depends on the launch.
+  struct MovingSide {
+    int footprint;
+    int axis;
+    Check check;
+  };
+
+  void add_footprint(const compiler::Access& access, bool may_grow);
+  Check check_of(const compiler::Access& access, size_t axis) const;
   void evaluate_bounds(std::span<const Scalar> parameters, const Range& range);
-  template <class BoundOf>
-  void find_axes_in_range(const BoundOf& bound_of);
+  std::vector<uint8_t> find_axes_in_range(std::span<const uint8_t> passes) const;
 
   compiler::Backend& backend_;
   compiler::AnalysedTask analysed_;
   compiler::Tiling tiling_;
   std::vector<Version> versions_[2];  ///< By concurrency. Each promises less than the one before.
-  std::vector<uint8_t> axes_in_range_;
+  std::vector<Check> checks_;         ///< Sorted.
+  std::vector<uint8_t> passes_;
+  std::vector<MovingSide> moving_sides_;
   bool has_[4] = {};
   std::vector<Footprint> footprints_;
   std::vector<int> footprint_numbers_;

@@ -58,12 +58,16 @@ IndexRanges::IndexRanges(const Task& task) {
 
   const auto add_step = [&](Value value, Step step) {
     slots_[value] = static_cast<int>(steps_.size());
+    if (!step.fixed) changing_.push_back(slots_[value]);
     steps_.push_back(step);
   };
   std::vector<Interval> iterations(task.axes.size());
   for (size_t axis = 0; axis < task.axes.size(); ++axis) {
-    add_step(task.body.arguments[axis], {Op::Parallel, static_cast<int32_t>(axis)});
     const auto [begin, end] = task.axes[axis];
+    add_step(task.body.arguments[axis],
+             {.op = Op::Parallel,
+              .a = static_cast<int32_t>(axis),
+              .fixed = begin.kind == Bound::Kind::Constant && end.kind == Bound::Kind::Constant});
     if (begin.kind == Bound::Kind::Constant) iterations[axis].low = begin.value;
     if (end.kind == Bound::Kind::Constant)
       iterations[axis].high = std::max(iterations[axis].low, int64_t{end.value} - 1);
@@ -72,29 +76,34 @@ IndexRanges::IndexRanges(const Task& task) {
     if (!needed.at(value)) continue;
     const std::vector<Value> inputs = inputs_of(*definition, value);
     if (!inputs.empty()) {
-      add_step(value, {definition->op, slot(inputs[0]), slot(inputs[1])});
+      add_step(value, {definition->op, slot(inputs[0]), slot(inputs[1]), is_fixed(inputs[0]) && is_fixed(inputs[1])});
     } else if (definition->op == Op::Const || definition->op == Op::Param) {
-      add_step(value, {definition->op, static_cast<int32_t>(definition->immediate)});
+      add_step(value, {.op = definition->op,
+                       .a = static_cast<int32_t>(definition->immediate),
+                       .fixed = definition->op == Op::Const});
     }
   }
-  evaluate({}, iterations, always_);
+  for (const Step step : steps_) always_.push_back(evaluate(step, {}, iterations, always_));
 }
 
 void IndexRanges::evaluate(std::span<const Scalar> parameters, std::span<const Interval> iterations,
                            std::vector<Interval>& bounds) const {
-  bounds.resize(steps_.size());
-  for (size_t i = 1; i < steps_.size(); ++i) {
-    const Step step = steps_[i];
-    if (step.op == Op::Const) {
-      bounds[i] = {step.a, step.a};
-    } else if (step.op == Op::Param) {
-      bounds[i] = parameters.empty() ? Interval{} : Interval{parameters[step.a].as_int(), parameters[step.a].as_int()};
-    } else if (step.op == Op::Parallel) {
-      bounds[i] = iterations[step.a];
-    } else {
+  if (bounds.empty()) bounds = always_;
+  for (const int step : changing_) bounds[step] = evaluate(steps_[step], parameters, iterations, bounds);
+}
+
+Interval IndexRanges::evaluate(Step step, std::span<const Scalar> parameters, std::span<const Interval> iterations,
+                               std::span<const Interval> bounds) {
+  switch (step.op) {
+    case Op::Undef: return {};
+    case Op::Const: return {step.a, step.a};
+    case Op::Param:
+      return parameters.empty() ? Interval{} : Interval{parameters[step.a].as_int(), parameters[step.a].as_int()};
+    case Op::Parallel: return iterations[step.a];
+    default: {
       const Interval exact = apply(step.op, bounds[step.a], bounds[step.b]);
       const bool wraps = exact.low < Interval{}.low || exact.high > Interval{}.high;
-      bounds[i] = wraps ? Interval{} : exact;
+      return wraps ? Interval{} : exact;
     }
   }
 }

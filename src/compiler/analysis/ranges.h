@@ -23,24 +23,31 @@ class IndexRanges {
  public:
   explicit IndexRanges(const Task& task);
 
-  /// Fills `bounds` for one launch. `iterations` has an interval for each axis of the task.
+  /// Brings `bounds` up to date for one launch. It is empty, or as an earlier call left it. `iterations` has an
+  /// interval for each axis of the task.
   void evaluate(std::span<const Scalar> parameters, std::span<const Interval> iterations,
                 std::vector<Interval>& bounds) const;
   /// Where the interval of an access's index is in `bounds`.
   int slot(Value index) const { return slots_.at(index); }
   /// What holds for every launch.
   Interval always(Value index) const { return always_[slot(index)]; }
+  /// Whether all launches have that same interval.
+  bool is_fixed(Value index) const { return steps_[slot(index)].fixed; }
 
  private:
   struct Step {
     Op op;  // `Undef` is unknown, `Parallel` an axis of the task, `Loop` a loop's index and `Select` a union.
     int32_t a = 0;
     int32_t b = 0;
+    bool fixed = true;
   };
 
+  static Interval evaluate(Step step, std::span<const Scalar> parameters, std::span<const Interval> iterations,
+                           std::span<const Interval> bounds);
   static Interval apply(Op op, Interval a, Interval b);
 
   std::vector<Step> steps_ = {{Op::Undef}};
+  std::vector<int> changing_;  // The steps that are not fixed.
   ValueMap<int> slots_;
   std::vector<Interval> always_;
 };

@@ -22,7 +22,7 @@ namespace {
 
 namespace orc = llvm::orc;
 
-constexpr int kMaxLanes = 32;
+constexpr int kMaxLanes = 16;
 constexpr int kAvx512Lanes = 16;
 
 // In groups. The idle lanes of a longer row no longer matter.

@@ -2,15 +2,17 @@
 // in the last place.
 #include "compiler/backends/llvm/math.h"
 
-#include <initializer_list>
+#include <cmath>
 #include <limits>
 #include <numbers>
-#include <ranges>
 
 #include "compiler/backends/llvm/symbols.h"
 
 namespace pullback::compiler::llvm_backend {
 namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 // A float or double, scalar or vector, with operators that emit code.
 struct Real {
@@ -33,6 +35,7 @@ Real operator/(Real a, Real b) { return a.with(a.builder->CreateFDiv(a.value, b.
 Real operator+(Real a, double b) { return a + a.like(b); }
 Real operator*(Real a, double b) { return a * a.like(b); }
 llvm::Value* operator<(Real a, double b) { return a.builder->CreateFCmpOLT(a.value, a.like(b).value); }
+llvm::Value* operator==(Real a, double b) { return a.builder->CreateFCmpOEQ(a.value, a.like(b).value); }
 llvm::Value* operator>(Real a, double b) { return a.builder->CreateFCmpOGT(a.value, a.like(b).value); }
 Real where(llvm::Value* condition, Real a, Real b) {
   return a.with(a.builder->CreateSelect(condition, a.value, b.value));
@@ -45,16 +48,38 @@ llvm::Value* integer_like(llvm::Value* model, int64_t number) {
 // NaN passes through.
 Real clamp(Real x, double low, double high) { return where(x < low, x.like(low), where(x > high, x.like(high), x)); }
 
-Real polynomial(Real x, std::initializer_list<double> from_constant_term) {
-  Real sum = x.like(*std::prev(from_constant_term.end()));
-  for (const double coefficient : std::views::reverse(from_constant_term) | std::views::drop(1))
-    sum = sum * x + coefficient;
+// `term(0) + term(1) x + ...`
+Real polynomial(Real x, int terms, double (*term)(int)) {
+  Real sum = x.like(term(terms - 1));
+  for (int power = terms - 2; power >= 0; --power) sum = sum * x + term(power);
   return sum;
 }
 
-// ln 2 in two parts. The first is short enough that its product with an exponent is exact.
-constexpr double kLn2High = 355.0 / 512;
-constexpr double kLn2Low = std::numbers::ln2 - kLn2High;
+double factorial(int n) { return n <= 1 ? 1 : n * factorial(n - 1); }
+double alternating(int n) { return n % 2 == 0 ? 1 : -1; }
+
+// What differs between the two float types.
+struct Format {
+  int fraction_bits;
+  int bias;
+  int exp_terms;
+  int log_terms;
+  // ln 2 in two parts. The first is short enough that its product with an exponent is exact.
+  double ln2_high;
+  double ln2_low;
+
+  // Adding this rounds to a whole number, which then stands in the low bits.
+  double rounder() const { return std::ldexp(1.5, fraction_bits); }
+};
+
+constexpr Format kSingle{23, 127, 6, 4, 355.0 / 512, std::numbers::ln2 - 355.0 / 512};
+constexpr Format kDouble{52, 1023, 12, 10, 0x1.62e42feep-1, 0x1.a39ef35793c76p-33};
+// Doubles, with series just long enough for a result that is rounded to a float.
+constexpr Format kDoubleForSingle{52, 1023, 7, 6, kDouble.ln2_high, kDouble.ln2_low};
+
+Real widened(Real x) { return x.with(x.builder->CreateFPExt(x.value, x.retyped(x.builder->getDoubleTy()))); }
+Real narrowed(Real x) { return x.with(x.builder->CreateFPTrunc(x.value, x.retyped(x.builder->getFloatTy()))); }
+Real with_sign_of(Real sign, Real x) { return x.with(x.builder->CreateCopySign(x.value, sign.value)); }
 
 // exp(x) = 2^exponent * (1 + excess).
 struct Exponential {
@@ -62,53 +87,91 @@ struct Exponential {
   Real excess;
 };
 
-Exponential reduce_exponential(Real x) {
-  // Adding this rounds to a whole number, which then stands in the low bits.
-  constexpr double kRounder = 0x1.8p23;
-  const Real shifted = x * std::numbers::log2e + kRounder;
-  const Real n = shifted + -kRounder;
-  const Real r = x - n * kLn2High - n * kLn2Low;
-  return {x.builder->CreateSub(shifted.bits(), x.like(kRounder).bits()),
-          r + r * r * polynomial(r, {1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720, 1.0 / 5040})};
+Exponential reduce_exponential(const Format& format, Real x) {
+  const Real shifted = x * std::numbers::log2e + format.rounder();
+  const Real n = shifted + -format.rounder();
+  const Real r = x - n * format.ln2_high - n * format.ln2_low;
+  return {x.builder->CreateSub(shifted.bits(), x.like(format.rounder()).bits()),
+          r + r * r * polynomial(r, format.exp_terms, [](int k) { return 1 / factorial(k + 2); })};
 }
 
-Real power_of_two(Real model, llvm::Value* exponent) {
-  return model.from_bits(model.builder->CreateShl(model.builder->CreateAdd(exponent, integer_like(exponent, 127)), 23));
+Real power_of_two(const Format& format, Real model, llvm::Value* exponent) {
+  llvm::Value* biased = model.builder->CreateAdd(exponent, integer_like(exponent, format.bias));
+  return model.from_bits(model.builder->CreateShl(biased, format.fraction_bits));
 }
 
 // Scaled in two steps, so that results can be subnormal or overflow.
-Real exp(Real x) {
-  const auto [exponent, excess] = reduce_exponential(clamp(x, -104, 89));
+Real exp(const Format& format, Real x) {
+  const double beyond_range = (format.bias + format.fraction_bits + 2) * std::numbers::ln2;
+  const auto [exponent, excess] = reduce_exponential(format, clamp(x, -beyond_range, beyond_range));
   llvm::Value* half = x.builder->CreateAShr(exponent, 1);
-  return (excess + 1) * power_of_two(x, half) * power_of_two(x, x.builder->CreateSub(exponent, half));
+  return (excess + 1) * power_of_two(format, x, half) * power_of_two(format, x, x.builder->CreateSub(exponent, half));
 }
 
 // tanh |x| = e / (e + 2) for e = exp(2 |x|) - 1, which does not cancel near zero.
-Real tanh(Real x) {
-  const auto [exponent, excess] = reduce_exponential(clamp(magnitude(x) * 2, 0, 40));
-  const Real scale = power_of_two(x, exponent);
+Real tanh(const Format& format, Real x) {
+  const auto [exponent, excess] = reduce_exponential(format, clamp(magnitude(x) * 2, 0, 40));
+  const Real scale = power_of_two(format, x, exponent);
   const Real e = scale * excess + (scale + -1);
-  return x.with(x.builder->CreateCopySign((e / (e + 2)).value, x.value));
+  return with_sign_of(x, e / (e + 2));
 }
 
 // x = 2^exponent * (1 + f) with 1 + f within a factor of sqrt 2 of 1, and log(1 + f) = 2 atanh(f / (2 + f)).
-Real log(Real x) {
+Real log(const Format& format, Real x) {
   LaneBuilder& builder = *x.builder;
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  llvm::Value* subnormal = x < std::numeric_limits<float>::min();
-  llvm::Value* bits = where(subnormal, x * 0x1p23, x).bits();
-  llvm::Value* exponent = builder.CreateAShr(builder.CreateSub(bits, x.like(std::numbers::sqrt2 / 2).bits()), 23);
-  const Real f = x.from_bits(builder.CreateSub(bits, builder.CreateShl(exponent, 23))) + -1;
-  const Real n = x.with(builder.CreateSIToFP(exponent, x.value->getType())) - where(subnormal, x.like(23), x.like(0));
+  const int digits = format.fraction_bits;
+  llvm::Value* subnormal = x < std::ldexp(1.0, 1 - format.bias);
+  llvm::Value* bits = where(subnormal, x * std::ldexp(1.0, digits), x).bits();
+  llvm::Value* exponent = builder.CreateAShr(builder.CreateSub(bits, x.like(std::numbers::sqrt2 / 2).bits()), digits);
+  const Real f = x.from_bits(builder.CreateSub(bits, builder.CreateShl(exponent, digits))) + -1;
+  const Real n =
+      x.with(builder.CreateSIToFP(builder.CreateTrunc(exponent, x.retyped(builder.getInt32Ty())), x.value->getType())) -
+      where(subnormal, x.like(digits), x.like(0));
   const Real s = f / (f + 2);
   const Real z = s * s;
-  const Real fraction = f - s * (f - z * polynomial(z, {2.0 / 3, 2.0 / 5, 2.0 / 7, 2.0 / 9}));
-  const Real ordinary = n * kLn2High + (fraction + n * kLn2Low);
-  const Real special = where(x < 0, x.like(std::numeric_limits<double>::quiet_NaN()),
-                             where(builder.CreateFCmpOEQ(x.value, x.like(0).value), x.like(-kInfinity), x));
+  const Real fraction = f - s * (f - z * polynomial(z, format.log_terms, [](int k) { return 2.0 / (2 * k + 3); }));
+  const Real ordinary = n * format.ln2_high + (fraction + n * format.ln2_low);
+  const Real special = where(x < 0, x.like(kNaN), where(x == 0, x.like(-kInfinity), x));
   return where(builder.CreateAnd(x > 0, x < kInfinity), ordinary, special);
 }
 
+// In double, since the product magnifies the logarithm's error. The cases are those of C's `pow`.
+Real pow(Real x, Real y) {
+  LaneBuilder& builder = *x.builder;
+  const Real size = narrowed(exp(kDoubleForSingle, widened(y) * log(kDoubleForSingle, widened(magnitude(x)))));
+  const auto is_whole = [&](Real a) {
+    return builder.CreateFCmpOEQ(builder.CreateUnaryIntrinsic(llvm::Intrinsic::floor, a.value), a.value);
+  };
+  llvm::Value* is_odd = builder.CreateAnd(is_whole(y), builder.CreateNot(is_whole(y * 0.5)));
+  llvm::Value* is_complex = builder.CreateAnd({x<0, x> - kInfinity, builder.CreateNot(is_whole(y))});
+  llvm::Value* is_one = builder.CreateOr({y == 0, x == 1, builder.CreateAnd(x == -1, magnitude(y) == kInfinity)});
+  return where(is_one, x.like(1), where(is_complex, x.like(kNaN), where(is_odd, with_sign_of(x, size), size)));
+}
+
+// On doubles that will be rounded to floats. Reflections bring the angle within a sixteenth of a turn of zero.
+Real atan2(Real y, Real x) {
+  LaneBuilder& builder = *x.builder;
+  constexpr double kPi = std::numbers::pi;
+  // Beyond every float, so infinities keep their meaning.
+  const Real across = clamp(magnitude(x), 0, 1e100);
+  const Real up = clamp(magnitude(y), 0, 1e100);
+  llvm::Value* steep = up - across > 0;
+  const Real low = where(steep, across, up);
+  const Real high = where(steep, up, across);
+  llvm::Value* diagonal = low - high * (std::numbers::sqrt2 - 1) > 0;
+  const Real t = where(diagonal, low - high, low) / where(diagonal, low + high, where(high == 0, x.like(1), high));
+  Real angle = t * polynomial(t * t, 10, [](int k) { return alternating(k) / (2 * k + 1); });
+  angle = where(diagonal, angle + kPi / 4, angle);
+  angle = where(steep, x.like(kPi / 2) - angle, angle);
+  return with_sign_of(y, where(builder.CreateIsNeg(x.bits()), x.like(kPi) - angle, angle));
+}
+
+Real arcsine_or_arccosine(Op op, Real x) {
+  const Real other = x.with(x.builder->CreateUnaryIntrinsic(llvm::Intrinsic::sqrt, (x.like(1) - x * x).value));
+  return op == Op::Asin ? atan2(x, other) : atan2(other, x);
+}
+
+// Vectors go through memory, a lane at a time, which keeps the code small.
 llvm::Value* call_library(LaneBuilder& builder, Op op, Type type, llvm::Value* a, llvm::Value* b) {
   if (!a->getType()->isVectorTy()) {
     llvm::CallInst* call = builder.call(math_symbol(op, type), a->getType(), {a, b});
@@ -117,37 +180,42 @@ llvm::Value* call_library(LaneBuilder& builder, Op op, Type type, llvm::Value* a
     call->getCalledFunction()->setSpeculatable();
     return call;
   }
-  llvm::Value* results = a;
-  for (int lane = 0; lane < builder.lanes(); ++lane) {
-    llvm::Value* result =
-        call_library(builder, op, type, builder.CreateExtractElement(a, lane), builder.CreateExtractElement(b, lane));
-    results = builder.CreateInsertElement(results, result, lane);
-  }
-  return results;
+  llvm::Type* element = a->getType()->getScalarType();
+  llvm::AllocaInst* firsts = builder.slot_holding(a);
+  llvm::AllocaInst* seconds = builder.slot_holding(b);
+  builder.for_each_lane(builder.all_lanes(), [&](llvm::Value* lane) {
+    llvm::Value* first = builder.CreateGEP(element, firsts, lane);
+    llvm::Value* left = builder.CreateLoad(element, first);
+    llvm::Value* right = builder.CreateLoad(element, builder.CreateGEP(element, seconds, lane));
+    builder.CreateStore(call_library(builder, op, type, left, right), first);
+  });
+  return builder.read(firsts);
 }
 
 // The reduction by quarter turns is done in double, with pi / 2 in two parts; it is exact enough up to this size.
 constexpr double kLargestReducedAngle = 0x1p20;
 
-Real sine_or_cosine(Op op, Real x) {
+Real trigonometric(Op op, Real x) {
   LaneBuilder& builder = *x.builder;
-  constexpr double kRounder = 0x1.8p52;
   constexpr double kQuarterTurnHigh = 0x1.921fb544p0;
   constexpr double kQuarterTurnLow = 0x1.0b4611a626331p-34;
-  const Real wide = x.with(builder.CreateFPExt(x.value, x.retyped(builder.getDoubleTy())));
-  const Real shifted = wide * (2 / std::numbers::pi) + kRounder;
-  const Real n = shifted + -kRounder;
-  const Real r =
-      x.with(builder.CreateFPTrunc((wide - n * kQuarterTurnHigh - n * kQuarterTurnLow).value, x.value->getType()));
+  const Real wide = widened(x);
+  const Real shifted = wide * (2 / std::numbers::pi) + kDouble.rounder();
+  const Real n = shifted + -kDouble.rounder();
+  const Real r = narrowed(wide - n * kQuarterTurnHigh - n * kQuarterTurnLow);
   llvm::Value* quadrant = builder.CreateTrunc(shifted.bits(), x.retyped(builder.getInt32Ty()));
   if (op == Op::Cos) quadrant = builder.CreateAdd(quadrant, integer_like(quadrant, 1));
 
   const Real z = r * r;
-  const Real sine = r + r * z * polynomial(z, {-1.0 / 6, 1.0 / 120, -1.0 / 5040, 1.0 / 362880});
-  const Real cosine = polynomial(z, {1, -1.0 / 2, 1.0 / 24, -1.0 / 720, 1.0 / 40320, -1.0 / 3628800});
-  const Real unsigned_result = where(builder.CreateIsNull(builder.CreateAnd(quadrant, 1)), sine, cosine);
-  const Real near =
-      x.from_bits(builder.CreateXor(unsigned_result.bits(), builder.CreateShl(builder.CreateAnd(quadrant, 2), 30)));
+  const Real sine = r - r * z * polynomial(z, 4, [](int k) { return alternating(k) / factorial(2 * k + 3); });
+  const Real cosine = polynomial(z, 6, [](int k) { return alternating(k) / factorial(2 * k); });
+  llvm::Value* even = builder.CreateIsNull(builder.CreateAnd(quadrant, 1));
+  Real near = where(even, sine, cosine);
+  if (op == Op::Tan) {
+    near = near / where(even, cosine, sine * -1);
+  } else {
+    near = x.from_bits(builder.CreateXor(near.bits(), builder.CreateShl(builder.CreateAnd(quadrant, 2), 30)));
+  }
 
   llvm::Value* far = magnitude(x) > kLargestReducedAngle;
   llvm::AllocaInst* result = builder.slot_holding(near.value);
@@ -165,11 +233,16 @@ Real sine_or_cosine(Op op, Real x) {
 
 llvm::Value* emit_math(LaneBuilder& builder, Op op, Type type, llvm::Value* a, llvm::Value* b) {
   const Real x{&builder, a};
+  const Real y{&builder, b};
+  const Format& format = type == Type::F32 ? kSingle : kDouble;
+  if (op == Op::Exp) return exp(format, x).value;
+  if (op == Op::Log) return log(format, x).value;
+  if (op == Op::Tanh) return tanh(format, x).value;
   if (type == Type::F32) {
-    if (op == Op::Exp) return exp(x).value;
-    if (op == Op::Log) return log(x).value;
-    if (op == Op::Tanh) return tanh(x).value;
-    if (op == Op::Sin || op == Op::Cos) return sine_or_cosine(op, x).value;
+    if (op == Op::Pow) return pow(x, y).value;
+    if (op == Op::Atan2) return narrowed(atan2(widened(x), widened(y))).value;
+    if (op == Op::Asin || op == Op::Acos) return narrowed(arcsine_or_arccosine(op, widened(x))).value;
+    return trigonometric(op, x).value;
   }
   return call_library(builder, op, type, a, b);
 }
