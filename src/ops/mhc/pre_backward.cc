@@ -5,6 +5,7 @@
 // The sizes of waves and groups fix the order of the sums, so they depend on the shape and the dtype alone.
 
 #include <utility>
+#include <vector>
 
 #include "ops/mhc/pre.h"
 
@@ -170,8 +171,7 @@ void run_waves(const Job& job, Addresses addresses, std::byte* workspace) {
   double* const sums = totals + sum_count;
   std::byte* const scratch = workspace + job.scratch_offset();
   std::fill_n(totals, sum_count, 0.0);
-  // Without tokens there is one empty wave, which writes zeros.
-  for (int64_t first = 0; first == 0 || first < job.tokens; first += job.wave) {
+  for (int64_t first = 0; first < job.tokens; first += job.wave) {
     const int64_t count = std::min(job.wave, job.tokens - first);
     const int64_t groups = divide_up(count, job.group);
     parallel_for(groups, job.group_workers, [&](int64_t group, int worker) {
@@ -200,7 +200,7 @@ void split_tokens(Job& job, int64_t token_bytes) {
   const int64_t efficient = std::max(kWaveBytes / token_bytes, 8 * outputs);
   const int64_t fitting = kRecordBytes / ((2 * outputs + 1) * wide_size(job.sinkhorn.dtype));
   job.wave = round_up(std::max({std::min(efficient, fitting), divide_up(job.tokens, kMostWaves), int64_t{1}}), kBlock);
-  job.wave = std::clamp<int64_t>(job.tokens, 1, job.wave);
+  job.wave = std::min(job.tokens, job.wave);
   job.group = std::clamp<int64_t>(kGroupBytes / token_bytes, 4, kGroup);
   job.products.needs_totals = job.wave > kBlock * ProjectionBackward::kBlocksInFloat;
 }
@@ -228,6 +228,26 @@ void split_columns(Job& job, int64_t budget, int64_t threads) {
   job.tasks = products.tasks();
 }
 
+// Without tokens, every sum over them is zero.
+Work clear(const Parameters& gradients) {
+  struct Target {
+    Matrices matrix;
+    int64_t rows, columns, element_size;
+  };
+  std::vector<Target> targets;
+  for (const Operand* it : {&gradients.fn, &gradients.scale, &gradients.base, &gradients.gamma}) {
+    if (it->elements > 0)
+      targets.push_back({{*it, 0}, it->elements / it->shape.back(), it->shape.back(), it->element_size});
+  }
+  return [targets = std::move(targets)](Addresses addresses, std::byte* /*workspace*/) {
+    std::byte zero[sizeof(double)] = {};
+    for (const Target& it : targets) {
+      for (int64_t row = 0; row < it.rows; ++row)
+        copy_elements(it.matrix.at(addresses, 0).row(row), {zero, 0}, it.columns, it.element_size);
+    }
+  };
+}
+
 }  // namespace
 
 Plan finish_pre_backward(const Layout& layout, const Parameters& parameters, const Parameters& gradients,
@@ -237,6 +257,7 @@ Plan finish_pre_backward(const Layout& layout, const Parameters& parameters, con
   require_epsilon(planner, "eps", pre.sinkhorn.eps);
   planner.require_with(gradients.gamma, parameters.gamma);
   if (!planner.has_work()) return planner.finish();
+  if (layout.tokens() == 0) return planner.finish(clear(gradients));
 
   Job job{std::move(pre)};
   job.fold = layout.fold(grad_h_in);

@@ -171,7 +171,6 @@ class Task {
   void run(int64_t first, int64_t count) {
     read_parameters();
     const int64_t size = job_.product_rows() * pitch_;
-    if (count == 0) std::fill_n(products_, size, W{0});
     if (job_.needs_totals) std::fill_n(totals_, size, 0.0);
     for (int64_t done = 0; done < count;) {
       const int64_t end = std::min(done + Job::kBlock * Job::kBlocksInFloat, count);

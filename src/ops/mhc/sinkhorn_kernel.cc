@@ -209,8 +209,8 @@ class Steps {
       Row row = trace.sums.at(addresses_, first_ + token).first;
       matrix.first.data += step * trace.matrix_step;
       row.data += step * trace.sum_step;
-      for (int64_t i = 0; i < size(); ++i) body(matrix.row(i), values_ + i * size() * kGroup + token);
-      body(row, sums + token);
+      for (int64_t i = 0; matrix && i < size(); ++i) body(matrix.row(i), values_ + i * size() * kGroup + token);
+      if (row) body(row, sums + token);
     }
   }
 

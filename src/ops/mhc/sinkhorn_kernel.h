@@ -21,7 +21,7 @@ struct Trace {
   int64_t sum_step = 0;
   int64_t width = 0;  ///< Rows are padded to this length with zeros.
 
-  explicit operator bool() const { return static_cast<bool>(matrices); }
+  explicit operator bool() const { return matrices || sums; }
 };
 
 /// Sinkhorn's iteration on a group of tokens. Callers put their values into *planes* at the start of the scratch
