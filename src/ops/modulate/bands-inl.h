@@ -1,9 +1,9 @@
 // The order in which a task's elements go by.
 //
-// The rows are cut into four stretches, and a *band* is one row of each. The coefficients and running sums of a pack of
-// columns are then loaded once for four rows, and the memory system sees four long streams in each tensor. On Zen 5
-// that moves a quarter more bytes than one stream does, or than four neighbouring rows. A band goes by in *pieces* of
-// about `kBurstBytes` a row, and each piece prefetches its successor.
+// The rows are cut into a few stretches, and a *band* is one row of each. The coefficients and running sums of a pack
+// of columns are then loaded once for the band, and the memory system sees several long streams in each tensor. On
+// Zen 5 that moves up to a quarter more bytes than one stream does, or than neighbouring rows. A band goes by in
+// *pieces*, and each piece prefetches its successor.
 
 #if defined(PULLBACK_OPS_MODULATE_BANDS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef PULLBACK_OPS_MODULATE_BANDS_INL_H
@@ -22,12 +22,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace pullback::HWY_NAMESPACE {
 
-inline constexpr int64_t kBandRows = 4;
+/// The size of a piece in one tensor, all its rows together.
+inline constexpr int64_t kPieceBytes = 4 * kBurstBytes;
 
 struct Band {
   int64_t top = 0;
   int64_t gap = 0;
-  int64_t size = 0;        ///< `kBandRows`, one for a row that is left over, or zero past the end.
+  int64_t size = 0;        ///< The number of stretches, one for a row that is left over, or zero past the end.
   int64_t rows_ahead = 0;  ///< From each row to the one that it prefetches.
 
   int64_t row(int64_t index) const { return top + index * gap; }
@@ -40,10 +41,10 @@ struct Piece {
 };
 
 /// Rows [first, last) of a tile.
-template <class T>
+template <class T, int64_t kBandRows>
 class Bands {
  public:
-  static constexpr int64_t kPiece = kBurstBytes / sizeof(T);
+  static constexpr int64_t kPiece = kPieceBytes / kBandRows / sizeof(T);
   static constexpr int64_t kLongestPiece = kPiece + kWidestPack;
 
   Bands(int64_t first, int64_t last, int64_t columns)
@@ -78,22 +79,25 @@ class Bands {
 /// A piece of each row of a band, dense and at least a pack long.
 template <class T>
 struct BandInput {
-  const T* first = nullptr;
-  int64_t pitch = 0;  ///< In elements.
-  int64_t ahead = 0;  ///< In bytes.
+  const std::byte* first = nullptr;
+  int64_t pitch = 0;
+  int64_t ahead = 0;  ///< From each element to the one that is prefetched with it, in bytes.
 
   explicit operator bool() const { return first != nullptr; }
-  HWY_INLINE Pack<T> load(int64_t row, int64_t at) const { return Pack<T>::load(first + row * pitch + at); }
+  HWY_INLINE const T* address(int64_t row, int64_t at) const {
+    return reinterpret_cast<const T*>(first + at * sizeof(T) + row * pitch);
+  }
+  HWY_INLINE Pack<T> load(int64_t row, int64_t at) const { return Pack<T>::load(address(row, at)); }
 
   HWY_INLINE Pack<T> load_and_prefetch(int64_t row, int64_t at) const {
     for (size_t line = 0; line < Pack<T>::kSize * sizeof(T); line += kCacheLine) {
-      prefetch(first + row * pitch + at, ahead + static_cast<int64_t>(line));
+      prefetch(address(row, at), ahead + static_cast<int64_t>(line));
     }
     return load(row, at);
   }
 };
 
-template <class T>
+template <class T, int64_t kBandRows>
 class BandReader {
  public:
   // Not defaulted, lest the buffer be zeroed.
@@ -105,20 +109,34 @@ class BandReader {
   HWY_INLINE BandInput<T> read(const Band& band, const Piece& piece) {
     if (!matrix_) return {};
     if (HWY_UNLIKELY(matrix_.first.stride != kSize || piece.count < Pack<T>::kSize)) return gather(band, piece);
-    const int64_t ahead = piece.is_last ? band.rows_ahead * matrix_.pitch - piece.column * kSize : piece.count * kSize;
-    return {&matrix_.row(band.top).template at<T>(piece.column), band.gap * matrix_.pitch / kSize, ahead};
+    return {matrix_.row(band.top).from(piece.column).data, band.gap * matrix_.pitch, ahead(band, piece)};
+  }
+
+  /// For a band that follows `leader`, which has brought it into the cache. It prefetches for the leader instead, a
+  /// piece beyond the leader's own prefetches, or for the rows to come if the leader is past the end.
+  HWY_INLINE BandInput<T> read_behind(const Band& band, const Band& leader, const Piece& piece) {
+    BandInput<T> input = read(band, piece);
+    if (input.ahead == 0) return input;
+    input.ahead = leader.size == 0 ? band.rows_ahead * matrix_.pitch
+                                   : (leader.top - band.top) * matrix_.pitch + ahead(leader, piece);
+    input.ahead += piece.count * kSize;
+    return input;
   }
 
  private:
   static constexpr int64_t kSize = sizeof(T);
-  static constexpr int64_t kPitch = Bands<T>::kLongestPiece;
+  static constexpr int64_t kPitch = Bands<T, kBandRows>::kLongestPiece;
+
+  HWY_INLINE int64_t ahead(const Band& band, const Piece& piece) const {
+    return piece.is_last ? band.rows_ahead * matrix_.pitch - piece.column * kSize : piece.count * kSize;
+  }
 
   HWY_NOINLINE BandInput<T> gather(Band band, Piece piece) {
     const int64_t rows = matrix_.pitch == 0 ? 1 : band.size;
     for (int64_t row = 0; row < rows; ++row) {
       read_piece(matrix_.row(band.row(row)).from(piece.column), piece.count, buffer_ + row * kPitch);
     }
-    return {buffer_, rows == 1 ? 0 : kPitch, 0};
+    return {reinterpret_cast<const std::byte*>(buffer_), rows == 1 ? 0 : kPitch * kSize, 0};
   }
 
   Matrix matrix_;
@@ -135,16 +153,18 @@ struct BandOutput {
 
   explicit operator bool() const { return rows[0] != nullptr; }
 
-  HWY_INLINE void store(Pack<T> pack, int64_t row, int64_t at) const {
+  HWY_INLINE void store(Pack<T> (&packs)[kRows], int64_t at) const {
     if (kBandsCanStream && streams) {
-      pack.stream(rows[row] + at);
+#pragma GCC unroll 4
+      for (int64_t row = 0; row < kRows; ++row) packs[row].stream(rows[row] + at);
     } else {
-      pack.store(rows[row] + at);
+#pragma GCC unroll 4
+      for (int64_t row = 0; row < kRows; ++row) packs[row].store(rows[row] + at);
     }
   }
 };
 
-template <class T>
+template <class T, int64_t kBandRows>
 class BandWriter {
  public:
   explicit BandWriter(bool streams) : streams_(streams) {}

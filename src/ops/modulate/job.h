@@ -50,7 +50,7 @@ class Coefficients {
 template <class W>
 struct RowTerms {
   W pivot, rstd, offset;
-  W mean_e, mean_ez;  ///< Of `e = grad_y * factor`, and of `e * z`.
+  W lift, slope, gain;  ///< `grad_x = (grad_y * factor + lift + z * slope) * gain`.
 };
 
 struct ModulateJob {

@@ -25,7 +25,7 @@ class Modulator {
       source_.select(tile_.locate(job_.source));
       other_.select(tile_.locate(job_.addend ? job_.addend : job_.partner));
       result_.select(tile_.locate(job_.result), tile_.columns());
-      const Bands<T> bands(first, last, tile_.columns());
+      const Bands<T, kBandRows> bands(first, last, tile_.columns());
       for (int64_t index = 0; index < bands.count(); ++index) {
         const Band band = bands[index];
         tile_.count_rows(band.size);
@@ -37,9 +37,11 @@ class Modulator {
  private:
   using W = Wide<T>;
   using P = Pack<T>;
+  // Four rows of 32-bit elements crowd the sums out of the first-level cache, which costs a sixth of the speed.
+  static constexpr int64_t kBandRows = sizeof(T) == 2 ? 4 : 2;
 
   template <int64_t kRows>
-  HWY_NOINLINE void run_band(const Bands<T>& bands, const Band& band) {
+  HWY_NOINLINE void run_band(const Bands<T, kBandRows>& bands, const Band& band) {
     const W* const factor = tile_.factor();
     const W* const shift = tile_.shift();
     W* const products = tile_.sum(0);
@@ -68,22 +70,26 @@ class Modulator {
         }
         if (!results) return;
         P multiplier = P::restore(factor + slot);
-        // Minus zero is the one number whose addition keeps the sign of a zero.
-        P addend = shift != nullptr ? P::restore(shift + slot) : P::all(W{-0.0});
+        if (has_addend) {
 #pragma GCC unroll 4
-        for (int64_t row = 0; row < kRows; ++row) {
-          if (has_addend) addend = others.load_and_prefetch(row, at);
-          results.store(addend.plus_product(source[row], multiplier), row, at);
+          for (int64_t row = 0; row < kRows; ++row)
+            source[row] = others.load_and_prefetch(row, at).plus_product(source[row], multiplier);
+        } else {
+          // Minus zero is the one number whose addition keeps the sign of a zero.
+          P addend = shift != nullptr ? P::restore(shift + slot) : P::all(W{-0.0});
+#pragma GCC unroll 4
+          for (int64_t row = 0; row < kRows; ++row) source[row] = addend.plus_product(source[row], multiplier);
         }
+        results.store(source, at);
       });
     });
   }
 
   const ModulateJob& job_;
   Tile<T> tile_;
-  BandReader<T> source_;
-  BandReader<T> other_;  // The addend going forward, and the partner going backward.
-  BandWriter<T> result_;
+  BandReader<T, kBandRows> source_;
+  BandReader<T, kBandRows> other_;  // The addend going forward, and the partner going backward.
+  BandWriter<T, kBandRows> result_;
 };
 
 template <class T>

@@ -78,6 +78,7 @@ class Normalizer {
   using W = Wide<T>;
   using P = Pack<T>;
   using Terms = RowTerms<W>;
+  static constexpr int64_t kBandRows = 4;
 
   // A mean square below `kFaint` may have lost terms to underflow, unless the pivot is so large that they are zero.
   static constexpr bool kIsDouble = std::is_same_v<W, double>;
@@ -115,19 +116,19 @@ class Normalizer {
     locate_inputs();
     addend_.select(tile_.locate(job_.addend));
     result_.select(tile_.locate(job_.result), tile_.columns());
-    const Bands<T> bands(first, last, tile_.columns());
+    const Bands<T, kBandRows> bands(first, last, tile_.columns());
     const bool measures = job_.tiles == 1;
     Band band;
     for (int64_t index = 0; index <= bands.count(); ++index) {
       const Band next = bands[index];
       Frame frames[kBandRows];
       LaneMoments moments[kBandRows];
-      for (int64_t row = 0; row < next.size; ++row) frames[row] = first_frame(next.row(row));
+      for (int64_t row = 0; has_statistics_ && row < next.size; ++row) frames[row] = first_frame(next.row(row));
       tile_.count_rows(band.size);
       bands.for_each_piece([&](const Piece& piece) HWY_ATTR {
-        if (measures && next.size > 0) measure(next, piece, frames, moments);
-        if (band.size == kBandRows) apply<kBandRows>(band, piece);
-        if (band.size == 1) apply<1>(band, piece);
+        if (measures && next.size > 0) measure(next, piece, has_statistics_ ? frames : nullptr, moments);
+        if (band.size == kBandRows) apply<kBandRows>(band, measures ? next : band, piece);
+        if (band.size == 1) apply<1>(band, measures ? next : band, piece);
       });
       for (int64_t row = 0; row < next.size; ++row) {
         terms_[row] = measures ? settle(next.row(row), add_lanes({}, moments[row]))
@@ -141,22 +142,27 @@ class Normalizer {
     return {has_statistics_ && mean_ ? static_cast<W>(read_statistic(mean_, norm_.mean.dtype(), row)) : 0};
   }
 
+  // Null `frames` have no pivot and no zoom.
   HWY_INLINE void measure(const Band& band, const Piece& piece, const Frame* frames, LaneMoments* moments) {
-    measures_gradient_ ? add_piece<true>(band, piece, frames, moments) : add_piece<false>(band, piece, frames, moments);
+    if (!measures_gradient_) return add_piece<false>(band, piece, frames, moments);
+    frames == nullptr ? add_piece<true, true>(band, piece, frames, moments)
+                      : add_piece<true>(band, piece, frames, moments);
   }
 
-  template <bool kHasGradient>
+  template <bool kHasGradient, bool kIsPlain = false>
   HWY_NOINLINE void add_piece(const Band& band, const Piece& piece, const Frame* frames, LaneMoments* moments) {
     const BandInput<T> xs = x_.read(band, piece);
     const BandInput<T> grads = kHasGradient ? grad_y_.read(band, piece) : BandInput<T>();
     const W* const factor = tile_.factor() + piece.column;
     const int64_t count = piece.count;
     for (int64_t row = 0; row < band.size; ++row) {
-      P zoom = P::all(frames[row].zoom);
-      P start = P::all(-frames[row].pivot * frames[row].zoom);
+      const Frame frame = frames == nullptr ? Frame() : frames[row];
+      P zoom = P::all(frame.zoom);
+      P start = P::all(-frame.pivot * frame.zoom);
       P sum_d = P::all(0), sum_dd = sum_d, sum_e = sum_d, sum_ed = sum_d;
       const auto add = [&](int64_t slot, int64_t at, const auto& trim) HWY_ATTR {
-        P deviation = trim(start.plus_product(xs.load_and_prefetch(row, at), zoom));
+        P x = xs.load_and_prefetch(row, at);
+        P deviation = trim(kIsPlain ? x : start.plus_product(x, zoom));
         sum_d = sum_d.plus(deviation);
         sum_dd = sum_dd.plus_product(deviation, deviation);
         if constexpr (kHasGradient) {
@@ -203,7 +209,7 @@ class Normalizer {
         locate_inputs();
         if (measures_gradient_) tile_.load_coefficients();
       }
-      const Bands<T> bands(row, row + 1, tile_.columns());
+      const Bands<T, kBandRows> bands(row, row + 1, tile_.columns());
       LaneMoments lanes;
       bands.for_each_piece([&](const Piece& piece) HWY_ATTR { measure(bands[0], piece, &frame, &lanes); });
       total = add_lanes(total, lanes);
@@ -257,8 +263,14 @@ class Normalizer {
     }
     const double mean_e = is_centred_ ? moments.e * share_ : 0;
     const double mean_ed = moments.ed * share_ - (drift == 0 ? 0 : drift * mean_e);
-    return {frame.pivot, static_cast<W>(rstd), static_cast<W>(-drift / frame.zoom * rstd), static_cast<W>(mean_e),
-            static_cast<W>(mean_ed / frame.zoom * rstd)};
+    // A lone column's z is always zero. Its gradient should be too, rather than a rounding error times a large rstd.
+    const double gain = is_centred_ && job_.columns == 1 && !has_statistics_ ? 0 * rstd : rstd;
+    return {frame.pivot,
+            static_cast<W>(rstd),
+            static_cast<W>(-drift / frame.zoom * rstd),
+            static_cast<W>(-mean_e),
+            static_cast<W>(-mean_ed / frame.zoom * rstd),
+            static_cast<W>(gain)};
   }
 
   static HWY_INLINE P normalize(P x, const Terms& terms) {
@@ -266,13 +278,13 @@ class Normalizer {
   }
 
   template <int64_t kRows>
-  HWY_INLINE void apply(const Band& band, const Piece& piece) {
-    norm_.is_backward ? apply_backward<kRows>(band, piece) : apply_forward<kRows>(band, piece);
+  HWY_INLINE void apply(const Band& band, const Band& leader, const Piece& piece) {
+    norm_.is_backward ? apply_backward<kRows>(band, leader, piece) : apply_forward<kRows>(band, leader, piece);
   }
 
   template <int64_t kRows>
-  HWY_NOINLINE void apply_forward(const Band& band, const Piece& piece) {
-    const BandInput<T> xs = x_.read(band, piece);
+  HWY_NOINLINE void apply_forward(const Band& band, const Band& leader, const Piece& piece) {
+    const BandInput<T> xs = x_.read_behind(band, leader, piece);
     const auto results = result_.template open<kRows>(band, piece);
     const W* const factor = tile_.factor();
     const W* const shift = tile_.shift();
@@ -281,17 +293,19 @@ class Normalizer {
     for_each_pack<T>(piece, [&](int64_t slot, int64_t at) HWY_ATTR {
       P multiplier = P::restore(factor + slot);
       P addend = shift != nullptr ? P::restore(shift + slot) : P::all(W{-0.0});
+      P y[kRows];
 #pragma GCC unroll 4
       for (int64_t row = 0; row < kRows; ++row) {
-        results.store(addend.plus_product(normalize(xs.load(row, at), terms[row]), multiplier), row, at);
+        y[row] = addend.plus_product(normalize(xs.load_and_prefetch(row, at), terms[row]), multiplier);
       }
+      results.store(y, at);
     });
   }
 
   template <int64_t kRows>
-  HWY_NOINLINE void apply_backward(const Band& band, const Piece& piece) {
-    const BandInput<T> xs = x_.read(band, piece);
-    const BandInput<T> grads = grad_y_.read(band, piece);
+  HWY_NOINLINE void apply_backward(const Band& band, const Band& leader, const Piece& piece) {
+    const BandInput<T> xs = x_.read_behind(band, leader, piece);
+    const BandInput<T> grads = grad_y_.read_behind(band, leader, piece);
     const BandInput<T> addends = addend_.read(band, piece);
     const auto results = result_.template open<kRows>(band, piece);
     const W* const factor = tile_.factor();
@@ -301,20 +315,24 @@ class Normalizer {
       P product_sum = products != nullptr ? P::restore(products + slot) : P::all(0);
       P plain_sum = plain != nullptr ? P::restore(plain + slot) : P::all(0);
       P multiplier = results ? P::restore(factor + slot) : P::all(0);
+      P grad_x[kRows];
 #pragma GCC unroll 4
       for (int64_t row = 0; row < kRows; ++row) {
         const Terms& terms = terms_[row];
-        P z = normalize(xs.load(row, at), terms);
-        P grad = results ? grads.load(row, at) : grads.load_and_prefetch(row, at);
+        P z = normalize(xs.load_and_prefetch(row, at), terms);
+        P grad = grads.load_and_prefetch(row, at);
         product_sum = product_sum.plus_product(grad, z);
         plain_sum = plain_sum.plus(grad);
-        if (!results) continue;
-        P grad_z = grad.times(multiplier).minus(P::all(terms.mean_e)).plus_product(z, P::all(-terms.mean_ez));
-        P addend = addends ? addends.load_and_prefetch(row, at) : P::all(W{-0.0});
-        results.store(addend.plus_product(grad_z, P::all(terms.rstd)), row, at);
+        P centred = P::all(terms.lift).plus_product(grad, multiplier);
+        grad_x[row] = centred.plus_product(z, P::all(terms.slope)).times(P::all(terms.gain));
       }
       if (products != nullptr) product_sum.save(products + slot);
       if (plain != nullptr) plain_sum.save(plain + slot);
+      if (addends) {
+#pragma GCC unroll 4
+        for (int64_t row = 0; row < kRows; ++row) grad_x[row] = grad_x[row].plus(addends.load_and_prefetch(row, at));
+      }
+      if (results) results.store(grad_x, at);
     });
   }
 
@@ -329,8 +347,8 @@ class Normalizer {
   Tile<T> tile_;
   Row mean_, rstd_;
   Terms terms_[kBandRows];  // Of the band that is being applied.
-  BandReader<T> x_, grad_y_, addend_;
-  BandWriter<T> result_;
+  BandReader<T, kBandRows> x_, grad_y_, addend_;
+  BandWriter<T, kBandRows> result_;
 };
 
 template <class T>

@@ -235,6 +235,13 @@ TEST_P(AdaNorm, AConstantRowGivesExactlyTheShift) {
   }
 }
 
+TEST_P(AdaNorm, ALoneColumnHasNoGradient) {
+  const Array values = Array::of(DType::Float32, {5, 1}, {0.1, -0.7, 1.3, 1e6, 0});
+  const Array grad_x(DType::Float32, {5, 1});
+  ada_norm_backward({.grad_y = values, .x = values, .scale = Array::of(DType::Float32, {1}, {0.3}), .grad_x = grad_x});
+  EXPECT_THAT(grad_x.values(), Each(0));
+}
+
 TEST_P(AdaNorm, NanAndInfinityReachOnlyWhatDependsOnThem) {
   constexpr int64_t kRows = 5, kColumns = 37;
   const Shape shape{2, kRows, kColumns};
