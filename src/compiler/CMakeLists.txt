@@ -35,6 +35,7 @@ add_library(pullback_compiler STATIC
   autodiff/reverse.cc
   autodiff/rules.cc
   autodiff/tangent.cc
+  autodiff/ties.cc
   backends/interpreter/inspector.cc
   backends/interpreter/interpreter.cc
   ir/builder.cc

@@ -183,7 +183,7 @@ INSTANTIATE_TEST_SUITE_P(Lanes, MachineCode, testing::Values(1, 4, 8, 16));
 // A new rule is tested here without any change. The ops that only pass a value on are covered by random programs.
 TEST(DerivativeRules, AgreeWithFiniteDifferencesInBothModes) {
   for (const compiler::Rule& rule : compiler::all_rules()) {
-    if (rule.op == Op::Cast || rule.op == Op::Keep || rule.op == Op::Select) continue;
+    if (rule.op == Op::Cast || rule.op == Op::Keep || rule.op == Op::Graft || rule.op == Op::Select) continue;
     std::mt19937 random(1);
     std::uniform_real_distribution<double> range(rule.test_low, rule.test_high);
     std::vector<std::array<Scalar, 2>> rows(21);
@@ -223,8 +223,8 @@ TEST(DerivativeRules, ExistForEveryFloatOpThatIsNotPiecewiseConstant) {
   for (auto code = static_cast<int>(Op::Cast); code <= static_cast<int>(Op::Select); ++code) {
     const auto op = static_cast<Op>(code);
     const bool flat = is_comparison(op) || op == Op::Bitcast || op == Op::Floor || op == Op::Ceil || op == Op::Round;
-    // `Scale` appears only in derivatives, which are not differentiated again.
-    const bool wanted = accepts(info(op).domain, Type::F32) && !flat && op != Op::Scale;
+    // `resolve_ties` removes its marks before anything is differentiated.
+    const bool wanted = accepts(info(op).domain, Type::F32) && !flat && op != Op::Spread && op != Op::Turn;
     EXPECT_EQ(compiler::find_rule(op) != nullptr, wanted) << info(op).name;
   }
 }

@@ -9,7 +9,6 @@ from pullback.taichi import _errors, ad, types
 from pullback.taichi._annotations import Template as template
 from pullback.taichi._annotations import dataclass
 from pullback.taichi._arrays import MatrixNdarray, Ndarray, ScalarNdarray, VectorNdarray, ndarray
-from pullback.taichi._decompositions import polar_decompose
 from pullback.taichi._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 from pullback.taichi._errors import TaichiCompilationError, TaichiNameError, TaichiSyntaxError, TaichiTypeError
 from pullback.taichi._field import Field, MatrixField, ScalarField
@@ -95,6 +94,7 @@ ijk, ijl, ikl, jkl, ijkl = ij + k, ij + l, ik + l, jk + l, ij + kl
 # Imported at their first use, so that importing the package stays quick.
 _SUBMODULES = ("_lib", "lang", "math", "profiler", "tools")
 _LAZY = {
+    **dict.fromkeys(("eig", "polar_decompose", "solve", "svd", "sym_eig"), "_decompositions"),
     "GUI": "_gui",
     "hex_to_rgb": "_images",
     "rgb_to_hex": "_images",

@@ -56,6 +56,7 @@ constexpr Rule kRules[] = {
     {Op::Add, [](const Site& s) { return s.seed; }},
     {Op::Sub, [](const Site& s) { return s.operand == 0 ? s.seed : -s.seed; }},
     {Op::Mul, [](const Site& s) { return times(s, s.input(1 - s.operand)); }},
+    {Op::Scale, [](const Site& s) { return times(s, s.input(1 - s.operand)); }},
     {Op::Div,
      [](const Site& s) {
        const Term inverse = reciprocal(s.input(1));
@@ -78,6 +79,7 @@ constexpr Rule kRules[] = {
        const Term x = s.input(1) / size;
        return times(s, (s.operand == 0 ? x : -y) / (square(x) + square(y)) / size);
      }},
+    {Op::Graft, [](const Site& s) { return s.seed; }},
     // A tie goes to the second operand, as in Taichi.
     {Op::Min, [](const Site& s) { return chosen(s, s.input(0) < s.input(1), 0); }},
     {Op::Max, [](const Site& s) { return chosen(s, s.input(1) < s.input(0), 0); }},

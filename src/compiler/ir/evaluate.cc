@@ -42,6 +42,9 @@ T evaluate_float(Op op, T a, T b) {
     case Op::Div: return a / b;
     case Op::Pow: return std::pow(a, b);
     case Op::Atan2: return std::atan2(a, b);
+    case Op::Graft:
+    case Op::Spread:
+    case Op::Turn: return a;
     case Op::Min: return a < b ? a : b;
     case Op::Max: return a > b ? a : b;
     default: fail<InternalError>("{} is not defined on floats", info(op).name);

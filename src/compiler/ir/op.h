@@ -41,8 +41,11 @@ enum class Op : uint8_t {
   Mod,       ///< `a - b * FloorDiv(a, b)`.
   Pow,
   Atan2,
-  Min,  ///< `a < b ? a : b`.
-  Max,  ///< `a > b ? a : b`.
+  Graft,   ///< `a`, with the derivative of `a + b`: for a value whose derivative is known apart from its algorithm.
+  Spread,  ///< `a`. Marks a value that may be tied with another, for `resolve_ties`.
+  Turn,    ///< `a`. Marks a value whose derivative is infinite at such a tie.
+  Min,     ///< `a < b ? a : b`.
+  Max,     ///< `a > b ? a : b`.
   And,
   Or,
   Xor,

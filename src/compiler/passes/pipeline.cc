@@ -4,6 +4,7 @@
 
 #include "compiler/analysis/flat.h"
 #include "compiler/autodiff/activity.h"
+#include "compiler/autodiff/ties.h"
 #include "compiler/ir/verifier.h"
 #include "compiler/passes/passes.h"
 
@@ -25,6 +26,7 @@ void lower(Kernel& kernel) {
   split_tasks(kernel);
   for (Task& task : kernel.tasks) {
     clean_up(kernel.signature, task);
+    if (resolve_ties(task)) clean_up(kernel.signature, task);
     task.joins_rows = task.axes.size() > 1 && keeps_regular_across_rows(kernel.signature, task);
   }
   find_local_gradients(kernel);
@@ -36,7 +38,7 @@ void clean_up(const Signature& signature, Task& task) {
 }
 
 void optimise(const Signature& signature, Task& task) {
-  run(signature, task, {fuse_branches, merge_additions});
+  run(signature, task, {drop_grafts, fuse_branches, merge_additions});
   clean_up(signature, task);
   run(signature, task, {fuse_branches, simplify, remove_dead_code});
 }
