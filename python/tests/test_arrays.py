@@ -212,8 +212,12 @@ def test_one_instance_serves_all_arrays_of_a_form_and_keeps_none(interpreter):
 @pytest.mark.parametrize(
     ("annotation", "make", "text"),
     [
-        ({}, lambda: [1.0], "is of type list but must be a NumPy array or a ti.ndarray"),
-        ({}, lambda: ti.field(float, 3), "is of type ScalarField but must be a NumPy array or a ti.ndarray; annotate"),
+        ({}, lambda: [1.0], "is of type list but must be a tensor, a NumPy array or a ti.ndarray"),
+        (
+            {},
+            lambda: ti.field(float, 3),
+            "is of type ScalarField but must be a tensor, a NumPy array or a ti.ndarray; annotate",
+        ),
         ({}, lambda: np.ones(3, np.float16), "holds float16 but must hold"),
         ({}, lambda: np.ones(3, ">f4"), "holds >f4 but must hold native"),
         ({}, lambda: np.ones(6)[::2], "has shape (3,) and strides (16,) but must be C-contiguous"),
@@ -241,7 +245,7 @@ def test_an_array_that_does_not_fit_is_refused(interpreter, annotation, make, te
 
 def test_arrays_that_partly_overlap_are_refused(interpreter):
     values = np.ones(6)
-    for other in (values[1:4], values[:3].reshape(3, 1), values[:3].view(np.int64)):
+    for other in (values[1:4], values[2:5], values.view(np.float32)[:3]):
         with pytest.raises(ValueError, match=r"argument source of kernel multiply and argument target .* overlap"):
             multiply(values[:3], other)
     multiply(values[:3], values[3:])

@@ -72,7 +72,6 @@ SYNTAX = {
     "other()": "a kernel cannot call the kernel other",
     "forever(n)": "calls of ti.func nest more than 32 deep",
     "b = sometimes(n)": "some paths return a value, but this one ends without `return`",
-    "x.fill(0)": "fill inside a kernel",
     "b = x[1:]": "slices of a field",
     "b = [1]\nif n > 0: b.append(2)  # here": "cannot grow under a run-time branch",
     "b = [1]\nfor i in x: b.append(2)  # here": "cannot grow under a run-time branch",

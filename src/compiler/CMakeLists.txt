@@ -36,6 +36,8 @@ add_library(pullback_compiler STATIC
   autodiff/rules.cc
   autodiff/tangent.cc
   autodiff/ties.cc
+  autodiff/untaped.cc
+  autodiff/validate.cc
   backends/interpreter/inspector.cc
   backends/interpreter/interpreter.cc
   ir/builder.cc

@@ -54,7 +54,7 @@ void AnyField::read(const Shape& indices, void* element) const {
   const int64_t cell = field.locate(indices, /*strict=*/true);
   auto* next = static_cast<std::byte*>(element);
   for (int component = 0; component < field.layout().components(); ++component, next += size_of(field.type())) {
-    runtime.read(field, state_->plane, cell, component).write(field.type(), next);
+    runtime.read(state_->field, state_->plane, cell, component).write(field.type(), next);
   }
 }
 

@@ -17,7 +17,8 @@ tape::Options translate(const RuntimeOptions& options) {
   return {.threads = options.threads,
           .debug = options.debug,
           .deterministic = options.deterministic,
-          .random_seed = options.random_seed};
+          .random_seed = options.random_seed,
+          .cache = compiler::CacheOptions{}};
 }
 
 template <class Exception>

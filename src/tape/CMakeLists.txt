@@ -2,9 +2,13 @@ add_library(pullback_tape STATIC
   box.cc
   chain_watch.cc
   checkpoints.cc
+  coverage.cc
+  deferred.cc
   explain.cc
   field.cc
   gradcheck.cc
+  hand_reverse.cc
+  journal.cc
   kernel_code.cc
   launcher.cc
   program.cc

@@ -113,7 +113,7 @@ TEST_P(MachineCode, GivesTheBitsThatTheIrDefines) {
     for (const auto& [name, field, define] : columns) {
       for (int64_t row = 0; row < std::ssize(rows); ++row) {
         const auto [a, b] = rows[row];
-        const Scalar got = table.runtime.read(*field, Plane::Primal, row, 0);
+        const Scalar got = table.runtime.read(field, Plane::Primal, row, 0);
         if (std::isnan(got.as_double(field->type())) && std::isnan(define(a, b).as_double(field->type()))) continue;
         ASSERT_EQ(got.to_string(field->type()), define(a, b).to_string(field->type()))
             << name << " of " << name_of(type) << " " << a.to_string(type) << ", " << b.to_string(type);

@@ -45,6 +45,7 @@ class BoxSet {
   /// Drops the boxes that lie wholly in `box`.
   void remove_within(const Box& box);
   bool meets(const Box& box) const;
+  bool empty() const { return boxes_.empty(); }
   std::span<const Box> boxes() const { return boxes_; }
 
  private:

@@ -16,6 +16,7 @@ void ChainWatch::note_varied_write(const std::shared_ptr<Field>& field, const co
     varied_.insert(field);
   } else if (is_float(field->type()) && !cuts_.contains(field)) {
     cuts_[field] = position.to_string();
+    known_.clear();
   }
 }
 
@@ -29,8 +30,15 @@ void ChainWatch::note_read(const std::shared_ptr<Field>& field, const std::strin
                             field->name(), reader, where));
 }
 
-void ChainWatch::note_launch(const Program& program) {
+void ChainWatch::note_custom_call(bool has_partner) {
   begin_launch();
+  any_partner_ = any_partner_ || has_partner;
+}
+
+void ChainWatch::note_launch(const std::shared_ptr<Program>& launched) {
+  begin_launch();
+  if (!known_.insert(launched).second) return;
+  const Program& program = *launched;
   const compiler::Signature& signature = program.signature();
   for (const auto& [kind, buffer, position] : program.code().links()) {
     if (kind == KernelCode::Link::Kind::Read) {

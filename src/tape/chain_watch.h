@@ -5,6 +5,7 @@
 #include <set>
 #include <string>
 #include <tuple>
+#include <unordered_set>
 
 #include "tape/operation.h"
 #include "tape/program.h"
@@ -17,15 +18,20 @@ class ChainWatch {
  public:
   explicit ChainWatch(Warnings& warnings) : warnings_(warnings) {}
 
-  void note_launch(const Program& program);
+  void note_launch(const std::shared_ptr<Program>& launched);
+  /// A call with a custom gradient, which may carry anything anywhere.
+  void note_custom_call(bool has_partner);
   void note_operation(const Operation& operation);
   void note_host_read(const Field& field, int64_t cell, int component) { host_reads_.emplace(&field, cell, component); }
+  bool has_host_read(const Field& field, int64_t cell, int component) const {
+    return host_reads_.contains({&field, cell, component});
+  }
   /// Whether the host has read this number since the last launch, as in `loss[None] += c`. Its derivative then passes
   /// through the write, as it does in Taichi, with a warning.
   bool is_host_update(const Field& field, int64_t cell, int component);
 
   /// Whether anything has computed `field` from a field with a gradient.
-  bool received_varied(const std::shared_ptr<Field>& field) const { return varied_.contains(field); }
+  bool received_varied(const std::shared_ptr<Field>& field) const { return any_partner_ || varied_.contains(field); }
   bool any_launch() const { return any_launch_; }
 
  private:
@@ -35,6 +41,9 @@ class ChainWatch {
 
   Warnings& warnings_;
   bool any_launch_ = false;
+  bool any_partner_ = false;
+  /// Programs whose launch has nothing new to tell until there is another cut.
+  std::unordered_set<std::shared_ptr<Program>> known_;
   std::set<std::shared_ptr<Field>> varied_;
   /// Float fields without a gradient that were given a varied value, and where. Empty once that has been reported.
   std::map<std::shared_ptr<Field>, std::string> cuts_;

@@ -9,6 +9,7 @@
 
 #include "compiler/autodiff/activity.h"
 #include "compiler/autodiff/rules.h"
+#include "tape/coverage.h"
 
 namespace pullback::tape {
 namespace {
@@ -18,7 +19,7 @@ using compiler::Instruction;
 using compiler::Op;
 
 // Why a chain ends, from the most to the least likely to be the user's question.
-enum class Cause : uint8_t { NoGradient, Returned, CastToInteger, Overwritten, Rounded, Compared };
+enum class Cause : uint8_t { NoGradient, Skipped, Returned, CastToInteger, Overwritten, Rounded, Compared };
 
 constexpr size_t kMostEndings = 5;
 
@@ -51,28 +52,6 @@ struct Flows {
   Runnable runnable;
   std::vector<FromLoad> from;
 };
-
-// Whether a store is sure to write every cell of its box: always, and at an index of its own along each axis.
-bool fills_its_box(const Access& store, const compiler::Task& task, const Box& box) {
-  if (!store.arms.empty()) return false;
-  std::set<int32_t> loop_indices;
-  for (const compiler::Value index : task.body.arguments) loop_indices.insert(index.id);
-  const auto definitions = find_definitions(task);
-  const auto is_leaf = [&](compiler::Value value) {
-    return definitions.at(value) != nullptr && definitions.at(value)->op <= Op::Param;
-  };
-  for (const Instruction* loop : store.loops) {
-    if (!is_leaf(loop->operands[0]) || !is_leaf(loop->operands[1]) || !is_leaf(loop->regions[0].yields[0]))
-      return false;
-    loop_indices.insert(loop->regions[0].arguments[0].id);
-  }
-  for (int axis = 0; axis < box.rank; ++axis) {
-    if (box.sides[axis].end - box.sides[axis].begin == 1) continue;
-    const auto steps_by_one = [&](const auto& term) { return term.second == 1 && loop_indices.erase(term.first) != 0; };
-    if (std::ranges::none_of(store.indices[axis].terms, steps_by_one)) return false;
-  }
-  return true;
-}
 
 class Tracer {
  public:
@@ -191,6 +170,11 @@ class Tracer {
         if (!instruction.results.empty() &&
             (field != nullptr ? is_reached(*field, box, component) : reached_locals_.contains(buffer))) {
           if (field != nullptr) note_read(*field, who, where(instruction));
+          if (step.shield == Shield::NoGradient) {
+            endings_.emplace(Cause::Skipped, fmt::format("The chain ends in {}, which runs under no_grad:\n{}", who,
+                                                         where(instruction)));
+            continue;
+          }
           for (const Instruction* end : flows.from[access.number].dead_ends) note_dead_end(*end, who, where(*end));
           for (const int write : flows.from[access.number].writes) {
             changed = changed || (!carries[write] && !accesses[write].loops.empty());
@@ -198,8 +182,8 @@ class Tracer {
           }
         }
         if (!carries[access.number]) {
-          if (field != nullptr && first_round && instruction.op == Op::Store &&
-              fills_its_box(access, flows.runnable.analysed().task, box)) {
+          if (field != nullptr && first_round && instruction.op == Op::Store && step.shield == Shield::None &&
+              Coverage(access, flows.runnable.analysed().task).fills(box)) {
             note_overwrite(*field, box, component, who, where(instruction));
           }
         } else if (field != nullptr) {
@@ -220,7 +204,11 @@ class Tracer {
     if (!step.passes_gradient) note_overwrite(*step.field, step.box, step.component, "the host", "");
   }
 
-  void trace(const Operation& operation) {
+  // A custom gradient is taken to follow the kernels of its call.
+  void trace(const PartnerStep& /*step*/) {}
+
+  void trace(const std::shared_ptr<const Operation>& recorded) {
+    const Operation& operation = *recorded;
     const std::string where = operation.position.to_string();
     bool carries = false;
     for (const std::shared_ptr<Field>& input : operation.inputs) {

@@ -16,27 +16,43 @@ namespace {
 
 constexpr size_t kMostSeedsToSearch = 64;
 
-// Calls `visit(element in a dense array, element in the field)` for all of them.
+// Calls `visit(first cell)` for each row along the last axis, in the order of the indices.
 template <class Visit>
-void pair_elements(const compiler::Layout& layout, size_t axis, int64_t& dense, int64_t cell, const Visit& visit) {
-  const bool last = axis + 1 >= layout.axes().size();
-  const auto [first, extent, stride] = layout.rank() == 0 ? compiler::Layout::Axis{0, 1, 0} : layout.axes()[axis];
-  for (int32_t index = 0; index < extent; ++index, cell += stride) {
-    if (!last) {
-      pair_elements(layout, axis + 1, dense, cell, visit);
-      continue;
-    }
-    for (int component = 0; component < layout.components(); ++component)
-      visit(dense++, component * layout.plane() + cell);
-  }
+void for_each_row(const compiler::Layout& layout, int axis, int64_t cell, const Visit& visit) {
+  if (axis + 1 >= layout.rank()) return visit(cell);
+  for (int32_t index = 0; index < layout.axes()[axis].extent; ++index)
+    for_each_row(layout, axis + 1, cell + int64_t{index} * layout.axes()[axis].stride, visit);
 }
 
-template <class Copy>
-void copy_elements(const Field& field, const Copy& copy) {
-  with_element_type(field.type(), [&]<class T>(T) {
-    int64_t dense = 0;
-    pair_elements(field.layout(), 0, dense, 0,
-                  [&](int64_t outside, int64_t inside) { copy(outside * sizeof(T), inside * sizeof(T), sizeof(T)); });
+// Between a plane and a dense array.
+template <bool kInward, class Byte>
+void copy_elements(const Field& field, Plane plane, int only_component, Byte* dense) {
+  const compiler::Layout& layout = field.layout();
+  const auto [first, length, stride] = layout.rank() == 0 ? compiler::Layout::Axis{0, 1, 1} : layout.axes().back();
+  const int64_t components = only_component < 0 ? layout.components() : 1;
+  with_element_type(field.type(), [&, length = length, stride = stride]<class T>(T) {
+    const auto copy = [](Byte* outside, std::byte* inside, size_t bytes) {
+      if constexpr (kInward) std::memcpy(inside, outside, bytes);
+      if constexpr (!kInward) std::memcpy(outside, inside, bytes);
+    };
+    for_each_row(layout, 0, 0, [&](int64_t cell) {
+      std::byte* row = field.address(plane, cell, std::max(only_component, 0));
+      Byte* next = std::exchange(dense, dense + length * components * sizeof(T));
+      if (components == 1 && stride == 1) return copy(next, row, length * sizeof(T));
+      const int64_t apart = layout.plane();
+      for (int64_t i = 0; i < length; ++i) {
+        for (int64_t component = 0; component < components; ++component, next += sizeof(T))
+          copy(next, row + (component * apart + i * stride) * sizeof(T), sizeof(T));
+      }
+    });
+  });
+}
+
+void clear_in_parallel(std::byte* start, size_t bytes) {
+  constexpr size_t kChunk = size_t{1} << 20;
+  if (bytes <= kChunk) return void(std::memset(start, 0, bytes));
+  parallel_for(static_cast<int64_t>((bytes + kChunk - 1) / kChunk), thread_count(), [&](size_t chunk, int) {
+    std::memset(start + chunk * kChunk, 0, std::min(kChunk, bytes - chunk * kChunk));
   });
 }
 
@@ -47,16 +63,47 @@ Field::Field(std::string name, Type type, compiler::Layout layout)
   memory(Plane::Primal) = Memory(plane_bytes());
 }
 
-Field::Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<std::byte> memory)
-    : buffer_{.name = std::move(name), .type = type, .layout = std::move(layout), .is_borrowed = true},
-      borrowed_(std::move(memory)) {}
+Field::Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<std::byte> memory, bool exclusive)
+    : is_array(true),
+      buffer_{.name = std::move(name), .type = type, .layout = std::move(layout), .is_borrowed = !exclusive},
+      borrowed_{std::move(memory)},
+      is_external_(true) {}
 
 void Field::add_gradient() {
-  if (borrowed_) fail("{} is borrowed memory, which cannot have a gradient; copy it into a field", name());
   if (!is_float(type())) fail("{} is {} but only a float field can have a gradient", name(), name_of(type()));
   if (has_gradient()) return;
   memory(Plane::Gradient) = Memory(plane_bytes());
   buffer_.has_gradient = true;
+}
+
+void Field::borrow_gradient(std::shared_ptr<std::byte> memory) {
+  borrowed_[static_cast<int>(Plane::Gradient)] = std::move(memory);
+  buffer_.has_gradient = true;
+}
+
+void Field::detach(std::span<const Box> boxes) {
+  Memory copy(boxes.empty() ? 0 : plane_bytes());
+  for (const Box& box : boxes) {
+    for_each_stretch(*this, Plane::Primal, box, -1, [&](const std::byte* address, int64_t bytes) {
+      std::copy_n(address, bytes, copy.data() + (address - data(Plane::Primal)));
+    });
+  }
+  memory(Plane::Primal) = std::move(copy);
+  borrowed_[static_cast<int>(Plane::Primal)].reset();
+}
+
+void Field::add_dependant(std::weak_ptr<Dependant> dependant) {
+  if (dependants_.size() == dependants_.capacity()) {
+    std::erase_if(dependants_, [](const std::weak_ptr<Dependant>& old) { return old.expired(); });
+    dependants_.reserve(2 * dependants_.size());
+  }
+  dependants_.push_back(std::move(dependant));
+}
+
+void Field::release_dependants() {
+  for (; !dependants_.empty(); dependants_.pop_back()) {
+    if (const std::shared_ptr<Dependant> dependant = dependants_.back().lock()) dependant->save(*this);
+  }
 }
 
 void Field::GradientState::add_seed(const Box& box) {
@@ -70,19 +117,27 @@ void Field::GradientState::add_seed(const Box& box) {
 }
 
 void Field::clear_gradient() {
-  if (const GradientState state = std::exchange(gradient_state, {}); !state.computed && state.seeds.empty()) return;
-  constexpr size_t kChunk = size_t{1} << 20;
-  const Memory& gradient = memory(Plane::Gradient);
-  parallel_for(static_cast<int64_t>((gradient.size() + kChunk - 1) / kChunk), thread_count(), [&](size_t chunk, int) {
-    std::memset(gradient.data() + chunk * kChunk, 0, std::min(kChunk, gradient.size() - chunk * kChunk));
-  });
+  const GradientState state = std::exchange(gradient_state, {});
+  if (state.computed.empty() && state.seeds.empty()) return;
+  Box dirty = state.seeds.empty() ? state.computed.boxes().front() : state.seeds.front();
+  for (const Box& box : state.computed.boxes()) dirty = dirty.hull(box);
+  for (const Box& box : state.seeds) dirty = dirty.hull(box);
+  // All the cells from its first to its last, since long stretches are cleared fastest.
+  int64_t first = 0;
+  int64_t last = 0;
+  for (int axis = 0; axis < dirty.rank; ++axis) {
+    first += int64_t{dirty.sides[axis].begin} * layout().axes()[axis].stride;
+    last += int64_t{dirty.sides[axis].end - 1} * layout().axes()[axis].stride;
+  }
+  for (int component = 0; component < layout().components(); ++component)
+    clear_in_parallel(address(Plane::Gradient, first, component), (last + 1 - first) * size_of(type()));
 }
 
 void Field::require_plane(Plane plane) {
   if (plane != Plane::Primal && !has_gradient()) {
     fail("{} has no gradient; create it with needs_grad=True, or call ti.root.lazy_grad() after placing it", name());
   }
-  if (plane == Plane::Dual && data(plane) == nullptr) memory(plane) = Memory(plane_bytes());
+  if (plane > Plane::Gradient && data(plane) == nullptr) memory(plane) = Memory(plane_bytes());
 }
 
 int64_t Field::locate(std::span<const int64_t> indices, bool strict) const {
@@ -114,16 +169,17 @@ std::string Field::describe_bad_index(std::span<const int64_t> indices) const {
   return fmt::format("{}{} is out of range: {}", name(), written, fault);
 }
 
-void Field::copy_out(Plane plane, std::byte* target) const {
-  const std::byte* source = address(plane, 0, 0);
-  copy_elements(
-      *this, [&](size_t outside, size_t inside, size_t size) { std::memcpy(target + outside, source + inside, size); });
+void Field::copy_out(Plane plane, std::byte* target, int component) const {
+  copy_elements<false>(*this, plane, component, target);
 }
 
-void Field::copy_in(Plane plane, const std::byte* source) {
-  std::byte* target = address(plane, 0, 0);
-  copy_elements(
-      *this, [&](size_t outside, size_t inside, size_t size) { std::memcpy(target + inside, source + outside, size); });
+void Field::copy_in(Plane plane, const std::byte* source, int component) {
+  copy_elements<true>(*this, plane, component, source);
+}
+
+void fill_with_zeros(const Field& field, Plane plane, const Box& box, int component) {
+  for_each_stretch(field, plane, box, component,
+                   [](std::byte* address, int64_t bytes) { std::fill_n(address, bytes, std::byte{}); });
 }
 
 void drain_into(Type type, std::byte* source, std::byte* target, int64_t count) {

@@ -77,6 +77,7 @@ class Checker {
           const GradcheckOptions& options)
       : runtime_(runtime), compute_(compute), loss_(std::move(loss)), options_(options), before_(runtime.repetition()) {
     for (std::shared_ptr<Field>& field : runtime.live_fields()) {
+      field->prepare_to_change();
       initial_.save(*field, Plane::Primal, Box::whole(field->layout()));
       if (field->has_gradient()) {
         single_precision_ = single_precision_ || field->type() == Type::F32;
@@ -106,7 +107,7 @@ class Checker {
       input->require_plane(Plane::Gradient);
       for (const Direction& direction : directions_for(*input)) check(direction, gradients.at(input.get()));
     }
-    if (!saw_a_derivative_) {
+    if (!saw_a_derivative_ && !options_.accept_constant_loss) {
       fail<GradientError>(
           "gradcheck: the loss does not change with any input, so nothing was checked. Set the inputs before calling "
           "gradcheck, not in the function that it calls.");
@@ -132,16 +133,16 @@ class Checker {
     borrowed_fields_.clear();
   }
 
-  // Borrowed memory becomes known only when a kernel is about to write it.
+  // Borrowed memory becomes known only when a kernel is about to use it.
   void save_borrowed(const Program& program) {
-    for (size_t task = 0; task < program.code().task_count(); ++task) {
-      for (const Footprint& footprint : program.code().plain(task).footprints()) {
-        const std::shared_ptr<Field>& field = program.field(footprint.buffer);
-        if (!footprint.writes || !field || !field->buffer().is_borrowed) continue;
-        if (borrowed_fields_.try_emplace({field->data(Plane::Primal), field->plane_bytes()}, field).second) {
-          borrowed_.save(*field, Plane::Primal, Box::whole(field->layout()));
-        }
-      }
+    const auto save = [&](const std::shared_ptr<Field>& field, Plane plane) {
+      if (field->is_external() &&
+          borrowed_fields_.try_emplace({field->data(plane), field->plane_bytes()}, field).second)
+        borrowed_.save(*field, plane, Box::whole(field->layout()));
+    };
+    for (const int buffer : program.code().written_buffers()) save(program.field(buffer), Plane::Primal);
+    for (int buffer = 0; buffer < std::ssize(program.fields()); ++buffer) {
+      if (program.field(buffer) && program.field(buffer)->has_gradient()) save(program.field(buffer), Plane::Gradient);
     }
   }
 
@@ -155,12 +156,11 @@ class Checker {
 
   void restart(const std::function<void(const std::string&, const compiler::SourcePosition&)>& before_launch) {
     restore_fields();
-    const auto hook = [this, before_launch](const std::string& name, const compiler::SourcePosition& position,
-                                            const Program* program) {
-      if (program != nullptr) save_borrowed(*program);
-      before_launch(name, position);
-    };
-    runtime_.set_repetition({before_.draws, /*deterministic=*/true, hook});
+    runtime_.set_repetition({.draws = before_.draws,
+                             .deterministic = true,
+                             .muted = true,
+                             .before_launch = before_launch,
+                             .before_program = [this](const Program& program) { save_borrowed(program); }});
   }
 
   // The gradients just before a launch, or on entry.
@@ -173,6 +173,7 @@ class Checker {
     const auto watch = [&](int64_t reversed) {
       if (reversed == launch) state = read_state(Plane::Gradient);
     };
+    for (const std::shared_ptr<Field>& field : fields_) field->clear_gradient();
     runtime_.begin_tape(loss_, {.retain_grad = false, .host_writes_inputs = false, .after_reversing = watch});
     try {
       compute_();

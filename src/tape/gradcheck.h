@@ -15,6 +15,8 @@ struct GradcheckOptions {
   /// Relative to the size of an input's values, and to that of the derivative. The defaults suit the types.
   std::optional<double> step;
   std::optional<double> tolerance;
+  /// Otherwise a loss that changes with no input is an error, since nothing was checked.
+  bool accept_constant_loss = false;
 };
 
 /// Compares the tape's gradient of `loss`, which `compute` works out, with central differences. On a mismatch it throws

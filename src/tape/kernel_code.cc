@@ -6,6 +6,7 @@
 #include "compiler/autodiff/activity.h"
 #include "compiler/autodiff/prepare.h"
 #include "compiler/autodiff/tangent.h"
+#include "compiler/autodiff/validate.h"
 #include "compiler/passes/pipeline.h"
 
 namespace pullback::tape {
@@ -54,15 +55,19 @@ void add_links(const compiler::Signature& signature, const compiler::Task& task,
 
 KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised)
     : backend_(std::move(backend)), kernel_(std::move(kernel)), optimised_(optimised) {
-  lower(kernel_);
+  std::set<int> written;
   for (size_t task = 0; task < task_count(); ++task) {
     add_links(signature(), kernel_.tasks[task], links_);
     bool seeds = false;
     walk(kernel_.tasks[task].body, [&](const Instruction& instruction) {
-      seeds = seeds || (instruction.op != Op::Load && instruction.place.plane == Plane::Gradient);
+      if (instruction.op != Op::Store && instruction.op != Op::Atomic) return;
+      const auto [buffer, component, plane] = instruction.place;
+      seeds = seeds || plane == Plane::Gradient;
+      if (plane == Plane::Primal && !signature().buffers[buffer].is_local) written.insert(buffer);
     });
     if (seeds) seeding_tasks_.push_back(task);
   }
+  written_buffers_.assign(written.begin(), written.end());
   forms_.resize(task_count());
 }
 
@@ -77,9 +82,13 @@ Range KernelCode::range_of(size_t task, std::span<const Scalar> parameters, cons
   return range;
 }
 
+std::unique_ptr<Runnable> KernelCode::analyse(compiler::Task task) {
+  return std::make_unique<Runnable>(*backend_, signature(), std::move(task));
+}
+
 std::unique_ptr<Runnable> KernelCode::finish(compiler::Task task) {
   if (optimised_) optimise(signature(), task);
-  return std::make_unique<Runnable>(*backend_, signature(), std::move(task));
+  return analyse(std::move(task));
 }
 
 Runnable& KernelCode::plain(size_t task) {
@@ -99,7 +108,7 @@ TapedForm& KernelCode::taped(size_t task) {
   form->task = std::move(prepared.task);
   if (!prepared.same_as_plain) form->own_forward = finish(form->task);
   form->forward = prepared.same_as_plain ? &plain(task) : form->own_forward.get();
-  form->widest_reverse = std::make_unique<Runnable>(*backend_, signature(), std::move(prepared.widest_reverse));
+  form->widest_reverse = analyse(std::move(prepared.widest_reverse));
   form->possible_overwrites = find_possible_overwrites(*form->forward);
   return *(forms_[task].taped = std::move(form));
 }
@@ -109,6 +118,20 @@ Runnable& KernelCode::reverse(size_t task, const std::vector<compiler::StoreRule
   std::unique_ptr<Runnable>& runnable = form.reverses[rules];
   if (!runnable) runnable = finish(compiler::reverse(signature(), form.task, rules));
   return *runnable;
+}
+
+HandReverse& KernelCode::hand_reverse() {
+  if (!hand_reverse_) hand_reverse_ = std::make_unique<HandReverse>(*this);
+  return *hand_reverse_;
+}
+
+const std::shared_ptr<KernelCode>& KernelCode::validating() {
+  if (!validating_) {
+    compiler::Kernel checked = kernel_;
+    add_access_checks(checked);
+    validating_ = std::make_shared<KernelCode>(backend_, std::move(checked), optimised_);
+  }
+  return validating_;
 }
 
 }  // namespace pullback::tape

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "compiler/autodiff/reverse.h"
+#include "tape/hand_reverse.h"
 #include "tape/runnable.h"
 
 namespace pullback::tape {
@@ -36,7 +37,7 @@ class KernelCode {
     int32_t position;
   };
 
-  /// `kernel` comes from the builder. Unless `optimised`, each access keeps its own source line.
+  /// `kernel` is lowered. Unless `optimised`, each access keeps its own source line.
   KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised);
   KernelCode(const KernelCode&) = delete;
   KernelCode& operator=(const KernelCode&) = delete;
@@ -46,6 +47,8 @@ class KernelCode {
   size_t task_count() const { return kernel_.tasks.size(); }
   /// The tasks in which the kernel itself writes gradients.
   const std::vector<size_t>& seeding_tasks() const { return seeding_tasks_; }
+  /// The fields whose values it may change, by buffer.
+  const std::vector<int>& written_buffers() const { return written_buffers_; }
   /// In program order, with repeats left out.
   const std::vector<Link>& links() const { return links_; }
 
@@ -54,6 +57,13 @@ class KernelCode {
   Runnable& tangent(size_t task);
   TapedForm& taped(size_t task);
   Runnable& reverse(size_t task, const std::vector<compiler::StoreRule>& rules);
+  HandReverse& hand_reverse();
+  /// The same kernel with the checks of `add_access_checks`.
+  const std::shared_ptr<KernelCode>& validating();
+
+  /// For a task that is made from one of this kernel's: as it is, and ready to run.
+  std::unique_ptr<Runnable> analyse(compiler::Task task);
+  std::unique_ptr<Runnable> finish(compiler::Task task);
 
  private:
   struct Forms {
@@ -62,14 +72,15 @@ class KernelCode {
     std::unique_ptr<TapedForm> taped;
   };
 
-  std::unique_ptr<Runnable> finish(compiler::Task task);
-
   std::shared_ptr<compiler::Backend> backend_;
   compiler::Kernel kernel_;
   bool optimised_;
   std::vector<size_t> seeding_tasks_;
+  std::vector<int> written_buffers_;
   std::vector<Link> links_;
   std::vector<Forms> forms_;
+  std::unique_ptr<HandReverse> hand_reverse_;
+  std::shared_ptr<KernelCode> validating_;
 };
 
 }  // namespace pullback::tape

@@ -27,4 +27,12 @@ Program::Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<F
   }
 }
 
+const std::shared_ptr<Program>& Program::validating() {
+  if (!validating_) {
+    validating_ = std::make_shared<Program>(*this);
+    validating_->code_ = code_->validating();
+  }
+  return validating_;
+}
+
 }  // namespace pullback::tape

@@ -23,11 +23,14 @@ class Program {
   std::shared_ptr<Program> rebind(std::vector<std::shared_ptr<Field>> fields) const {
     return std::make_shared<Program>(code_, std::move(fields));
   }
+  /// As `KernelCode::validating`.
+  const std::shared_ptr<Program>& validating();
 
  private:
   std::shared_ptr<KernelCode> code_;
   std::vector<std::shared_ptr<Field>> owned_fields_;
   std::vector<Field*> fields_;
+  std::shared_ptr<Program> validating_;
 };
 
 }  // namespace pullback::tape

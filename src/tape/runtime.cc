@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <cstring>
 
+#include "compiler/passes/pipeline.h"
 #include "core/fail.h"
+#include "core/parallel.h"
 #include "core/scope_exit.h"
 #include "pullback/threads.h"
+#include "tape/journal.h"
 
 namespace pullback::tape {
 namespace {
@@ -17,14 +20,18 @@ uint64_t random_key(uint64_t seed, uint64_t launch) { return seed * 0x9E3779B97F
 // and added to the new gradients afterwards. What the user has written since stays, as a seed.
 class EarlierGradients {
  public:
-  EarlierGradients(const std::vector<std::shared_ptr<Field>>& fields, const Field& loss) {
+  EarlierGradients(const std::set<std::shared_ptr<Field>>& fields, const Field& loss) {
     for (const std::shared_ptr<Field>& field : fields) {
-      if (field.get() != &loss && field->gradient_state.computed)
+      if (field.get() != &loss && !field->gradient_state.computed.empty())
         planes_.emplace_back(field, Memory(field->plane_bytes()));
     }
     for (auto& entry : planes_) {
       Field& field = *entry.first;
-      std::swap(field.memory(Plane::Gradient), entry.second);
+      if (field.is_external()) {
+        drain_into(field.type(), field.data(Plane::Gradient), entry.second.data(), field.layout().elements());
+      } else {
+        std::swap(field.memory(Plane::Gradient), entry.second);
+      }
       for (const Box& box : field.gradient_state.seeds) {
         for_each_stretch(field, Plane::Gradient, box, -1, [&](std::byte* address, int64_t bytes) {
           drain_into(field.type(), entry.second.data() + (address - field.data(Plane::Gradient)), address,
@@ -57,10 +64,19 @@ bool has_seed(const std::shared_ptr<Field>& field) {
 
 }  // namespace
 
+struct Runtime::Check {
+  Check(Runtime& runtime, GradcheckOptions chosen) : journal(runtime), options(std::move(chosen)) {}
+
+  Journal journal;
+  GradcheckOptions options;
+};
+
+Runtime::~Runtime() = default;
+
 Runtime::Runtime(const Options& options)
     : options_(options),
       backend_(options.interpret || options.debug ? compiler::make_interpreter(options.debug)
-                                                  : compiler::make_llvm_backend(options.lanes)),
+                                                  : compiler::make_llvm_backend(options.lanes, options.cache)),
       repetition_{.deterministic = options.deterministic} {
   // A bad PULLBACK_THREADS should show now, not part of the way through a launch.
   thread_count();
@@ -81,6 +97,7 @@ std::vector<std::shared_ptr<Field>> Runtime::live_fields() {
 }
 
 std::shared_ptr<Program> Runtime::make_program(compiler::Kernel kernel, std::vector<std::shared_ptr<Field>> fields) {
+  lower(kernel);
   return std::make_shared<Program>(std::make_shared<KernelCode>(backend_, std::move(kernel), !options_.debug),
                                    std::move(fields));
 }
@@ -90,10 +107,13 @@ void Runtime::set_repetition(Repetition repetition) {
   options_.deterministic = repetition_.deterministic;
 }
 
+bool Runtime::carries_duals() const { return forward_mode_ && std::ranges::count(shields_, Shield::NoGradient) == 0; }
+
 void Runtime::run_untaped(const Program& program) {
   KernelCode& code = program.code();
-  std::vector<Scalar> local_duals(forward_mode_ ? locals_.size() : 0);
-  if (forward_mode_) {
+  const bool with_duals = carries_duals();
+  std::vector<Scalar> local_duals(with_duals ? locals_.size() : 0);
+  if (with_duals) {
     // What cannot be differentiated is refused before any of the kernel runs.
     for (size_t task = 0; task < code.task_count(); ++task) code.tangent(task);
     for (Field* field : program.fields()) {
@@ -103,11 +123,18 @@ void Runtime::run_untaped(const Program& program) {
   Launch launch{.fields = program.fields(),
                 .parameters = parameters_,
                 .locals = locals_.data(),
-                .local_gradients = local_duals.data()};
+                .local_gradients = local_duals.data(),
+                .muted = repetition_.muted};
   for (size_t task = 0; task < code.task_count(); ++task) {
     launch.range = code.range_of(task, parameters_, locals_.data());
-    launcher_.run(forward_mode_ ? code.tangent(task) : code.plain(task), launch);
+    launcher_.run(with_duals ? code.tangent(task) : code.plain(task), launch);
   }
+}
+
+// What is written during a backward pass is part of its result.
+void Runtime::note_gradient_write(Field& field, const Box& box, bool is_seed) const {
+  if (is_seed && reversing_ == nullptr) return field.gradient_state.add_seed(box);
+  field.gradient_state.computed.add(box);
 }
 
 // After a launch, since its ranges may depend on its locals.
@@ -122,41 +149,90 @@ void Runtime::note_seeds(const Program& program) {
       if (!footprint.writes || footprint.plane != Plane::Gradient) continue;
       Field& field = *program.fields()[footprint.buffer];
       // A task that is known to stray may have written anywhere.
-      field.gradient_state.add_seed(runnable.has_strayed ? Box::whole(field.layout()) : boxes[i]);
+      note_gradient_write(field, runnable.has_strayed ? Box::whole(field.layout()) : boxes[i], /*is_seed=*/true);
     }
   }
 }
 
 void Runtime::run(Operation operation) {
   if (forward_mode_) fail<Unsupported>("{} has no forward mode; use a tape", operation.name);
-  if (repetition_.before_launch) repetition_.before_launch(operation.name, operation.position, nullptr);
+  if (repetition_.before_launch) repetition_.before_launch(operation.name, operation.position);
+  for (const std::shared_ptr<Field>& output : operation.outputs) output->prepare_to_change();
   if (chains_) chains_->note_operation(operation);
   if (tape_) return tape_->run(std::move(operation));
   operation.forward();
 }
 
-std::vector<Scalar> Runtime::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments) {
-  const compiler::Signature& signature = program->signature();
+void Runtime::bind_parameters(const compiler::Signature& signature, std::span<const Scalar> arguments, uint64_t draw) {
   const bool draws = signature.seed_parameter >= 0;
   if (const size_t wanted = signature.parameters.size() - (draws ? 1 : 0); arguments.size() != wanted) {
     fail("kernel {} takes {} arguments but got {}", signature.name, wanted, arguments.size());
   }
   parameters_.assign(arguments.begin(), arguments.end());
   if (draws)
-    parameters_.insert(parameters_.begin() + signature.seed_parameter,
-                       {random_key(options_.random_seed, repetition_.draws++)});
-  locals_.assign(signature.buffers.size(), {});
-  if (repetition_.before_launch) {
-    repetition_.before_launch("kernel " + signature.name,
-                              signature.positions[std::min<size_t>(1, signature.positions.size() - 1)], program.get());
+    parameters_.insert(parameters_.begin() + signature.seed_parameter, {random_key(options_.random_seed, draw)});
+}
+
+void Runtime::launch_reverse(const Program& program, std::span<const Scalar> arguments) {
+  bind_parameters(program.signature(), arguments, 0);
+  HandReverse& reverse = program.code().hand_reverse();
+  if (repetition_.before_program) repetition_.before_program(program);
+  for (Field* field : program.fields()) {
+    if (field != nullptr && field->has_gradient())
+      note_gradient_write(*field, Box::whole(field->layout()), /*is_seed=*/tape_ != nullptr);
   }
-  if (chains_) chains_->note_launch(*program);
+  reverse.run(launcher_, program.fields(), parameters_);
+}
+
+void Runtime::begin_custom_call(const std::string& name, const compiler::SourcePosition& position,
+                                std::function<void()> partner) {
+  const Shield shield = partner ? Shield::Replaced : Shield::NoGradient;
+  if (shields_.empty() && reversing_ == nullptr) {
+    if (check_) check_->journal.add([=, this] { begin_custom_call(name, position, partner); });
+    if (repetition_.before_launch) repetition_.before_launch(name, position);
+    if (tape_) {
+      chains_->note_custom_call(partner != nullptr);
+      tape_->begin_shield(shield);
+      partner_ = std::move(partner);
+    }
+  }
+  shields_.push_back(shield);
+}
+
+void Runtime::end_custom_call(bool succeeded) {
+  if (shields_.empty()) fail<InternalError>("no custom call is running");
+  shields_.pop_back();
+  if (!shields_.empty() || reversing_ != nullptr || !tape_) return;
+  if (check_) check_->journal.add([this] { end_custom_call(); });
+  if (!succeeded && partner_) tape_->spoil();
+  tape_->end_shield(std::exchange(partner_, nullptr));
+}
+
+std::vector<Scalar> Runtime::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments) {
+  const compiler::Signature& signature = program->signature();
+  bind_parameters(signature, arguments, repetition_.draws);
+  if (signature.seed_parameter >= 0) ++repetition_.draws;
+  locals_.assign(signature.buffers.size(), {});
+  const bool is_plain = shields_.empty() && reversing_ == nullptr;
+  if (repetition_.before_program) repetition_.before_program(*program);
+  if (repetition_.before_launch && is_plain) {
+    repetition_.before_launch("kernel " + signature.name,
+                              signature.positions[std::min<size_t>(1, signature.positions.size() - 1)]);
+  }
+  if (check_) check_->journal.add_launch(program, arguments);
+  if (chains_ && (is_plain || carries_duals())) chains_->note_launch(program);
+  for (const int buffer : program->code().written_buffers()) program->fields()[buffer]->prepare_to_change();
   const ScopeExit even_if_it_fails([&] { note_seeds(*program); });
 
-  if (tape_) {
-    tape_->launch(program, parameters_, locals_);
-  } else {
+  if (Tape* tape = listener(); tape == nullptr) {
     run_untaped(*program);
+  } else if (tape->validates() && is_plain) {
+    for (Field* field : program->fields()) {
+      if (field != nullptr && field->has_gradient()) field->require_plane(Plane::Shadow);
+    }
+    tape->launch(program->validating(), parameters_, locals_);
+  } else {
+    tape->launch(program, parameters_, locals_);
   }
   std::vector<Scalar> results;
   results.reserve(signature.results.size());
@@ -171,65 +247,95 @@ int64_t Runtime::locate(const Field& field, std::span<const int64_t> indices) co
   return field.locate(indices, options_.debug);
 }
 
-Scalar Runtime::read(Field& field, Plane plane, int64_t cell, int component) {
-  field.require_plane(plane);
-  if (chains_ && plane == Plane::Primal) chains_->note_host_read(field, cell, component);
-  return Scalar::read(field.type(), field.address(plane, cell, component));
+Scalar Runtime::read(const std::shared_ptr<Field>& field, Plane plane, int64_t cell, int component) {
+  field->require_plane(plane);
+  if (is_recording() && plane == Plane::Primal) {
+    if (shields_.empty() || carries_duals()) chains_->note_host_read(*field, cell, component);
+    if (tape_) tape_->note_host_read(field, cell);
+  }
+  return Scalar::read(field->type(), field->address(plane, cell, component));
 }
 
 void Runtime::write(const std::shared_ptr<Field>& field, Plane plane, HostStep step,
                     const std::function<void()>& action) {
   field->require_plane(plane);
-  if (plane == Plane::Primal && tape_) return tape_->write_from_host(field, std::move(step), action);
+  if (plane == Plane::Primal) field->prepare_to_change();
+  if (plane == Plane::Primal && listener() != nullptr)
+    return listener()->write_from_host(field, std::move(step), action);
   action();
-  if (plane == Plane::Gradient) field->gradient_state.add_seed(step.box);
+  if (plane == Plane::Gradient) note_gradient_write(*field, step.box, /*is_seed=*/true);
   const bool sets_parameter = forward_mode_ && field.get() == forward_mode_seed_ && !chains_->any_launch();
-  if (plane == Plane::Primal && forward_mode_ && !sets_parameter && !step.passes_gradient &&
+  if (plane == Plane::Primal && carries_duals() && !sets_parameter && !step.passes_gradient &&
       field->data(Plane::Dual) != nullptr) {
-    for_each_stretch(*field, Plane::Dual, step.box, step.component,
-                     [](std::byte* address, int64_t bytes) { std::fill_n(address, bytes, std::byte{}); });
+    fill_with_zeros(*field, Plane::Dual, step.box, step.component);
   }
 }
 
 void Runtime::write(const std::shared_ptr<Field>& field, Plane plane, int64_t cell, int component, Scalar value) {
+  if (check_) {
+    // What the host adds to an element is a constant, but the element is not.
+    const Type type = field->type();
+    const double added =
+        value.as_double(type) - Scalar::read(type, field->address(Plane::Primal, cell, component)).as_double(type);
+    const bool adds =
+        plane == Plane::Primal && field->has_gradient() && chains_->has_host_read(*field, cell, component);
+    check_->journal.add([=, this] {
+      const Scalar sum =
+          adds ? Scalar::of_float(type, read(field, plane, cell, component).as_double(type) + added) : value;
+      write(field, plane, cell, component, sum);
+    });
+  }
   const Box box = Box::of_cell(field->layout(), cell);
   const bool in_use =
-      plane == Plane::Primal && (tape_ ? tape_->touches(*field, box) : forward_mode_ && chains_->any_launch());
+      plane == Plane::Primal && is_recording() && (tape_ ? tape_->touches(*field, box) : chains_->any_launch());
   const auto action = [target = field.get(), plane, cell, component, value] {
     value.write(target->type(), target->address(plane, cell, component));
   };
-  write(field, plane, {field.get(), box, component, in_use && chains_->is_host_update(*field, cell, component), action},
-        std::cref(action));
+  HostStep step{field.get(), box, component, in_use && chains_->is_host_update(*field, cell, component)};
+  if (tape_) step.repeat = action;
+  write(field, plane, std::move(step), std::cref(action));
 }
 
-void Runtime::fill(const std::shared_ptr<Field>& field, Plane plane, std::span<const Scalar> element) {
-  if (std::cmp_not_equal(element.size(), field->layout().components())) {
-    fail("an element of {} has {} components but the value has {}", field->name(), field->layout().components(),
-         element.size());
+void Runtime::fill(const std::shared_ptr<Field>& field, Plane plane, std::span<const Scalar> element, int component) {
+  if (const int wanted = component < 0 ? field->layout().components() : 1; std::cmp_not_equal(element.size(), wanted)) {
+    fail("an element of {} has {} components but the value has {}", field->name(), wanted, element.size());
   }
-  const auto action = [target = field.get(), plane, values = std::vector(element.begin(), element.end())] {
+  const std::vector values(element.begin(), element.end());
+  if (check_) check_->journal.add([=, this] { fill(field, plane, values, component); });
+  const auto action = [target = field.get(), plane, values, first = std::max(component, 0)] {
     with_element_type(target->type(), [&]<class T>(T value) {
-      for (int component = 0; component < target->layout().components(); ++component) {
-        std::memcpy(&value, &values[component].bits, sizeof(T));
-        std::fill_n(reinterpret_cast<T*>(target->address(plane, 0, component)), target->layout().cells(), value);
+      for (int i = 0; i < std::ssize(values); ++i) {
+        std::memcpy(&value, &values[i].bits, sizeof(T));
+        std::fill_n(reinterpret_cast<T*>(target->address(plane, 0, first + i)), target->layout().cells(), value);
       }
     });
   };
-  write(field, plane, {field.get(), Box::whole(field->layout()), -1, false, action}, std::cref(action));
+  write(field, plane, {field.get(), Box::whole(field->layout()), component, false, action}, std::cref(action));
 }
 
-void Runtime::copy_in(const std::shared_ptr<Field>& field, Plane plane, const std::byte* source) {
-  write(field, plane, {field.get(), Box::whole(field->layout()), -1, false}, [&] { field->copy_in(plane, source); });
+void Runtime::copy_in(const std::shared_ptr<Field>& field, Plane plane, const std::byte* source, int component) {
+  if (check_) {
+    const int64_t count = field->layout().cells() * (component < 0 ? field->layout().components() : 1);
+    check_->journal.add([=, this, copy = std::vector(source, source + count * size_of(field->type()))] {
+      copy_in(field, plane, copy.data(), component);
+    });
+  }
+  write(field, plane, {field.get(), Box::whole(field->layout()), component, false},
+        [&] { field->copy_in(plane, source, component); });
 }
 
 void Runtime::clear_gradients() {
   if (const std::shared_ptr<Tape> last = last_tape_.lock()) last->forget_gradients();
-  for (const std::shared_ptr<Field>& field : live_fields()) field->clear_gradient();
+  const ThreadCountScope threads(options_.threads != 0 ? options_.threads : thread_count());
+  for (const std::shared_ptr<Field>& field : live_fields()) {
+    if (!field->is_array) field->clear_gradient();
+  }
 }
 
 void Runtime::require_idle() const {
-  if (tape_ || forward_mode_)
-    fail<Unsupported>("{} is already open, and they cannot be nested", tape_ ? "a tape" : "forward mode");
+  if (listener() != nullptr || forward_mode_)
+    fail<Unsupported>("{} is already open, and they cannot be nested", forward_mode_ ? "forward mode" : "a tape");
+  if (!shields_.empty()) fail<Unsupported>("a tape or forward mode cannot begin under grad_replaced or no_grad");
 }
 
 void Runtime::begin_forward_mode(const Field* parameter, bool clear_duals) {
@@ -247,39 +353,72 @@ void Runtime::end_forward_mode() {
   if (std::exchange(forward_mode_, false)) chains_.reset();
 }
 
-std::shared_ptr<const Tape> Runtime::begin_tape(const std::shared_ptr<Field>& loss, const TapeOptions& options) {
+std::shared_ptr<const Tape> Runtime::begin_tape(const std::shared_ptr<Field>& loss, TapeOptions options) {
   require_idle();
-  if (const int64_t count = loss->layout().cells() * loss->layout().components(); count != 1) {
-    fail("the loss, {}, has {} numbers but must be one, such as a field of shape ()", loss->name(), count);
+  if (loss) {
+    if (const int64_t count = loss->layout().cells() * loss->layout().components(); count != 1) {
+      fail("the loss, {}, has {} numbers but must be one, such as a field of shape ()", loss->name(), count);
+    }
+    loss->require_plane(Plane::Gradient);
+    loss->prepare_to_change();
+    if (options.clear_gradients) clear_gradients();
+    if (const std::shared_ptr<Tape> last = last_tape_.lock()) last->forget_gradients();
+    Scalar{}.write(loss->type(), loss->address(Plane::Primal, 0, 0));
   }
-  loss->require_plane(Plane::Gradient);
-  if (options.clear_gradients) clear_gradients();
-  if (const std::shared_ptr<Tape> last = last_tape_.lock()) last->forget_gradients();
-  last_tape_ = tape_ = std::make_shared<Tape>(launcher_, loss, options);
+  options.muted = repetition_.muted;
+  tape_ = std::make_shared<Tape>(launcher_, loss, std::move(options));
+  if (loss) last_tape_ = tape_;
   chains_.emplace(warnings_);
-  Scalar{}.write(loss->type(), loss->address(Plane::Primal, 0, 0));
   return tape_;
 }
 
-void Runtime::warn_if_nothing_to_carry(const std::shared_ptr<Field>& loss) {
-  if (chains_->received_varied(loss) || std::ranges::any_of(live_fields(), has_seed)) return;
+void Runtime::check_at_end(const GradcheckOptions& options) { check_ = std::make_unique<Check>(*this, options); }
+
+void Runtime::warn_if_nothing_to_carry(const Tape& tape) {
+  if (chains_->received_varied(tape.loss()) || std::ranges::any_of(live_fields(), has_seed) ||
+      std::ranges::any_of(tape.fields(), has_seed))
+    return;
   warnings_.add(fmt::format(
       "nothing on the tape computed {} from a field with a gradient, so the backward pass has no gradient to carry "
       "and all are zero. Compute the loss in a kernel inside the tape, and create its inputs with needs_grad=True.",
-      loss->name()));
+      tape.loss()->name()));
+}
+
+void Runtime::run_backward(Tape& tape) {
+  std::set<std::shared_ptr<Field>> fields = tape.fields();
+  std::ranges::copy(live_fields(), std::inserter(fields, fields.end()));
+  const EarlierGradients earlier(fields, *tape.loss());
+  warn_if_nothing_to_carry(tape);
+  reversing_ = &tape;
+  const ScopeExit finish([&] { reversing_ = nullptr; });
+  tape.backward();
 }
 
 void Runtime::end_tape(bool differentiate) {
   const std::shared_ptr<Tape> tape = std::move(tape_);
+  const std::unique_ptr<Check> check = std::move(check_);
   if (!tape) fail("no tape is recording");
-  const ScopeExit finish([&] {
-    tape->release();
-    chains_.reset();
-  });
-  if (!differentiate) return;
-  const EarlierGradients earlier(live_fields(), *tape->loss());
-  warn_if_nothing_to_carry(tape->loss());
-  tape->backward();
+  {
+    const ScopeExit finish([&] {
+      tape->release();
+      chains_.reset();
+    });
+    for (const std::shared_ptr<Field>& field : tape->fields()) field->memory(Plane::Shadow) = {};
+    if (!differentiate) return;
+    run_backward(*tape);
+  }
+  if (check) check->journal.check(tape->loss(), check->options);
+}
+
+std::shared_ptr<DeferredTape> Runtime::defer_tape() {
+  if (!tape_) fail("no tape is recording");
+  chains_.reset();
+  return DeferredTape::make(std::move(tape_));
+}
+
+void Runtime::reverse(DeferredTape& deferred, Adjoints& adjoints) {
+  const ScopeExit finish([&, outer = std::exchange(reversing_, deferred.tape().get())] { reversing_ = outer; });
+  deferred.reverse(adjoints);
 }
 
 }  // namespace pullback::tape

@@ -42,7 +42,8 @@ Snapshot::Part Snapshot::copy_of(Field& field, Plane plane, const Box& box) {
 void Snapshot::put_back(const Part& part) {
   const std::byte* next = part.contents.data();
   for_each_stretch(*part.field, part.plane, part.box, -1, [&](std::byte* address, int64_t bytes) {
-    std::copy_n(next, bytes, address);
+    // Someone else's memory may be read-only.
+    if (!part.field->is_external() || !std::equal(next, next + bytes, address)) std::copy_n(next, bytes, address);
     next += bytes;
   });
 }

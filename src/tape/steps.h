@@ -33,17 +33,28 @@ struct Overwrite {
   bool on_demand = false;
 };
 
+/// Whether a launch is inside a call whose gradient the user answers for.
+enum class Shield : uint8_t {
+  None,
+  Replaced,    ///< The call has a *partner*, which the backward pass calls in its place.
+  NoGradient,  ///< The backward pass skips the call.
+};
+
 struct TaskStep {
   Program* program;
   size_t task;
   std::span<const Scalar> parameters;
   const Scalar* locals_before;
   Scalar* locals;  ///< As the task left them.
-  Scalar* local_gradients;
-  Range range;
   std::byte** kept_groups = nullptr;
+  Range range;
+  Shield shield = Shield::None;
   bool strayed = false;
   bool wrote_many = false;  ///< Of the cells that were to be saved on demand.
+
+  Runnable& forward() const {
+    return shield == Shield::None ? *program->code().taped(task).forward : program->code().plain(task);
+  }
 };
 
 struct HostStep {
@@ -54,8 +65,14 @@ struct HostStep {
   std::function<void()> repeat;  ///< Empty if the step's `outside` has what was written.
 };
 
+/// The end of a call with a partner.
+struct PartnerStep {
+  std::function<void()> partner;
+  size_t number;  ///< Among the tape's steps.
+};
+
 struct Step {
-  std::variant<TaskStep, HostStep, Operation> action;
+  std::variant<TaskStep, HostStep, std::shared_ptr<const Operation>, PartnerStep> action;
   std::span<const Overwrite> overwrites;
   int64_t launch = 0;  ///< How many kernels and operations came before the one that it belongs to.
   size_t log_end = 0;  ///< The size of its trail's undo log once it had run.

@@ -30,6 +30,9 @@ Tape::Tape(Launcher& launcher, std::shared_ptr<Field> loss, TapeOptions options)
 void Tape::release() {
   trail_.reset();
   drop_checkpoints();
+  for (Step& step : steps_) {
+    if (auto* call = std::get_if<PartnerStep>(&step.action)) call->partner = nullptr;
+  }
 }
 
 void Tape::drop_checkpoints() {
@@ -44,33 +47,58 @@ bool Tape::touches(Field& field, const Box& box) const {
 }
 
 Tape::Member& Tape::enrol(const std::shared_ptr<Program>& program) {
-  if (const auto known = members_.find(program.get()); known != members_.end()) return known->second;
-  // What cannot be differentiated is refused before any of the kernel runs.
-  KernelCode& code = program->code();
-  for (size_t task = 0; task < code.task_count(); ++task) code.taped(task);
-  Member member{.program = program};
-  for (Field* field : program->fields()) member.histories.push_back(field != nullptr ? &histories_[field] : nullptr);
-  return members_.emplace(program.get(), std::move(member)).first->second;
+  const auto [entry, is_new] = members_.try_emplace(program.get());
+  Member& member = entry->second;
+  if (is_new) {
+    member.program = program;
+    for (int buffer = 0; buffer < std::ssize(program->fields()); ++buffer)
+      member.histories.push_back(program->field(buffer) ? &history_of(program->field(buffer)) : nullptr);
+  }
+  if (is_plain() && !member.is_differentiable) {
+    // What cannot be differentiated is refused before any of the kernel runs.
+    for (size_t task = 0; task < program->code().task_count(); ++task) program->code().taped(task);
+    member.is_differentiable = true;
+  }
+  return member;
 }
 
 History& Tape::history_of(const std::shared_ptr<Field>& field) {
-  other_fields_.insert(field);
+  fields_.insert(field);
   return histories_[field.get()];
 }
 
 // A replay can do without the old contents of cells that it only replaces and that nothing touched before.
-Need Tape::need_for(const History& history, const Box& box, bool replaces) const {
+Need Tape::need_for(History& history, const Box& box, bool replaces) const {
+  if (in_partner()) {
+    const bool guarded = history.guarded_since <= partner_->number;
+    return guarded && (history.needed.meets(box) || history.seen_by_partners.meets(box)) ? kByReverse : kByNobody;
+  }
   if (history.needed.meets(box)) return kByReverse;
+  if (is_plain() && history.seen_by_partners.meets(box)) {
+    history.guarded_since = std::min(history.guarded_since, steps_.size());
+    return kByReverse;
+  }
   return checkpoints_ && (!replaces || history.touched.meets(box)) ? kByReplay : kByNobody;
+}
+
+void Tape::note_touch(History& history, const Box& box) const {
+  history.touched.add(box);
+  if (shield_ == Shield::Replaced) history.seen_by_partners.add(box);
+}
+
+void Tape::note_need(History& history, const Box& box) const {
+  history.needed.add(box);
+  history.guarded_since = std::min(history.guarded_since, steps_.size());
 }
 
 // `record(started)` sets `started` when it begins to change the fields; until then `run` can do that in its place.
 template <class Record, class Run>
 void Tape::record_or_run(const Record& record, const Run& run) {
   bool started = false;
+  overwrites_.clear();
+  if (in_partner()) return record(started);
   if (!std::exchange(spoilt_, true)) {
     try {
-      overwrites_.clear();
       record(started);
       respect_limit();
       spoilt_ = false;
@@ -95,7 +123,12 @@ void Tape::throw_if_exhausted() {
   }
 }
 
-void Tape::record(Step step, const Trail::FirstRun& first) {
+Step& Tape::record(Step step, const Trail::FirstRun& first) {
+  if (in_partner()) {
+    step.overwrites = overwrites_;
+    partner_->trail.play(partner_->last_step = std::move(step), nullptr, &first);
+    return partner_->last_step;
+  }
   step.overwrites = {arena_.copy<Overwrite>(overwrites_), overwrites_.size()};
   step.launch = launches_;
   Step& recorded = steps_.emplace_back(std::move(step));
@@ -104,6 +137,7 @@ void Tape::record(Step step, const Trail::FirstRun& first) {
     save_outside(recorded, *host->field, Plane::Primal, host->box);
   }
   if (checkpoints_) checkpoints_->close(recorded);
+  return recorded;
 }
 
 void Tape::save_outside(Step& step, Field& field, Plane plane, const Box& box) {
@@ -146,14 +180,13 @@ void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scala
                   std::span<Scalar> locals) {
   Member& member = enrol(program);
   KernelCode& code = program->code();
-  TaskStep shared{.program = program.get()};
+  TaskStep shared{.program = program.get(), .shield = in_partner() ? Shield::NoGradient : shield_};
   for (size_t task = 0; task < code.task_count(); ++task) {
     const Range range = code.range_of(task, parameters, locals.data());
     if (range.iterations() == 0) continue;
     const auto record = [&](bool& started) {
-      if (shared.local_gradients == nullptr) {
+      if (shared.locals == nullptr) {
         shared.parameters = {arena_.copy(parameters), parameters.size()};
-        shared.local_gradients = arena_.allocate<Scalar>(locals.size());
         shared.locals = arena_.allocate<Scalar>(locals.size());
       }
       shared.task = task;
@@ -169,51 +202,56 @@ void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scala
                     {.fields = program->fields(), .parameters = parameters, .locals = locals.data(), .range = range});
     });
   }
-  ++launches_;
+  if (is_plain()) ++launches_;
   throw_if_exhausted();
 }
 
 void Tape::record_task(Member& member, const TaskStep& task, bool& started) {
   const std::span<Field* const> fields = member.program->fields();
-  const TapedForm& form = member.program->code().taped(task.task);
-  Runnable& forward = *form.forward;
+  Runnable& forward = task.forward();
   const std::span<const Box> boxes = forward.find_boxes(task.parameters, task.range);
   plan_saving(member, task, boxes);
   Step step{.action = task};
-  for (size_t i = 0; checkpoints_ && i < boxes.size(); ++i) {
+  for (size_t i = 0; checkpoints_ && !in_partner() && i < boxes.size(); ++i) {
     const Footprint& footprint = forward.footprints()[i];
     if (fields[footprint.buffer] == nullptr || is_tracked(footprint, fields)) continue;
     save_outside(step, *fields[footprint.buffer], footprint.plane, boxes[i]);
   }
   const auto stray = [&](const Access& access, int64_t cell) { note_stray(member, task, access, cell); };
-  record(std::move(step), {.begin = [&] { started = true; }, .stray = std::cref(stray)});
-  if (std::get<TaskStep>(steps_.back().action).wrote_many) member.dense_tasks.insert(task.task);
+  const Step& recorded =
+      record(std::move(step), {.begin = [&] { started = true; }, .stray = std::cref(stray), .muted = options_.muted});
+  if (std::get<TaskStep>(recorded.action).wrote_many) member.dense_tasks.insert(task.task);
+  if (in_partner()) return;
 
-  const auto add_boxes = [&](const Runnable& runnable, std::span<const Box> found, BoxSet History::* summary) {
+  const auto for_tracked = [&](const Runnable& runnable, std::span<const Box> found, auto note) {
     for (size_t i = 0; i < found.size(); ++i) {
       const Footprint& footprint = runnable.footprints()[i];
-      if (is_tracked(footprint, fields)) (member.histories[footprint.buffer]->*summary).add(found[i]);
+      if (is_tracked(footprint, fields)) (this->*note)(*member.histories[footprint.buffer], found[i]);
     }
   };
-  add_boxes(forward, boxes, &History::touched);
-  add_boxes(*form.widest_reverse, form.widest_reverse->find_boxes(task.parameters, task.range), &History::needed);
+  for_tracked(forward, boxes, &Tape::note_touch);
+  if (!is_plain()) return;
+  Runnable& reverse = *member.program->code().taped(task.task).widest_reverse;
+  for_tracked(reverse, reverse.find_boxes(task.parameters, task.range), &Tape::note_need);
 }
 
 // Notes which fields a task overwrites, and what must be saved first.
 void Tape::plan_saving(const Member& member, const TaskStep& task, std::span<const Box> boxes) {
   const std::span<Field* const> fields = member.program->fields();
-  const TapedForm& form = member.program->code().taped(task.task);
-  const std::vector<Footprint>& footprints = form.forward->footprints();
-  const double writes = task.range.iterations() * form.forward->analysed().cost.writes;
+  const std::vector<Footprint>& footprints = task.forward().footprints();
+  const double writes = task.range.iterations() * task.forward().analysed().cost.writes;
   for (int i = 0; i < std::ssize(boxes); ++i) {
     const Footprint& footprint = footprints[i];
     if (!footprint.writes || !is_tracked(footprint, fields)) continue;
     History& history = *member.histories[footprint.buffer];
     const Box& box = boxes[i];
-    const bool stores = footprint.example->op == Op::Store;
-    const bool follows = std::ranges::any_of(form.possible_overwrites, [&](const std::pair<int, int>& pair) {
+    // To the tape, a shielded store is like an addition: it lets the gradient through.
+    const bool stores = is_plain() && footprint.example->op == Op::Store;
+    const auto is_followed = [&](const std::pair<int, int>& pair) {
       return pair.second == i && boxes[pair.first].meets(box);
-    });
+    };
+    const bool follows =
+        stores && std::ranges::any_of(member.program->code().taped(task.task).possible_overwrites, is_followed);
     if (follows || (stores && history.touched.meets(box))) history.overwritten = true;
 
     const Need need = need_for(history, box, stores && !follows);
@@ -229,7 +267,7 @@ void Tape::plan_saving(const Member& member, const TaskStep& task, std::span<con
 
 void Tape::note_stray(const Member& member, const TaskStep& task, const Access& access, int64_t cell) {
   const Field& field = *member.program->fields()[access.place().buffer];
-  Runnable& forward = *member.program->code().taped(task.task).forward;
+  if (in_partner()) return;
   const auto refuse = [&](std::string_view where) {
     const compiler::Signature& signature = member.program->signature();
     fail<GradientError>(
@@ -237,17 +275,18 @@ void Tape::note_stray(const Member& member, const TaskStep& task, const Access& 
         "that could be trusted; debug=True shows the index.\n{}",
         signature.name, field.name(), where, signature.positions[access.instruction->position].to_string());
   };
-  if (const Access* other = forward.find_stray_conflict(access, cell, task.parameters, task.range)) {
+  if (const Access* other = task.forward().find_stray_conflict(access, cell, task.parameters, task.range)) {
     refuse(other->writes() ? "the same loop writes elsewhere" : "the same loop reads elsewhere");
   }
   if (checkpoints_ && !is_tracked(field, access.place().plane)) refuse("no checkpoint has");
   History& history = *member.histories[access.place().buffer];
   history.overwritten = true;
-  history.touched.add(Box::of_cell(field.layout(), cell));
-  history.needed.add(Box::of_cell(field.layout(), cell));
+  note_touch(history, Box::of_cell(field.layout(), cell));
+  if (is_plain()) note_need(history, Box::of_cell(field.layout(), cell));
 }
 
 void Tape::run(Operation operation) {
+  if (!is_plain()) fail<Unsupported>("{} cannot be part of a custom gradient", operation.name);
   const auto record_operation = [&](bool& started) {
     for (const std::shared_ptr<Field>& output : operation.outputs) {
       History& history = history_of(output);
@@ -259,9 +298,9 @@ void Tape::run(Operation operation) {
     for (const std::shared_ptr<Field>& input : operation.inputs) {
       History& history = history_of(input);
       history.touched.add(Box::whole(input->layout()));
-      history.needed.add(Box::whole(input->layout()));
+      note_need(history, Box::whole(input->layout()));
     }
-    record({.action = operation}, {.begin = [&] { started = true; }});
+    record({.action = std::make_shared<const Operation>(operation)}, {.begin = [&] { started = true; }});
   };
   record_or_run(record_operation, operation.forward);
   ++launches_;
@@ -272,14 +311,14 @@ void Tape::run(Operation operation) {
 // checkpoints, which may hold all of a field once any of it is touched.
 void Tape::write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write) {
   History& history = history_of(field);
-  const bool is_input = options_.host_writes_inputs && !history.touched.meets(step.box);
-  if (is_input && (!checkpoints_ || history.touched.boxes().empty())) return write();
-  step.passes_gradient = step.passes_gradient || is_input;
+  const bool is_input = is_plain() && options_.host_writes_inputs && !history.touched.meets(step.box);
+  if (is_input && (!checkpoints_ || history.touched.empty())) return write();
+  step.passes_gradient = step.passes_gradient || is_input || !is_plain();
   if (!checkpoints_) step.repeat = nullptr;
   const auto record_write = [&](bool& started) {
     overwrites_.push_back({field.get(), step.box, need_for(history, step.box, /*replaces=*/false)});
     history.overwritten = history.overwritten || !step.passes_gradient;
-    if (!is_input) history.touched.add(step.box);
+    if (!is_input && !in_partner()) note_touch(history, step.box);
     const auto begin = [&] {
       started = true;
       write();
@@ -290,11 +329,36 @@ void Tape::write_from_host(const std::shared_ptr<Field>& field, HostStep step, c
   throw_if_exhausted();
 }
 
+void Tape::note_host_read(const std::shared_ptr<Field>& field, int64_t cell) {
+  if (shield_ == Shield::Replaced) note_touch(history_of(field), Box::of_cell(field->layout(), cell));
+}
+
+void Tape::end_shield(std::function<void()> partner) {
+  shield_ = Shield::None;
+  const auto record_end = [&](bool&) {
+    record({.action = PartnerStep{std::move(partner), steps_.size()}}, {.begin = [] {}});
+  };
+  if (partner) record_or_run(record_end, [] {});
+  ++launches_;
+  throw_if_exhausted();
+}
+
+// What a partner writes stays, unless the tape has a use for the old contents.
+void Tape::call_partner(const PartnerStep& step) {
+  Partner partner{step.number, Trail(launcher_, Trail::Mode::Keep, /*replayable=*/false)};
+  partner_ = &partner;
+  const ScopeExit finish([&] {
+    partner.trail.rewind_to_start();
+    partner_ = nullptr;
+  });
+  step.partner();
+}
+
 void Tape::backward() {
   if (spoilt_) fail<GradientError>("something failed part of the way through on this tape, so it has no gradient");
-  history_of(loss_);
+  if (loss_) history_of(loss_).touched.add(Box::whole(loss_->layout()));
   Sweep sweep(launcher_, histories_, options_.retain_grad);
-  Scalar::of_float(loss_->type(), 1).write(loss_->type(), loss_->address(Plane::Gradient, 0, 0));
+  if (loss_) Scalar::of_float(loss_->type(), 1).write(loss_->type(), loss_->address(Plane::Gradient, 0, 0));
 
   // The host's writes come before the launch that they are numbered with.
   int64_t unreported = launches_;
@@ -304,6 +368,7 @@ void Tape::backward() {
   const auto reverse = [&](const Step& step) {
     if (options_.after_reversing) report_down_to(step.launch + (std::holds_alternative<HostStep>(step.action) ? 0 : 1));
     sweep.reverse(step);
+    if (const auto* call = std::get_if<PartnerStep>(&step.action)) call_partner(*call);
   };
   if (trail_is_whole_) {
     const ScopeExit put_back([&] { trail_->return_to_end(); });

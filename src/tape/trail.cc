@@ -15,7 +15,7 @@ class StandIns {
  public:
   StandIns(const TaskStep& step, bool wanted) {
     if (!wanted) return;
-    for (const Footprint& footprint : step.program->code().taped(step.task).forward->footprints()) {
+    for (const Footprint& footprint : step.forward().footprints()) {
       Field* field = step.program->fields()[footprint.buffer];
       if (field == nullptr || is_tracked(*field, footprint.plane)) continue;
       others_.try_emplace(&field->memory(footprint.plane), field->plane_bytes(), Memory::Use::Sparse);
@@ -65,10 +65,10 @@ void Trail::play(Step& step, Snapshot* checkpoint, const FirstRun* first) {
     const StandIns stand_ins(*task, first == nullptr);
     if (first == nullptr) restore_outside(step);
     run_task(*task, step.overwrites, checkpoint, first);
-  } else if (const auto* operation = std::get_if<Operation>(&step.action)) {
-    operation->forward();
-  } else if (first == nullptr) {
-    if (const std::function<void()>& repeat = std::get<HostStep>(step.action).repeat) repeat();
+  } else if (const auto* operation = std::get_if<std::shared_ptr<const Operation>>(&step.action)) {
+    (*operation)->forward();
+  } else if (const auto* host = std::get_if<HostStep>(&step.action); host != nullptr && first == nullptr) {
+    if (host->repeat) host->repeat();
     restore_outside(step);
   }
 
@@ -84,9 +84,10 @@ void Trail::play(Step& step, Snapshot* checkpoint, const FirstRun* first) {
 void Trail::run_task(TaskStep& step, std::span<const Overwrite> overwrites, Snapshot* checkpoint,
                      const FirstRun* first) {
   const std::span<Field* const> fields = step.program->fields();
-  const TapedForm& form = step.program->code().taped(step.task);
+  Runnable& forward = step.forward();
   std::copy_n(step.locals_before, fields.size(), step.locals);
-  if (form.task.slot_size != 0) step.kept_groups = tables_.allocate<std::byte*>(form.forward->count_groups(step.range));
+  if (forward.analysed().task.slot_size != 0)
+    step.kept_groups = tables_.allocate<std::byte*>(forward.count_groups(step.range));
 
   // By buffer, if any is saved on demand: its `Need`, and how many more cells to save singly before copying its boxes.
   std::vector<uint8_t> watched;
@@ -115,15 +116,16 @@ void Trail::run_task(TaskStep& step, std::span<const Overwrite> overwrites, Snap
       }
     }
   };
-  launcher_.run(*form.forward, {.fields = fields,
-                                .parameters = step.parameters,
-                                .locals = step.locals,
-                                .range = step.range,
-                                .deterministic = replayable_,
-                                .kept = &kept_,
-                                .kept_groups = step.kept_groups,
-                                .watched = watched,
-                                .observe = std::cref(observe)});
+  launcher_.run(forward, {.fields = fields,
+                          .parameters = step.parameters,
+                          .locals = step.locals,
+                          .range = step.range,
+                          .deterministic = replayable_,
+                          .muted = first == nullptr || first->muted,
+                          .kept = &kept_,
+                          .kept_groups = step.kept_groups,
+                          .watched = watched,
+                          .observe = std::cref(observe)});
 }
 
 }  // namespace pullback::tape

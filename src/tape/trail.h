@@ -20,6 +20,7 @@ class Trail {
   struct FirstRun {
     std::function<void()> begin;  ///< Called once everything is saved. For a host step, it does the write.
     std::function<void(const compiler::Access&, int64_t cell)> stray;
+    bool muted = false;
   };
 
   /// `replayable` makes each run give the same bits.
@@ -31,6 +32,7 @@ class Trail {
 
   /// Puts the fields as `step` left them, as far as its reverse looks.
   void rewind_to(const Step& step) noexcept { log_.seek(step.log_end); }
+  void rewind_to_start() noexcept { log_.seek(0); }
   void return_to_end() noexcept { log_.seek(log_.size()); }
   size_t bytes() const;
 

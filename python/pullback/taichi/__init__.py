@@ -11,7 +11,7 @@ from pullback.taichi._annotations import dataclass
 from pullback.taichi._arrays import MatrixNdarray, Ndarray, ScalarNdarray, VectorNdarray, ndarray
 from pullback.taichi._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 from pullback.taichi._errors import TaichiCompilationError, TaichiNameError, TaichiSyntaxError, TaichiTypeError
-from pullback.taichi._field import Field, MatrixField, ScalarField
+from pullback.taichi._field import Field, MatrixField, ScalarField, stop_grad
 from pullback.taichi._function import func, pyfunc, real_func
 from pullback.taichi._functions import (
     abs,
@@ -66,7 +66,7 @@ from pullback.taichi._hints import (
     set_logging_level,
 )
 from pullback.taichi._kernel import data_oriented, kernel
-from pullback.taichi._layout import axes, field, root
+from pullback.taichi._layout import FieldsBuilder, Layout, SNode, axes, field, root
 from pullback.taichi._loops import grouped, loop_config, ndrange, static, static_assert, static_print
 from pullback.taichi._matrix import Matrix, Vector
 from pullback.taichi._setup import Arch as _Arch
@@ -81,6 +81,7 @@ __version__ = (1, 7, 4)
 
 cpu = x64 = x86_64 = arm64 = _Arch.cpu
 cuda, vulkan, metal, opengl, amdgpu = _Arch.cuda, _Arch.vulkan, _Arch.metal, _Arch.opengl, _Arch.amdgpu
+gles, dx11, dx12 = _Arch.gles, _Arch.dx11, _Arch.dx12
 gpu = [cuda, vulkan, metal, opengl, amdgpu]
 
 float32, float64 = f32, f64

@@ -1,4 +1,4 @@
-"""Arrays as kernel arguments: `ti.ndarray`, and NumPy arrays used in place.
+"""Arrays as kernel arguments: `ti.ndarray`, and NumPy arrays and PyTorch tensors used in place.
 
 A kernel is compiled against stand-ins, and bound to the actual arrays at each launch. So one instance serves all
 arrays of one `Form`, and keeps none of them alive.
@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-import numpy.typing as npt
 
 from pullback import _core
 from pullback._core import InvalidArgument, Plane
 from pullback.taichi import _dtypes, _layout, _matrix, _references, _scalars, _state
-from pullback.taichi._annotations import NdarrayType, split_element_type
-from pullback.taichi._field import Field, MatrixField, ScalarField, Storage
+from pullback.taichi._annotations import MatrixType, NdarrayType, split_element_type
+from pullback.taichi._errors import unsupported
+from pullback.taichi._field import Field, MatrixField, Storage, detach
+from pullback.taichi._loans import Loan
 
 
 class Ndarray(Field):
@@ -26,6 +27,15 @@ class Ndarray(Field):
     @property
     def element_shape(self) -> tuple[int, ...]:
         return self._storage.element_shape
+
+    @property
+    def element_type(self) -> object:
+        return MatrixType(self.element_shape, self.dtype) if self.element_shape else self.dtype
+
+    def __deepcopy__(self, memo: object) -> Ndarray:
+        twin = ndarray(self.element_type, self.shape, self._is_differentiable())
+        twin.from_numpy(self.to_numpy())
+        return twin
 
     def _in_kernel(self) -> NoReturn:
         raise TypeError("an ndarray can reach a kernel only as an argument annotated with ti.types.ndarray()")
@@ -47,6 +57,7 @@ def ndarray(dtype: object, shape: Any, needs_grad: bool = False) -> Ndarray:
     """An array of zeros, to pass to kernels. `dtype` may be a vector or matrix type."""
     storage = _layout.declare(dtype, needs_grad=needs_grad)
     storage.allocate(_layout.integers("shape", shape))
+    storage.core.is_array = True
     return (ScalarNdarray, VectorNdarray, MatrixNdarray)[len(storage.element_shape)](storage)
 
 
@@ -58,41 +69,73 @@ class Form(NamedTuple):
     element_shape: tuple[int, ...]
     plane: Plane = Plane.primal
     has_gradient: bool = False
-    borrowed: bool = False
+    # Who owns its memory, if a `ti.ndarray` does not.
+    owner: str = ""
+    exclusive: bool = False
     writable: bool = True
+    # Annotated with needs_grad=False.
+    constant: bool = False
 
 
-class _BorrowedArray(Field):
-    """A NumPy array in a kernel. The core sees scalars, and the element's axes as more of the array's."""
+class _Constant(_references.Element):
+    """An element that derivatives neither leave nor enter."""
 
-    def __init__(self, storage: Storage, writable: bool) -> None:
-        super().__init__(storage)
-        self._writable = writable
+    def load(self) -> _scalars.Expr:
+        return detach(super().load())
+
+    def _operand(self, value: Any) -> _core.Value:
+        return detach(_scalars.Expr(super()._operand(value))).value
+
+
+class _StandIn(Field):
+    """An array argument in a kernel. Of borrowed memory the core sees scalars, and an element's axes as more axes."""
+
+    def __init__(self, storage: Storage, form: Form) -> None:
+        super().__init__(storage, form.plane)
+        self._form = form
 
     @property
-    def grad(self) -> NoReturn:
-        raise TypeError(f"{self!r} is a NumPy array, which has no gradient; use ti.ndarray(..., needs_grad=True)")
+    def element_shape(self) -> tuple[int, ...]:
+        return self._form.element_shape
+
+    def _derivative(self, plane: Plane) -> Field:
+        if self._form.owner and not self._form.has_gradient:
+            cure = "requires_grad=True" if self._form.owner == "tensor" else "ti.ndarray(..., needs_grad=True)"
+            raise TypeError(f"{self!r} is a {self._form.owner}, which has no gradient; use {cure}")
+        if self._plane is not Plane.primal:
+            unsupported("the derivative of a derivative")
+        return type(self)(self._storage, self._form._replace(plane=plane))
 
     def _component(self, indices: list[_core.Value], component: int) -> _references.Element:
-        if len(indices) != len(self.shape):
-            raise IndexError(f"{self!r} has {len(self.shape)} axes but got {len(indices)} indices")
-        within = np.unravel_index(component, self._storage.element_shape)
-        element = super()._component([*indices, *map(_scalars.lower, within)], 0)
-        element.refusal = "" if self._writable else f"{self!r} is a read-only NumPy array; pass a writable one"
+        if self._form.owner:
+            if len(indices) != len(self.shape):
+                raise IndexError(f"{self!r} has {len(self.shape)} axes but got {len(indices)} indices")
+            within = np.unravel_index(component, self._storage.element_shape)
+            indices, component = [*indices, *map(_scalars.lower, within)], 0
+        element = super()._component(indices, component)
+        if self._form.constant:
+            element = _Constant(element.place, element.indices, element.type)
+        element.refusal = "" if self._form.writable else f"{self!r} is a read-only NumPy array; pass a writable one"
         return element
+
+
+class _MatrixStandIn(_StandIn, MatrixField):
+    """One whose elements are vectors or matrices."""
 
 
 def _describe_element(shape: tuple[int, ...], dtype: _dtypes.DataType) -> str:
     return f"{_matrix.describe_shape(shape)} in {dtype}" if shape else str(dtype)
 
 
-def _numpy_form(label: str, annotation: NdarrayType, array: npt.NDArray[Any]) -> Form:
+def _loan_form(label: str, annotation: NdarrayType, loan: Loan) -> Form:
+    array = loan.values
     dtype = _dtypes.BY_NUMPY.get(array.dtype)
     if dtype is None:
         raise TypeError(f"{label} holds {array.dtype} but must hold native integers, bool, float32 or float64")
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{label} is a masked array, and a kernel would not see the mask; pass .filled()")
-    if not (array.flags.c_contiguous and array.flags.aligned):
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned):
         raise InvalidArgument(
             f"{label} has shape {array.shape} and strides {array.strides} but must be C-contiguous and aligned, since "
             "it is used in place; pass .copy()"
@@ -102,7 +145,9 @@ def _numpy_form(label: str, annotation: NdarrayType, array: npt.NDArray[Any]) ->
         raise InvalidArgument(
             f"{label} has shape {array.shape} but its last {annotation.element_dim} axes must form an element"
         )
-    return Form(dtype, array.shape[:rank], array.shape[rank:], borrowed=True, writable=array.flags.writeable)
+    owner = "NumPy array" if loan.tensor is None else "tensor"
+    shape, element_shape = array.shape[:rank], array.shape[rank:]
+    return Form(dtype, shape, element_shape, Plane.primal, loan.has_gradient, owner, loan.exclusive, flags.writeable)
 
 
 def _field_form(field: Field) -> Form:
@@ -112,34 +157,39 @@ def _field_form(field: Field) -> Form:
 
 
 def _require_match(label: str, annotation: NdarrayType, form: Form) -> None:
-    held = f"{label} holds {_describe_element(form.element_shape, form.dtype)}"
+    def held() -> str:
+        return f"{label} holds {_describe_element(form.element_shape, form.dtype)}"
+
     if annotation.dtype is not None:
         shape, dtype = split_element_type(annotation.dtype)
         if annotation.element_dim and not shape:
             shape = form.element_shape
         if (shape, dtype) != (form.element_shape, form.dtype):
-            raise InvalidArgument(f"{held} but is annotated to hold {_describe_element(shape, dtype)}")
+            raise InvalidArgument(f"{held()} but is annotated to hold {_describe_element(shape, dtype)}")
     if annotation.element_dim not in (None, len(form.element_shape)):
-        raise InvalidArgument(f"{held} but is annotated with element_dim={annotation.element_dim}")
+        raise InvalidArgument(f"{held()} but is annotated with element_dim={annotation.element_dim}")
     if annotation.ndim not in (None, len(form.shape)):
         raise InvalidArgument(f"{label} has shape {form.shape} but is annotated with ndim={annotation.ndim}")
     if annotation.needs_grad and not form.has_gradient:
         raise InvalidArgument(
-            f"{label} has no gradient but is annotated with needs_grad=True; pass a ti.ndarray(..., needs_grad=True)"
+            f"{label} has no gradient but is annotated with needs_grad=True; pass a ti.ndarray(..., needs_grad=True) "
+            "or a tensor that requires one"
         )
 
 
 def form_of(label: str, annotation: NdarrayType, array: object) -> Form:
     """Checks a kernel's argument against its annotation."""
-    if isinstance(array, np.ndarray):
-        form = _numpy_form(label, annotation, array)
+    if isinstance(array, Loan):
+        form = _loan_form(label, annotation, array)
     elif isinstance(array, Ndarray):
         form = _field_form(array)
     else:
         cure = "; annotate a field with ti.template()" if isinstance(array, Field) else ""
-        raise TypeError(f"{label} is of type {type(array).__name__} but must be a NumPy array or a ti.ndarray{cure}")
+        raise TypeError(
+            f"{label} is of type {type(array).__name__} but must be a tensor, a NumPy array or a ti.ndarray{cure}"
+        )
     _require_match(label, annotation, form)
-    return form
+    return form._replace(constant=True) if annotation.needs_grad is False else form
 
 
 def check_func_argument(label: str, annotation: NdarrayType, array: object) -> None:
@@ -148,31 +198,27 @@ def check_func_argument(label: str, annotation: NdarrayType, array: object) -> N
     _require_match(label, annotation, _field_form(array))
 
 
-def _identity(array: Any) -> object:
-    if isinstance(array, Ndarray):
-        return array._storage
-    return array.__array_interface__["data"][0], array.shape, array.dtype
+def alias_pattern(arrays: Sequence[Loan | Ndarray]) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
+    """For each array, the position of the one that stands for it: the first writable one that is the same array.
 
-
-def alias_pattern(labels: Sequence[str], arrays: Sequence[Any]) -> tuple[int, ...]:
-    """For each array, the position of the one that stands for it: the first writable one with the same memory."""
+    Also the pairs that are not the same array and yet share memory.
+    """
     owners = list(range(len(arrays)))
+    overlaps = []
     for a, b in itertools.combinations(owners, 2):
         first, second = arrays[a], arrays[b]
         if isinstance(first, Ndarray) or isinstance(second, Ndarray):
-            if _identity(first) is _identity(second):
+            if isinstance(first, Ndarray) and isinstance(second, Ndarray) and first._storage is second._storage:
                 owners[b] = owners[a]
-        elif np.may_share_memory(first, second):
-            if _identity(first) != _identity(second):
-                raise InvalidArgument(
-                    f"{labels[a]} and {labels[b]} overlap in memory but are not the same array; pass a copy of one, "
-                    "or pass the whole array and offsets into it"
-                )
-            if second.flags.writeable and not arrays[owners[a]].flags.writeable:
-                owners = [b if owner == owners[a] else owner for owner in owners]
+        elif np.may_share_memory(first.values, second.values):
+            owner = arrays[owners[a]]
+            if first.identity != second.identity:
+                overlaps.append((a, b))
+            elif second.values.flags.writeable and isinstance(owner, Loan) and not owner.values.flags.writeable:
+                owners = [b if each == owners[a] else each for each in owners]
             else:
                 owners[b] = owners[a]
-    return tuple(owners)
+    return tuple(owners), overlaps
 
 
 def stand_ins(names: Sequence[str], forms: Sequence[Form], owners: Sequence[int]) -> list[Field]:
@@ -180,32 +226,23 @@ def stand_ins(names: Sequence[str], forms: Sequence[Form], owners: Sequence[int]
     storages = [Storage(form.dtype, form.element_shape, name) for name, form in zip(names, forms, strict=True)]
     for position in set(owners):
         form, storage = forms[position], storages[position]
-        if form.borrowed:
+        if form.owner:
             zeros = np.zeros(form.shape + form.element_shape, form.dtype._numpy)
-            storage.adopt(storage.context.runtime.borrow(storage.name, form.dtype._core, zeros), form.shape)
+            storage.adopt(_core.borrow(storage.name, form.dtype._core, zeros, form.exclusive), form.shape)
         else:
-            storage.needs_grad = form.has_gradient
             storage.allocate(form.shape)
-    fields: list[Field] = []
+        if form.has_gradient:
+            storage.core.add_gradient()
     for form, storage, owner in zip(forms, storages, owners, strict=True):
         if storage is not storages[owner]:
             storage.adopt(storages[owner].core, form.shape)
-        plain = MatrixField if form.element_shape else ScalarField
-        fields.append(_BorrowedArray(storage, form.writable) if form.borrowed else plain(storage, form.plane))
-    return fields
+    pairs = zip(storages, forms, strict=True)
+    return [(_MatrixStandIn if form.element_shape else _StandIn)(storage, form) for storage, form in pairs]
 
 
-def core_field(name: str, array: Any) -> _core.Field:
+def core_field(name: str, form: Form, array: Loan | Ndarray, written: bool) -> _core.Field:
     """The field that a launch runs on in place of a stand-in."""
-    if isinstance(array, Ndarray):
-        array._storage.suggest_name(name)
-        return array._storage.core
-    context = _state.context()
-    scalar_type = _dtypes.BY_NUMPY[array.dtype]._core
-    if not context.runtime.recording:
-        context.borrowed.clear()
-        return context.runtime.borrow(name, scalar_type, array)
-    identity = _identity(array)
-    if identity not in context.borrowed:
-        context.borrowed[identity] = context.runtime.borrow(name, scalar_type, array)
-    return context.borrowed[identity]
+    if isinstance(array, Loan):
+        return _state.context().lender.lend(name, form.dtype._core, array, written)
+    array._storage.suggest_name(name)
+    return array._storage.core

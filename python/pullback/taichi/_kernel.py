@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+import functools
+import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from pullback import _core
 from pullback._warnings import PullbackWarning
-from pullback.taichi import _arrays, _matrix, _scalars, _state
-from pullback.taichi._annotations import MatrixType, NdarrayType, is_template, is_value_type, split_element_type
-from pullback.taichi._errors import TaichiCompilationError, TaichiSyntaxError, TaichiTypeError, unsupported
-from pullback.taichi._function import Definition, Function
+from pullback.taichi import _annotations, _arrays, _dtypes, _loans, _scalars, _state, _structs
+from pullback.taichi._annotations import MatrixType, NdarrayType, is_template, is_value_type
+from pullback.taichi._errors import TaichiCompilationError, TaichiSyntaxError, TaichiTypeError
+from pullback.taichi._field import Storage
+from pullback.taichi._function import Definition
 from pullback.taichi._matrix import Matrix
 from pullback.taichi._statements import Body
 
@@ -38,8 +40,10 @@ class _ByIdentity:
 def _template_key(label: str, value: Any) -> object:
     if isinstance(value, (*_scalars.NUMBERS, str, range)):
         return type(value), repr(value)
-    if isinstance(value, np.ndarray | _arrays.Ndarray):
+    if isinstance(value, np.ndarray | _arrays.Ndarray) or _loans.is_tensor(value):
         raise TypeError(f"{label} is an array, so it must be annotated with ti.types.ndarray(), not ti.template()")
+    if isinstance(value, _structs.Struct):
+        return _template_key(label, _structs.Struct.to_dict(value)), *map(_ByIdentity, value._methods.values())
     if isinstance(value, dict):
         return type(value), *(_template_key(label, item) for item in value.items())
     if isinstance(value, tuple | list | Matrix):
@@ -47,27 +51,15 @@ def _template_key(label: str, value: Any) -> object:
     return value if isinstance(value, MatrixType) else _ByIdentity(value)
 
 
-def _scalars_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | Matrix):
-        for member in value._entries if isinstance(value, Matrix) else value:
-            yield from _scalars_in(member)
-    else:
-        yield value
-
-
-def _shaped_like(model: Any, numbers: Iterator[Any]) -> Any:
-    if isinstance(model, tuple):
-        return tuple(_shaped_like(member, numbers) for member in model)
-    if isinstance(model, Matrix):
-        return Matrix._of(model._shape, [next(numbers) for _ in model._entries])
-    return next(numbers)
-
-
 @dataclasses.dataclass
 class Instance:
     program: _core.Program
     # The program's fields. An integer is the position of an array among the array arguments.
     fields: list[_core.Field | int]
+    # The positions of the arrays that it writes.
+    written: frozenset[int]
+    # The float fields without a gradient that it writes.
+    lacking_gradients: list[Storage]
     # What the body returned, for its structure.
     result: Any
 
@@ -101,9 +93,7 @@ class _Interface:
                 )
         # A call with this many arguments and no keywords needs no binding.
         self.count = -1 if any(p.kind is p.KEYWORD_ONLY for p in parameters) else len(parameters)
-        self.only_scalars = len(self.values) == len(parameters) and not any(
-            isinstance(annotation, MatrixType) for annotation in self.annotations
-        )
+        self.only_scalars = not self.arrays and all(_dtypes.is_dtype(self.annotations[k]) for k in self.values)
 
     def _refuse(self, reason: str, parameter: str | None = None) -> NoReturn:
         source = self.definition.source
@@ -115,11 +105,11 @@ class _Interface:
     def _scalar_arguments(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         scalars: list[Any] = []
         for k in self.values:
-            if not isinstance(self.annotations[k], MatrixType):
+            if _dtypes.is_dtype(self.annotations[k]):
                 scalars.append(args[k])
                 continue
             try:
-                scalars.extend(_matrix.entries_for(self.annotations[k]._shape, args[k]))
+                scalars.extend(_annotations.scalars_of(self.annotations[k], args[k]))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{self.labels[k]}: {error}") from None
         return tuple(scalars)
@@ -127,80 +117,152 @@ class _Interface:
     def specialise(self, args: tuple[Any, ...]) -> tuple[Instance, _core.Program, tuple[Any, ...]]:
         """The instance for a call, its program on the call's arrays, and the scalars to launch that with."""
         scalars = self._scalar_arguments(args)
-        arrays = [args[k] for k in self.arrays]
-        forms = [_arrays.form_of(self.labels[k], self.annotations[k], args[k]) for k in self.arrays]
-        owners = _arrays.alias_pattern([self.labels[k] for k in self.arrays], arrays)
-        templates = [_template_key(self.labels[k], args[k]) for k in self.templates]
-        key = (self, *templates, *forms, owners) if templates or arrays else self
-        instances = _state.context().instances
-        if key not in instances:
-            try:
-                instances[key] = self._compile(args, forms, owners)
-            except TaichiCompilationError as error:
-                # The translator's own frames would only bury the user's line.
-                raise error.with_traceback(None) from None
-        instance = instances[key]
-        if not arrays:
+        if not self.arrays:
+            instance = self._instance(args, [], ())
             return instance, instance.program, scalars
+        labels = [self.labels[k] for k in self.arrays]
+        arrays = _state.context().lender.admit(labels, [args[k] for k in self.arrays])
+        forms = [
+            _arrays.form_of(self.labels[k], self.annotations[k], array)
+            for k, array in zip(self.arrays, arrays, strict=True)
+        ]
+        owners, overlaps = _arrays.alias_pattern(arrays)
+        instance = self._instance(args, forms, owners)
+        for a, b in overlaps:
+            if owners[a] in instance.written or owners[b] in instance.written:
+                raise _core.InvalidArgument(
+                    f"{labels[a]} and {labels[b]} overlap in memory but are not the same array, and the kernel writes "
+                    "one; pass a copy of one, or pass the whole array and offsets into it"
+                )
         fields = [
-            _arrays.core_field(self.names[self.arrays[field]], arrays[field]) if isinstance(field, int) else field
+            _arrays.core_field(self.names[self.arrays[field]], forms[field], arrays[field], field in instance.written)
+            if isinstance(field, int)
+            else field
             for field in instance.fields
         ]
         return instance, instance.program.rebind(fields), scalars
 
+    def _instance(self, args: tuple[Any, ...], forms: list[_arrays.Form], owners: tuple[int, ...]) -> Instance:
+        context = _state.context()
+        key = (self, *[_template_key(self.labels[k], args[k]) for k in self.templates], *forms, owners)
+        instance = context.instances.get(key)
+        if instance is None:
+            start = time.perf_counter()
+            try:
+                # Another thread may have been quicker, and its instance is the one that calls are routed to.
+                instance = context.instances.setdefault(key, self._compile(args, forms, owners))
+            except TaichiCompilationError as error:
+                # The translator's own frames would only bury the user's line.
+                raise error.with_traceback(None) from None
+            finally:
+                context.compile_seconds += time.perf_counter() - start
+        if not (instance.lacking_gradients and context.runtime.wants_gradients):
+            return instance
+        for storage in instance.lacking_gradients:
+            storage.add_gradient()
+        return self._instance(args, forms, owners)
+
+    def _translate(self, arguments: dict[str, Any], labels: list[str]) -> Any:
+        definition, builder = self.definition, _state.builder()
+        for k in self.values:
+            dtypes = _annotations.scalar_types(self.annotations[k])
+            entries = [_scalars.Expr(builder.add_parameter(dtype._core)) for dtype in dtypes]
+            arguments[self.names[k]] = _annotations.assemble(self.annotations[k], iter(entries))
+            is_scalar = _dtypes.is_dtype(self.annotations[k])
+            labels += [self.labels[k] if is_scalar else f"an entry of {self.labels[k]}"] * len(entries)
+        result = Body(definition.source, arguments, definition.result_annotation).translate()
+        if (result is None) != (definition.result_annotation is None):
+            self._refuse(
+                f"kernel {definition.name} must both return a value and annotate it, as in `-> ti.f32`, or neither"
+            )
+        if result is not None:
+            builder.set_results([_scalars.lower(value) for value in _structs.scalars_in(result)])
+        return result
+
     def _compile(self, args: tuple[Any, ...], forms: list[_arrays.Form], owners: tuple[int, ...]) -> Instance:
-        definition = self.definition
         array_names = [self.names[k] for k in self.arrays]
         stand_ins = _arrays.stand_ins(array_names, forms, owners)
         arguments = {self.names[k]: args[k] for k in self.templates} | dict(zip(array_names, stand_ins, strict=True))
-        labels: list[str] = []
-        with _state.building(definition.name) as build:
-            for k in self.values:
-                shape, dtype = split_element_type(self.annotations[k])
-                entries = [_scalars.Expr(build.builder.add_parameter(dtype._core)) for _ in range(math.prod(shape))]
-                arguments[self.names[k]] = Matrix._of(shape, entries) if shape else entries[0]
-                labels += [f"an entry of {self.labels[k]}" if shape else self.labels[k]] * len(entries)
-            result = Body(definition.source, arguments, definition.result_annotation).translate()
-            if (result is None) != (definition.result_annotation is None):
-                self._refuse(
-                    f"kernel {definition.name} must both return a value and annotate it, as in `-> ti.f32`, or neither"
-                )
-            if result is not None:
-                build.builder.set_results([_scalars.lower(value) for value in _scalars_in(result)])
+        stopped: dict[int, set[_core.Field]] = {}
+        # `stop_grad` holds for all of its block, so one that comes after a read takes a second pass.
+        for _ in range(2):
+            labels: list[str] = []
+            with _state.building(self.definition.name) as build:
+                build.stopped = stopped
+                result = self._translate(dict(arguments), labels)
+            if not build.stopped_late:
+                break
         for message, file, line in build.warnings:
             warnings.warn_explicit(message, PullbackWarning, file, line)
-        program = _state.context().runtime.make_program(build.builder, list(build.buffers), labels)
-        positions = {stand_ins[owner]._storage.core: owner for owner in owners}
-        return Instance(program, [positions.get(field, field) for field in build.buffers], result)
-
-
-class Kernel(Function):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        # By the number of bound arguments. The kernel's bound copies share it.
-        self._interfaces: dict[int, _Interface] = {}
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _state.current.build is not None:
-            raise TaichiSyntaxError(f"a kernel cannot call the kernel {self._definition.name}; make it a @ti.func")
         context = _state.context()
-        context.newly_placed.clear()
-        interface = self._interfaces.get(len(self._bound))
-        if interface is None:
-            interface = self._interfaces[len(self._bound)] = _Interface(self._definition, bool(self._bound))
-        args = self._bound + args
+        program = context.runtime.make_program(build.builder, list(build.buffers), labels)
+        positions = {stand_ins[owner]._storage.core: owner for owner in owners}
+        written = {field for field, writes in zip(build.buffers, program.writes, strict=True) if writes}
+        lacking = [
+            storage
+            for core, storage in build.storages.items()
+            if core in written
+            and core not in positions
+            and not core.has_gradient
+            and _dtypes.is_float(storage.dtype._core)
+        ]
+        return Instance(
+            program,
+            [positions.get(field, field) for field in build.buffers],
+            frozenset(position for field, position in positions.items() if field in written),
+            lacking,
+            result,
+        )
+
+
+class Kernel(_core.Dispatcher):
+    """A compiled function. `kernel.grad(...)` runs its reverse by hand, on the fields as they are."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._definition = Definition(function)
+        # As a function and as a method.
+        self._interfaces: dict[bool, _Interface] = {}
+        functools.update_wrapper(self, function)
+
+    def _call(self, owner: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any], reverse: bool) -> Any:
+        """A call that the base class has no program for."""
+        name, is_method = self._definition.name, bool(owner)
+        if _state.current.build is not None:
+            raise TaichiSyntaxError(f"a kernel cannot call the kernel {name}; make it a @ti.func")
+        context = _state.context()
+        if is_method not in self._interfaces:
+            self._interfaces[is_method] = _Interface(self._definition, is_method)
+        interface = self._interfaces[is_method]
+        args = owner + args
         if kwargs or len(args) != interface.count:
             args = tuple(self._definition.bind(args, kwargs).values())
-        instance = context.instances.get(interface) if interface.only_scalars else None
-        if instance is None:
-            instance, program, args = interface.specialise(args)
-        else:
-            program = instance.program
-        numbers = program.launch(args)
-        return None if numbers is None else _shaped_like(instance.result, iter(numbers))
+        # The turn keeps other threads from the arrays' fields, and from a lender that is not theirs.
+        with context.runtime:
+            instance, program, scalars = interface.specialise(args)
+            if context.timings is None:
+                self._offer(interface, instance, is_method, args)
+            start = time.perf_counter()
+            numbers = program.launch(scalars, reverse)
+        if context.timings is not None:
+            context.timings.setdefault(f"{name}.grad" if reverse else name, []).append(time.perf_counter() - start)
+        return None if numbers is None else _structs.shaped_like(instance.result, iter(numbers))
 
-    def grad(self, *args: Any, **kwargs: Any) -> NoReturn:
-        unsupported("calling kernel.grad() by hand", "run the kernel inside `with ti.ad.Tape(loss)`")
+    def _offer(self, interface: _Interface, instance: Instance, is_method: bool, args: tuple[Any, ...]) -> None:
+        """Lets later calls like this one run no Python code, if they are simple enough."""
+        if not interface.only_scalars or interface.count < 0:
+            return
+        templates = [args[k] for k in interface.templates]
+        keyed = all(
+            type(each) in (int, float, bool) or isinstance(_template_key("", each), _ByIdentity) for each in templates
+        )
+        if keyed and (instance.result is None or _scalars.is_scalar(instance.result)):
+            flags = [k in interface.templates for k in range(len(args))]
+            self._remember(instance.program, is_method, args, flags, bool(instance.lacking_gradients))
+
+    def __reduce__(self) -> str:
+        """Copied and pickled by name, as a function is."""
+        return self._definition.source.function.__qualname__
 
 
 def kernel(fn: Callable[..., Any]) -> Kernel:

@@ -12,16 +12,24 @@ from typing import Any
 from pullback import _core
 from pullback.taichi import _dtypes, _state
 
-Arch = enum.Enum("Arch", "cpu cuda vulkan metal opengl amdgpu")
+Arch = enum.Enum("Arch", "cpu cuda vulkan metal opengl amdgpu gles dx11 dx12")
 
 # They tune Taichi's own compiler or a GPU, and change no result.
 _IGNORED_OPTIONS = frozenset(
     """
-    ad_stack_size advanced_optimization cache_loop_invariant_global_vars cfg_optimization cpu_block_dim_adaptive
-    default_cpu_block_dim default_gpu_block_dim device_memory_GB device_memory_fraction fast_math flatten_if
-    gpu_max_reg kernel_profiler log_level make_block_local make_thread_local max_block_dim num_compile_threads
-    offline_cache offline_cache_file_path opt_level print_full_traceback print_ir real_matrix_scalarize
-    require_version saturating_grid_dim short_circuit_operators unrolling_limit verbose
+    _test_mode ad_stack_size advanced_optimization allow_nv_shader_extension auto_mesh_local_default_occupacy
+    cache_loop_invariant_global_vars cfg_optimization cpu_block_dim_adaptive cuda_stack_limit default_cpu_block_dim
+    default_gpu_block_dim demote_dense_struct_fors demote_no_access_mesh_fors detect_read_only device_memory_GB
+    device_memory_fraction experimental_auto_mesh_local fast_math flatten_if force_scalarize_matrix gdb_trigger
+    gpu_max_reg half2_vectorization log_level lower_access make_block_local make_cpu_multithreading_loop
+    make_mesh_block_local make_thread_local max_block_dim mesh_localize_all_attr_mappings
+    mesh_localize_from_end_mapping mesh_localize_to_end_mapping move_loop_invariant_outside_if num_compile_threads
+    offline_cache_cleaning_factor offline_cache_cleaning_policy opt_level optimize_mesh_reordered_mapping
+    print_accessor_ir print_full_traceback print_ir print_ir_dbg_info print_kernel_amdgcn print_kernel_asm
+    print_kernel_llvm_ir print_kernel_llvm_ir_optimized print_preprocessed_ir print_struct_llvm_ir
+    quant_opt_atomic_demotion quant_opt_store_fusion real_matrix_scalarize require_version saturating_grid_dim
+    short_circuit_operators simplify_after_lower_access simplify_before_lower_access timeline unrolling_limit
+    use_llvm verbose verbose_kernel_launches vk_api_version
     """.split()
 )
 
@@ -34,6 +42,12 @@ def _announce_cpu() -> None:
 
 
 def _check_arch(arch: object, enable_fallback: bool) -> None:
+    if name := os.environ.get("TI_ARCH", "").strip():
+        arch = Arch.cpu if name in ("x64", "x86_64", "arm64") else Arch.__members__.get(name)
+        if arch is None:
+            raise _core.InvalidArgument(
+                f"TI_ARCH is {name!r} but must be x64, arm64 or one of {', '.join(Arch.__members__)}"
+            )
     choices = arch if isinstance(arch, list | tuple) else [Arch.cpu if arch is None else arch]
     if not choices or not all(isinstance(choice, Arch) for choice in choices):
         raise _core.InvalidArgument(f"arch is {arch!r} but must be ti.cpu, ti.gpu or the like, or a list of them")
@@ -43,9 +57,26 @@ def _check_arch(arch: object, enable_fallback: bool) -> None:
         _announce_cpu()
 
 
+def _setting(name: str, given: Any, default: int | None = None) -> Any:
+    """An option that `TI_<NAME>` sets, as an integer, if the call does not."""
+    variable = f"TI_{name.upper()}"
+    text = os.environ.get(variable, "").strip()
+    if given is not None or not text:
+        return default if given is None else given
+    try:
+        return int(text)
+    except ValueError:
+        raise _core.InvalidArgument(f"{variable} is {text!r} but must be an integer") from None
+
+
 def _default_type(name: str, given: object, allowed: tuple[_dtypes.DataType, _dtypes.DataType]) -> _core.Type:
+    if given is None:
+        bits = _setting(name, None, 32)
+        if bits not in (32, 64):
+            raise _core.InvalidArgument(f"TI_{name.upper()} is {bits} but must be 32 or 64")
+        given = allowed[bits == 64]
     for dtype in allowed:
-        if given is None or given is dtype:
+        if given is dtype:
             return dtype._core
     raise _core.InvalidArgument(f"{name} is {given!r} but must be ti.{allowed[0]} or ti.{allowed[1]}")
 
@@ -68,39 +99,67 @@ def _integer(name: str, value: Any) -> int:
 new_options = _core.Options
 
 
+def _use_cache(options: _core.Options, path: Any, max_bytes: Any) -> None:
+    path = path or os.environ.get("TI_OFFLINE_CACHE_FILE_PATH")
+    if path and not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"offline_cache_file_path is {path!r} but must be a path")
+    max_bytes = _setting("offline_cache_max_size_of_files", max_bytes)
+    if max_bytes is not None and not 0 <= _integer("offline_cache_max_size_of_files", max_bytes) < 2**63:
+        raise _core.InvalidArgument(f"offline_cache_max_size_of_files is {max_bytes} but must be a number of bytes")
+    # A folder of its own, so that it can share the path with Taichi.
+    options.use_cache(os.path.join(os.path.abspath(os.fsencode(path)), b"pullback") if path else b"", max_bytes)
+
+
 def init(
     arch: object = None,
     default_fp: object = None,
     default_ip: object = None,
     *,
     enable_fallback: bool = True,
-    debug: bool = False,
-    random_seed: int = 0,
+    debug: bool | None = None,
+    check_out_of_bound: bool = False,
+    random_seed: int | None = None,
     cpu_max_num_threads: int | None = None,
+    kernel_profiler: bool | None = None,
+    offline_cache: bool | None = None,
+    offline_cache_file_path: str | os.PathLike[str] | None = None,
+    offline_cache_max_size_of_files: int | None = None,
     deterministic: bool = False,
     retain_grad: bool | None = None,
     **tuning: Any,
 ) -> None:
     """Starts afresh: earlier fields are gone, and kernels compile again at their next call.
 
-    debug: an index outside its axis raises `TaichiAssertionError`.
+    debug, check_out_of_bound: either makes an index outside its axis raise `TaichiAssertionError`.
+    kernel_profiler: time each launch, for `ti.profiler`.
+    offline_cache: keep compiled kernels on disk, which is the default. The next two options say where and how much.
     deterministic: the same bits on every run and at every thread count.
     retain_grad: whether computed state keeps its gradient; see `ti.ad.Tape`. The default is True, unless
         PULLBACK_RETAIN_GRAD is 0.
+
+    As in Taichi, `TI_ARCH` overrides `arch`, and variables such as `TI_DEBUG` stand in for options that are not given.
     """
     for key in sorted(tuning.keys() - _IGNORED_OPTIONS):
         raise KeyError(f"ti.init has no option {key!r}")
     _check_arch(arch, enable_fallback)
     options = new_options()
-    options.debug = bool(debug)
+    options.debug = bool(_setting("debug", debug) or check_out_of_bound)
     options.deterministic = bool(deterministic)
-    options.random_seed = _integer("random_seed", random_seed) % 2**64
-    if cpu_max_num_threads is not None:
-        if not 1 <= _integer("cpu_max_num_threads", cpu_max_num_threads) <= _MAX_THREADS:
-            raise _core.InvalidArgument(
-                f"cpu_max_num_threads is {cpu_max_num_threads} but must be from 1 to {_MAX_THREADS}"
-            )
-        options.threads = cpu_max_num_threads
+    random_seed = _integer("random_seed", _setting("random_seed", random_seed, 0))
+    options.random_seed = random_seed % 2**64
+    threads = _setting("cpu_max_num_threads", cpu_max_num_threads)
+    if threads is not None:
+        if not 1 <= _integer("cpu_max_num_threads", threads) <= _MAX_THREADS:
+            raise _core.InvalidArgument(f"cpu_max_num_threads is {threads} but must be from 1 to {_MAX_THREADS}")
+        options.threads = threads
+    in_force = {
+        "random_seed": random_seed,
+        "cpu_max_num_threads": options.threads or _core.thread_count(),
+        "kernel_profiler": bool(_setting("kernel_profiler", kernel_profiler)),
+        "offline_cache": bool(_setting("offline_cache", offline_cache, 1)),
+    }
+    if in_force["offline_cache"]:
+        _use_cache(options, offline_cache_file_path, offline_cache_max_size_of_files)
     _state.replace_context(
         _state.Context(
             _core.Runtime(options),
@@ -108,6 +167,8 @@ def init(
             _default_type("default_ip", default_ip, (_dtypes.i32, _dtypes.i64)),
             _retain_grad_from_environment() if retain_grad is None else bool(retain_grad),
             options.debug,
+            tuning | in_force,
+            {} if in_force["kernel_profiler"] else None,
         )
     )
 

@@ -7,9 +7,10 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pullback import _core
+from pullback.taichi._loans import Lender
 
 if TYPE_CHECKING:
     from pullback.taichi._field import Storage
@@ -25,15 +26,35 @@ class Context:
     default_integer: _core.Type
     retain_grad: bool
     debug: bool
+    # What `ti.init` was given.
+    config: dict[str, Any]
+    # With `kernel_profiler=True`, the seconds that each launch took, by kernel name.
+    timings: dict[str, list[float]] | None = None
+    compile_seconds: float = 0.0
     storages: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
-    # Placed since the last launch or element access: what `lazy_grad` applies to.
-    newly_placed: list[Storage] = dataclasses.field(default_factory=list)
     instances: dict[Hashable, Instance] = dataclasses.field(default_factory=dict)
-    # The NumPy arrays that the open tape has met, since it must know each as one field.
-    borrowed: dict[Hashable, _core.Field] = dataclasses.field(default_factory=dict)
+    lender: Lender = dataclasses.field(default_factory=Lender)
+    _newly_placed: list[Storage] = dataclasses.field(default_factory=list)
+
+    @property
+    def newly_placed(self) -> list[Storage]:
+        """What was placed on `ti.root` since the last launch or element access: what its `lazy_grad` applies to."""
+        if self.runtime.used:
+            self.runtime.used = False
+            self._newly_placed.clear()
+        return self._newly_placed
+
+    def forget_instances(self) -> None:
+        """Kernels compile again at their next call."""
+        self.runtime.epoch += 1
+        self.instances.clear()
 
 
 _context: Context | None = None
+
+
+def context_if_any() -> Context | None:
+    return _context
 
 
 def context() -> Context:
@@ -49,8 +70,7 @@ def replace_context(new: Context | None) -> None:
     if _context is not None:
         for storage in _context.storages:
             storage.release()
-        _context.instances.clear()
-        _context.borrowed.clear()
+        _context.forget_instances()
     _context = new
 
 
@@ -60,6 +80,8 @@ class Build:
 
     builder: _core.Builder
     buffers: dict[_core.Field, int] = dataclasses.field(default_factory=dict)
+    # Of those buffers that are the user's.
+    storages: dict[_core.Field, Storage] = dataclasses.field(default_factory=dict)
     position: tuple[str, int] = ("", 0)
     # In order and without repeats, which unrolling would give. Each is a message, a file and a line.
     warnings: dict[tuple[str, str, int], None] = dataclasses.field(default_factory=dict)
@@ -72,6 +94,23 @@ class Build:
     real_func_depth: int = 0
     static_depth: int = 0
     unrolled_trips: int = 0
+    # The numbers of the blocks around the current code, and how many have begun.
+    blocks: list[int] = dataclasses.field(default_factory=lambda: [0])
+    block_count: int = 0
+    # By block, the fields that `stop_grad` names there.
+    stopped: dict[int, set[_core.Field]] = dataclasses.field(default_factory=dict)
+    # Whether one came too late for a read, so that the kernel must be translated again.
+    stopped_late: bool = False
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        self.block_count += 1
+        self.blocks.append(self.block_count)
+        yield
+        self.blocks.pop()
+
+    def is_stopped(self, field: _core.Field) -> bool:
+        return bool(self.stopped) and any(field in self.stopped.get(block, ()) for block in self.blocks)
 
     def buffer(self, field: _core.Field) -> int:
         if field not in self.buffers:
@@ -116,6 +155,8 @@ def builder() -> _core.Builder:
 def building(name: str) -> Iterator[Build]:
     current.build = Build(_core.Builder(name, context().default_float))
     try:
+        _core.set_building(True)
         yield current.build
     finally:
+        _core.set_building(False)
         current.build = None

@@ -10,9 +10,14 @@ import numpy as np
 import numpy.typing as npt
 
 from pullback import _core
-from pullback.taichi import _errors, _field, _state
+from pullback._warnings import warn
+from pullback.taichi import _arrays, _dtypes, _errors, _field, _loans, _state
+from pullback.taichi._custom_gradients import grad_for, grad_replaced, no_grad
 
-__all__ = ["Explanation", "FwdMode", "Tape", "clear_all_gradients", "gradcheck"]
+__all__ = ["Explanation", "FwdMode", "Tape", "clear_all_gradients", "grad_for", "grad_replaced", "gradcheck", "no_grad"]
+
+# Of `Tape(grad_check=...)`, as in Taichi.
+_GRAD_CHECK_TOLERANCE = 1e-2
 
 
 def _storage_of(argument: str, field: object) -> _field.Storage:
@@ -47,8 +52,12 @@ class Explanation(str):
 class Tape:
     """Records the kernels launched in a `with` block, and at its end fills in the gradients of `loss`.
 
-    loss: a field or ndarray of one number, with a gradient. It is set to zero on entry.
-    clear_gradients: zero all gradients on entry. Otherwise the new ones are added to them.
+    loss: a field, ndarray or tensor of one number, with a gradient. It is set to zero on entry.
+    clear_gradients: zero the gradients of all fields on entry; otherwise the new ones are added to them. The default
+        is to do so if the loss is a field. Those of ndarrays and tensors are always added to.
+    validation: raise `TaichiAssertionError` where Taichi's would: on a write to an element with a gradient that the
+        tape has read. It needs `debug=True`, and shows whether a program would be right on Taichi too.
+    grad_check: f64 fields whose gradients are compared with finite differences at the end.
     retain_grad: if True, an element's `.grad` is the derivative by the value that was first read from it, so
         computed state has one. If False it is by the value on entry, as in Taichi 1.7. The default is `ti.init`'s.
     memory_limit: the most bytes of saved values. Beyond it the tape takes checkpoints and recomputes.
@@ -58,40 +67,76 @@ class Tape:
 
     def __init__(
         self,
-        loss: _field.Field,
-        clear_gradients: bool = True,
+        loss: Any,
+        clear_gradients: bool | None = None,
         validation: bool = False,
-        grad_check: Any = None,
+        grad_check: _field.Field | Sequence[_field.Field] | None = None,
         *,
         retain_grad: bool | None = None,
         memory_limit: float | None = None,
     ) -> None:
-        self._loss = _storage_of("loss", loss)
-        if validation:
-            _errors.unsupported("Tape(validation=True)", "its access rules do not apply; debug=True finds races")
-        if grad_check:
-            _errors.unsupported("Tape(grad_check=...)", "use ti.ad.gradcheck")
-        self._clear_gradients = bool(clear_gradients)
-        self._retain_grad = self._loss.context.retain_grad if retain_grad is None else bool(retain_grad)
+        self._loss = loss
+        is_tensor = _loans.is_tensor(loss)
+        self._context = _state.context() if is_tensor else _storage_of("loss", loss).context
+        is_array = is_tensor or isinstance(loss, _arrays.Ndarray)
+        self._clear_gradients = not is_array if clear_gradients is None else bool(clear_gradients)
+        self._validate = bool(validation) and self._context.debug
+        if validation and not self._validate:
+            warn("validation=True checks nothing unless ti.init has debug=True")
+        self._checked = _storages_of("grad_check", () if grad_check is None else grad_check)
+        for storage in self._checked:
+            storage.use().require_plane(_core.Plane.gradient)
+            if storage.dtype is not _dtypes.f64:
+                raise _core.InvalidArgument(f"grad_check has {storage.name} in {storage.dtype} but needs fields in f64")
+        self._retain_grad = self._context.retain_grad if retain_grad is None else bool(retain_grad)
         self._memory_limit = _byte_count(memory_limit)
         self._recording: _core.Tape | None = None
+
+    def _loss_field(self, lender: _loans.Lender) -> _core.Field:
+        if isinstance(self._loss, _field.Field):
+            self._loss._storage.suggest_name("loss")
+            return self._loss._storage.use()
+        (loan,) = lender.admit(["the loss"], [self._loss])
+        if not loan.has_gradient:
+            raise _core.InvalidArgument("the loss has no gradient; create the tensor with requires_grad=True")
+        return lender.lend("loss", _dtypes.BY_NUMPY[loan.values.dtype]._core, loan, written=True)
 
     def __enter__(self) -> "Tape":
         if self._recording is not None:
             raise _core.Error("a Tape can be entered only once; make a new one for each step")
-        self._loss.suggest_name("loss")
-        self._recording = self._loss.context.runtime.begin_tape(
-            self._loss.use(), self._clear_gradients, self._retain_grad, self._memory_limit
-        )
+        context = self._context
+        lender = _loans.TapeLender(context.runtime)
+        with context.runtime as runtime:
+            self._recording = runtime.begin_tape(
+                self._loss_field(lender), self._clear_gradients, self._retain_grad, self._memory_limit, self._validate
+            )
+            try:
+                if self._checked:
+                    runtime.check_at_end([storage.core for storage in self._checked], _GRAD_CHECK_TOLERANCE)
+            except BaseException:
+                runtime.end_tape(False)
+                raise
+            context.lender = lender
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        try:
-            self._loss.context.runtime.end_tape(kind is None)
-        finally:
-            self._loss.context.borrowed.clear()
+        with self._context.runtime as runtime:
+            lender = self._context.lender
+            assert isinstance(lender, _loans.TapeLender)
+            differentiate = False
+            try:
+                if kind is None:
+                    lender.begin_backward()
+                    differentiate = True
+            finally:
+                try:
+                    runtime.end_tape(differentiate)
+                finally:
+                    self._context.lender = _loans.Lender()
+            if differentiate:
+                lender.end_backward()
 
     def _recorded(self) -> _core.Tape:
         if self._recording is None:
@@ -105,7 +150,7 @@ class Tape:
 
     def explain(self, field: _field.Field) -> Explanation:
         """Says whether `field` reaches the loss and, if not, at which kernel and line the chain ends."""
-        reaches_loss, text = self._recorded().explain(_storage_of("field", field).use())
+        reaches_loss, text = self._context.runtime.explain(self._recorded(), _storage_of("field", field).use())
         explanation = Explanation(text)
         explanation.reaches_loss = reaches_loss
         return explanation
@@ -145,12 +190,15 @@ class FwdMode:
     def __enter__(self) -> "FwdMode":
         self._storage.context.runtime.begin_forward_mode(self._storage.use(), self._clear_gradients)
         self._dual.from_numpy(self._seed)
+        # A tensor has nowhere to keep a dual.
+        self._storage.context.lender = _loans.Lender(with_gradients=False)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._storage.context.runtime.end_forward_mode()
+        self._storage.context.lender = _loans.Lender()
         if not self._keeps_dual:
             self._dual.fill(0)
 
@@ -177,14 +225,20 @@ def gradcheck(
     storage = _storage_of("loss", loss)
     storage.suggest_name("loss")
     fields = [each.use() for each in _storages_of("inputs", inputs)]
-    storage.context.runtime.gradcheck(compute, storage.use(), fields, step, tolerance)
+    context = storage.context
+    with context.runtime as runtime:
+        outer, context.lender = context.lender, _loans.TapeLender(runtime)
+        try:
+            runtime.gradcheck(compute, storage.use(), fields, step, tolerance)
+        finally:
+            context.lender = outer
     return True
 
 
 def clear_all_gradients() -> None:
-    """Zeroes the gradient of every field."""
+    """Zeroes the gradient of every field. Those of ndarrays and tensors stay, as in Taichi."""
     _state.context().runtime.clear_gradients()
 
 
 def __getattr__(name: str) -> NoReturn:
-    raise _errors.missing_attribute("ti.ad", name)
+    raise _errors.missing_attribute("ti.ad", name, __all__)

@@ -10,24 +10,6 @@
 namespace pullback::compiler {
 namespace {
 
-std::vector<Value> find_unrepeatable(const Signature& signature, const Task& task) {
-  const Accesses accesses(task);
-  std::vector<Value> values;
-  for (const Access& access : accesses.all()) {
-    if (access.instruction->results.empty()) continue;
-    const bool overwritten = std::ranges::any_of(accesses.to(access.place()), [&](int number) {
-      const Access& other = accesses.all()[number];
-      return other.writes() &&
-             (accesses.may_follow(access, other) || (task.ordered && accesses.may_meet(access, other)));
-    });
-    if (overwritten || access.writes() || access.place().plane != Plane::Primal ||
-        signature.buffers[access.place().buffer].is_borrowed) {
-      values.push_back(access.instruction->result());
-    }
-  }
-  return values;
-}
-
 // Puts a `Keep` after the definition of each value. Slots outside loops are fixed. Each trip of a loop claims its
 // slots from a counter whether or not it uses them all, so that lanes that branch apart still agree on the slot.
 class KeepInserter {
@@ -91,15 +73,30 @@ Task with_keeps(const Signature& signature, Task task, std::span<const Value> va
 
 }  // namespace
 
-TapedTask prepare_for_tape(const Signature& signature, const Task& plain) {
-  Task task = plain;
-  const bool expanded = normalise_atomics(signature, task);
+std::vector<Value> find_unrepeatable(const Signature& signature, const Task& task) {
+  const Accesses accesses(task);
+  std::vector<Value> values;
+  for (const Access& access : accesses.all()) {
+    if (access.instruction->results.empty()) continue;
+    const bool overwritten = std::ranges::any_of(accesses.to(access.place()), [&](int number) {
+      const Access& other = accesses.all()[number];
+      return other.writes() &&
+             (accesses.may_follow(access, other) || (task.ordered && accesses.may_meet(access, other)));
+    });
+    if (overwritten || access.writes() || access.place().plane != Plane::Primal ||
+        signature.buffers[access.place().buffer].is_borrowed) {
+      values.push_back(access.instruction->result());
+    }
+  }
+  return values;
+}
+
+TapedTask keep_needed(const Signature& signature, const Task& task, std::vector<Value>& values) {
   std::vector<StoreRule> rules;
   rules.reserve(signature.buffers.size());
   for (const Buffer& buffer : signature.buffers) rules.push_back(buffer.is_local ? StoreRule::Zero : StoreRule::Shadow);
 
   // A trial that keeps everything shows which of the values the reverse looks at.
-  std::vector<Value> values = find_unrepeatable(signature, task);
   TapedTask taped{.task = with_keeps(signature, task, values)};
   taped.widest_reverse = reverse(signature, taped.task, rules);
   ValueMap<bool> needed;
@@ -110,6 +107,14 @@ TapedTask prepare_for_tape(const Signature& signature, const Task& plain) {
     taped.task = with_keeps(signature, task, values);
     taped.widest_reverse = reverse(signature, taped.task, rules);
   }
+  return taped;
+}
+
+TapedTask prepare_for_tape(const Signature& signature, const Task& plain) {
+  Task task = plain;
+  const bool expanded = normalise_atomics(signature, task);
+  std::vector<Value> values = find_unrepeatable(signature, task);
+  TapedTask taped = keep_needed(signature, task, values);
   taped.same_as_plain = !expanded && values.empty();
   return taped;
 }

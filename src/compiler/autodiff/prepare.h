@@ -15,8 +15,14 @@ struct TapedTask {
   Task widest_reverse;
 };
 
-/// Makes a lowered task keep the values that its reverse needs and cannot read again: loads from an element that the
-/// iteration may write afterwards, from a gradient or from borrowed memory, and the results of atomics.
+/// What a reverse cannot read again: loads from an element that the iteration may write afterwards, from a gradient or
+/// from borrowed memory, and the results of atomics.
+std::vector<Value> find_unrepeatable(const Signature& signature, const Task& task);
+
+/// Makes `task` keep those of `values` that its reverse looks at, and drops the others from `values`.
+TapedTask keep_needed(const Signature& signature, const Task& task, std::vector<Value>& values);
+
+/// Makes a lowered task keep the values that its reverse needs and cannot read again.
 /// Throws `Unsupported` for what has no gradient that could be trusted.
 TapedTask prepare_for_tape(const Signature& signature, const Task& plain);
 

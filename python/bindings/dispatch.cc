@@ -1,0 +1,202 @@
+// The way from `kernel(...)` to its program that runs no Python code. It knows only the calls that Python has shown it
+// with `_remember`; all others go to the kernel's `_call`.
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+
+#include "core/fail.h"
+#include "shared_runtime.h"
+
+namespace pullback::python {
+namespace {
+
+constexpr size_t kMostArguments = 32;
+constexpr size_t kMostTemplates = 8;
+
+using Arguments = std::span<PyObject* const>;
+
+// Of each template argument: its type, and its value if it is a number or else its address. Python keeps the objects
+// alive for as long as it keeps their program.
+using Key = std::array<std::pair<const PyTypeObject*, uint64_t>, kMostTemplates>;
+
+// The programs of a kernel, called either as a function or as a method.
+struct Routes {
+  struct Route {
+    std::weak_ptr<const BoundProgram> program;
+    uint64_t epoch;
+    bool lacks_gradients;
+  };
+  struct Less {
+    bool operator()(const Key& a, const Key& b) const {
+      size_t i = 0;
+      while (i + 1 < a.size() && a[i].first != nullptr && a[i] == b[i]) ++i;
+      return a[i] < b[i];
+    }
+  };
+
+  std::vector<bool> is_template;
+  std::map<Key, Route, Less> by_key;
+
+  // Puts the other arguments in `values`. Gives false for a template that has no key.
+  bool split(Arguments arguments, Key& key, std::span<PyObject*>& values) const {
+    size_t templates = 0;
+    size_t count = 0;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      PyObject* argument = arguments[i];
+      if (!is_template[i]) {
+        values[count++] = argument;
+        continue;
+      }
+      int overflow = 0;
+      uint64_t bits = reinterpret_cast<uintptr_t>(argument);
+      if (PyLong_CheckExact(argument) != 0) bits = PyLong_AsLongLongAndOverflow(argument, &overflow);
+      if (PyFloat_CheckExact(argument) != 0) bits = std::bit_cast<uint64_t>(PyFloat_AsDouble(argument));
+      if (overflow != 0) return false;
+      key[templates++] = {Py_TYPE(argument), bits};
+    }
+    values = values.first(count);
+    return true;
+  }
+};
+
+// The base of a kernel.
+class Dispatcher {
+ public:
+  void remember(const std::shared_ptr<const BoundProgram>& program, bool is_method, const nb::tuple& arguments,
+                std::vector<bool> is_template, bool lacks_gradients) {
+    if (arguments.size() > kMostArguments || std::cmp_greater(std::ranges::count(is_template, true), kMostTemplates))
+      return;
+    Routes& routes = routes_[is_method ? 1 : 0];
+    routes.is_template = std::move(is_template);
+    if (!routes.by_key.empty() && routes.by_key.begin()->second.program.expired()) {
+      std::erase_if(routes.by_key, [](const auto& entry) { return entry.second.program.expired(); });
+    }
+    Key key{};
+    std::array<PyObject*, kMostArguments> room{};
+    std::span<PyObject*> values(room);
+    if (routes.split({PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, key, values))
+      routes.by_key[key] = {program, program->runtime->epoch, lacks_gradients};
+  }
+
+  // Gives nothing if the call is Python's to make.
+  nb::object try_launch(Arguments arguments, bool is_method, bool reverse) const {
+    const Routes& routes = routes_[is_method ? 1 : 0];
+    if (arguments.size() != routes.is_template.size() || is_building()) return {};
+    Key key{};
+    std::array<PyObject*, kMostArguments> room;  // NOLINT(*-member-init)
+    std::span<PyObject*> values(room);
+    if (!routes.split(arguments, key, values)) return {};
+    const auto found = routes.by_key.find(key);
+    if (found == routes.by_key.end()) return {};
+    const Routes::Route& route = found->second;
+    const std::shared_ptr<const BoundProgram> program = route.program.lock();
+    if (!program || program->runtime->epoch != route.epoch ||
+        (route.lacks_gradients && program->runtime->wants_gradients)) {
+      return {};
+    }
+    const nb::object results = program->launch(values, reverse);
+    return results.is_none() ? results : nb::object(results[0]);
+  }
+
+ private:
+  Routes routes_[2];
+};
+
+// A kernel as a method, or its reverse, or both.
+struct Variant {
+  nb::object kernel;
+  nb::object owner;  // Null for a function.
+  bool reverse;
+};
+
+// nanobind turns exceptions into Python's only around the functions that it binds.
+template <class Action>
+PyObject* as_slot(const Action& action) noexcept {
+  try {
+    try {
+      return action().release().ptr();
+    } catch (const nb::python_error&) {
+      throw;
+    } catch (...) {
+      nb::cpp_function([error = std::current_exception()] { std::rethrow_exception(error); })();
+    }
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (...) {
+    PyErr_NoMemory();
+  }
+  return nullptr;
+}
+
+PyObject* call(nb::handle kernel, nb::handle owner, bool reverse, PyObject* args, PyObject* kwargs) {
+  return as_slot([&] {
+    const Arguments given(PySequence_Fast_ITEMS(args), PyTuple_GET_SIZE(args));
+    if ((kwargs == nullptr || PyDict_Size(kwargs) == 0) && given.size() < kMostArguments && nb::inst_ready(kernel)) {
+      std::array<PyObject*, kMostArguments> all;  // NOLINT(*-member-init)
+      all[0] = owner.ptr();
+      std::ranges::copy(given, all.begin() + 1);
+      const Arguments arguments = owner.is_valid() ? Arguments(all.data(), given.size() + 1) : given;
+      nb::object result = nb::inst_ptr<Dispatcher>(kernel)->try_launch(arguments, owner.is_valid(), reverse);
+      if (result.is_valid()) return result;
+    }
+    return kernel.attr("_call")(owner.is_valid() ? nb::make_tuple(owner) : nb::tuple(), nb::handle(args),
+                                kwargs != nullptr ? nb::borrow(kwargs) : nb::dict(), reverse);
+  });
+}
+
+PyObject* call_kernel(PyObject* self, PyObject* args, PyObject* kwargs) { return call(self, {}, false, args, kwargs); }
+
+PyObject* call_variant(PyObject* self, PyObject* args, PyObject* kwargs) {
+  const Variant& variant = *nb::inst_ptr<Variant>(self);
+  return call(variant.kernel, variant.owner, variant.reverse, args, kwargs);
+}
+
+PyObject* bind_to_owner(PyObject* self, PyObject* owner, PyObject* /*type*/) {
+  return as_slot([&] {
+    if (owner == nullptr || owner == Py_None) return nb::borrow(self);
+    return nb::cast(Variant{nb::borrow(self), nb::borrow(owner), false});
+  });
+}
+
+int traverse_variant(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (!nb::inst_ready(self)) return 0;
+  Py_VISIT(nb::inst_ptr<Variant>(self)->kernel.ptr());
+  Py_VISIT(nb::inst_ptr<Variant>(self)->owner.ptr());
+  return 0;
+}
+
+}  // namespace
+
+void bind_dispatch(nb::module_& module) {
+  module.def("set_building", [](bool building) { is_building() = building; });
+
+  static const PyType_Slot kKernelSlots[] = {{Py_tp_call, reinterpret_cast<void*>(call_kernel)},
+                                             {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_owner)},
+                                             {0, nullptr}};
+  nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(kKernelSlots))
+      .def(nb::init<>())
+      .def("_remember",
+           [](Dispatcher& self, const BoundProgram& program, bool is_method, const nb::tuple& arguments,
+              std::vector<bool> is_template, bool lacks_gradients) {
+             self.remember(program.shared_from_this(), is_method, arguments, std::move(is_template), lacks_gradients);
+           })
+      .def_prop_ro("grad", [](nb::handle self) { return Variant{nb::borrow(self), {}, true}; });
+
+  static const PyType_Slot kVariantSlots[] = {{Py_tp_call, reinterpret_cast<void*>(call_variant)},
+                                              {Py_tp_traverse, reinterpret_cast<void*>(traverse_variant)},
+                                              {0, nullptr}};
+  nb::class_<Variant>(module, "BoundKernel", nb::type_slots(kVariantSlots))
+      .def_prop_ro("grad",
+                   [](const Variant& self) {
+                     if (self.reverse) fail<Unsupported>("the reverse of a kernel cannot be differentiated again");
+                     return Variant{self.kernel, self.owner, true};
+                   })
+      .def("__getattr__", [](const Variant& self, const nb::str& name) { return nb::getattr(self.kernel, name); });
+}
+
+}  // namespace pullback::python

@@ -1,0 +1,202 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <numeric>
+
+#include "core/fail.h"
+#include "shared_runtime.h"
+
+namespace pullback::python {
+namespace {
+
+using namespace tape;
+using FieldPointer = std::shared_ptr<Field>;
+using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
+using ReadOnlyArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+
+void require_fit(const Field& field, size_t given, int component = -1) {
+  const size_t bytes =
+      field.layout().cells() * (component < 0 ? field.layout().components() : 1) * size_of(field.type());
+  if (given != bytes) fail<InternalError>("{} has {} bytes but the array has {}", field.name(), bytes, given);
+}
+
+// Only a kernel's own stores write to it, and the front end refuses those for a read-only array.
+std::shared_ptr<std::byte> memory_of(const ReadOnlyArray& array, const std::string& name, Type type) {
+  auto* data = const_cast<std::byte*>(static_cast<const std::byte*>(array.data()));
+  if (reinterpret_cast<uintptr_t>(data) % size_of(type) != 0)
+    fail("{} is not aligned to its elements; pass a copy", name);
+  return {data, [array](std::byte*) {}};
+}
+
+FieldPointer borrow(const std::string& name, Type type, const ReadOnlyArray& array, bool exclusive) {
+  const std::vector<int64_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  std::vector<int> nesting(shape.size());
+  std::iota(nesting.begin(), nesting.end(), 0);
+  auto field =
+      std::make_shared<Field>(name, type, compiler::Layout(shape, std::vector<int64_t>(shape.size()), nesting, 1),
+                              memory_of(array, name, type), exclusive);
+  require_fit(*field, array.nbytes());
+  return field;
+}
+
+// One plane of a field, or one component of that, as Python reads and writes it.
+//
+// `locate`, `get` and `set` take only the common keys and values. They leave the rest to Python, by giving None or
+// false, as they do everything inside a kernel and once the field is gone.
+class Elements {
+ public:
+  Elements() = default;
+  Elements(std::shared_ptr<SharedRuntime> runtime, FieldPointer field, Plane plane, int component)
+      : runtime_(std::move(runtime)), field_(std::move(field)), plane_(plane), component_(component) {}
+
+  void release() { *this = {}; }
+
+  nb::object locate(nb::handle key) const {
+    const int64_t cell = find(key);
+    return cell < 0 ? nb::none() : nb::object(nb::int_(cell));
+  }
+
+  nb::object get(nb::handle key) const {
+    const int64_t cell = find(key);
+    return cell < 0 ? nb::none() : read(cell, 0);
+  }
+
+  bool set(nb::handle key, nb::handle value) const {
+    if (!field_) return false;
+    const bool is_sequence = PyList_CheckExact(value.ptr()) != 0 || PyTuple_CheckExact(value.ptr()) != 0;
+    PyObject* const only = value.ptr();
+    const std::span<PyObject* const> numbers(is_sequence ? PySequence_Fast_ITEMS(only) : &only,
+                                             is_sequence ? PySequence_Fast_GET_SIZE(only) : 1);
+    const auto is_number = [](PyObject* each) { return PyFloat_Check(each) != 0 || PyLong_CheckExact(each) != 0; };
+    if (std::ssize(numbers) != width() || is_sequence != (width() > 1) || !std::ranges::all_of(numbers, is_number))
+      return false;
+    const int64_t cell = find(key);
+    if (cell >= 0) store(cell, 0, scalars_of(numbers));
+    return cell >= 0;
+  }
+
+  nb::object read(int64_t cell, int component) const {
+    if (!field_) return nb::none();
+    const Elements held = *this;
+    Scalar value;
+    held.runtime_->look([&](Runtime& core) { value = core.read(held.field_, plane_, cell, first() + component); });
+    return to_python(held.field_->type(), value);
+  }
+
+  void write(int64_t cell, int component, const nb::sequence& numbers) const {
+    store(cell, component, scalars_of(numbers));
+  }
+
+  void fill(const nb::sequence& numbers) const {
+    const std::vector<Scalar> element = scalars_of(numbers);
+    use([&](Runtime& core, const FieldPointer& field) { core.fill(field, plane_, element, component_); });
+  }
+
+  void copy_in(const ReadOnlyArray& source) const {
+    use([&](Runtime& core, const FieldPointer& field) {
+      require_fit(*field, source.nbytes(), component_);
+      core.copy_in(field, plane_, static_cast<const std::byte*>(source.data()), component_);
+    });
+  }
+
+  void copy_out(const Array& target) const {
+    const Elements held = *this;
+    held.runtime_->look([&](Runtime&) {
+      held.field_->require_plane(plane_);
+      require_fit(*held.field_, target.nbytes(), component_);
+      held.field_->copy_out(plane_, static_cast<std::byte*>(target.data()), component_);
+    });
+  }
+
+ private:
+  int first() const { return std::max(component_, 0); }
+  int width() const { return component_ < 0 ? field_->layout().components() : 1; }
+
+  // Another thread may release this while we wait for our turn.
+  template <class Action>
+  void use(const Action& action) const {
+    const Elements held = *this;
+    if (!held.field_) fail("the field is gone, since ti.init or ti.reset was called");
+    held.runtime_->use([&](Runtime& core) { action(core, held.field_); });
+  }
+
+  template <class Numbers>
+  std::vector<Scalar> scalars_of(const Numbers& numbers) const {
+    const Type type = field_->type();
+    std::vector<Scalar> values;
+    for (const nb::handle number : numbers) values.push_back(to_scalar(type, number));
+    return values;
+  }
+
+  void store(int64_t cell, int component, const std::vector<Scalar>& values) const {
+    use([&](Runtime& core, const FieldPointer& field) {
+      for (const Scalar value : values) core.write(field, plane_, cell, first() + component++, value);
+    });
+  }
+
+  int64_t find(nb::handle key) const {
+    if (!field_ || is_building()) return -1;
+    PyObject* const only = key.ptr();
+    const bool is_tuple = PyTuple_CheckExact(only) != 0;
+    const std::span<PyObject* const> parts(is_tuple ? PySequence_Fast_ITEMS(only) : &only, is_tuple
+                                                                                               ? PyTuple_GET_SIZE(only)
+                                                                                           : key.is_none() ? 0
+                                                                                                           : 1);
+    std::array<int64_t, compiler::kMaxAxes> indices{};
+    if (parts.size() > indices.size()) return -1;
+    for (size_t axis = 0; axis < parts.size(); ++axis) {
+      if (PyIndex_Check(parts[axis]) == 0) return -1;
+      indices[axis] = PyNumber_AsSsize_t(parts[axis], nullptr);
+      if (indices[axis] != -1 || PyErr_Occurred() == nullptr) continue;
+      PyErr_Clear();
+      return -1;
+    }
+    runtime_->used = true;
+    return field_->locate(std::span(indices).first(parts.size()), runtime_->debug);
+  }
+
+  std::shared_ptr<SharedRuntime> runtime_;
+  FieldPointer field_;
+  Plane plane_ = Plane::Primal;
+  int component_ = -1;
+};
+
+}  // namespace
+
+void bind_fields(nb::module_& module) {
+  nb::class_<Field>(module, "Field")
+      .def_prop_rw("name", &Field::name, &Field::rename)
+      .def_rw("is_array", &Field::is_array)
+      .def_prop_ro("has_gradient", &Field::has_gradient)
+      .def("add_gradient", &Field::add_gradient)
+      .def("require_plane", &Field::require_plane)
+      .def("clear_gradient", &Field::clear_gradient)
+      .def(
+          "borrow_gradient",
+          [](Field& self, const ReadOnlyArray& array, bool computed) {
+            require_fit(self, array.nbytes());
+            self.borrow_gradient(memory_of(array, self.name() + ".grad", self.type()));
+            if (computed) self.gradient_state.computed.add(Box::whole(self.layout()));
+            if (!computed) self.gradient_state = {.seeds = {Box::whole(self.layout())}};
+          },
+          nb::arg().noconvert(), nb::arg());
+  module.def("borrow", &borrow, nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg());
+
+  nb::class_<Elements>(module, "Elements")
+      .def(nb::init<>())
+      .def(nb::init<std::shared_ptr<SharedRuntime>, FieldPointer, Plane, int>())
+      .def("release", &Elements::release)
+      .def("locate", &Elements::locate, nb::arg().none())
+      .def("get", &Elements::get, nb::arg().none())
+      .def("set", &Elements::set, nb::arg().none(), nb::arg().none())
+      .def("read", &Elements::read)
+      .def("write", &Elements::write)
+      .def("fill", &Elements::fill)
+      .def("copy_in", &Elements::copy_in)
+      .def("copy_out", &Elements::copy_out, nb::arg().noconvert());
+}
+
+}  // namespace pullback::python

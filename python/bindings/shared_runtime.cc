@@ -1,0 +1,117 @@
+#include "shared_runtime.h"
+
+#include <chrono>
+#include <thread>
+
+#include "core/fail.h"
+
+namespace pullback::python {
+namespace {
+
+using compiler::Scalar;
+using compiler::Type;
+
+constexpr std::chrono::microseconds kPause{100};
+
+void check_signals() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+Scalar to_argument(Type type, PyObject* number, const std::string& label) {
+  if (type == Type::I32 && PyLong_CheckExact(number) != 0) {
+    int overflow = 0;
+    const int64_t whole = PyLong_AsLongLongAndOverflow(number, &overflow);
+    if (overflow == 0 && std::in_range<int32_t>(whole)) return Scalar::of_int(type, whole);
+  }
+  return to_exact_scalar(type, number, label);
+}
+
+}  // namespace
+
+bool& is_building() {
+  thread_local bool building = false;
+  return building;
+}
+
+SharedRuntime::SharedRuntime(const tape::Options& options) : debug(options.debug), runtime_(with_hooks(options)) {}
+
+tape::Options SharedRuntime::with_hooks(tape::Options options) {
+  options.print = [this](std::string_view text) {
+    interrupt([&] {
+      const nb::handle stream = PySys_GetObject("stdout");
+      if (stream.is_valid() && !stream.is_none()) stream.attr("write")(nb::str(text.data(), text.size()));
+    });
+  };
+  options.poll = [this] {
+    interrupt(check_signals);
+    turn_was_long_ = true;
+    without_gil_ = PyEval_SaveThread();
+  };
+  return options;
+}
+
+void SharedRuntime::interrupt(const std::function<void()>& action) {
+  take_gil();
+  interrupted_ = true;
+  const ScopeExit finish([&] { interrupted_ = false; });
+  action();
+}
+
+void SharedRuntime::refuse_interruption() {
+  fail<Unsupported>("a kernel is running, so a signal handler or sys.stdout may read fields but do nothing else");
+}
+
+// After a long turn the others go first, or a thread that launches in a loop would never let them.
+void SharedRuntime::wait_for_turn() {
+  ++waiting_;
+  const ScopeExit finish([&] { --waiting_; });
+  while (depth_ != 0 || (turn_was_long_ && owner_ == this_thread() && waiting_ > 1)) {
+    {
+      const nb::gil_scoped_release others_may_run;
+      std::this_thread::sleep_for(kPause);
+    }
+    check_signals();
+  }
+  turn_was_long_ = false;
+}
+
+void SharedRuntime::show_warnings() {
+  for (const std::string& message : runtime_.warnings().take()) warn(message);
+}
+
+std::function<void()> SharedRuntime::callback(nb::object function) {
+  if (function.is_none()) return {};
+  const std::shared_ptr<PyObject> held(function.release().ptr(), [](PyObject* object) {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire gil;
+    Py_DECREF(object);
+  });
+  return [this, held] {
+    take_gil();
+    nb::handle(held.get())();
+  };
+}
+
+nb::object BoundProgram::launch(std::span<PyObject* const> arguments, bool reverse) const {
+  const compiler::Signature& signature = program->signature();
+  if (arguments.size() != labels->size())
+    fail<InternalError>("wrong number of arguments for kernel {}", signature.name);
+  std::array<Scalar, 8> few;
+  std::vector<Scalar> many(arguments.size() > few.size() ? arguments.size() : 0);
+  const std::span<Scalar> values(many.empty() ? few.data() : many.data(), arguments.size());
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = to_argument(signature.parameters[i], arguments[i], (*labels)[i]);
+  std::vector<Scalar> results;
+  runtime->used = true;
+  runtime->use([&](tape::Runtime& core) {
+    if (reverse) return core.launch_reverse(*program, values);
+    results = core.launch(program, values);
+  });
+  if (results.empty()) return nb::none();
+  nb::list numbers;
+  for (size_t i = 0; i < results.size(); ++i)
+    numbers.append(to_python(signature.buffers[signature.results[i]].type, results[i]));
+  return numbers;
+}
+
+}  // namespace pullback::python

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "bindings.h"
+#include "core/scope_exit.h"
+#include "tape/runtime.h"
+
+namespace pullback::python {
+
+/// A runtime that Python's threads take turns with.
+///
+/// A short call keeps the GIL, so a turn is a counter that the GIL protects. A call that lasts until the first poll
+/// gives the GIL up: other threads then run, and wait here if they need the runtime.
+class SharedRuntime {
+ public:
+  explicit SharedRuntime(const tape::Options& options);
+
+  /// Calls `action(runtime)`, which may find the GIL gone and so must not touch Python, and then shows its warnings.
+  template <class Action>
+  void use(const Action& action) {
+    if (interrupted_ && owner_ == this_thread()) refuse_interruption();
+    look(action);
+    if (runtime_.warnings().any()) show_warnings();
+  }
+  /// The same for an action that only reads, which even a signal handler may do.
+  template <class Action>
+  void look(const Action& action) {
+    begin_turn();
+    const ScopeExit finish([&] { end_turn(); });
+    action(runtime_);
+  }
+
+  /// Turns nest.
+  void begin_turn() {
+    if ((depth_ != 0 || waiting_ != 0) && !(depth_ != 0 && owner_ == this_thread())) wait_for_turn();
+    owner_ = this_thread();
+    ++depth_;
+  }
+  void end_turn() {
+    take_gil();
+    --depth_;
+  }
+
+  /// A Python function in a form that the runtime may call, copy and destroy. Empty for None.
+  std::function<void()> callback(nb::object function);
+
+  const bool debug;
+  /// Whether a kernel has run or an element has been used since Python last cleared this.
+  bool used = false;
+  /// Programs from before its last change must not be launched.
+  uint64_t epoch = 0;
+  /// While set, a kernel that writes a float field without a gradient is left to Python, which gives it one.
+  bool wants_gradients = false;
+
+ private:
+  static PyThreadState* this_thread() { return PyThreadState_Get(); }
+  [[noreturn]] static void refuse_interruption();
+  tape::Options with_hooks(tape::Options options);
+  void interrupt(const std::function<void()>& action);
+  void wait_for_turn();
+  void take_gil() {
+    if (without_gil_ != nullptr) PyEval_RestoreThread(std::exchange(without_gil_, nullptr));
+  }
+  void show_warnings();
+
+  tape::Runtime runtime_;
+  PyThreadState* owner_ = nullptr;  ///< Of the present turn, or else of the last.
+  int depth_ = 0;
+  int waiting_ = 0;
+  bool turn_was_long_ = false;
+  bool interrupted_ = false;  ///< Python code is running in the middle of a kernel.
+  PyThreadState* without_gil_ = nullptr;
+};
+
+/// A program with what it takes to call it from Python.
+struct BoundProgram : std::enable_shared_from_this<BoundProgram> {
+  std::shared_ptr<SharedRuntime> runtime;
+  std::shared_ptr<tape::Program> program;
+  std::shared_ptr<const std::vector<std::string>> labels;  ///< Of the arguments, for messages.
+
+  /// Gives None, or a list of what the kernel returns.
+  nb::object launch(std::span<PyObject* const> arguments, bool reverse) const;
+};
+
+/// Whether this thread is translating a kernel. Fields and kernels then mean something else, which Python handles.
+bool& is_building();
+
+void bind_fields(nb::module_& module);
+void bind_dispatch(nb::module_& module);
+
+}  // namespace pullback::python

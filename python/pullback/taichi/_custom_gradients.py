@@ -1,0 +1,113 @@
+"""Functions whose gradient the user writes, or that have none."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pullback import _core
+from pullback.taichi import _state
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _Shared:
+    """What a decorated function shares with its bound copies."""
+
+    partner: Callable[..., Any] | None = None
+
+
+class CustomGradient:
+    """To a tape, one call of this is one step, whatever it launches."""
+
+    def __init__(self, function: Callable[..., Any], has_partner: bool) -> None:
+        if not callable(function):
+            raise TypeError(f"expected a function or a kernel but got {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._has_partner = has_partner
+        self._shared = _Shared()
+        self._owner: tuple[Any, ...] = ()
+        self._name = getattr(function, "__name__", repr(function))
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        self._position = ("", 0) if code is None else (ascii(code.co_filename)[1:-1], code.co_firstlineno)
+
+    def __get__(self, instance: object, owner: type | None = None) -> CustomGradient:
+        if instance is None or self._owner:
+            return self
+        method = copy.copy(self)
+        method._owner = (instance,)
+        return method
+
+    def _bind(self, function: Any) -> Any:
+        return function.__get__(*self._owner) if self._owner and hasattr(function, "__get__") else function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        function = self._bind(self._function)
+        context = _state.context_if_any()
+        if context is None or _state.current.build is not None:
+            return function(*args, **kwargs)
+
+        def partner() -> None:
+            self._call_partner(args, kwargs)
+
+        context.runtime.begin_custom_call(self._name, *self._position, partner if self._has_partner else None)
+        succeeded = False
+        try:
+            result = function(*args, **kwargs)
+            args = tuple(map(context.lender.keep, args))
+            kwargs = {name: context.lender.keep(value) for name, value in kwargs.items()}
+            succeeded = True
+        finally:
+            context.runtime.end_custom_call(succeeded)
+        return result
+
+    def _call_partner(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._has_partner:
+            return None
+        if self._shared.partner is None:
+            raise _core.GradientError(
+                f"{self._name} is marked ti.ad.grad_replaced but has no gradient; give it one with "
+                f"@ti.ad.grad_for({self._name}), or mark it ti.ad.no_grad"
+            )
+        return self._bind(self._shared.partner)(*args, **kwargs)
+
+    def grad(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the function given to `grad_for`. Under `no_grad` it does nothing."""
+        # Taichi does not bind this, so its users pass the object themselves.
+        given_owner = bool(self._owner and args and args[0] is self._owner[0])
+        return self._call_partner(args[1:] if given_owner else args, kwargs)
+
+
+def grad_replaced(func: Callable[..., Any]) -> CustomGradient:
+    """Marks a function, method or kernel whose gradient is the one given to `grad_for`.
+
+    A tape does not differentiate what it launches. The backward pass calls the other function instead, with the same
+    arguments, on the fields as this call left them.
+    """
+    return CustomGradient(func, has_partner=True)
+
+
+def no_grad(func: Callable[..., Any]) -> CustomGradient:
+    """Marks a function, method or kernel that the backward pass and forward mode skip."""
+    return CustomGradient(func, has_partner=False)
+
+
+def grad_for(primal: Any) -> Callable[[_Function], _Function]:
+    """Makes a function the gradient of `primal`, which is marked `grad_replaced`."""
+
+    def attach(partner: _Function) -> _Function:
+        name = getattr(primal, "__name__", repr(primal))
+        if not isinstance(primal, CustomGradient) or not primal._has_partner:
+            raise _core.Error(f"grad_for: {name} must be marked with @ti.ad.grad_replaced first")
+        if primal._shared.partner is not None:
+            raise _core.Error(f"grad_for: {name} already has a gradient")
+        if not callable(partner):
+            raise TypeError(f"grad_for: the gradient of {name} is {partner!r} but must be a function or a kernel")
+        primal._shared.partner = partner
+        return partner
+
+    return attach

@@ -1,0 +1,224 @@
+"""`kernel.grad()`, called by hand."""
+
+import numpy as np
+import pytest
+from support import assert_values, assert_zero, complex_step, field_of, integers_of, refused, uniform
+
+import pullback
+import pullback.taichi as ti
+
+N = 19
+
+
+def test_it_reads_memory_as_it_is_and_repeats_no_write(engine, capsys):
+    values, seed = uniform(N), uniform(N, 1)
+    x, y, calls = field_of(values), field_of(np.zeros(N)), integers_of(0)
+
+    @ti.kernel
+    def cube(scale: float):
+        for i in x:
+            y[i] += scale * x[i] ** 3
+            calls[None] += 1
+        print("ran")
+
+    y.grad.from_numpy(seed)
+    cube.grad(2)
+    assert_values(x.grad, 6 * values**2 * seed)
+    assert_zero(y)
+    assert (calls[None], capsys.readouterr().out) == (0, "")
+    # An addition leaves its seed in place, so a second call adds as much again.
+    cube.grad(scale=1)
+    assert_values(x.grad, 9 * values**2 * seed)
+
+
+def test_a_store_hands_its_gradient_on_and_zeroes_it(engine):
+    values = uniform(N)
+    x, y, loss = field_of(values), field_of(np.zeros(N)), field_of(0.0)
+
+    @ti.kernel
+    def run():
+        for i in x:
+            y[i] = ti.sin(x[i])
+        for i in x:
+            loss[None] += y[i] ** 2
+
+    run()
+    loss.grad[None] = 1
+    run.grad()
+    assert_values(x.grad, np.sin(2 * values))
+    assert_zero(y.grad)
+    ti.ad.clear_all_gradients()
+    assert_zero(x.grad)
+
+
+def test_a_jacobian_row_by_row(engine):
+    values = uniform(5)
+    x, y = field_of(values), field_of(np.zeros(5))
+
+    @ti.kernel
+    def mix():
+        for i, j in ti.ndrange(5, 5):
+            y[i] += ti.sin(x[i] * x[j])
+
+    mix()
+    for row in range(5):
+        ti.ad.clear_all_gradients()
+        y.grad[row] = 1
+        mix.grad()
+        assert_values(x.grad, complex_step(lambda v, row=row: np.sin(v[row] * v).sum(), values))
+
+
+def test_locals_that_cross_loops_are_worked_out_again(engine):
+    values = uniform(N)
+    x, count, loss = field_of(values), integers_of(N - 2), field_of(0.0)
+
+    @ti.kernel
+    def run() -> float:
+        total = x[0]
+        for i in range(count[None]):
+            total += x[i] ** 2
+        total = total * ti.sin(total)
+        ti.loop_config(serialize=True)
+        for i in range(3):
+            total = total * x[i]
+        for i in x:
+            loss[None] += x[i] / total
+        return total
+
+    def model(v):
+        total = v[0] + (v[:-2] ** 2).sum()
+        return v.sum() / (total * np.sin(total) * v[:3].prod())
+
+    loss.grad[None] = 1
+    assert run.grad() is None
+    assert_values(x.grad, complex_step(model, values))
+
+
+def test_steps_indexed_by_time_in_reverse_order(engine):
+    start = uniform(N)
+    x = field_of(np.vstack([start, np.zeros((6, N))]))
+
+    @ti.data_oriented
+    class Chain:
+        @ti.kernel
+        def step(self, state: ti.template(), source: int, target: int):
+            for i in range(N):
+                state[target, i] = ti.sin(state[source, i] * state[source, (i + 1) % N])
+
+    def model(v):
+        for _ in range(6):
+            v = np.sin(v * np.roll(v, -1))
+        return v[3]
+
+    chain = Chain()
+    for t in range(6):
+        chain.step(x, t, t + 1)
+    x.grad[6, 3] = 1
+    for t in reversed(range(6)):
+        chain.step.grad(x, t, t + 1)
+    assert_values(x.grad, np.vstack([complex_step(model, start), np.zeros((6, N))]))
+
+
+def test_overwrites_that_lose_nothing_needed_are_accepted(engine):
+    values = uniform((N, 4))
+    x, y = field_of(values), field_of(np.ones(N))
+
+    @ti.kernel
+    def run():
+        for i in y:
+            y[i] = 3 * y[i] + x[i, 0]
+            for j in range(3):
+                x[i, j + 1] = x[i, j] ** 2
+
+    run()
+    y.grad.fill(1)
+    x.grad.from_numpy(np.tile([0.0, 0, 0, 1], (N, 1)))
+    run.grad()
+    assert_values(y.grad, np.full(N, 3.0))
+    assert_values(x.grad, np.column_stack([1 + 8 * values[:, 0] ** 7, np.zeros((N, 3))]))
+
+
+def test_a_value_that_is_provably_lost_is_an_error(interpreter):
+    x, y, count = field_of(uniform((2, N))), field_of(uniform(N)), integers_of(0)
+
+    @ti.kernel
+    def in_place():
+        for i in y:
+            y[i] = y[i] ** 2  # here
+
+    @ti.kernel
+    def clamp():
+        for i in y:
+            if y[i] > 1:
+                y[i] = 1  # here
+
+    @ti.kernel
+    def running_sum():
+        for i in y:
+            for t in range(2):
+                y[i] += 1  # here
+                x[t, i] = y[i] ** 2
+
+    @ti.kernel
+    def later_loop():
+        for i in y:
+            x[0, i] = y[i] ** 2
+        for i in y:
+            y[i] = 0  # here
+
+    @ti.kernel
+    def through_a_local():
+        old = y[0]
+        y[0] = 2  # here
+        for i in y:
+            x[0, i] = old**2
+
+    @ti.kernel
+    def append():
+        for i in y:
+            x[0, ti.atomic_add(count[None], 1)] = y[i]  # here
+
+    @ti.kernel
+    def rows(source: int, target: int):
+        for i in y:
+            x[target, i] = x[source, i] ** 2  # here
+
+    rows.grad(0, 1)
+    x.grad.fill(1)
+    for kernel, arguments in [(k, ()) for k in (in_place, clamp, running_sum, later_loop, through_a_local, append)] + [
+        (rows, (1, 1))
+    ]:
+        with refused(pullback.GradientError, "reads and then overwrites, so it is no longer in memory. Launch it"):
+            kernel.grad(*arguments)
+    assert_values(x.grad, np.ones((2, N)))
+    assert_zero(y.grad)
+
+
+def test_random_numbers_are_refused_only_if_the_gradient_needs_them(interpreter):
+    x, y = field_of(uniform(N)), field_of(np.zeros(N))
+
+    @ti.kernel
+    def noisy(multiply: ti.template()):
+        for i in x:
+            y[i] = x[i] * ti.random() if ti.static(multiply) else x[i] + ti.random()
+
+    y.grad.fill(1)
+    with pytest.raises(pullback.GradientError, match=r"noisy.grad\(\) needs the random numbers"):
+        noisy.grad(True)
+    noisy.grad(False)
+    assert_values(x.grad, np.ones(N))
+
+
+def test_ndarrays(engine):
+    values = uniform((N, 2))
+    x, y = ti.Vector.ndarray(2, float, N, needs_grad=True), ti.ndarray(float, N, needs_grad=True)
+
+    @ti.kernel
+    def weigh(a: ti.types.ndarray(), weights: ti.types.ndarray(), b: ti.types.ndarray()):
+        for i in a:
+            b[i] = weights[i] * a[i].norm_sqr()
+
+    x.from_numpy(values)
+    y.grad.fill(1)
+    weigh.grad(x, np.arange(N, dtype=float), y)
+    assert_values(x.grad, 2 * values * np.arange(N)[:, None])
