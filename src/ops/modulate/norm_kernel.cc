@@ -9,6 +9,7 @@
 // and one whose squares leave the range of the arithmetic is measured again with a zoom.
 
 #include <cmath>
+#include <limits>
 #include <type_traits>
 
 #include "ops/modulate/job.h"
@@ -123,17 +124,20 @@ class Normalizer {
       const Band next = bands[index];
       Frame frames[kBandRows];
       LaneMoments moments[kBandRows];
+      Terms* const next_terms = terms_of_bands_[index % 2];
       for (int64_t row = 0; has_statistics_ && row < next.size; ++row) frames[row] = first_frame(next.row(row));
       tile_.count_rows(band.size);
       bands.for_each_piece([&](const Piece& piece) HWY_ATTR {
         if (measures && next.size > 0) measure(next, piece, has_statistics_ ? frames : nullptr, moments);
+        // Before the last piece is applied, which hides the wait for the square roots.
+        for (int64_t row = 0; piece.is_last && row < next.size; ++row) {
+          next_terms[row] = measures ? settle(next.row(row), add_lanes(moments[row]))
+                                     : saved_terms()[tile_.matrix() * job_.rows + next.row(row)];
+        }
         if (band.size == kBandRows) apply<kBandRows>(band, measures ? next : band, piece);
         if (band.size == 1) apply<1>(band, measures ? next : band, piece);
       });
-      for (int64_t row = 0; row < next.size; ++row) {
-        terms_[row] = measures ? settle(next.row(row), add_lanes({}, moments[row]))
-                               : saved_terms()[tile_.matrix() * job_.rows + next.row(row)];
-      }
+      terms_ = next_terms;
       band = next;
     }
   }
@@ -160,7 +164,7 @@ class Normalizer {
       P zoom = P::all(frame.zoom);
       P start = P::all(-frame.pivot * frame.zoom);
       P sum_d = P::all(0), sum_dd = sum_d, sum_e = sum_d, sum_ed = sum_d;
-      const auto add = [&](int64_t slot, int64_t at, const auto& trim) HWY_ATTR {
+      const auto add = [&]([[maybe_unused]] int64_t slot, int64_t at, const auto& trim) HWY_ATTR {
         P x = xs.load_and_prefetch(row, at);
         P deviation = trim(kIsPlain ? x : start.plus_product(x, zoom));
         sum_d = sum_d.plus(deviation);
@@ -191,14 +195,9 @@ class Normalizer {
     }
   }
 
-  HWY_INLINE Moments add_lanes(Moments total, const LaneMoments& lanes) const {
-    total.d += sum_of_lanes(lanes.d);
-    total.dd += sum_of_lanes(lanes.dd);
-    if (measures_gradient_) {
-      total.e += sum_of_lanes(lanes.e);
-      total.ed += sum_of_lanes(lanes.ed);
-    }
-    return total;
+  HWY_INLINE Moments add_lanes(const LaneMoments& lanes) const {
+    if (!measures_gradient_) return {sum_of_lanes(lanes.d), sum_of_lanes(lanes.dd)};
+    return {sum_of_lanes(lanes.d), sum_of_lanes(lanes.dd), sum_of_lanes(lanes.e), sum_of_lanes(lanes.ed)};
   }
 
   HWY_NOINLINE Moments measure_row(int64_t row, Frame frame) {
@@ -212,7 +211,8 @@ class Normalizer {
       const Bands<T, kBandRows> bands(row, row + 1, tile_.columns());
       LaneMoments lanes;
       bands.for_each_piece([&](const Piece& piece) HWY_ATTR { measure(bands[0], piece, &frame, &lanes); });
-      total = add_lanes(total, lanes);
+      const Moments part = add_lanes(lanes);
+      total = {total.d + part.d, total.dd + part.dd, total.e + part.e, total.ed + part.ed};
     }
     return total;
   }
@@ -230,8 +230,9 @@ class Normalizer {
     }
     const double drift = drift_of(moments);
     const double variance = variance_of(moments);
-    if (HWY_LIKELY(drift * drift <= variance && variance + norm_.eps >= kFaint && std::isfinite(variance))) {
-      return conclude(row, {}, moments, drift, 1 / std::sqrt(variance + norm_.eps));
+    const double square = variance + norm_.eps;
+    if (HWY_LIKELY(drift * drift <= variance && square >= kFaint && square <= std::numeric_limits<W>::max())) {
+      return conclude(row, {}, moments, drift, 1 / std::sqrt(static_cast<W>(square)));
     }
     return settle_slowly(row, moments);
   }
@@ -257,20 +258,19 @@ class Normalizer {
   }
 
   HWY_INLINE Terms conclude(int64_t row, Frame frame, const Moments& moments, double drift, double rstd) const {
+    Terms terms{frame.pivot, static_cast<W>(rstd), static_cast<W>(-drift / frame.zoom * rstd)};
     if (!norm_.is_backward) {
       if (mean_) write_statistic(mean_, norm_.mean.dtype(), row, frame.pivot + drift / frame.zoom);
       if (rstd_) write_statistic(rstd_, norm_.rstd.dtype(), row, rstd);
+      return terms;
     }
     const double mean_e = is_centred_ ? moments.e * share_ : 0;
-    const double mean_ed = moments.ed * share_ - (drift == 0 ? 0 : drift * mean_e);
+    const double mean_ed = moments.ed * share_ - drift * mean_e;
+    terms.lift = static_cast<W>(-mean_e);
+    terms.slope = static_cast<W>(-mean_ed / frame.zoom * rstd);
     // A lone column's z is always zero. Its gradient should be too, rather than a rounding error times a large rstd.
-    const double gain = is_centred_ && job_.columns == 1 && !has_statistics_ ? 0 * rstd : rstd;
-    return {frame.pivot,
-            static_cast<W>(rstd),
-            static_cast<W>(-drift / frame.zoom * rstd),
-            static_cast<W>(-mean_e),
-            static_cast<W>(-mean_ed / frame.zoom * rstd),
-            static_cast<W>(gain)};
+    terms.gain = is_centred_ && job_.columns == 1 && !has_statistics_ ? 0 * terms.rstd : terms.rstd;
+    return terms;
   }
 
   static HWY_INLINE P normalize(P x, const Terms& terms) {
@@ -288,8 +288,7 @@ class Normalizer {
     const auto results = result_.template open<kRows>(band, piece);
     const W* const factor = tile_.factor();
     const W* const shift = tile_.shift();
-    Terms terms[kRows];
-    for (int64_t row = 0; row < kRows; ++row) terms[row] = terms_[row];
+    const Terms* const terms = terms_;
     for_each_pack<T>(piece, [&](int64_t slot, int64_t at) HWY_ATTR {
       P multiplier = P::restore(factor + slot);
       P addend = shift != nullptr ? P::restore(shift + slot) : P::all(W{-0.0});
@@ -311,6 +310,7 @@ class Normalizer {
     const W* const factor = tile_.factor();
     W* const products = tile_.sum(0);
     W* const plain = tile_.sum(1);
+    const Terms* const band_terms = terms_;
     for_each_pack<T>(piece, [&](int64_t slot, int64_t at) HWY_ATTR {
       P product_sum = products != nullptr ? P::restore(products + slot) : P::all(0);
       P plain_sum = plain != nullptr ? P::restore(plain + slot) : P::all(0);
@@ -318,7 +318,7 @@ class Normalizer {
       P grad_x[kRows];
 #pragma GCC unroll 4
       for (int64_t row = 0; row < kRows; ++row) {
-        const Terms& terms = terms_[row];
+        const Terms& terms = band_terms[row];
         P z = normalize(xs.load_and_prefetch(row, at), terms);
         P grad = grads.load_and_prefetch(row, at);
         product_sum = product_sum.plus_product(grad, z);
@@ -346,7 +346,8 @@ class Normalizer {
 
   Tile<T> tile_;
   Row mean_, rstd_;
-  Terms terms_[kBandRows];  // Of the band that is being applied.
+  Terms terms_of_bands_[2][kBandRows];
+  const Terms* terms_ = nullptr;  // Of the band that is being applied.
   BandReader<T, kBandRows> x_, grad_y_, addend_;
   BandWriter<T, kBandRows> result_;
 };
