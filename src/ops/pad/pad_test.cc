@@ -5,6 +5,7 @@
 #include "ops/pad/reference.h"
 #include "ops/remap/kernel.h"
 #include "ops/testing/checks.h"
+#include "ops/testing/fenced.h"
 
 namespace pullback {
 namespace {
@@ -29,9 +30,16 @@ struct Problem {
         shape(random.shape(random.between(1, 5), 6)) {
     // One long axis: the first makes small blocks repeat, the last makes rows outgrow a band.
     shape[random.pick<size_t>({0, shape.size() - 1})] = random.length(shape.size() < 3 ? 5000 : 200);
-    for (int64_t axis = std::ssize(shape) - 1, first = random.between(0, axis); axis >= first; --axis) {
+    // Enough small blocks, of rows longer than a few elements, for a table.
+    const bool has_tiles = random.one_in(4);
+    if (has_tiles) {
+      shape = random.shape(random.between(2, 4), 6);
+      shape.front() = random.between(64, 150);
+      shape.back() = random.length(shape.size() < 4 ? 40 : 9);
+    }
+    for (int64_t axis = std::ssize(shape) - 1, first = random.between(has_tiles ? 1 : 0, axis); axis >= first; --axis) {
       if (shape[axis] == 0 && (mode == Replicate || mode == Reflect)) shape[axis] = 1;
-      const int64_t most = pads.size() < 4 && random.one_in(8) ? 40 : random.pick({0, 1, 3});
+      const int64_t most = !has_tiles && pads.size() < 4 && random.one_in(8) ? 40 : random.pick({0, 1, 3});
       int64_t left = 0;
       int64_t right = 0;
       do {
@@ -190,6 +198,43 @@ TEST_P(Pad, NanReachesOnlyWhatDependsOnIt) {
   float grad_x[4];
   pad_backward({{grad_y, {5}}, {-1, 2}, Replicate, {grad_x, {4}}});
   EXPECT_THAT(grad_x, ElementsAre(0, ::testing::IsNan(), 1, INFINITY));
+}
+
+// Short rows go by a table only if there are many, and tables differ between targets.
+TEST_P(Pad, TheBitsOfAGradientDoNotDependOnItsBatch) {
+  for_each_seed(40, [](Random& random) {
+    const DType dtype = random.float_dtype();
+    const PadMode mode = random.pick({Constant, Replicate, Reflect, Circular});
+    const Pads pads{random.between(-1, 2), 1, 1, random.between(-1, 2), random.between(0, 1), 0};
+    const Shape padded = padded_shape({1, 2, 4, 9}, pads, mode);
+    Values values = random.values(element_count(padded));
+    for (double& value : values) value = random.one_in(2) ? -0.0 : random.one_in(30) ? INFINITY : value;
+    const Array grad_y = Array::of(dtype, padded, values);
+    const Array one(dtype, {1, 2, 4, 9});
+    pad_backward({grad_y, pads, mode, one});
+
+    Tensor batch = grad_y;
+    batch.shape[0] = 67;
+    batch.strides[0] = 0;
+    const Array many(dtype, {67, 2, 4, 9});
+    pad_backward({batch, pads, mode, many});
+    std::string expected;
+    for (int64_t copy = 0; copy < 67; ++copy) expected += one.bytes();
+    EXPECT_TRUE(many.bytes() == expected);
+  });
+}
+
+TEST_P(Pad, ReadsNothingOutsideItsInput) {
+  for_each_seed(150, [](Random& random) {
+    const Problem it(random);
+    const DType dtype = random.float_dtype();
+    const Fenced x(dtype, it.shape, random.one_in(2));
+    const Fenced y(dtype, it.padded, random.one_in(2));
+    pad({.x = x, .pads = it.pads, .mode = it.mode, .y = y});
+    const Array grad_x(dtype, it.shape);
+    pad_backward({y, it.pads, it.mode, grad_x});
+    EXPECT_EQ(grad_x.values(), Values(grad_x.size()));
+  });
 }
 
 TEST(PadPlan, SaysWhatIsWrong) {

@@ -25,6 +25,8 @@ struct Run {
   int64_t highest() const { return std::max(first, first + (length - 1) * step); }
 };
 
+using Runs = ShortList<Run, 3>;
+
 struct Amounts {
   int64_t left = 0;
   int64_t right = 0;
@@ -88,8 +90,8 @@ void check(const Planner& planner, const Operand& x, const Operand& y, const std
 }
 
 /// The runs of one axis, from left to right. What they leave out of y is constant.
-std::vector<Run> runs_of(int64_t length, int64_t padded, Amounts pads, PadMode mode) {
-  std::vector<Run> runs;
+Runs runs_of(int64_t length, int64_t padded, Amounts pads, PadMode mode) {
+  Runs runs;
   // Positions [from, to) count from x's first element. `anchor` is the element that position `at` copies.
   const auto add = [&](Exact from, Exact to, Exact at, Exact anchor, int64_t step) {
     from = std::max(from, -Exact{pads.left});
@@ -113,7 +115,7 @@ std::vector<Run> runs_of(int64_t length, int64_t padded, Amounts pads, PadMode m
   return runs;
 }
 
-void describe_forward(const std::vector<Run>& runs, int64_t padded, Axis& axis) {
+void describe_forward(const Runs& runs, int64_t padded, Axis& axis) {
   for (const Run& run : runs) {
     axis.append({run.begin - axis.length});
     axis.append({run.length, {{run.first, run.step}}});
@@ -122,7 +124,7 @@ void describe_forward(const std::vector<Run>& runs, int64_t padded, Axis& axis) 
 }
 
 // Cuts x wherever a run starts or ends. Between two cuts, the same runs read every element.
-void describe_backward(const std::vector<Run>& runs, int64_t length, Axis& axis) {
+void describe_backward(const Runs& runs, int64_t length, Axis& axis) {
   while (axis.length < length) {
     const int64_t begin = axis.length;
     int64_t end = length;
@@ -134,7 +136,7 @@ void describe_backward(const std::vector<Run>& runs, int64_t length, Axis& axis)
       span.terms.push_back({run.begin + (begin - run.first) * run.step, run.step, run.step == 0 ? run.length : 1});
     }
     span.length = end - begin;
-    axis.append(std::move(span));
+    axis.append(span);
   }
 }
 
@@ -146,9 +148,9 @@ std::vector<Axis> describe(const Operand& input, const Operand& output, const st
   axes.reserve(lengths.size() + 1);
   for (size_t axis = 0; axis < lengths.size(); ++axis) {
     // The other lengths of an empty input are unbounded, and none of it is read.
-    const std::vector<Run> runs =
-        input.elements == 0 ? std::vector<Run>()
-                            : runs_of(lengths[axis], padded[axis], amounts_of(pads, axis, lengths.size()), mode);
+    const Runs runs = input.elements == 0
+                          ? Runs()
+                          : runs_of(lengths[axis], padded[axis], amounts_of(pads, axis, lengths.size()), mode);
     (is_forward ? describe_forward : describe_backward)(runs, output.shape[axis],
                                                         axes.emplace_back(input.strides[axis], output.strides[axis]));
   }

@@ -1,5 +1,6 @@
-// Walks the output in its order in memory, a band of rows at a time. All rows of a span follow the same rule, so the
-// spans of the columns are turned into a list of steps once, and each band only runs down that list.
+// Walks the output in its order in memory, a band at a time. A band is some short rows, or a piece of a long one. All
+// rows of a span follow one rule, and so do the same rows of most sheets. So the rule is turned into a list of steps
+// once, and each band only runs down that list.
 
 #include "ops/remap/kernel.h"
 
@@ -12,276 +13,170 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "ops/remap/steps-inl.h"
+#include "ops/remap/recipes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pullback::HWY_NAMESPACE {
 namespace {
 
-// The `index`-th element that a span takes.
-struct Place {
-  const Span* span;
-  int64_t index;
-};
-
-// Calls `visit(from, step)` for each addend of the element at `places`. `step` is that of the last place's term.
-template <class Visit>
-void for_each_addend(std::span<const Place> places, const std::byte* from, const Visit& visit) {
-  const auto [span, index] = places.front();
-  for (const Term& term : span->terms) {
-    for (int64_t repeat = 0; repeat < term.count; ++repeat) {
-      const std::byte* next = from + term.first + index * term.step + repeat * term.stride;
-      if (places.size() == 1) {
-        visit(next, term.step);
-      } else {
-        for_each_addend(places.subspan(1), next, visit);
-      }
-    }
-  }
-}
-
-// Sums `columns` neighbours, starting at `places`, in double.
-template <class T>
-void long_sum(std::span<Place> places, const std::byte* input, std::byte* to, int64_t columns) {
-  constexpr int64_t kPiece = 256;
-  const hn::CappedTag<Wide<T>, 1> d;
-  double totals[kPiece];
-  for (int64_t first = 0; first < columns; first += kPiece, places.back().index += kPiece) {
-    const int64_t count = std::min(kPiece, columns - first);
-    std::fill_n(totals, count, 0.0);
-    for_each_addend(places, input, [&](const std::byte* from, int64_t step) HWY_ATTR {
-      for (int64_t i = 0; i < count; ++i)
-        totals[i] += hn::GetLane(load_wide(d, reinterpret_cast<const T*>(from + i * step)));
-    });
-    for (int64_t i = 0; i < count; ++i) {
-      store_narrow(d, hn::Set(d, static_cast<Wide<T>>(totals[i])), reinterpret_cast<T*>(to) + first + i);
-    }
-  }
-}
-
-const Span& span_at(const Axis& axis, int64_t position) {
-  return *std::ranges::find_if(axis.spans, [=](const Span& span) { return position < span.begin + span.length; });
-}
-
 class Remapper {
  public:
   Remapper(const RemapJob& job, const RemapMemory& memory)
-      : job_(job), memory_(memory), row_axis_(job.axes.size() - 2) {
+      : job_(job), memory_(memory), row_axis_(job.axes.size() - 2), recipes_(job) {
     for (int64_t at = 0; memory.fill != nullptr && at < kMoveBytes; at += job.element_size) {
       std::memcpy(pattern_ + at, memory.fill, job.element_size);
     }
+    band_.fill = pattern_;
+    band_.table = job.table ? &*job.table : nullptr;
+    band_.origin = memory.input;
+    band_.places = {places_, row_axis_ + 2};
   }
 
   // Writes columns [first_column, last_column) of rows [first, last), which are counted across the sheets.
   void run(int64_t first, int64_t last, int64_t first_column, int64_t last_column) {
     first_column_ = first_column;
     last_column_ = last_column;
+    recipes_.set_columns(first_column, last_column);
     const int64_t height = job_.rows().length;
-    for (int64_t sheet = first / height; sheet * height < last; ++sheet) {
-      select_sheet(sheet);
+    int64_t sheet = first / height;
+    for (size_t axis = row_axis_; axis-- > 0; sheet /= job_.axes[axis].length)
+      positions_[axis] = sheet % job_.axes[axis].length;
+    for (int64_t above = first / height * height; above < last; above += height) {
+      select_sheet();
       for (const Span& span : job_.rows().spans) {
-        const int64_t top = std::max(span.begin, first - sheet * height);
-        const int64_t bottom = std::min(span.begin + span.length, last - sheet * height);
-        if (top < bottom) run_rows(span, top, bottom);
+        const int64_t top = std::max(span.begin, first - above);
+        const int64_t bottom = std::min(span.begin + span.length, last - above);
+        if (top < bottom) write_rows(span, top, bottom);
       }
+      for (size_t axis = row_axis_; axis-- > 0 && ++positions_[axis] == job_.axes[axis].length;) positions_[axis] = 0;
     }
   }
 
  private:
-  static constexpr int64_t kMostSteps = 160;
-  static constexpr int64_t kMostSources = 640;
-  static constexpr int64_t kMostStepsPerSpan = 4;
-
-  // The rows of a band that take elements, the first of which is the `first`-th that its span takes.
-  struct Band {
-    std::byte* to;
-    int64_t pitch;
-    int64_t first;
-    int64_t rows;
-  };
-
-  void select_sheet(int64_t sheet) {
+  void select_sheet() {
     sheet_ = memory_.output;
     sheet_addends_ = 1;
-    for (size_t axis = row_axis_; axis-- > 0;) {
-      const int64_t position = sheet % job_.axes[axis].length;
-      sheet /= job_.axes[axis].length;
+    int64_t offset = 0;
+    for (size_t axis = 0; axis < row_axis_; ++axis) {
+      const int64_t position = positions_[axis];
       sheet_ += position * job_.axes[axis].output_stride;
-      const Span& span = span_at(job_.axes[axis], position);
-      const int64_t distance = position - span.begin;
-      places_[axis] = {&span, distance / span.spacing};
-      sheet_addends_ *= distance % span.spacing == 0 ? span.addends : 0;
+      const Span* span = job_.axes[axis].spans.begin();
+      while (position >= span->begin + span->length) ++span;
+      const int64_t distance = position - span->begin;
+      const int64_t index = span->spacing == 1 ? distance : distance / span->spacing;
+      places_[axis] = {span, index};
+      sheet_addends_ *= index * span->spacing == distance ? span->addends : 0;
+      if (span->addends > 0) offset += span->terms[0].first + index * span->terms[0].step;
+    }
+    if (sheet_addends_ == 0) return;
+    band_.input = memory_.input + offset;
+    int64_t offsets[kShortSum];
+    offsets[0] = 0;
+    if (sheet_addends_ > 1 && sheet_addends_ <= kShortSum) {
+      int64_t* next = offsets;
+      for_each_addend({places_, row_axis_}, -offset, [&](int64_t from, int64_t /*step*/) { *next++ = from; });
+    }
+    recipes_.set_sheet(offsets, sheet_addends_);
+  }
+
+  HWY_INLINE void write_rows(const Span& span, int64_t top, int64_t bottom) {
+    if (sheet_addends_ == 0 || span.addends == 0) return fill_rows(top, bottom);
+    places_[row_axis_].span = &span;
+    const std::span<const Segment> recipe = recipes_.for_rows(span);
+    const int64_t skipped = span.spacing == 1 ? 0 : (span.spacing - (top - span.begin) % span.spacing) % span.spacing;
+    band_.first_row = span.spacing == 1 ? top - span.begin : divide_up(top - span.begin, span.spacing);
+    band_.first_element = 0;
+    if (job_.band_rows == 0) return write_long_rows(recipe, span.spacing, skipped, top, bottom);
+    if (span.spacing > 1) return write_spaced_rows(recipe.front().steps, span.spacing, skipped, top, bottom);
+    write_short_rows(recipe.front().steps, top, bottom);
+  }
+
+  void write_short_rows(std::span<const Step> steps, int64_t top, int64_t bottom) {
+    const int64_t columns = last_column_ - first_column_;
+    band_.pitch = columns * job_.element_size;
+    for (int64_t row = top; row < bottom; row += job_.band_rows) {
+      band_.rows = std::min(job_.band_rows, bottom - row);
+      band_.to = open(row_at(row), band_.rows * columns);
+      for (const Step& step : steps) step.loop(step, band_);
+      band_.first_row += job_.band_rows;
     }
   }
 
-  void run_rows(const Span& span, int64_t top, int64_t bottom) {
-    row_addends_ = sheet_addends_ * span.addends;
-    places_[row_axis_] = {&span, 0};
-    if (row_addends_ > 0 && row_addends_ <= kShortSum) {
-      Source* next = row_sources_;
-      for_each_addend({places_, row_axis_ + 1}, memory_.input,
-                      [&](const std::byte* from, int64_t step) { *next++ = {from, step, 0, step * job_.rows_ahead}; });
-    }
-    has_steps_ = false;
-    const int64_t spacing = span.spacing;
-    int64_t taken = spacing == 1 ? top - span.begin : divide_up(top - span.begin, spacing);
+  // Filling a whole band first is cheaper than filling between its rows.
+  void write_spaced_rows(std::span<const Step> steps, int64_t spacing, int64_t skipped, int64_t top, int64_t bottom) {
+    const int64_t columns = last_column_ - first_column_;
+    const int64_t row_bytes = columns * job_.element_size;
+    band_.pitch = row_bytes * spacing;
     for (int64_t row = top; row < bottom; row += job_.band_rows) {
       const int64_t rows = std::min(job_.band_rows, bottom - row);
-      const int64_t skipped = span.begin + taken * spacing - row;
-      int64_t taking = row_addends_ == 0 ? 0 : std::max<int64_t>(rows - skipped, 0);
-      if (spacing > 1 && taking > 1) taking = divide_up(taking, spacing);
-      const Row output{sheet_ + row * job_.rows().output_stride, job_.columns().output_stride};
-      for (int64_t column = first_column_; column < last_column_; column += job_.band_columns) {
-        const int64_t columns = std::min(job_.band_columns, last_column_ - column);
-        const int64_t pitch = columns * job_.element_size;
-        std::byte* to = writer_.open(output.from(column), rows * columns, job_.element_size, job_.streams);
-        if (taking < rows) run_step(fill_step(0, rows * columns), {to, 0, 0, 1});
-        if (taking == 0) continue;
-        if (has_steps_) {
-          run_steps({to + skipped * pitch, pitch * spacing, taken, taking});
-        } else {
-          list_and_run({to + skipped * pitch, pitch * spacing, taken, taking}, column, column + columns);
+      std::byte* to = open(row_at(row), rows * columns);
+      band_.rows = divide_up(rows - skipped, spacing);
+      if (band_.rows < rows) fill_bytes(to, rows * row_bytes, pattern_);
+      if (band_.rows > 0) {
+        band_.to = to + skipped * row_bytes;
+        for (const Step& step : steps) step.loop(step, band_);
+      }
+      band_.first_row += band_.rows;
+      skipped += band_.rows * spacing - rows;
+    }
+  }
+
+  void write_long_rows(std::span<const Segment> recipe, int64_t spacing, int64_t skipped, int64_t top, int64_t bottom) {
+    band_.rows = 1;
+    band_.pitch = 0;
+    fill_rows(top, std::min(top + skipped, bottom));
+    for (int64_t row = top + skipped; row < bottom; row += spacing, ++band_.first_row) {
+      Row output = row_at(row);
+      for (const Segment& segment : recipe) {
+        for (int64_t repeat = 0; repeat < segment.repeats; ++repeat) {
+          if (segment.columns > 0) band_.to = open(output, segment.columns);
+          band_.first_element = repeat * segment.taken;
+          for (const Step& step : segment.steps) step.loop(step, band_);
+          if (segment.gap > 0) fill(output.from(segment.columns), segment.gap);
+          output = output.from(segment.columns + segment.gap);
         }
       }
-      taken += taking;
+      fill_rows(row + 1, std::min(row + spacing, bottom));
     }
   }
 
-  static HWY_INLINE void run_step(const Step& step, const Band& band) {
-    step.loop(step, band.to + step.offset, band.pitch, band.first, band.rows);
+  void fill_rows(int64_t top, int64_t bottom) {
+    const int64_t columns = last_column_ - first_column_;
+    if (job_.rows().output_stride == columns * job_.columns().output_stride && top < bottom)
+      return fill(row_at(top), (bottom - top) * columns);
+    for (int64_t row = top; row < bottom; ++row) fill(row_at(row), columns);
   }
 
-  HWY_INLINE void run_steps(const Band& band) const {
-    for (const Step* step = steps_; step != next_step_; ++step) run_step(*step, band);
-  }
-
-  // The list serves the next band too, if it is for the same columns and holds all their work.
-  void list_and_run(const Band& band, int64_t first, int64_t last) {
-    has_steps_ = first == first_column_ && last == last_column_;
-    clear_steps();
-    for (const Span& span : job_.columns().spans) {
-      const int64_t left = std::max(span.begin, first);
-      const int64_t columns = std::min(span.begin + span.length, last) - left;
-      if (columns <= 0) continue;
-      if (std::end(steps_) - next_step_ < kMostStepsPerSpan || std::end(sources_) - next_source_ < kShortSum) {
-        run_steps(band);
-        clear_steps();
-        has_steps_ = false;
-      }
-      const int64_t addends = row_addends_ * span.addends;
-      if (addends == 0) {
-        *next_step_++ = fill_step(left - first, columns);
-      } else if (addends == 1) {
-        list_moves(span, left - span.begin, left - first, columns);
-      } else if (addends <= kShortSum) {
-        list_sums(span, left - span.begin, left - first, columns);
-      } else {
-        run_long_sums(band, {&span, left - span.begin}, left - first, columns);
-        has_steps_ = false;
-      }
+  void fill(Row output, int64_t count) {
+    for (int64_t done = 0; done < count; done += job_.band_elements) {
+      const int64_t piece = std::min(job_.band_elements, count - done);
+      fill_bytes(open(output.from(done), piece), piece * job_.element_size, pattern_);
     }
-    run_steps(band);
   }
 
-  void clear_steps() {
-    next_step_ = steps_;
-    next_source_ = sources_;
+  HWY_INLINE Row row_at(int64_t row) const {
+    return Row{sheet_ + row * job_.rows().output_stride, job_.columns().output_stride}.from(first_column_);
   }
 
-  HWY_INLINE Step fill_step(int64_t column, int64_t columns) const {
-    const int64_t bytes = columns * job_.element_size;
-    return {copy_loop<true>(bytes), column * job_.element_size, bytes, 1, &fill_source_, 1};
-  }
-
-  // Lists the sources of the `index`-th element that `span` takes.
-  HWY_INLINE std::span<const Source> list_sources(const Span& span, int64_t index) {
-    const Source* const first = next_source_;
-    for (const Source& rows : std::span(row_sources_, row_addends_)) {
-      for (const Term& term : span.terms) {
-        const int64_t ahead = job_.rows_ahead > 0 ? rows.ahead : term.step < 0 ? -kPrefetchBytes : kPrefetchBytes;
-        for (int64_t repeat = 0; repeat < term.count; ++repeat) {
-          *next_source_++ = {rows.from + term.first + index * term.step + repeat * term.stride, rows.pitch, term.step,
-                             ahead};
-        }
-      }
-    }
-    return {first, next_source_};
-  }
-
-  // `position` counts from the start of the span, and `column` from that of the band.
-  HWY_INLINE void list_moves(const Span& span, int64_t position, int64_t column, int64_t columns) {
-    const int64_t size = job_.element_size;
-    const int64_t spacing = span.spacing;
-    const int64_t step = span.terms[0].step;
-    if (spacing == 1 && (step == size || columns == 1)) {
-      *next_step_++ = {
-          copy_loop<false>(columns * size), column * size, columns * size, 1, list_sources(span, position).data(), 1};
-      return;
-    }
-    int64_t index = divide_up(position, spacing);
-    const auto advance = [&](int64_t done) {
-      column += done;
-      columns -= done;
-    };
-    const auto list = [&](Loop loop, int64_t count) {
-      *next_step_++ = {loop, column * size, count, spacing, list_sources(span, index).data(), 1};
-      index += count;
-      advance(count * spacing);
-    };
-    if (const int64_t gap = std::min(index * spacing - position, columns); gap > 0) {
-      *next_step_++ = fill_step(column, gap);
-      advance(gap);
-    }
-    const MoveLoops loops = move_loops(size, step, spacing);
-    // Nothing may be read after the last element.
-    const int64_t shuffled = step > size ? columns - 1 : columns / spacing;
-    if (loops.by_shuffle != nullptr && shuffled * size >= kBlockBytes) list(loops.by_shuffle, shuffled);
-    if (spacing > 1 && columns > 1) *next_step_++ = fill_step(column, columns);
-    if (columns > 0) list(loops.by_element, divide_up(columns, spacing));
-  }
-
-  void list_sums(const Span& span, int64_t position, int64_t column, int64_t columns) {
-    const std::span<const Source> sources = list_sources(span, position);
-    *next_step_++ = {PULLBACK_FOR_FLOAT(job_.dtype, sum_loop)(sources, columns),
-                     column * job_.element_size,
-                     columns,
-                     1,
-                     sources.data(),
-                     std::ssize(sources)};
-  }
-
-  void run_long_sums(const Band& band, Place place, int64_t column, int64_t columns) {
-    for (int64_t row = 0; row < band.rows; ++row) {
-      places_[row_axis_].index = band.first + row;
-      places_[row_axis_ + 1] = place;
-      const auto sum = PULLBACK_FOR_FLOAT(job_.dtype, long_sum);
-      sum({places_, row_axis_ + 2}, memory_.input, band.to + row * band.pitch + column * job_.element_size, columns);
-    }
+  HWY_INLINE std::byte* open(Row output, int64_t count) {
+    return writer_.open(output, count, job_.element_size, job_.streams);
   }
 
   const RemapJob& job_;
   const RemapMemory& memory_;
   const size_t row_axis_;
   std::byte pattern_[kMoveBytes] = {};
-  const Source fill_source_{pattern_, 0, 0, 0};
 
   int64_t first_column_ = 0;
   int64_t last_column_ = 0;
   std::byte* sheet_ = nullptr;
   int64_t sheet_addends_ = 0;
-  int64_t row_addends_ = 0;
+  int64_t positions_[RemapJob::kMostAxes];
   Place places_[RemapJob::kMostAxes];
-  Source row_sources_[kShortSum];  // The first row that the current span takes, once for each addend.
-
-  bool has_steps_ = false;
-  Step* next_step_ = nullptr;
-  Source* next_source_ = nullptr;
-  Step steps_[kMostSteps];
-  Source sources_[kMostSources];
+  Band band_{};
+  Recipes recipes_;
   Writer writer_;
 };
-
-}  // namespace
 
 void run_remap(const RemapJob& job, const RemapMemory& memory, int64_t first, int64_t last) {
   Remapper remapper(job, memory);
@@ -294,17 +189,19 @@ void run_remap(const RemapJob& job, const RemapMemory& memory, int64_t first, in
   }
 }
 
+}  // namespace
+
+RemapKernel kernel_for(int64_t element_size) { return {&run_remap, window_bytes(element_size)}; }
+
 }  // namespace pullback::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace pullback {
 
-HWY_EXPORT(run_remap);
+HWY_EXPORT(kernel_for);
 
-void remap_tasks(const RemapJob& job, const RemapMemory& memory, int64_t first, int64_t last) {
-  HWY_DYNAMIC_DISPATCH(run_remap)(job, memory, first, last);
-}
+RemapKernel remap_kernel(int64_t element_size) { return HWY_DYNAMIC_DISPATCH(kernel_for)(element_size); }
 
 }  // namespace pullback
 #endif

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/planner.h"
+#include "ops/remap/short_list.h"
 
 namespace pullback {
 
@@ -22,8 +23,8 @@ struct Term {
 /// elements from the terms. The others, and all of a span without terms, get the fill value.
 struct Span {
   int64_t length = 0;
-  std::vector<Term> terms = {};
-  int64_t spacing = 1;  ///< Above 1 only if the fill value is zero and no output is a sum.
+  ShortList<Term, 3> terms = {};  ///< A pad has three runs.
+  int64_t spacing = 1;            ///< Above 1 only if the fill value is zero and no output is a sum.
 
   // Set by `Axis::append`.
   int64_t begin = 0;
@@ -32,6 +33,8 @@ struct Span {
 
 /// One axis of the output, as spans from left to right.
 struct Axis {
+  static constexpr size_t kMostSpans = 7;  ///< The ends of three runs cut an axis into seven.
+
   /// The strides are in bytes.
   Axis(int64_t input_step, int64_t output_step) : input_stride(input_step), output_stride(output_step) {}
 
@@ -39,12 +42,12 @@ struct Axis {
   static Axis identity(int64_t length, int64_t input_step, int64_t output_step);
 
   /// Adds a span on the right, unless it is empty. Its terms count in units of `input_stride`, and are kept in bytes.
-  void append(Span span);
+  void append(const Span& span);
 
   int64_t input_stride;
   int64_t output_stride;
   int64_t length = 0;
-  std::vector<Span> spans;
+  ShortList<Span, kMostSpans> spans;
 };
 
 /// Finishes the plan of an operator whose `output`, which is not empty, is `input` seen through `axes`. Elements are

@@ -99,6 +99,7 @@ Resolved resolve(const Call& call, const Slice& slice, std::string_view name, co
   const size_t unnamed = check_entries(call, slice, name, shape);
   Resolved resolved;
   resolved.axes.reserve(shape.size());
+  resolved.shape.reserve(shape.size());
   const auto keep = [&](Selection selection) {
     selection.sliced_axis = resolved.shape.size();
     resolved.axes.push_back(selection);
@@ -139,6 +140,7 @@ Resolved resolve(const Call& call, const Ranges& ranges, std::string_view name, 
   check_entries(call, ranges, name, shape);
   const int64_t rank = std::ssize(shape);
   Resolved resolved{{}, shape};
+  resolved.axes.reserve(shape.size());
   for (size_t axis = 0; axis < shape.size(); ++axis) resolved.axes.push_back({0, 1, shape[axis], axis});
   std::vector<bool> is_named(shape.size());
   for (size_t entry = 0; entry < ranges.starts.size(); ++entry) {
@@ -201,6 +203,7 @@ Plan plan_forward(Planner planner, const Tensor& input, const Subscript& subscri
   if (!planner.has_work()) return planner.finish();
 
   std::vector<Axis> axes;
+  axes.reserve(x.rank() + 1);
   for (size_t axis = 0; axis < x.rank(); ++axis) {
     const Selection& selection = selections[axis];
     axes.emplace_back(x.strides[axis], stride_in(y, selection))
@@ -218,6 +221,7 @@ Plan plan_backward(Planner planner, const Tensor& input, const Subscript& subscr
   if (!planner.has_work()) return planner.finish();
 
   std::vector<Axis> axes;
+  axes.reserve(grad_x.rank() + 1);
   for (size_t axis = 0; axis < grad_x.rank(); ++axis) {
     scatter(selections[axis], grad_x.shape[axis],
             axes.emplace_back(stride_in(grad_y, selections[axis]), grad_x.strides[axis]));

@@ -1,5 +1,6 @@
 #include "ops/slice/reference.h"
 #include "ops/testing/checks.h"
+#include "ops/testing/fenced.h"
 
 namespace pullback {
 namespace {
@@ -9,7 +10,7 @@ using ::testing::ElementsAre;
 PULLBACK_TEST_ON_EVERY_TARGET(StridedSlice);
 
 void add_range(Random& random, int64_t n, Slice& slice) {
-  const int64_t step = random.one_in(2) ? 1 : random.pick({-1, -1, 2, 2, 3, 4, 5, -2, -3, 70});
+  const int64_t step = random.one_in(2) ? 1 : random.pick({-1, -1, 2, 2, 3, 4, 5, -2, -3, 70, 2500});
   int64_t begin = step > 0 ? 0 : -1;
   int64_t end = step > 0 ? n : -n - 1;
   if (random.one_in(3)) begin = random.between(-n - 2, n + 2);
@@ -44,6 +45,21 @@ TEST_P(StridedSlice, MatchesTheReferenceInBothDirections) {
     Array grad_x = random.output(dtype, shape);
     run_both_ways(random, [&] { return plan_strided_slice_backward({grad_y, slice, grad_x}); }, {&grad_x});
     expect_copies(grad_x, grad_y, inverse_of(origins, x.size()));
+  });
+}
+
+TEST_P(StridedSlice, ReadsNothingOutsideItsInput) {
+  for_each_seed(300, [](Random& random) {
+    const DType dtype = random.any_dtype();
+    const Shape shape{random.pick({1, 3, 200}), random.length(400)};
+    Slice slice;
+    for (const int64_t length : shape) add_range(random, length, slice);
+    const Fenced x(dtype, shape, random.one_in(2));
+    const Fenced y(dtype, sliced_shape(shape, slice), random.one_in(2));
+    strided_slice({x, slice, y});
+    const Array grad_x(dtype, shape);
+    strided_slice_backward({y, slice, grad_x});
+    EXPECT_EQ(grad_x.bytes().find_first_not_of('\0'), std::string::npos);
   });
 }
 
