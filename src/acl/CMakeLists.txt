@@ -24,7 +24,7 @@ target_link_libraries(nnopbase PUBLIC ascendcl)
 
 file(GLOB operator_sources CONFIGURE_DEPENDS operators/*.cc)
 pullback_add_acl_library(opapi ${operator_sources})
-target_link_libraries(opapi PUBLIC nnopbase PRIVATE pullback)
+target_link_libraries(opapi PUBLIC nnopbase PRIVATE pullback pullback_npy)
 
 if(PULLBACK_BUILD_TESTS)
   add_subdirectory(tests)

@@ -56,6 +56,19 @@ Shape strides_of(const Tensor& tensor) {
   return strides;
 }
 
+std::string format_layout(const Tensor& tensor) {
+  if (tensor.shape.empty()) return fmt::format("{}:scalar", name_of(tensor.dtype));
+  std::string text = fmt::format("{}:{}", name_of(tensor.dtype), fmt::join(tensor.shape, "x"));
+  if (tensor.strides.empty() || std::ranges::count(tensor.shape, 0) != 0) return text;
+  uint64_t dense = 1;
+  for (size_t axis = tensor.shape.size(); axis-- > 0; dense *= tensor.shape[axis]) {
+    if (tensor.shape[axis] != 1 && std::cmp_not_equal(tensor.strides[axis], dense)) {
+      return fmt::format("{}@{}", text, fmt::join(tensor.strides, ","));
+    }
+  }
+  return text;
+}
+
 Array gather(const Tensor& tensor) {
   Array array(tensor.dtype, tensor.shape);
   const auto size = static_cast<int64_t>(size_of(tensor.dtype));

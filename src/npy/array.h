@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "core/memory.h"
@@ -33,6 +34,9 @@ int64_t dense_bytes(DType dtype, const Shape& shape);
 
 /// A tensor's strides, also when it leaves them out.
 Shape strides_of(const Tensor& tensor);
+
+/// As the pullback command takes it: "float16:2x3", "float16:2x3@1,2" if it is not dense, or "float16:scalar".
+std::string format_layout(const Tensor& tensor);
 
 /// Calls `visit(offset, count, stride)` for each row of a tensor, in row-major order. All three count elements.
 template <class Visit>

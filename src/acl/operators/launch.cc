@@ -1,5 +1,6 @@
 // The second phase: gives the plan the addresses that its tensors have now, and queues it.
 #include "acl/operators/request.h"
+#include "acl/operators/trace.h"
 #include "acl/operators/view.h"
 #include "acl/runtime/context.h"
 
@@ -55,6 +56,7 @@ aclnnStatus second_phase(const char* name, void* workspace, uint64_t workspace_s
     }
     // The executor owns the constants.
     task.run = [planned, plan = planned->plan.bind(addresses), workspace] { plan.run(workspace); };
+    task.run = traced(*planned, std::move(task.run));
     queue->submit(std::move(task));
   });
 }
