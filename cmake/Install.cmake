@@ -20,6 +20,8 @@ function(pullback_install_sdk)
   if(PULLBACK_BUILD_ACL)
     list(APPEND libraries ascendcl nnopbase opapi)
     install(DIRECTORY src/acl/include/ DESTINATION include)
+    set_target_properties(pullback_command PROPERTIES INSTALL_RPATH "$ORIGIN/../lib64")
+    install(TARGETS pullback_command RUNTIME DESTINATION bin)
     install(FILES cmake/set_env.sh DESTINATION .)
     pullback_install_pkg_config(pullback-acl "AscendCL and aclnn on the CPU" "-lascendcl -lopapi -lnnopbase")
 

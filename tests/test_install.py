@@ -57,6 +57,15 @@ def test_the_example_builds_and_passes(shell: Shell, build: str) -> None:
     assert re.findall(r"(grad_\w+) .* ok$", output, re.MULTILINE) == ["grad_input", "grad_scale", "grad_shift"] * 2
 
 
+def test_the_command_is_on_the_path_and_finds_the_libraries_of_its_tree(shell: Shell, prefix: Path) -> None:
+    output = shell("""unset LD_LIBRARY_PATH; pullback info; ldd "$(command -v pullback)"
+        pullback run aclnnMhcPost x=bfloat16:2x4x16 -o case; pullback compare case out=case/out.npy""")
+    assert f"libraries: {prefix}/lib64\n" in output
+    assert "out ok" in output
+    assert "LLVM" not in output
+    assert "python" not in output
+
+
 def test_the_libraries_load_one_another_from_the_tree(shell: Shell, prefix: Path) -> None:
     output = shell('unset LD_LIBRARY_PATH; ldd "$ASCEND_HOME_PATH/lib64/libopapi.so"')
     for name in ("libascendcl.so", "libpullback.so"):
