@@ -34,9 +34,12 @@ struct Result {
   const Problem* problem;
   DType dtype;
   int64_t bytes;
-  size_t workspace_bytes;
+  int64_t workspace_bytes;
+  int64_t workspace_limit;
   double planning;  // In seconds.
   Timing timing;
+
+  double workspace_share() const { return static_cast<double>(workspace_bytes) / static_cast<double>(workspace_limit); }
 };
 
 Result measure(const Problem& problem, DType dtype, const Instance& instance) {
@@ -48,13 +51,14 @@ Result measure(const Problem& problem, DType dtype, const Instance& instance) {
   return {.problem = &problem,
           .dtype = dtype,
           .bytes = instance.bytes,
-          .workspace_bytes = plan.workspace_size(),
+          .workspace_bytes = static_cast<int64_t>(plan.workspace_size()),
+          .workspace_limit = instance.tensor_bytes / 50 + 1'000'000,
           .planning = median_seconds([&] { instance.plan(); }),
           .timing = time_beside_limit([&] { plan.run(workspace.data()); }, instance.bytes, instance.multiply_adds)};
 }
 
 std::string label(std::string_view name, std::string_view size, std::string_view description, std::string_view dtype) {
-  return fmt::format("{:<23}{:<8}{:<51}{:<9}", name, size, description, dtype);
+  return fmt::format("{:<24}{:<8}{:<61}{:<9}", name, size, description, dtype);
 }
 
 std::string label(const Problem& problem, DType dtype) {
@@ -62,10 +66,27 @@ std::string label(const Problem& problem, DType dtype) {
 }
 
 void print(const Result& it) {
-  fmt::print("{}{:>8.2f}{:>10.2f}{:>10.2f} {:<7}{:>6.1f}{:>7.0f}%\n", label(*it.problem, it.dtype), it.planning * 1e6,
-             it.timing.run * 1e6, it.timing.limit() * 1e6, it.timing.copy >= it.timing.arithmetic ? "memcpy" : "FMA",
-             static_cast<double>(it.bytes) / it.timing.run / 1e9, it.timing.share() * 100);
+  fmt::print("{}{:>8.2f}{:>10.2f}{:>10.2f} {:<7}{:>6.1f}{:>7.0f}%{:>10.0f}%\n", label(*it.problem, it.dtype),
+             it.planning * 1e6, it.timing.run * 1e6, it.timing.limit() * 1e6,
+             it.timing.copy >= it.timing.arithmetic ? "memcpy" : "FMA",
+             static_cast<double>(it.bytes) / it.timing.run / 1e9, it.timing.share() * 100, it.workspace_share() * 100);
   std::fflush(stdout);
+}
+
+void print_summary(const std::vector<Result>& results) {
+  fmt::print("\n{:<24}{:>28}{:>20}\n", "operator", "share on large shapes", "largest workspace");
+  for (auto first = results.begin(); first != results.end();) {
+    const std::string& name = first->problem->operator_name;
+    std::vector<double> shares;
+    double workspace = 0;
+    for (; first != results.end() && first->problem->operator_name == name; ++first) {
+      if (first->problem->size == "large") shares.push_back(first->timing.share() * 100);
+      workspace = std::max(workspace, first->workspace_share());
+    }
+    const std::string range =
+        shares.empty() ? "" : fmt::format("{:.0f}% to {:.0f}%", std::ranges::min(shares), std::ranges::max(shares));
+    fmt::print("{:<24}{:>28}{:>19.0f}%\n", name, range, workspace * 100);
+  }
 }
 
 std::string to_json(const std::vector<Result>& results) {
@@ -74,10 +95,12 @@ std::string to_json(const std::vector<Result>& results) {
   for (const Result& it : results) {
     rows.push_back(fmt::format(
         R"(    {{"operator": "{}", "size": "{}", "problem": "{}", "dtype": "{}", "bytes": {}, "workspace_bytes": {}, )"
+        R"("workspace_limit_bytes": {}, )"
         R"("plan_seconds": {:.4g}, "run_seconds": {:.4g}, "memcpy_seconds": {:.4g}, "arithmetic_seconds": {:.4g}, )"
         R"("share_of_limit": {:.4g}}})",
         it.problem->operator_name, it.problem->size, it.problem->description, name_of(it.dtype), it.bytes,
-        it.workspace_bytes, it.planning, it.timing.run, it.timing.copy, it.timing.arithmetic, it.timing.share()));
+        it.workspace_bytes, it.workspace_limit, it.planning, it.timing.run, it.timing.copy, it.timing.arithmetic,
+        it.timing.share()));
   }
   return fmt::format("{{\n  \"target\": \"{}\",\n  \"threads\": {},\n  \"results\": [\n{}\n  ]\n}}\n", vector_target(),
                      thread_count(), fmt::join(rows, ",\n"));
@@ -109,8 +132,9 @@ void run(const Options& options) {
   if (!json) fail("cannot write to {}", options.json);
 
   fmt::print("Operators on {} with {} threads. Times are medians, in microseconds.\n", vector_target(), thread_count());
-  fmt::print("{}{:>8}{:>10}{:>10} {:<7}{:>6}{:>8}\n", label("operator", "size", "problem", "dtype"), "plan", "run",
-             "limit", "set by", "GB/s", "share");
+  fmt::print("The workspace is shown as a share of its limit, which is 2% of the tensors plus 1 MB.\n");
+  fmt::print("{}{:>8}{:>10}{:>10} {:<7}{:>6}{:>8}{:>11}\n", label("operator", "size", "problem", "dtype"), "plan",
+             "run", "limit", "set by", "GB/s", "share", "workspace");
   const std::vector<Problem> all = problems();
   std::vector<Result> results;
   for (const Problem& problem : all) {
@@ -125,6 +149,7 @@ void run(const Options& options) {
     }
   }
   if (results.empty()) fail("no row contains \"{}\"", fmt::join(options.filters, "\" and \""));
+  print_summary(results);
   if (json.is_open() && !(json << to_json(results) << std::flush)) fail("cannot write to {}", options.json);
 }
 

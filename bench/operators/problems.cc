@@ -16,7 +16,7 @@ Values random_values(int64_t count) {
   uint64_t bits = 0;
   for (int64_t i = 0; i < count; ++i, bits >>= 8) {
     if (i % 8 == 0) bits = engine();
-    values[i] = (static_cast<double>((bits & 0xFF) % 31) - 15) / 16;
+    values[i] = static_cast<double>(static_cast<int>((bits & 0xFF) * 31 >> 8) - 15) / 16;
   }
   return values;
 }
@@ -27,11 +27,13 @@ std::string pass_name(std::string_view forward, Pass pass) {
 
 Tensor Instance::input(Array array, const Values& values, const Origins* only) {
   array.assign(values);
+  tensor_bytes += array.element_bytes();
   bytes += only != nullptr ? array.line_bytes(*only) : array.line_bytes();
   return inputs_.emplace_back(std::move(array));
 }
 
 Tensor Instance::output(Array array, const Values& expected, double tolerance) {
+  tensor_bytes += array.element_bytes();
   bytes += array.line_bytes();
   return outputs_.emplace_back(Output{std::move(array), &expected, tolerance}).array;
 }
@@ -40,8 +42,9 @@ void Instance::check() const {
   for (const auto& [array, expected, tolerance] : outputs_) {
     const DType dtype = array.tensor().dtype;
     const Values values = array.values();
-    double slack = 0;
-    for (const double exact : *expected) slack = std::max(slack, tolerance * std::abs(exact));
+    const double slack =
+        tolerance == 0 ? 0
+                       : tolerance * std::abs(std::ranges::max(*expected, {}, [](double it) { return std::abs(it); }));
     for (size_t i = 0; i < values.size(); ++i) {
       const double exact = (*expected)[i];
       if (std::abs(values[i] - exact) <= slack) continue;
@@ -57,6 +60,10 @@ std::vector<Problem> problems() {
   for (const auto add : {add_modulate_problems, add_mhc_problems, add_remap_problems}) {
     for (const Pass pass : {Pass::Backward, Pass::Forward}) add(pass, list);
   }
+  std::vector<std::string> names;
+  for (const Problem& problem : list) names.push_back(problem.operator_name);
+  // Each operator's rows stay together.
+  std::ranges::stable_sort(list, {}, [&](const Problem& it) { return std::ranges::find(names, it.operator_name); });
   return list;
 }
 

@@ -25,7 +25,8 @@ class Instance {
   void check() const;
 
   std::function<Plan()> plan;
-  int64_t bytes = 0;  ///< Read and written, in whole cache lines.
+  int64_t bytes = 0;         ///< Read and written, in whole cache lines.
+  int64_t tensor_bytes = 0;  ///< Of the elements alone.
   int64_t multiply_adds = 0;
 
  private:

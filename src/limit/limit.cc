@@ -3,7 +3,9 @@
 #include <sched.h>
 
 #include <chrono>
+#include <span>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/parallel.h"
@@ -13,8 +15,10 @@
 namespace pullback::bench {
 namespace {
 
-constexpr int kRounds = 9;
-constexpr double kShortestSample = 1e-3;
+constexpr int kTrialRounds = 2;
+constexpr int kRounds = 11;
+constexpr size_t kFinalists = 2;
+constexpr double kShortestSample = 5e-4;
 constexpr int64_t kPeakMultiplyAdds = 100'000'000;
 
 double median(std::vector<double> values) {
@@ -28,44 +32,67 @@ double seconds_for(const Action& action, int64_t calls) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-/// The median time of each action. They take turns, so that all see the same machine.
-std::vector<double> race(const std::vector<Action>& actions) {
-  std::vector<int64_t> calls(actions.size(), 1);
-  for (size_t i = 0; i < actions.size(); ++i) {
-    while (seconds_for(actions[i], calls[i]) < kShortestSample) calls[i] *= 2;
+/// Samples of an action's time. A sample has enough calls for the clock to be exact.
+class Stopwatch {
+ public:
+  explicit Stopwatch(Action action) : action_(std::move(action)) {}
+
+  void sample() {
+    double seconds = seconds_for(action_, calls_);
+    while (samples_.empty() && seconds < kShortestSample) seconds = seconds_for(action_, calls_ *= 2);
+    samples_.push_back(seconds / static_cast<double>(calls_));
   }
-  std::vector<std::vector<double>> samples(actions.size());
-  for (int round = 0; round < kRounds; ++round) {
-    for (size_t i = 0; i < actions.size(); ++i) {
-      samples[i].push_back(seconds_for(actions[i], calls[i]) / static_cast<double>(calls[i]));
-    }
-  }
-  std::vector<double> medians(actions.size());
-  std::ranges::transform(samples, medians.begin(), median);
-  return medians;
-}
+
+  const Action& action() const { return action_; }
+  double least() const { return std::ranges::min(samples_); }
+  double typical() const { return median(samples_); }
+
+ private:
+  Action action_;
+  int64_t calls_ = 1;
+  std::vector<double> samples_;
+};
 
 }  // namespace
 
+// The work and the copies take turns, so that all see the same machine and each finds the cache as the other left it.
+// A short trial picks the forms of copy that are then timed in full.
 Timing time_beside_limit(const Action& run, int64_t bytes, int64_t multiply_add_count) {
   const Copies copies(bytes / 2);
-  int64_t peak_count = 0;
-  std::vector<Action> actions{[&] { peak_count = multiply_adds(kPeakMultiplyAdds); }};
-  // The work runs before each copy, so that each finds the cache as the other left it.
-  for (const Action& form : copies.forms()) actions.insert(actions.end(), {run, form});
-  const std::vector<double> times = race(actions);
-  std::vector<double> runs;
-  double copy = times.back();
-  for (size_t i = 1; i < times.size(); i += 2) {
-    runs.push_back(times[i]);
-    copy = std::min(copy, times[i + 1]);
+  std::vector<Stopwatch> forms;
+  for (const Action& form : copies.forms()) forms.emplace_back(form);
+  forms.front().action()();  // Maps the pages.
+  for (int round = 0; round < kTrialRounds; ++round) {
+    run();
+    for (Stopwatch& form : forms) form.sample();
   }
-  return {.run = median(runs),
-          .copy = copy,
-          .arithmetic = 2 * times[0] * static_cast<double>(multiply_add_count) / static_cast<double>(peak_count)};
+  std::ranges::sort(forms, {}, &Stopwatch::least);
+  std::vector<Stopwatch> finalists;
+  for (const Stopwatch& form : std::span(forms).first(kFinalists)) {
+    copies.check(form.action());
+    finalists.emplace_back(form.action());
+  }
+
+  int64_t peak_count = 0;
+  Stopwatch peak([&] { peak_count = multiply_adds(kPeakMultiplyAdds); });
+  Stopwatch work(run);
+  for (int round = 0; round < kRounds; ++round) {
+    peak.sample();
+    for (Stopwatch& form : finalists) {
+      work.sample();
+      form.sample();
+    }
+  }
+  return {.run = work.typical(),
+          .copy = std::ranges::min_element(finalists, {}, &Stopwatch::typical)->typical(),
+          .arithmetic = 2 * peak.typical() * static_cast<double>(multiply_add_count) / static_cast<double>(peak_count)};
 }
 
-double median_seconds(const Action& action) { return race({action}).front(); }
+double median_seconds(const Action& action) {
+  Stopwatch watch(action);
+  for (int round = 0; round < kRounds; ++round) watch.sample();
+  return watch.typical();
+}
 
 // Two spinning threads that the kernel leaves on one CPU take a time slice for every call, the copies' included.
 void pin_threads() {

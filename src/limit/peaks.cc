@@ -19,7 +19,7 @@ namespace pullback::bench::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // Copies `parts` stretches side by side, in bursts, since several streams keep more loads in flight than one.
-void stream(std::byte* to, const std::byte* from, int64_t bytes, int64_t parts) {
+void stream(std::byte* to, const std::byte* from, int64_t bytes, int64_t parts, int64_t ahead) {
   constexpr int64_t kBurst = 512;
   const hn::ScalableTag<uint32_t> d;
   const int64_t part_bytes = bytes / parts / kBurst * kBurst;
@@ -27,7 +27,7 @@ void stream(std::byte* to, const std::byte* from, int64_t bytes, int64_t parts) 
     for (int64_t part = 0; part < parts; ++part) {
       for (int64_t line = 0; line < kBurst; line += kCacheLine) {
         const int64_t at = part * part_bytes + burst + line;
-        if (parts == 1) __builtin_prefetch(from + at + kPrefetchBytes);
+        if (ahead != 0) __builtin_prefetch(from + at + ahead);
         for (size_t word = 0; word < kCacheLine / sizeof(uint32_t); word += hn::Lanes(d)) {
           hn::Stream(hn::Load(d, reinterpret_cast<const uint32_t*>(from + at) + word), d,
                      reinterpret_cast<uint32_t*>(to + at) + word);
@@ -66,8 +66,15 @@ HWY_EXPORT(stream);
 HWY_EXPORT(spin);
 
 constexpr int64_t kChunkBytes = 1 << 20;
+constexpr int64_t kFurthestPrefetch = 6144;
 
-Copies::Copies(int64_t bytes) : bytes_(bytes), from_(bytes + kPrefetchBytes), to_(bytes) {
+struct Form {
+  int64_t parts;  ///< Zero for `memcpy`.
+  int64_t ahead;
+};
+constexpr Form kForms[] = {{0, 0}, {1, 2048}, {1, kFurthestPrefetch}, {2, 0}, {2, 4096}, {4, 0}, {4, 2048}};
+
+Copies::Copies(int64_t bytes) : bytes_(bytes), from_(bytes + kFurthestPrefetch), to_(bytes) {
   auto* words = reinterpret_cast<uint32_t*>(from_.data());
   std::iota(words, words + from_.size() / sizeof(uint32_t), 1);
 }
@@ -79,25 +86,26 @@ std::vector<Action> Copies::forms() const {
   const int threads = thread_count();
   // Chunks let a thread that is ahead help the others, as the operators' threads do.
   const int64_t chunk_bytes = std::min(round_up(divide_up(bytes_, threads), kCacheLine), kChunkBytes);
-  for (const int64_t parts : {0, 1, 2, 4}) {
+  for (const Form form : kForms) {
     forms.emplace_back([=, this] {
       parallel_for(divide_up(bytes_, chunk_bytes), threads, [&](int64_t chunk, int /*worker*/) {
         const int64_t at = chunk * chunk_bytes;
         const int64_t count = std::min(chunk_bytes, bytes_ - at);
-        if (parts == 0) {
+        if (form.parts == 0) {
           std::memcpy(to_.data() + at, from_.data() + at, count);
         } else {
-          HWY_DYNAMIC_DISPATCH(stream)(to_.data() + at, from_.data() + at, count, parts);
+          HWY_DYNAMIC_DISPATCH(stream)(to_.data() + at, from_.data() + at, count, form.parts, form.ahead);
         }
       });
     });
   }
-  for (const Action& form : forms) {
-    std::memset(to_.data(), 0, bytes_);
-    form();
-    if (std::memcmp(to_.data(), from_.data(), bytes_) != 0) fail<InternalError>("a copy of {} bytes is wrong", bytes_);
-  }
   return forms;
+}
+
+void Copies::check(const Action& form) const {
+  std::memset(to_.data(), 0, bytes_);
+  form();
+  if (std::memcmp(to_.data(), from_.data(), bytes_) != 0) fail<InternalError>("a copy of {} bytes is wrong", bytes_);
 }
 
 int64_t multiply_adds(int64_t count) {

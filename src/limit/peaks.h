@@ -14,8 +14,11 @@ class Copies {
  public:
   explicit Copies(int64_t bytes);
 
-  /// Each is checked to copy every byte. They must not outlive this object.
+  /// They must not outlive this object.
   std::vector<Action> forms() const;
+
+  /// Throws unless `form` copies every byte.
+  void check(const Action& form) const;
 
  private:
   int64_t bytes_;

@@ -121,7 +121,12 @@ std::string Array::bytes() const {
   return bytes;
 }
 
-int64_t Array::line_bytes() const { return line_bytes_where(std::vector(size(), true)); }
+int64_t Array::line_bytes() const {
+  const bool fills_memory = std::cmp_equal(memory_.size(), element_bytes() + 2 * kGuardBytes);
+  const bool is_expanded = std::ranges::count(tensor_.strides, 0) != 0;
+  if (fills_memory && !is_expanded) return round_up(element_bytes(), kCacheLine);
+  return line_bytes_where(std::vector(size(), true));
+}
 
 int64_t Array::line_bytes(const Origins& elements) const {
   std::vector<bool> is_used(size());

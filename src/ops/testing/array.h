@@ -29,6 +29,7 @@ class Array {
   operator Tensor() const { return tensor_; }
   const Tensor& tensor() const { return tensor_; }
   int64_t size() const { return element_count(tensor_.shape); }
+  int64_t element_bytes() const { return size() * static_cast<int64_t>(size_of(tensor_.dtype)); }
 
   /// For float dtypes. A complex element is two values.
   void assign(const Values& values);
