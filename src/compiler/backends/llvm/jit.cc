@@ -28,6 +28,10 @@ constexpr int kAvx512Lanes = 16;
 // In groups. The idle lanes of a longer row no longer matter.
 constexpr int64_t kLongRow = 16;
 
+// The time that LLVM takes to allocate registers well grows with the square of this, and is several seconds here.
+// Larger functions get its quick allocator, and run several times slower.
+constexpr size_t kMostOptimisedBlocks = 4000;
+
 // Our own passes have done the rest. The instruction combiner is left out since it would turn masks into `i1`.
 constexpr const char* kPipeline =
     "function(mem2reg,early-cse,simplifycfg,loop-mssa(licm),early-cse<memssa>,instsimplify,adce,simplifycfg)";
@@ -156,7 +160,9 @@ class LlvmBackend final : public Backend {
     if (llvm::verifyFunction(function, &stream))
       fail<InternalError>("invalid LLVM IR for kernel {}: {}", kernel, problems);
     optimise(*function.getParent());
-    return check(orc::SimpleCompiler(*machine_)(*function.getParent()));
+    if (function.size() <= kMostOptimisedBlocks) return check(orc::SimpleCompiler(*machine_)(*function.getParent()));
+    const auto hasty = check(host_target().setCodeGenOptLevel(llvm::CodeGenOptLevel::None).createTargetMachine());
+    return check(orc::SimpleCompiler(*hasty)(*function.getParent()));
   }
 
   llvm::Function& declare(llvm::Module& module, const std::string& name) const {
