@@ -34,7 +34,7 @@ demo: configure
 	build/examples/aclnn/modulate_gradient
 
 test: build
-	ctest --test-dir build --parallel "$$(nproc)" --output-on-failure --no-tests=error --progress --timeout 600
+	PULLBACK_CACHE_DIR= ctest --test-dir build --parallel "$$(nproc)" --output-on-failure --no-tests=error --progress --timeout 600
 	PULLBACK_BUILD_DIR="$$PWD/build" $(VENV)/python -m pytest
 
 bench: configure .venv/has-bench
