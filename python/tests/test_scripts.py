@@ -47,10 +47,48 @@ def test_the_module_runs_a_script_as_python_would(tmp_path, form):
     assert done.stderr.count("kernels run on the CPU") == 1
 
 
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_carets_line_up_however_a_script_is_saved(tmp_path, form):
+    name = "长度.y".encode("gbk" if form == "gbk" else "utf-8")
+    (tmp_path / "script.py").write_bytes(SAVED_AS[form].replace(name, name + b" + " + name[:-1] + b"z"))
+    (tmp_path / "neighbour.py").write_text("FACTOR = 6")
+    done = run_python("-m", "pullback.taichi", "script.py", folder=tmp_path)
+    assert done.returncode == 1 and "runpy" not in done.stderr
+    assert done.stderr.splitlines()[-3:] == [
+        f'  File "{tmp_path / "script.py"}", line {14 if form == "gbk" else 13}, in 缩放',
+        "    return FACTOR * 长度.y + 长度.z",
+        "                             ^^^^^^",
+    ]
+
+
+def test_submodules_import_under_taichis_name(tmp_path):
+    (tmp_path / "program.py").write_text("""\
+import sys
+import taichi.math as tm
+import taichi.lang.impl
+from taichi.math import *
+from taichi._lib import core
+from taichi.lang.exception import TaichiSyntaxError
+from taichi.examples.patterns import taichi_logo
+import pullback.taichi as ti
+
+assert tm is ti.math and vec2 is tm.vec2 and taichi is ti and TaichiSyntaxError is ti.TaichiSyntaxError
+assert type(taichi_logo).__module__.startswith("pullback.") and not core.with_cuda()
+print(sys.argv[1:])
+import taichi.ui
+""")
+    done = run_python("-m", "pullback.taichi", "-m", "program", "-x", folder=tmp_path)
+    assert done.stdout == "['-x']\n", done.stderr
+    assert "ModuleNotFoundError: Pullback does not support GGUI (ti.ui)" in done.stderr
+
+
 def test_the_module_names_a_missing_script(tmp_path):
     done = run_python("-m", "pullback.taichi", "missing.py", folder=tmp_path)
     assert done.returncode == 2
     assert "there is no file 'missing.py'" in done.stderr
+    assert (
+        "there is no module 'no.such'" in run_python("-m", "pullback.taichi", "-m", "no.such", folder=tmp_path).stderr
+    )
 
 
 def test_a_script_gives_the_same_results_as_on_taichi(tmp_path):

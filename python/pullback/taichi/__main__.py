@@ -32,7 +32,15 @@ def _run_script(path: str) -> None:
     # As under `python SCRIPT`: modules beside it can be imported, and its source is found after a change of folder.
     script = os.path.abspath(path)
     sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
-    runpy.run_path(script, run_name="__main__")
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        # The traceback starts at the script, too.
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(1)
 
 
 def main() -> None:

@@ -152,11 +152,13 @@ class Expressions:
     def scope(self) -> Iterator[None]:
         self.scopes.append({})
         try:
-            yield
+            with self._build.block():
+                yield
         finally:
             self.scopes.pop()
 
     def scope_of(self, name: str) -> dict[str, Any] | None:
+        scope: dict[str, Any]
         for scope in reversed(self.scopes):
             if name in scope:
                 return scope
@@ -229,6 +231,12 @@ class Expressions:
         while isinstance(root, ast.Attribute):
             root = root.value
         return isinstance(root, ast.Name) and self.scope_of(root.id) is None and self.visit(node.func) is _loops.static
+
+    def holds_statically(self, node: ast.expr) -> bool:
+        """The truth of a `ti.static` condition, by Python's rules: a field is true, and None is not."""
+        condition = self.value(node)
+        with self.blaming(node):
+            return isinstance(condition, FIELDS) or bool(condition)
 
     def bind(self, target: ast.expr, value: Any, bind_one: Callable[[ast.expr, Any], None]) -> None:
         if not isinstance(target, ast.Tuple | ast.List):
@@ -405,7 +413,7 @@ class Expressions:
         return result
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
-        condition = self.value(node.test)
+        condition = self.holds_statically(node.test) if self.is_static(node.test) else self.value(node.test)
         if isinstance(condition, Matrix):
             return _functions.select(condition, self.value(node.body), self.value(node.orelse))
         if isinstance(condition, Expr):
@@ -435,7 +443,7 @@ class Expressions:
         args: list[Any] = []
         for part in node.args:
             if isinstance(part, ast.Starred):
-                args += self.value(part.value)
+                args.extend(self.value(part.value))
             else:
                 args.append(self._argument(function, len(args), part))
         kwargs: dict[str, Any] = {}

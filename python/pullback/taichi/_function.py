@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from pullback.taichi import _arrays, _references, _state
 from pullback.taichi._annotations import NdarrayType, conform, is_template
@@ -16,8 +16,6 @@ from pullback.taichi._source import Source
 from pullback.taichi._statements import Body
 
 MAX_INLINING_DEPTH = 32
-
-_Self = TypeVar("_Self", bound="Function")
 
 
 class Definition:
@@ -66,26 +64,21 @@ class Definition:
         return dict(bound.arguments)
 
 
-class Function:
-    """Binds as a method, like a plain function."""
+class Func(Inlined):
+    """A function that kernels inline. It binds as a method, like a plain one."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._definition = Definition(function)
         self._bound: tuple[Any, ...] = ()
         functools.update_wrapper(self, function)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def __get__(self: _Self, instance: object, owner: type | None = None) -> _Self:
+    def __get__(self, instance: object, owner: type | None = None) -> Func:
         if instance is None:
             return self
         method = object.__new__(type(self))
         method.__dict__.update(self.__dict__, _bound=(instance,))
         return method
 
-
-class Func(Function, Inlined):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _state.current.build is None:
             raise TaichiSyntaxError(

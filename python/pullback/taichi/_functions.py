@@ -55,7 +55,7 @@ atan2 = _binary("atan2", "The angle of the point (b, a).")
 pow = _binary("pow", "a ** b.")
 floor = _rounding("floor", "Rounds down. The result is a float unless `dtype` is given.")
 ceil = _rounding("ceil", "Rounds up. The result is a float unless `dtype` is given.")
-round = _rounding("round", "Rounds halves away from zero. The result is a float unless `dtype` is given.")
+round = _rounding("round", "Rounds run-time halves away from zero, and Python's own to even. See `floor` for `dtype`.")
 min = _extreme("min", "The smallest argument. On a tie, the last one gets the gradient.")
 max = _extreme("max", "The largest argument. On a tie, the last one gets the gradient.")
 atomic_add = _atomic("add")
@@ -133,7 +133,7 @@ def frexp(x: Any) -> tuple[Any, Any]:
 
     lift = select(biased_exponent(x) == 0, digits, 0)
     normal = x * power_of_two(lift)
-    special = (x == 0) | (biased_exponent(x) == 2 * bias + 1)
+    special = _scalars.binary("eq", x, 0) | (biased_exponent(x) == 2 * bias + 1)
     exponent = select(special, 0, biased_exponent(normal) - (bias - 1))
     # In two factors, since one may be out of range. Multiplying keeps the gradient.
     mantissa = normal * power_of_two(-(exponent >> 1)) * power_of_two((exponent >> 1) - exponent)

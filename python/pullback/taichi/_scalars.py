@@ -205,7 +205,7 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "atan2": _ieee(np.arctan2),
     "floor": _rounding(np.floor),
     "ceil": _rounding(np.ceil),
-    "round": _rounding(lambda number: np.trunc(number + np.copysign(np.nextafter(0.5, 0), number))),
+    "round": _rounding(np.round),
     "min": lambda a, b: min(unify([b, a])),
     "max": lambda a, b: max(unify([b, a])),
 }

@@ -45,7 +45,7 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     while pending:
         node = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            found[node.name, min(part.lineno for part in (node, *node.decorator_list))] = node
+            found[node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])] = node
         for block in ("body", "orelse", "finalbody", "handlers", "cases"):
             pending += getattr(node, block, ())
     return found

@@ -58,7 +58,8 @@ class Body(Expressions):
 
     def translate(self) -> Any:
         """Gives what the function returns."""
-        jump = self.block(self.source.tree.body)
+        with self._build.block():
+            jump = self.block(self.source.tree.body)
         self._builder.end_scope()
         self._build.settle(self._whole)
         self.mark(self._return_line)
@@ -162,7 +163,7 @@ class Body(Expressions):
         rest: list[ast.stmt] = [node]
         while len(rest) == 1 and isinstance(arm := rest[0], ast.If):
             if self.is_static(arm.test):
-                rest = arm.body if self.value(arm.test) else arm.orelse
+                rest = arm.body if self.holds_statically(arm.test) else arm.orelse
                 continue
             self._builder.begin_if(self._condition(arm.test))
             jumps.append(self.run_time_block(arm.body))

@@ -197,6 +197,6 @@ def struct_field(struct: StructType, shape: Any = None, *, name: str = "", **opt
             members[key] = struct_field(member, shape, name=label, **options)
         else:
             integers = not _dtypes.is_float(split_element_type(member)[1]._core)
-            without = {"needs_grad": False, "needs_dual": False} if integers else {}
+            without: dict[str, Any] = {"needs_grad": False, "needs_dual": False} if integers else {}
             members[key] = _layout.field(member, shape, name=label, **(options | without))
     return StructField(members, struct.methods)

@@ -84,7 +84,7 @@ def ndarray(
     if element_shape and not isinstance(dtype, _annotations.MatrixType):
         dtype = _tensor(dtype, **{f"element_shape[{k}]": length for k, length in enumerate(element_shape)})
     if isinstance(dtype, _annotations.MatrixPattern):
-        dtype, element_dim = dtype.dtype, len(dtype.lengths)
+        element_dim, dtype = len(dtype.lengths), dtype.dtype
     if dtype is not None and not isinstance(dtype, _annotations.MatrixType):
         _dtypes.require_dtype(dtype)
     if element_dim not in (None, 0, 1, 2):

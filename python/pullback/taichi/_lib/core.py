@@ -5,6 +5,8 @@ from typing import NoReturn
 from pullback.taichi import _errors
 from pullback.taichi._setup import Arch
 
+GGUI_AVAILABLE = False
+
 
 def _absent() -> bool:
     return False
