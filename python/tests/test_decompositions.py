@@ -76,7 +76,8 @@ def test_svd_and_polar_are_accurate_for_awkward_matrices(n, dtype):
     u, s, v = apply(ti.svd, a, *[(n, n)] * 3)
     values = np.einsum("kii->ki", s)
     assert_close(u @ s @ transpose(v), a, dtype, sizes(a))
-    assert_close(abs(values), np.linalg.svd(a.astype(float), compute_uv=False), dtype, sizes(a))
+    # LAPACK itself neglects entries of up to a hundred units.
+    assert_close(abs(values), np.linalg.svd(a.astype(float), compute_uv=False), dtype, 5 * sizes(a))
     assert np.array_equal(s, values[:, None] * np.eye(n))
     assert (np.diff(abs(values)) <= 0).all() and (values[:, :2] >= 0).all()
     r, stretch = apply(ti.polar_decompose, a, *[(n, n)] * 2)

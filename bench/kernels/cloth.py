@@ -1,4 +1,4 @@
-"""A mass-spring cloth that hangs from two corners, in Taichi's language and in JAX.
+"""A mass-spring cloth that hangs from two corners, in Taichi's language, in Warp and in JAX.
 
 Each model is a function that makes one optimisation step and gives the loss and its derivatives by stiffness and drag.
 """
@@ -19,11 +19,11 @@ class Problem:
     # The loss is the final length of this row. The corners' pull must reach it, or the gradients are only noise.
     row: int
 
-    def __str__(self) -> str:
-        return f"{self.size} x {self.size}, {self.steps} steps"
+
+PROBLEMS = {"cloth": Problem(size=36, steps=1600, row=17), "large_cloth": Problem(size=256, steps=100, row=2)}
 
 
-def kernel_model(ti: Any, problem: Problem, threads: int, tuned: bool) -> Step:
+def kernel_model(ti: Any, problem: Problem, tuned: bool) -> Step:
     """`ti` is pullback.taichi, taichi or quadrants.
 
     The plain form loops over a point's springs at run time and adds their forces into a field. The `tuned` form unrolls
@@ -33,7 +33,6 @@ def kernel_model(ti: Any, problem: Problem, threads: int, tuned: bool) -> Step:
     """
     n, steps, row = dataclasses.astuple(problem)
     spacing = SIDE / (n - 1)
-    ti.init(arch=ti.cpu, cpu_max_num_threads=threads, offline_cache=False)
     position, velocity = (ti.Vector.field(3, ti.f32, (steps, n, n), needs_grad=True) for _ in range(2))
     # The tuned form should not pay for clearing the gradient of a field that it never uses.
     force = None if tuned else ti.Vector.field(3, ti.f32, (steps, n, n), needs_grad=True)
@@ -94,6 +93,65 @@ def kernel_model(ti: Any, problem: Problem, threads: int, tuned: bool) -> Step:
         return loss[None], stiffness.grad[None], drag.grad[None]
 
     set_up()
+    return step
+
+
+def warp_model(problem: Problem) -> Step:
+    """The tuned form. Both passes are captured once as a graph, which spares Warp its cost of launching from Python."""
+    import numpy as np
+    import warp as wp
+
+    n, steps, row = dataclasses.astuple(problem)
+    spacing = SIDE / (n - 1)
+    wp.set_device("cpu")
+    wp.set_module_options({"fast_math": True})
+    grid, scalar = wp.array2d(dtype=wp.vec3), wp.array(dtype=float)
+
+    @wp.kernel
+    def advance(
+        position: grid, velocity: grid, stiffness: scalar, drag: scalar, next_position: grid, next_velocity: grid
+    ):
+        i, j = wp.tid()
+        here = position[i, j]
+        total = wp.vec3(0.0, -GRAVITY, 0.0)
+        for k in range(4):
+            a = i + wp.static(int(k == 0) - int(k == 2))
+            b = j + wp.static(int(k == 3) - int(k == 1))
+            if a >= 0 and a < n and b >= 0 and b < n:
+                d = here - position[a, b]
+                total = total - stiffness[0] * (1.0 / spacing - 1.0 / wp.length(d)) * d
+        v = wp.vec3()
+        if j != 0 or (i != 0 and i != n - 1):
+            v = (velocity[i, j] + total * DT) * wp.exp(-DT * drag[0])
+        next_velocity[i, j] = v
+        next_position[i, j] = here + v * DT
+
+    @wp.kernel
+    def measure(position: grid, loss: scalar):
+        loss[0] = wp.length(position[row, 0] - position[row, n - 1])
+
+    i, j = np.indices((n, n))
+    start = np.dstack([1 + i * spacing, np.ones((n, n)), 1 + j * spacing])
+    positions = wp.array(np.broadcast_to(start, (steps, n, n, 3)), wp.vec3, requires_grad=True)
+    velocities = wp.zeros((steps, n, n), wp.vec3, requires_grad=True)
+    states = [[positions[t], velocities[t]] for t in range(steps)]
+    stiffness, drag, loss = (wp.array([value], float, requires_grad=True) for value in (STIFFNESS, DRAG, 0))
+
+    with wp.ScopedCapture() as capture:
+        for array in (positions, velocities, stiffness, drag):
+            array.grad.zero_()
+        with wp.Tape() as tape:
+            for t in range(1, steps):
+                wp.launch(advance, (n, n), [*states[t - 1], stiffness, drag], states[t])
+            wp.launch(measure, 1, [states[-1][0]], [loss])
+        tape.backward(loss)
+
+    def step() -> tuple[float, float, float]:
+        wp.capture_launch(capture.graph)
+        return loss.numpy()[0], stiffness.grad.numpy()[0], drag.grad.numpy()[0]
+
+    # The graph does not own its arrays.
+    step.arrays = positions, velocities, tape
     return step
 
 
