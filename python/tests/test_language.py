@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_values, field_of, integers_of, uniform
+from support import assert_values, field_of, integers_of, one_warning, uniform
 
 import pullback.taichi as ti
 
@@ -44,6 +44,40 @@ def test_dicts_generators_membership_and_the_walrus(interpreter):
 
     for n in range(6):
         assert run(n, 1.5) == compute(n, 1.5)
+
+
+def test_static_blocks_have_names_of_their_own(interpreter):
+    @ti.kernel
+    def run() -> float:
+        total, unit = 0.0, 100
+        fixed = ti.static(1)
+        if ti.static(True):
+            part = 2
+            total += part
+        if ti.static(True):
+            part = 0.5
+            fixed = ti.static(10)  # here
+            total += part + fixed
+        return total + unit * fixed
+
+    with one_warning("this makes a new fixed, which ends with its block"):
+        assert run() == 112.5
+
+
+def test_a_loop_index_can_be_assigned_for_the_rest_of_its_trip(engine):
+    out = ti.field(int, (5, 7))
+
+    @ti.kernel
+    def run():
+        for index in ti.grouped(out):
+            value = index[0]
+            index[0] = 4 - index[0]
+            for j, k in ti.ndrange(2, 1):
+                j += 10
+                out[index] += j + k + value
+
+    run()
+    assert out.to_numpy().tolist() == [[21 + 2 * (4 - i)] * 7 for i in range(5)]
 
 
 def test_division_and_shifts_as_in_c(engine):

@@ -78,7 +78,6 @@ SYNTAX = {
     "b = [1]\nfor i in ti.static(table):\n    if n > i: break\n    b.append(i)  # here": "cannot grow",
     "b = [1]\nb.pop()  # here": "list.pop in a kernel",
     "if n > 0: log.append(1)": "append is plain Python, so it runs once, when the kernel compiles, whatever the branch",
-    "b = ti.static(1)\nif n > 0: b = ti.static(2)  # here": "b is fixed outside this block",
 }
 TYPES = {
     "n = 1": "cannot assign to <run-time i32>",
@@ -136,6 +135,7 @@ TYPES = {
 }
 NAMES = {
     "b = missing": "name 'missing' is not defined",
+    "if ti.static(True): b = 1\nc = b  # here": "ends with that block, so create it before the block",
     "speed = 1\nb = sped  # here": "name 'sped' is not defined; did you mean speed?",
     "if n > 0: b = 1\nc = b  # here": "a name made inside `if` or `for` ends with that block",
 }
@@ -146,6 +146,7 @@ OTHERS = {
     "b = ti.no_such_thing(a)": "Pullback does not support ti.no_such_thing yet, or there is no such name",
     "b = ti.atomicadd(x[0], a)": "ti has no attribute 'atomicadd'; did you mean atomic_add?",
     "b = ti.Vector([a]).normalize()": "did you mean normalized?",
+    "b = ti.Tape": "ti.Tape is from an older Taichi; write ti.ad.Tape",
     "b = ti.is_active(x, n)": "Pullback does not support sparse fields (ti.is_active); use a dense field",
     "b = ti.cast(a, ti.f16)": "half precision in kernels (ti.f16); use ti.f32",
     "b = Pair()\nb.middle = 1  # here": "the struct has no member 'middle'; it has left, right",

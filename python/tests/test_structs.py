@@ -175,13 +175,15 @@ def test_structs_are_placed_passed_and_returned(interpreter):
     @ti.kernel
     def swap(target: ti.template(), new: Ball, constant: ti.template()) -> Ball:
         old = target[1]
+        new.v += Ball(v=new.x).energy() + new.x
+        new.advance(0)
         target[1] = new
         target.grad[1].x = constant.weight
         return old
 
     swap(balls, Ball(1, 2, Tag(3, 4)), Tag(0, 5))
     old = swap(balls, Ball(), Tag(0, 6))
-    assert old.to_dict() == {"x": [1, 1], "v": [2, 2], "tag": {"kind": 3, "weight": 4}}
+    assert old.to_dict() == {"x": [1, 1], "v": [3, 3], "tag": {"kind": 3, "weight": 4}}
     assert (old.height(), balls.x.grad[1].y) == (1, 6)
     with pytest.raises(TypeError, match="argument new of kernel swap: expected a struct of x, v, tag"):
         swap(balls, Tag(), Tag())

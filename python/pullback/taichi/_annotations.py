@@ -64,7 +64,8 @@ class MatrixType:
         """A field of this type. The options are those of `ti.field`."""
         from pullback.taichi._layout import field
 
-        return field(self, shape, **options)
+        made: Field = field(self, shape, **options)
+        return made
 
     def ndarray(self, shape: Any, needs_grad: bool = False) -> Field:
         """An ndarray of this type."""

@@ -25,6 +25,18 @@ _FEATURES = [
     ("from_paddle to_paddle", "Paddle", "copy through NumPy"),
 ]
 
+_RENAMED = {
+    "Tape": "ti.ad.Tape",
+    "any_arr": "ti.types.ndarray",
+    "complex_kernel": "ti.ad.grad_replaced",
+    "complex_kernel_grad": "ti.ad.grad_for",
+    "ext_arr": "ti.types.ndarray",
+    "indices": "ti.axes",
+    "var": "ti.field",
+    **{name: f"ti.tools.{name}" for name in ("imread", "imresize", "imshow", "imwrite", "VideoManager", "PLYWriter")},
+    **{name: f"a.{name}(...)" for name in ("determinant", "dot", "inverse", "normalized", "outer_product")},
+}
+
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A clause that offers the closest known name, if one is close."""
@@ -38,6 +50,8 @@ def explain(owner: str, name: str, known: Iterable[str] = ()) -> str:
     for names, feature, cure in _FEATURES:
         if name in names.split() and (owner.startswith("ti") or "paddle" in name):
             return f"Pullback does not support {feature} ({owner}.{name}); {cure}"
+    if owner == "ti" and name in _RENAMED:
+        return f"ti.{name} is from an older Taichi; write {_RENAMED[name]}"
     if name.startswith("__"):
         return f"{owner} has no attribute {name!r}"
     if hint := suggestion(name, known):

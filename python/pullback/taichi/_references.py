@@ -209,7 +209,7 @@ def require_reference(target: object) -> Reference:
     if not isinstance(target, Reference):
         raise TypeError(
             f"cannot assign to {_scalars.describe(target)}: only locals and field elements can change in a kernel, "
-            "not its arguments, loop indices or Python's own variables"
+            "not its arguments, static values or Python's own variables; copy it to a new local"
         )
     return target
 

@@ -45,7 +45,10 @@ class _Loop:
 class Body(Expressions):
     def __init__(self, source: Source, arguments: dict[str, Any], result_annotation: Any) -> None:
         super().__init__(source)
-        self.scopes[0].update(arguments)
+        for name, value in arguments.items():
+            # As in Taichi, the members of a struct can be assigned even where it is no local.
+            is_copied = isinstance(value, _structs.Struct) and _printing.holds_run_time_value(value)
+            self.scopes[0][name] = _references.declare(value) if is_copied else value
         self._result_annotation = result_annotation
         self._whole = self._builder.begin_scope()
         self._run_time_depth = 0
@@ -108,8 +111,11 @@ class Body(Expressions):
         if isinstance(target, ast.Name):
             scope = self.scope_of(target.id)
             if scope is None or not isinstance(scope[target.id], _references.Reference | Locals):
-                if scope is not None and scope is not self.scopes[-1]:
-                    raise TaichiSyntaxError(f"{target.id} is fixed outside this block and cannot change inside it")
+                if scope is not None and scope is not self.scopes[-1] and scope[target.id] is not value:
+                    self._build.warn(
+                        f"this makes a new {target.id}, which ends with its block and leaves the outer one as it is; "
+                        "give it another name"
+                    )
                 return self.give_name(target, value)
         return self._assign(target, _references.load(value))
 
@@ -171,7 +177,8 @@ class Body(Expressions):
             self._build.doubt(node)
             rest = arm.orelse
         if not jumps:
-            return self.block(rest)
+            with self.scope():
+                return self.block(rest)
         last = self.run_time_block(rest)
         self._build.settle(node)
         for _ in jumps:
@@ -188,7 +195,7 @@ class Body(Expressions):
     def _name_index(self, target: ast.expr, index: Any) -> None:
         if isinstance(target, ast.Name) and target.id != "_" and self.scope_of(target.id) is not None:
             raise TaichiSyntaxError(f"{target.id} already names a local or an argument; give the index another name")
-        self.give_name(target, index)
+        self.give_name(target, _references.declare(index))
 
     def visit_For(self, node: ast.For) -> Jump | None:
         if node.orelse:

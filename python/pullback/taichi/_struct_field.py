@@ -89,6 +89,10 @@ class StructField:
         return self._leaves()[0].shape
 
     @functools.cached_property
+    def snode(self) -> _layout.SNode:
+        return self._leaves()[0].snode
+
+    @functools.cached_property
     def keys(self) -> list[str]:
         return list(self._members)
 

@@ -4,6 +4,7 @@ from typing import NoReturn
 
 from pullback.taichi import _errors
 from pullback.taichi._setup import Arch
+from pullback.taichi.lang.misc import is_extension_supported as is_extension_supported
 
 GGUI_AVAILABLE = False
 
@@ -17,6 +18,14 @@ with_amdgpu = with_cuda = with_dx11 = with_dx12 = with_metal = with_opengl = wit
 
 def host_arch() -> Arch:
     return Arch.cpu
+
+
+def arch_name(arch: Arch) -> str:
+    return arch.name
+
+
+def arch_from_name(name: str) -> Arch:
+    return Arch.cpu if name in ("x64", "arm64") else Arch[name]
 
 
 def __getattr__(name: str) -> NoReturn:

@@ -3,10 +3,10 @@
 import typing as _typing
 
 import pullback.taichi as _ti
-from pullback.taichi.lang import exception, impl, misc, util
+from pullback.taichi.lang import enums, exception, impl, misc, util
 from pullback.taichi.lang.misc import is_extension_supported
 
-__all__ = ["exception", "impl", "is_extension_supported", "misc", "util"]
+__all__ = ["enums", "exception", "impl", "is_extension_supported", "misc", "util"]
 
 
 def __getattr__(name: str) -> _typing.Any:
