@@ -1,0 +1,102 @@
+"""How each of Taichi's examples is compared, where that is not simply unchanged and after `FRAMES` frames."""
+
+import dataclasses
+
+FRAMES = 3
+
+SKIPPED = {
+    "algorithm/circle_packing_image": "it needs OpenCV and Cairo, and a dynamic node",
+    "rendering/taichi_ngp": "it needs a download, GGUI, half precision and GPU intrinsics",
+}
+
+# What the error must say.
+REFUSED = {
+    "algorithm/marching_squares": "dynamic",
+    "algorithm/mgpcg": "pointer",
+    "algorithm/mgpcg_advanced": "pointer",
+    "algorithm/poisson_disk_sampling": "GGUI",
+    "algorithm/print_offset": "addresses of elements",
+    "autodiff/diff_sph": "GGUI",
+    "rendering/cornell_box": "GGUI",
+    "rendering/oit_renderer": "dynamic",
+    "rendering/simple_texture": "textures",
+    "simulation/comet": "bitmasked",
+    "simulation/implicit_fem": "sparse matrices",
+    "simulation/implicit_mass_spring": "sparse matrices",
+}
+
+
+@dataclasses.dataclass
+class Adjustment:
+    frames: int = 1
+    # Text to replace, on both sides.
+    edits: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Arrays whose rows are appended through an atomic counter, and so have no defined order.
+    unordered: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+
+    def apply(self, text):
+        for old, new in self.edits.items():
+            if old not in text:
+                raise ValueError(f"the example no longer holds {old!r}")
+            text = text.replace(old, new)
+        return text
+
+
+# Taichi's fast maths changes last bits. That moves samples across an edge, or grows without bound in a chaotic map.
+_EXACT = {"ti.init(arch=ti.gpu)": "ti.init(fast_math=False)"}
+_CLASSIC_GUI = {"ti.ui.Window": "ti.GUI", ".get_canvas()": ""}
+# Where a stencil leaves its field, Taichi finds another field or crashes.
+_WRAPPED = {f"{axis} {sign} 1{end}": f"({axis} {sign} 1) % 512{end}" for axis, end in ("i,", "j]") for sign in "+-"}
+# In free fall, strain and the velocity gradient are nothing but rounding errors, so these bodies start deformed.
+_SWIRL = "v[i] = ti.Vector([x[i].y - 0.4, 0.5 - x[i].x]) * 4"
+
+
+def _bent(field, before, amount=0.25):
+    return {before: f"    {field}.from_numpy({field}.to_numpy() + {field}.to_numpy() ** 3 * {amount})\n{before}"}
+
+
+def _dragged(window):
+    """Nothing moves in these fluids until the mouse does."""
+    return {f"{window}.get_cursor_pos()": f"(0.4 + {window}.frame / 50, 0.5)"}
+
+
+ADJUSTED = {
+    "algorithm/mciso_advanced": Adjustment(FRAMES, unordered=("main.r", "self.r", "ret")),
+    "rendering/sdf_renderer": Adjustment(
+        edits=_EXACT | {"if i % interval == 0 and i > 0": "if True", "1280, 720": "320, 180"}
+    ),
+    "rendering/taichi_logo": Adjustment(edits={"ti.init()": "ti.init(fast_math=False)"}),
+    # Matplotlib has dropped this name.
+    "simulation/euler": Adjustment(FRAMES, {"cm.get_cmap(": "__import__('matplotlib').colormaps.get_cmap("}),
+    "simulation/eulerfluid2d": Adjustment(FRAMES, _EXACT | _dragged("window") | _WRAPPED),
+    "simulation/fem99": Adjustment(edits=_bent("pos", "    gui = ti.GUI(") | {"range(30)": "range(1)"}),
+    "simulation/fem128": Adjustment(edits=_bent("pos", "    gui = ti.GUI(") | {"range(50)": "range(1)"}),
+    "simulation/fractal": Adjustment(FRAMES, _EXACT),
+    # These two are no fields, but a colour map's 256 steps.
+    "simulation/karman_vortex_street": Adjustment(FRAMES, ignored=("vor_img", "img")),
+    "simulation/mandelbrot_zoom": Adjustment(edits=_EXACT),
+    "simulation/mpm3d": Adjustment(edits={"F_J[i] = 1": "F_J[i] = 1; F_v[i] = 4 * (F_x[i].yzx - 0.35)"}),
+    "simulation/mpm88": Adjustment(FRAMES, {"v[i] = [0, -1]": _SWIRL}),
+    # From the second step on, the snow is rebuilt from its SVD, and its stiffness magnifies that SVD's last bits.
+    "simulation/mpm99": Adjustment(1, {"v[i] = ti.Matrix([0, 0])": _SWIRL, "int(2e-3 // dt)": "1"}),
+    "simulation/mpm128": Adjustment(1, {"v[i] = [0, 0]": _SWIRL, "int(2e-3 // dt)": "1"}),
+    "simulation/mpm_lagrangian_forces": Adjustment(
+        edits=_bent("x", "    vertices_ =", 0.05) | {"int(1e-2 // dt)": "1"}
+    ),
+    "simulation/snow_phaseField": Adjustment(edits={"int(4 * 1.0e-4 / self.dt)": "1"}),
+    "simulation/stable_fluid": Adjustment(FRAMES, _dragged("gui") | {"gui.is_pressed(ti.GUI.LMB)": "True"}),
+    # These are refused as they are, and compared without the part that Pullback lacks.
+    "algorithm/poisson_disk_sampling": Adjustment(
+        # Its hash is the fraction of a large multiple of a sine, which shows that sine's last bit.
+        FRAMES,
+        _CLASSIC_GUI | _EXACT | {"ti.ui.": "ti.GUI.", "43758.5453": "4.37585453"},
+    ),
+    "rendering/cornell_box": Adjustment(edits=_CLASSIC_GUI),
+    "simulation/implicit_fem": Adjustment(
+        edits=_bent("F_x", "    if use_sparse:\n        init_A")
+        | {"A_builder = ti": "# ", "solver = ti": "# ", "ti.types.sparse_matrix_builder()": "ti.template()"}
+        | {"n_iter = 50": "n_iter = 3"},
+        unordered=("indices",),
+    ),
+}
