@@ -11,7 +11,7 @@
 #include "compiler/autodiff/ties.h"
 
 #include "compiler/autodiff/activity.h"
-#include "compiler/autodiff/rules.h"
+#include "compiler/autodiff/companions.h"
 
 namespace pullback::compiler {
 namespace {
@@ -41,12 +41,13 @@ class TieResolver {
   explicit TieResolver(Task& task)
       : task_(task),
         twins_{.exists = downstream_of(task, Op::Turn), .otherwise = detach},
-        slopes_{.exists = downstream_of(task, Op::Spread),
-                .otherwise = [](Emitter& emitter, Value value) { return emitter.number(value.type, 0); }} {}
+        slopes_{.exists = downstream_of(task, Op::Spread)} {}
 
   void extend(Block& block) {
     rewrite_block(task_, block, [&](Emitter& emitter, Instruction& instruction) {
-      if (!instruction.regions.empty()) return extend_control(emitter, instruction);
+      if (!instruction.regions.empty()) {
+        return carry_through(emitter, instruction, {&twins_, &slopes_}, [&](Block& region) { extend(region); });
+      }
       if (is_access(instruction.op) || is_mark(instruction.op) || instruction.op == Op::Graft) {
         for (Value& operand : instruction.operands) operand = completed(emitter, operand);
       }
@@ -54,22 +55,13 @@ class TieResolver {
       emitter.append(instruction);
       if (instruction.results.empty()) return;
       if (twins_.exists.at(instruction.result())) add_twin(emitter, instruction);
-      if (slopes_.exists.at(instruction.result())) add_slope(emitter, instruction);
+      if (slopes_.exists.at(instruction.result())) {
+        add_tangent(emitter, instruction, slopes_, [&](Value value) { return twin(emitter, value); });
+      }
     });
   }
 
  private:
-  // A second value beside each of some values.
-  struct Companions {
-    ValueMap<bool> exists;
-    Value (*otherwise)(Emitter&, Value);
-    ValueMap<Variable> holders;
-
-    Value of(Emitter& emitter, Value value) const {
-      return exists.at(value) ? emitter.get(holders.at(value)) : otherwise(emitter, value);
-    }
-  };
-
   Value twin(Emitter& emitter, Value value) const { return is_float(value.type) ? twins_.of(emitter, value) : value; }
 
   Value completed(Emitter& emitter, Value value) const {
@@ -90,57 +82,14 @@ class TieResolver {
       directions_[result] = mark.operands[1];
       slope = detach(emitter, mark.operands[1]);
     }
-    twins_.holders[result] = emitter.declare(turned);
-    slopes_.holders[result] = emitter.declare(slope);
+    twins_.define(emitter, result, turned);
+    slopes_.define(emitter, result, slope);
   }
 
   void add_twin(Emitter& emitter, const Instruction& instruction) {
     Instruction copy{.op = instruction.op};
     for (const Value operand : instruction.operands) copy.operands.push_back(twin(emitter, operand));
-    twins_.holders[instruction.result()] = emitter.declare(emitter.emit(instruction.result().type, std::move(copy)));
-  }
-
-  void add_slope(Emitter& emitter, const Instruction& instruction) {
-    const Value result = instruction.result();
-    Site site{.input = [&](size_t i) { return Term{&emitter, twin(emitter, instruction.operands[i])}; },
-              .output = [&] { return Term{&emitter, twin(emitter, result)}; }};
-    Value sum = emitter.number(result.type, 0);
-    for (site.operand = 0; site.operand < instruction.operands.size(); ++site.operand) {
-      const Value operand = instruction.operands[site.operand];
-      if (!slopes_.exists.at(operand)) continue;
-      site.seed = {&emitter, emitter.cast(slopes_.of(emitter, operand), result.type)};
-      sum = emitter.apply(Op::Add, sum, find_rule(instruction.op)->apply(site).value);
-    }
-    slopes_.holders[result] = emitter.declare(sum);
-  }
-
-  // A result's variable is also that of the carried value between trips.
-  void extend_control(Emitter& emitter, Instruction& owner) {
-    const bool is_loop = owner.op == Op::Loop;
-    std::vector<std::pair<Companions*, size_t>> carried;
-    for (Companions* companions : {&twins_, &slopes_}) {
-      for (size_t i = 0; i < owner.results.size(); ++i) {
-        const Value result = owner.results[i];
-        if (!companions->exists.at(result)) continue;
-        carried.emplace_back(companions, i);
-        const Variable holder =
-            emitter.declare(is_loop ? companions->of(emitter, owner.initial()[i]) : emitter.number(result.type, 0));
-        companions->holders[result] = holder;
-        if (is_loop) companions->holders[owner.regions[0].arguments[i + 1]] = holder;
-      }
-    }
-    for (Block& region : owner.regions) {
-      extend(region);
-      Emitter tail(task_, region);
-      std::vector<std::pair<Variable, Value>> yielded;
-      yielded.reserve(carried.size());
-      for (const auto& [companions, i] : carried) {
-        yielded.emplace_back(companions->holders.at(owner.results[i]),
-                             companions->of(tail, region.yields[is_loop ? i + 1 : i]));
-      }
-      for (const auto& [holder, value] : yielded) tail.set(holder, value);
-    }
-    emitter.append(std::move(owner));
+    twins_.define(emitter, instruction.result(), emitter.emit(instruction.result().type, std::move(copy)));
   }
 
   Task& task_;
