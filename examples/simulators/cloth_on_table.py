@@ -1,7 +1,7 @@
 """Recovers a cloth's stiffness, dashpot damping and drag together, from snapshots of it being shaken over a table.
 
 The collision overwrites positions and velocities after they were read, and the springs are a run-time loop. Taichi runs
-this file too, but differentiates both wrongly.
+this file too, and finds the same loss but a wrong gradient.
 """
 
 import sys
@@ -42,7 +42,8 @@ class Cloth:
         spacing = SIDE / (self.points - 1)
         for i, j in ti.ndrange(self.points, self.points):
             self.position[0, i, j] = [i * spacing, DROP, j * spacing]
-            for k, (di, dj) in ti.static(enumerate(NEIGHBOURS)):
+            for k in ti.static(range(len(NEIGHBOURS))):
+                di, dj = NEIGHBOURS[k]
                 if 0 <= i + di < self.points and 0 <= j + dj < self.points:
                     self.springs[i, j, k] = [spacing, i + di, j + dj]
         for t, hand in self.trajectory:

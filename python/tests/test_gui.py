@@ -93,14 +93,15 @@ def test_shapes_cover_earlier_ones_and_show_clears(gui):
     assert not os.listdir()
 
 
-def test_a_crowd_of_circles_is_drawn_as_they_would_be_one_by_one(gui):
+def test_a_crowd_of_circles_is_drawn_as_a_few_at_a_time_would_be(gui):
     random = np.random.default_rng(0)
     points, colours = random.uniform(-0.1, 1.1, (900, 2)), random.integers(1 << 24, size=900)
     gui.circles(points, 2.5, colours)
     together = gui.get_image()
     gui.clear()
-    for point, colour in zip(points, colours, strict=True):
-        gui.circle(point, colour, 2.5)
+    for part in np.split(np.arange(900), 9):
+        gui.circles(points[part], 2.5, colours[part])
+        gui.get_image()
     assert together.std() > 0.1
     np.testing.assert_array_equal(gui.get_image(), together)
 
@@ -240,6 +241,9 @@ with ti.GUI("window", (200, 100), background_color=0x0000FF) as gui:
     print(slider.value, scale.get())
     root.tk.call(root.protocol("WM_DELETE_WINDOW"))
     print(gui.running, gui.get_event(gui.EXIT), os.listdir())
+
+root = ti.GUI("dropped")._window._root
+print(root.tk.call("info", "commands", ".") or "destroyed")
 """
 
 
@@ -257,4 +261,5 @@ def test_a_window_shows_the_picture_and_reports_its_user():
         "7.0 True",
         "2.9 3",
         "False True []",
+        "destroyed",
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,8 @@ _ZOOM = 2
 _REACH = 50
 # A crowd of equal small circles is stamped by NumPy, which is several times faster than a call for each.
 _CROWD, _LARGEST_STAMP = 500, 24
-# A program that never shows a frame must not collect shapes for ever.
-_MOST_PENDING = 1 << 16
+# A program that never shows a frame must not collect shapes for ever. A call counts as this many more.
+_MOST_PENDING, _CALL_OVERHEAD = 1 << 21, 32
 
 _font = functools.lru_cache(maxsize=32)(ImageFont.load_default)
 
@@ -38,7 +39,8 @@ class Canvas:
 
     def reset(self, background: int | Pixels) -> None:
         self._background = background
-        self._pending: list[Callable[[Image.Image], None]] = []
+        self._pending: list[tuple[Callable[..., None], Pixels, Pixels, Pixels]] = []
+        self._backlog = 0
         self._zoomed: Image.Image | None = None
 
     def copy(self) -> Canvas:
@@ -78,22 +80,23 @@ class Canvas:
         return Image.new("RGB", size, _ink(self._background))
 
     def _add(self, draw: Callable[..., None], points: Pixels, radii: Pixels, colours: Pixels) -> None:
-        def place_and_draw(picture: Image.Image) -> None:
-            visible = np.isfinite(points).all((1, 2)) & (radii > 0)
-            places = (np.clip(points[visible], -_REACH, _REACH) * (1, -1) + (0, 1)) * picture.size
-            # Taichi's shapes fade out over their last pixel, which makes them look a pixel narrower.
-            widths = np.clip(_ZOOM * (2 * radii[visible] - 1), 1, 4 * max(picture.size)).round()
-            draw(picture, places, widths.astype(int), _ink(colours[visible]))
-
-        self._pending.append(place_and_draw)
-        if len(self._pending) > _MOST_PENDING:
+        self._pending.append((draw, points, radii, colours))
+        self._backlog += len(points) + _CALL_OVERHEAD
+        if self._backlog > _MOST_PENDING:
             self._draw()
 
     def _draw(self) -> Image.Image:
         self._zoomed = self._zoomed or self._backdrop(_ZOOM)
-        pending, self._pending = self._pending, []
-        for draw in pending:
-            draw(self._zoomed)
+        pending, self._pending, self._backlog = self._pending, [], 0
+        size = self._zoomed.size
+        # Many programs draw one shape at a time, and NumPy is quick only on batches.
+        for draw, calls in itertools.groupby(pending, lambda call: call[0]):
+            points, radii, colours = map(np.concatenate, zip(*(call[1:] for call in calls), strict=True))
+            visible = np.isfinite(points).all((1, 2)) & (radii > 0)
+            places = (np.clip(points[visible], -_REACH, _REACH) * (1, -1) + (0, 1)) * size
+            # Taichi's shapes fade out over their last pixel, which makes them look a pixel narrower.
+            widths = np.clip(_ZOOM * (2 * radii[visible] - 1), 1, 4 * max(size)).round()
+            draw(self._zoomed, places, widths.astype(int), _ink(colours[visible]))
         return self._zoomed
 
     @staticmethod

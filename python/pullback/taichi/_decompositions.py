@@ -22,7 +22,7 @@ from pullback.taichi._functions import bit_cast, cast, max, min, select, sqrt
 from pullback.taichi._matrix import Matrix, Vector, as_tensor, describe_shape, elementwise, shape_of
 from pullback.taichi._scalars import Expr, lower
 
-# Convergence is quadratic, and takes five sweeps at most. The limit is for matrices that hold a NaN.
+# Convergence is quadratic, and takes a few sweeps. The limit is for matrices that hold a NaN.
 _MOST_SWEEPS = 12
 # How fast each value moves when a tie is spread. No two have a sum or a difference of zero.
 _SPREAD = (4, 2, 1)
@@ -43,7 +43,7 @@ class _Operand:
 
     def __post_init__(self) -> None:
         self.n: int = self.matrix.n
-        self.limits = np.finfo(self.dtype._numpy)  # type: ignore[type-var]
+        self.limits: Any = np.finfo(np.float32 if self.dtype is _dtypes.f32 else np.float64)
         self.word = _dtypes.i32 if self.dtype is _dtypes.f32 else _dtypes.i64
 
     def number(self, value: float) -> Any:
@@ -127,8 +127,9 @@ def _converge(a: _Operand, state: list[Columns], sweep: Callable[[], Any]) -> No
     done = sweep()
     for variable, entry in zip(variables, entries(), strict=True):
         builder.set(variable, entry)
-    builder.set(count, lower(Expr(builder.get(count)) + 1))
-    builder.begin_if(lower(done | (Expr(builder.get(count)) == _MOST_SWEEPS)))
+    sweeps = _scalars.binary("add", Expr(builder.get(count)), 1)
+    builder.set(count, lower(sweeps))
+    builder.begin_if(lower(done | (sweeps == _MOST_SWEEPS)))
     builder.break_loop()
     builder.begin_else()
     builder.end_if([], [])

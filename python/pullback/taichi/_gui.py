@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import time
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -135,7 +136,10 @@ class GUI:
             try:
                 from pullback.taichi._window import Window
 
-                self._window = Window(self.name, self.res, fullscreen, self._input, self._on_close)
+                # Tk must not keep the GUI alive: as in Taichi, the window goes when the program drops it.
+                gui = weakref.proxy(self)
+                self._window = Window(self.name, self.res, fullscreen, self._input, lambda: gui._on_close())
+                weakref.finalize(self, self._window.close)
             except (ImportError, OSError) as error:
                 self._recorder = _frames.recorder_for("pullback-frames", self.name)
                 self._notice = (

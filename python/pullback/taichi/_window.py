@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 import tkinter
@@ -109,4 +110,6 @@ class Window:
         self.poll()
 
     def close(self) -> None:
-        self._root.destroy()
+        # It may be closed already. If another thread collects the GUI, Tk refuses, and the window stays.
+        with contextlib.suppress(tkinter.TclError, RuntimeError):
+            self._root.destroy()
