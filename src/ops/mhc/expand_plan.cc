@@ -34,7 +34,7 @@ Plan plan_mhc_expand_backward(const MhcExpandBackwardArguments& arguments, const
   const Operand& grad_y = planner.input("grad_y", arguments.grad_y);
   const Operand& grad_x = planner.output("grad_x", arguments.grad_x);
   return finish(planner, grad_y, grad_x, [](const mhc::Fold& fold, Addresses addresses, int64_t first, int64_t last) {
-    fold.sum(addresses, first, last, nullptr, 1);
+    fold.sum(addresses, first, last, nullptr, 1, fold.count);
   });
 }
 

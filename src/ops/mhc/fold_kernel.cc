@@ -22,7 +22,7 @@ void spread_tokens(const Fold& job, Addresses addresses, int64_t first, int64_t 
   Writer writer;
   for (int64_t token = first; token < last; ++token) {
     const Row from = job.row.at(addresses, token).first;
-    const std::byte* next = job.row.at(addresses, std::min(token + 1, last - 1)).first.data;
+    const std::byte* next = job.row.at(addresses, std::min(token + 1, job.tokens - 1)).first.data;
     const Matrix streams = job.streams.at(addresses, token);
     int64_t prefetched = 0;
     for (int64_t stream = 0; stream < job.count; ++stream) {
@@ -48,8 +48,8 @@ void spread_tokens(const Fold& job, Addresses addresses, int64_t first, int64_t 
 
 // `kCount` is the number of streams, or zero for any.
 template <class T, int kCount>
-void sum_streams(const Fold& job, Addresses addresses, int64_t first, int64_t last, const void* weights,
-                 int64_t ahead) {
+void sum_streams(const Fold& job, Addresses addresses, int64_t first, int64_t last, const void* weights, int64_t ahead,
+                 int64_t prefetched) {
   using P = Pack<T>;
   using W = Wide<T>;
   const int64_t n = kCount > 0 ? kCount : job.count;
@@ -67,8 +67,7 @@ void sum_streams(const Fold& job, Addresses addresses, int64_t first, int64_t la
       const std::byte* at = from.first.data + column * int64_t{sizeof(T)};
 #pragma GCC unroll 4
       for (int64_t i = 0; i < n; ++i, at += from.pitch) {
-        for (size_t line = 0; line < P::kSize * sizeof(T); line += kCacheLine)
-          prefetch_far(at, distance + static_cast<int64_t>(line));
+        if (i < prefetched) prefetch_pack<T>(offset_by(at, distance), 0);
         sum = sum.plus_product(P::all(weight[i * weight_step]), P::load(reinterpret_cast<const T*>(at)));
       }
       return sum;
@@ -84,39 +83,54 @@ void sum_streams(const Fold& job, Addresses addresses, int64_t first, int64_t la
 }
 
 template <class T>
-void sum_tokens(const Fold& job, Addresses addresses, int64_t first, int64_t last, const void* weights, int64_t ahead) {
-  (job.count == 4 ? sum_streams<T, 4> : sum_streams<T, 0>)(job, addresses, first, last, weights, ahead);
+void sum_tokens(const Fold& job, Addresses addresses, int64_t first, int64_t last, const void* weights, int64_t ahead,
+                int64_t prefetched) {
+  (job.count == 4 ? sum_streams<T, 4> : sum_streams<T, 0>)(job, addresses, first, last, weights, ahead, prefetched);
 }
 
-template <class T>
-double dot(Row left, Row right, int64_t count) {
+// The dots of `kRows` streams from `first`, which are read side by side, since that keeps more loads in flight.
+template <int kRows, class T>
+void dot(const Fold& job, Matrix streams, int64_t first, Row row, const std::byte* next_row, double* totals) {
   using P = Pack<T>;
   constexpr int64_t kBlock = 64 * P::kSize;
-  const int64_t direct = std::min(direct_count<T>(left, count), direct_count<T>(right, count));
-  const T* const lefts = &left.at<T>(0);
-  const T* const rights = &right.at<T>(0);
-  double total = 0;
+  const int64_t count = job.columns;
+  const int64_t direct = std::min(direct_count<T>(streams.first, count), direct_count<T>(row, count));
+  std::fill_n(totals, kRows, 0.0);
   for (int64_t column = 0; column < count;) {
     const int64_t end = std::min(column + kBlock, count);
-    P sum = P::all(0);
+    P sums[kRows];
+#pragma GCC unroll 4
+    for (P& sum : sums) sum = P::all(0);
     for (; column < std::min(end, direct); column += P::kSize) {
-      for (size_t line = 0; line < P::kSize * sizeof(T); line += kCacheLine)
-        prefetch(lefts + column, 2 * kPrefetchBytes + static_cast<int64_t>(line));
-      sum = sum.plus_product(P::load(lefts + column), P::load(rights + column));
+      prefetch_pack<T>(next_row, column);
+      P factor = P::load(&row.at<T>(0) + column);
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i) {
+        const T* const stream = &streams.row(first + i).at<T>(0);
+        prefetch_pack<T>(offset_by(stream, job.token_step), column);
+        sums[i] = sums[i].plus_product(P::load(stream + column), factor);
+      }
     }
-    for (; column < end; column += P::kSize)
-      sum = sum.plus_product(gather_pack<T>(left, column, count), gather_pack<T>(right, column, count));
-    total += sum_of_lanes(hn::Add(sum.first, sum.second));
+    for (; column < end; column += P::kSize) {
+      P factor = gather_pack<T>(row, column, count);
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i)
+        sums[i] = sums[i].plus_product(gather_pack<T>(streams.row(first + i), column, count), factor);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < kRows; ++i) totals[i] += sum_of_lanes(hn::Add(sums[i].first, sums[i].second));
   }
-  return total;
 }
 
 template <class T>
 void dot_tokens(const Fold& job, Addresses addresses, int64_t first, int64_t last, double* results) {
-  for (int64_t token = first; token < last; ++token) {
+  for (int64_t token = first; token < last; ++token, results += job.count) {
     const Matrix streams = job.streams.at(addresses, token);
     const Row row = job.row.at(addresses, token).first;
-    for (int64_t i = 0; i < job.count; ++i) *results++ = row ? dot<T>(streams.row(i), row, job.columns) : 0;
+    const std::byte* next_row = job.row.at(addresses, std::min(token + 1, job.tokens - 1)).first.data;
+    int64_t i = 0;
+    for (; i + 4 <= job.count; i += 4) dot<4, T>(job, streams, i, row, next_row, results + i);
+    for (; i < job.count; ++i) dot<1, T>(job, streams, i, row, next_row, results + i);
   }
 }
 
@@ -126,8 +140,9 @@ void run_spread(const Fold& job, Addresses addresses, int64_t first, int64_t las
   PULLBACK_FOR_FLOAT(job.dtype, spread_tokens)(job, addresses, first, last);
 }
 
-void run_sum(const Fold& job, Addresses addresses, int64_t first, int64_t last, const void* weights, int64_t ahead) {
-  PULLBACK_FOR_FLOAT(job.dtype, sum_tokens)(job, addresses, first, last, weights, ahead);
+void run_sum(const Fold& job, Addresses addresses, int64_t first, int64_t last, const void* weights, int64_t ahead,
+             int64_t prefetched) {
+  PULLBACK_FOR_FLOAT(job.dtype, sum_tokens)(job, addresses, first, last, weights, ahead, prefetched);
 }
 
 void run_dots(const Fold& job, Addresses addresses, int64_t first, int64_t last, double* results) {
@@ -148,11 +163,13 @@ void mhc::Fold::spread(Addresses addresses, int64_t first, int64_t last) const {
   HWY_DYNAMIC_DISPATCH(run_spread)(*this, addresses, first, last);
 }
 
-void mhc::Fold::sum(Addresses addresses, int64_t first, int64_t last, const void* weights, int64_t ahead) const {
-  if (row) HWY_DYNAMIC_DISPATCH(run_sum)(*this, addresses, first, last, weights, ahead);
+void mhc::Fold::sum(Addresses addresses, int64_t first, int64_t last, const void* weights, int64_t ahead,
+                    int64_t prefetched) const {
+  if (row) HWY_DYNAMIC_DISPATCH(run_sum)(*this, addresses, first, last, weights, ahead, prefetched);
 }
 
 void mhc::Fold::dots(Addresses addresses, int64_t first, int64_t last, double* results) const {
+  if (!row) return std::fill(results, results + (last - first) * count, 0.0);
   HWY_DYNAMIC_DISPATCH(run_dots)(*this, addresses, first, last, results);
 }
 

@@ -34,6 +34,8 @@ class Layout {
     return std::find(streams_.shape.begin(), batch, 0) != batch ? 0 : batch_size(streams_, batch_rank_);
   }
 
+  int64_t token_step() const { return batch_rank_ == 0 ? 0 : streams_.strides[batch_rank_ - 1]; }
+
   void require_at_most(int64_t most) const {
     if (count() <= most) return;
     planner_.refuse("{} has shape {} but may have {} streams at most", streams_.name, streams_.shape, most);
@@ -75,9 +77,10 @@ class Layout {
     return {.streams = view(streams_),
             .row = view(row),
             .dtype = streams_.dtype,
+            .tokens = tokens(),
             .count = count(),
             .columns = columns(),
-            .token_step = batch_rank_ == 0 ? 0 : streams_.strides[batch_rank_ - 1],
+            .token_step = token_step(),
             .streams_results = streams_results()};
   }
 

@@ -12,7 +12,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 
 #include "ops/common/rows-inl.h"
 
@@ -21,9 +20,6 @@ namespace pullback::HWY_NAMESPACE {
 
 /// Whether tiles of a matrix product may take 24 registers rather than 12.
 inline constexpr bool kHasManyRegisters = HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3);
-
-/// The height of the next tile of a matrix product, when `left` rows remain.
-constexpr int64_t tile_height(int64_t left) { return left >= 6 && left != 8 ? 6 : left >= 4 ? 4 : 1; }
 
 /// For a vector that is used several times, which GCC would sooner load each time.
 template <class V>
@@ -34,18 +30,65 @@ HWY_INLINE V in_register(V vector) {
   return vector;
 }
 
-/// Prefetches into the second-level cache, for data that would crowd the first until it is needed.
-HWY_INLINE void prefetch_far(const void* address, int64_t ahead) {
+/// Whether streaming stores may alternate between rows. That takes stores of whole lines: with narrower vectors it was
+/// up to five times slower than bursts of one row.
+inline constexpr bool kStreamsRowsInTurn = kLanes<float> * sizeof(float) == kCacheLine;
+
+/// An address for prefetching. It may lie outside the tensor, where pointer arithmetic would be undefined.
+HWY_INLINE const std::byte* offset_by(const void* address, int64_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + ahead), 0, 2);
+  return reinterpret_cast<const std::byte*>(reinterpret_cast<uintptr_t>(address) + bytes);
 }
 
+/// Prefetches each line of `kCount` elements, from `column`.
+template <class T, int64_t kCount = Pack<T>::kSize>
+HWY_INLINE void prefetch_pack(const void* row, int64_t column) {
+  constexpr int64_t kSize = sizeof(T);
+  for (int64_t line = 0; line < kCount * kSize; line += kCacheLine) prefetch(row, column * kSize + line);
+}
+
+/// Pieces of rows that a later loop will read, which this one prefetches as it crosses its own columns. They lie far
+/// apart, where the hardware cannot foresee them.
+struct Upcoming {
+  const std::byte* const* rows = nullptr;
+  int64_t count = 0;
+
+  template <class T, int64_t kCount = Pack<T>::kSize>
+  HWY_INLINE void prefetch(int64_t column) const {
+#pragma GCC unroll 1
+    for (int64_t row = 0; row < count; ++row) prefetch_pack<T, kCount>(rows[row], column);
+  }
+};
+
+/// Deals rows out evenly to a number of loops, so that memory is busy during all of them.
+class Shares {
+ public:
+  Shares(const std::byte* const* rows, int64_t count, int64_t loops)
+      : rows_(rows), count_(count), loops_(loops), credit_(loops - 1) {}
+
+  HWY_INLINE Upcoming next() {
+    Upcoming share{rows_};
+    for (credit_ += count_; credit_ >= loops_; credit_ -= loops_) ++share.count;
+    rows_ += share.count;
+    return share;
+  }
+
+ private:
+  const std::byte* const* rows_;
+  int64_t count_, loops_, credit_;
+};
+
+/// Not `memcpy`, which GCC turns into a slow string instruction when it knows a bound on the length.
 template <class T>
 HWY_INLINE void copy_row(Row to, Row from, int64_t count) {
-  if (to.stride == sizeof(T) && from.stride == sizeof(T)) {
-    std::memcpy(to.data, from.data, count * sizeof(T));
-  } else {
-    copy_elements(to, from, count, sizeof(T));
+  const hn::ScalableTag<uint8_t> d;
+  const auto step = static_cast<int64_t>(hn::Lanes(d));
+  const int64_t last = count * int64_t{sizeof(T)} - step;
+  if (to.stride != sizeof(T) || from.stride != sizeof(T) || last < 0) return copy_elements(to, from, count, sizeof(T));
+  for (int64_t start = 0; start < last + step; start += step) {
+    const int64_t at = std::min(start, last);
+    hn::StoreU(hn::LoadU(d, reinterpret_cast<const uint8_t*>(from.data) + at), d,
+               reinterpret_cast<uint8_t*>(to.data) + at);
   }
 }
 

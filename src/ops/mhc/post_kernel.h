@@ -24,6 +24,8 @@ struct MhcPostJob {
   bool is_forward = false;
 
   DType dtype = {};
+  int64_t element_size = 0;
+  int64_t tokens = 0;
   int64_t streams = 0;
   int64_t source_rows = 0;
   int64_t result_rows = 0;
@@ -31,12 +33,13 @@ struct MhcPostJob {
   int64_t tile_columns = 0;
   bool streams_results = false;
 
-  /// A worker keeps a tile of the sources in `Wide` precision, then the totals of the dots, then the weights.
-  int64_t tile_bytes() const { return source_rows * tile_columns * wide_size(dtype); }
-  int64_t scratch_bytes() const {
-    return round_up(tile_bytes() + result_rows * source_rows * (int64_t{sizeof(double)} + wide_size(dtype)),
-                    kCacheLine);
-  }
+  /// A worker keeps a vector for each dot, a buffer and two pointers for each input, the dots' totals, and the weights.
+  int64_t sum_columns() const { return is_forward ? 0 : round_up(streams, 2); }
+  int64_t input_rows() const { return source_rows + (is_forward ? 0 : result_rows); }
+  int64_t buffers_offset() const { return result_rows * sum_columns() * kCacheLine; }
+  int64_t pointers_offset() const { return buffers_offset() + input_rows() * tile_columns * element_size; }
+  int64_t totals_offset() const { return pointers_offset() + (2 * input_rows() + 1) * 8; }
+  int64_t scratch_bytes() const { return round_up(totals_offset() + result_rows * source_rows * 16, kCacheLine); }
 };
 
 /// Runs tokens [first, last).

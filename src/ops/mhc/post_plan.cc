@@ -8,8 +8,8 @@
 namespace pullback {
 namespace {
 
-// Half of a first-level cache.
-constexpr int64_t kTileBytes = 16 << 10;
+// Of each row. Shorter tiles cost more bookkeeping, and longer ones crowd the first-level cache.
+constexpr int64_t kTileBytes = 2048;
 
 // With more, `h_res` would be too large to be a tensor, and the size of the scratch memory could overflow.
 constexpr int64_t kMostStreams = 1 << 23;
@@ -30,14 +30,11 @@ Plan finish(const mhc::Layout& layout, MhcPostJob job, bool has_block) {
   job.streams = job.source_rows = job.result_rows = layout.count();
   if (has_block) ++(job.is_forward ? job.source_rows : job.result_rows);
   job.columns = layout.columns();
-  const int64_t fitting =
-      kTileBytes / wide_size(job.dtype) / std::max<int64_t>(job.streams, 1) / kWidestPack * kWidestPack;
-  job.tile_columns =
-      std::max(std::min({fitting, kBurstBytes / layout.streams().element_size, round_up(job.columns, kWidestPack)}),
-               kWidestPack);
+  job.element_size = layout.streams().element_size;
+  job.tile_columns = std::clamp(round_up(job.columns, kWidestPack), kWidestPack, kTileBytes / job.element_size);
   job.streams_results = layout.streams_results();
 
-  const int64_t tokens = layout.tokens();
+  const int64_t tokens = job.tokens = layout.tokens();
   const int64_t scratch_bytes = job.scratch_bytes();
   const Schedule schedule = layout.schedule(tokens, planner.total_bytes() / tokens, scratch_bytes);
   auto work = [=, job = std::move(job)](Addresses addresses, std::byte* workspace) {

@@ -1,9 +1,7 @@
 #include <cmath>
 #include <limits>
 
-#include "ops/common/floats.h"
-#include "ops/mhc/reference.h"
-#include "ops/testing/checks.h"
+#include "ops/mhc/test_support.h"
 
 namespace pullback {
 namespace {
@@ -31,13 +29,9 @@ struct Problem {
       : dtype(random.float_dtype()),
         tokens(random.shape(random.between(0, 2), 3)),
         model{element_count(tokens), random.one_in(2) ? random.pick<int64_t>({2, 4, 6, 8}) : random.length(20),
-              random.length(1300)} {}
+              random.length(2300)} {}
 
-  Shape shape(std::initializer_list<int64_t> last) const {
-    Shape whole = tokens;
-    whole.insert(whole.end(), last);
-    return whole;
-  }
+  Shape shape(std::initializer_list<int64_t> last) const { return followed_by(tokens, last); }
 
   Arrays arrays(Random& random, Array (Random::*make)(DType, const Shape&)) const {
     const auto [count, n, d] = model;

@@ -191,40 +191,41 @@ void run_waves(const Job& job, Addresses addresses, std::byte* workspace) {
 }
 
 void split_tokens(Job& job, int64_t token_bytes) {
-  constexpr int64_t kWaveBytes = 4 << 20;
+  constexpr int64_t kWaveBytes = 16 << 20;
   constexpr int64_t kGroupBytes = 512 << 10;
   constexpr int64_t kRecordBytes = 256 << 10;
-  constexpr int64_t kBlock = ProjectionBackward::kBlock;
   const int64_t outputs = job.parts.outputs();
   // The second phase should find a wave in the last-level cache. But each wave also reads and writes the parameters.
-  const int64_t efficient = std::max(kWaveBytes / token_bytes, 8 * outputs);
+  const int64_t efficient = std::max(kWaveBytes / token_bytes, 16 * outputs);
   const int64_t fitting = kRecordBytes / ((2 * outputs + 1) * wide_size(job.sinkhorn.dtype));
-  job.wave = round_up(std::max({std::min(efficient, fitting), divide_up(job.tokens, kMostWaves), int64_t{1}}), kBlock);
+  job.wave = round_up(std::max({std::min({efficient, fitting, ProjectionBackward::kLongestSum}),
+                                divide_up(job.tokens, kMostWaves), int64_t{1}}),
+                      ProjectionBackward::kTallestTile);
   job.wave = std::min(job.tokens, job.wave);
   job.group = std::clamp<int64_t>(kGroupBytes / token_bytes, 4, kGroup);
-  job.products.needs_totals = job.wave > kBlock * ProjectionBackward::kBlocksInFloat;
+  job.products.needs_totals = job.wave > ProjectionBackward::kLongestSum;
 }
 
 // Each column is summed on its own, so this split may follow the threads.
 void split_columns(Job& job, int64_t budget, int64_t threads) {
-  constexpr int64_t kScratchBytes = 512 << 10;
-  constexpr int64_t kWidest = 256;
-  constexpr int64_t kNarrowest = 64;
+  constexpr int64_t kScratchBytes = 640 << 10;
+  constexpr int64_t kWidest = 1024;
   ProjectionBackward& products = job.products;
   const int64_t columns = products.forward.columns;
-  const auto fit = [&](int64_t streams) {
+  const auto fit = [&](int64_t streams, int64_t narrowest) {
     products.task_streams = streams;
     products.task_columns = std::min(kWidest, round_up(columns, kWidestPack));
     const auto is_good = [&] {
       return products.scratch_bytes() <= std::min(kScratchBytes, budget / threads) &&
              (threads == 1 || products.tasks() >= 2 * threads);
     };
-    while (!is_good() && products.task_columns > kNarrowest)
-      products.task_columns = round_up(products.task_columns / 2, kNarrowest);
+    while (!is_good() && products.task_columns > narrowest)
+      products.task_columns = round_up(products.task_columns / 2, narrowest);
     return is_good();
   };
-  // A task that has all the streams reads the rows that they share only once.
-  if (products.forward.streams > 16 || !fit(products.forward.streams)) fit(1);
+  // A task that has all the streams reads the rows that they share only once, but short pieces of rows are slow.
+  const int64_t streams = products.forward.streams;
+  if (streams > 16 || !fit(streams, products.mixes ? 64 : 256)) fit(1, 64);
   job.tasks = products.tasks();
 }
 
@@ -262,7 +263,7 @@ Plan finish_pre_backward(const Layout& layout, const Parameters& parameters, con
   Job job{std::move(pre)};
   job.fold = layout.fold(grad_h_in);
   job.products = {.forward = parameters.projection(layout, job.parts),
-                  .grad_in = job.fold.row,
+                  .grad_in = job.grad_x ? job.fold.row : Matrices(),
                   .residual = job.grad_x ? job.residual : Matrices(),
                   .grad_x = job.grad_x,
                   .grad_fn = {gradients.fn, 0},

@@ -50,10 +50,10 @@ void run_block(const Job& job, Addresses addresses, int64_t first, int64_t count
   for (int64_t token = 0; token < count; ++token, totals += outputs + 1) {
     const auto row_of = [&](const Matrices& matrices) { return matrices.at(addresses, first + token).first; };
     const Row h_mix = row_of(job.h_mix), h_pre = row_of(job.h_pre), h_post = row_of(job.h_post);
-    const auto inv_rms = static_cast<W>(1 / std::sqrt(totals[outputs] / length + job.norm_eps));
+    const auto inv_rms = static_cast<W>(1 / std::sqrt(totals[0] / length + job.norm_eps));
     if (job.inv_rms) row_of(job.inv_rms).template at<W>(0) = inv_rms;
     for (int64_t output = 0; output < outputs; ++output) {
-      const auto mix = static_cast<W>(totals[output]);
+      const auto mix = static_cast<W>(totals[1 + output]);
       if (h_mix) h_mix.at<W>(output) = mix;
       const int64_t part = parts.part_of(output);
       const W z = logit(scale.at<W>(part), mix, inv_rms, base.at<W>(output));
@@ -69,7 +69,7 @@ void run_block(const Job& job, Addresses addresses, int64_t first, int64_t count
   }
   if (job.sinkhorn.iters > 0 && job.h_res) job.sinkhorn.forward(addresses, first, count, scratch);
   write_res(job, addresses, first, count, plane);
-  job.fold.sum(addresses, first, first + count, weights, 0);
+  job.fold.sum(addresses, first, first + count, weights, job.block, 1);
 }
 
 }  // namespace
@@ -86,7 +86,9 @@ Plan finish_pre(const Layout& layout, const Parameters& parameters, const Operan
   job.sinkhorn.dtype = wide_dtype(projection.dtype);
   job.sinkhorn.size = job.parts.res_rows;
   const int64_t tokens = layout.tokens();
-  job.block = std::min<int64_t>(16, tokens);
+  // More tokens share each read of `fn`, which matters only if it has many rows. Fewer stay in a nearer cache.
+  constexpr int64_t kFewOutputs = 8;
+  job.block = std::min<int64_t>(projection.outputs <= kFewOutputs ? 8 : kGroup, tokens);
 
   const int64_t blocks = divide_up(tokens, job.block);
   const int64_t scratch_bytes = job.scratch_bytes();

@@ -35,7 +35,9 @@ Projection Parameters::projection(const Layout& layout, const Parts& parts) cons
           .dtype = layout.streams().dtype,
           .streams = layout.count(),
           .columns = layout.columns(),
-          .outputs = parts.outputs()};
+          .outputs = parts.outputs(),
+          .element_size = layout.streams().element_size,
+          .token_step = layout.token_step()};
 }
 
 }  // namespace mhc

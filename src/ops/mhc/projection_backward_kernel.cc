@@ -1,7 +1,11 @@
-// A task widens its columns of `fn` once, and then takes the tokens in blocks. Both products of a block are sums of
-// rows with scalar factors, so one tile serves both. Everything in the scratch memory is in the order of `Pack<T>`.
+// A task packs its columns of `fn` once, with each pack beside the sum that will be its gradient. A *tile* of tokens
+// then holds a pack of each token's `x` and `grad_x` in registers while it passes over the outputs, where one factor
+// serves both products. Everything packed is in the order of `Pack<T>`.
+//
+// Columns do not interact, so a ragged end is simply a pack that repeats some columns of its neighbour.
 
 #include <algorithm>
+#include <utility>
 
 #include "ops/mhc/projection_kernel.h"
 
@@ -18,329 +22,349 @@ namespace {
 
 using Job = mhc::ProjectionBackward;
 
-// The pieces of rows that the next block will read. They are far apart, where the hardware cannot foresee them, so
-// each tile prefetches a few.
-class Upcoming {
- public:
-  // Drops what is left, and expects `tiles` calls of `advance`.
-  void reset(int64_t bytes, int64_t tiles) {
-    bytes_ = bytes;
-    tiles_ = tiles;
-    count_ = done_ = credit_ = 0;
-  }
+constexpr int kTileTokens = kHasManyRegisters ? Job::kTallestTile : 2;
 
-  HWY_INLINE void add(Row row) {
-    if (count_ < kMost && row) rows_[count_++] = row.data;
-  }
-
-  HWY_INLINE void advance() {
-    for (credit_ += count_; credit_ > 0 && done_ < count_; credit_ -= tiles_, ++done_) {
-      for (int64_t at = 0; at < bytes_; at += kCacheLine) prefetch_far(rows_[done_], at);
-    }
-  }
-
- private:
-  static constexpr int64_t kMost = 4 * Job::kBlock;
-  int64_t bytes_ = 0, tiles_ = 0, count_ = 0, done_ = 0, credit_ = 0;
-  const std::byte* rows_[kMost];
-};
-
-// results[r] = sum over k < depth of factors[r * row_step + k * depth_step] * sources[k], for rows of `count` columns.
-template <class W>
-struct Product {
-  const W* factors;
-  int64_t row_step, depth_step, depth;
-  const W* sources;
-  W* results;
-  int64_t pitch, count;
-  bool adds;  // To what the results hold.
-};
-
-constexpr int kTileVectors = kHasManyRegisters ? 4 : 2;
-
-template <int kRows, int kVectors, class W>
-HWY_NOINLINE void multiply_tile(const Product<W>& it, int64_t column) {
-  const WideTag<W> d;
-  WideVector<W> sums[kRows][kVectors];
-#pragma GCC unroll 6
-  for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-    for (int part = 0; part < kVectors; ++part) sums[row][part] = hn::Zero(d);
-  }
-  const int64_t pitch = it.pitch;
-  const W* factors = it.factors;
-  const W* sources = it.sources + column;
-  for (int64_t left = it.depth; left > 0; --left, factors += it.depth_step, sources += pitch) {
-    WideVector<W> values[kVectors];
-#pragma GCC unroll 4
-    for (int part = 0; part < kVectors; ++part) values[part] = in_register(hn::Load(d, sources + part * kLanes<W>));
-#pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row) {
-      const auto factor = hn::Set(d, factors[row * it.row_step]);
-#pragma GCC unroll 4
-      for (int part = 0; part < kVectors; ++part) sums[row][part] = hn::MulAdd(factor, values[part], sums[row][part]);
-    }
-  }
-  W* const results = it.results + column;
-  if (it.adds) {
-#pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-      for (int part = 0; part < kVectors; ++part)
-        sums[row][part] = hn::Add(sums[row][part], hn::Load(d, results + row * pitch + part * kLanes<W>));
-    }
-  }
-#pragma GCC unroll 6
-  for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-    for (int part = 0; part < kVectors; ++part) hn::Store(sums[row][part], d, results + row * pitch + part * kLanes<W>);
-  }
-}
-
-template <int kRows, class W>
-HWY_NOINLINE void multiply_rows(const Product<W>& it, Upcoming& upcoming) {
-  constexpr int64_t kWidth = kTileVectors * kLanes<W>;
-  int64_t column = 0;
-  for (; column + kWidth <= it.count; column += kWidth) {
-    upcoming.advance();
-    multiply_tile<kRows, kTileVectors>(it, column);
-  }
-  if (column < it.count) {
-    upcoming.advance();
-    multiply_tile<kRows, 2>(it, column);
-  }
-}
-
-template <class W>
-HWY_INLINE void multiply(const Product<W>& it, int64_t rows, Upcoming& upcoming) {
-  (rows == 6 ? multiply_rows<6, W> : rows == 4 ? multiply_rows<4, W> : multiply_rows<1, W>)(it, upcoming);
-}
-
-// A row of streams, and then zeros up to a whole pack.
+// One stream of a few tokens. An absent operand has null pieces.
 template <class T>
-HWY_NOINLINE void widen(Row from, int64_t count, Wide<T>* to) {
-  const int64_t direct = direct_count<T>(from, count);
-  const T* const data = &from.at<T>(0);
-  int64_t column = 0;
-  for (; column < direct; column += Pack<T>::kSize) Pack<T>::load(data + column).save(to + column);
-  for (; column < count; column += Pack<T>::kSize) gather_pack<T>(from, column, count).save(to + column);
+struct Tile {
+  const T* x[kTileTokens];
+  const T* grad_in[kTileTokens];
+  const T* residual[kTileTokens];
+  T* grad_x[kTileTokens];
+  int64_t residual_rows, residual_pitch;
+  const Wide<T>* records;
+  int64_t record_size, outputs;
+  int64_t pre, res;  // Where a record has this stream's weights.
+  Wide<T>* parameters;
+  const Wide<T>* gamma;
+  int64_t count;
+  bool mixes, streams;
+  Upcoming upcoming;
+};
+
+// Adds the terms of `grad_x` that do not pass through the projection, and writes it.
+template <int kTokens, class T>
+HWY_INLINE void finish(const Tile<T>& tile, int64_t start, int64_t column, const Pack<T>* x, Pack<T>* sums) {
+  using P = Pack<T>;
+  const auto factor = [&](int token, int64_t at) HWY_ATTR
+      __attribute__((always_inline)) { return P::all(tile.records[token * tile.record_size + at]); };
+  if (tile.gamma != nullptr) {
+#pragma GCC unroll 6
+    for (int token = 0; token < kTokens; ++token) sums[token] = sums[token].times(P::restore(tile.gamma + start));
+  }
+#pragma GCC unroll 6
+  for (int token = 0; token < kTokens; ++token)
+    sums[token] = sums[token].plus_product(factor(token, tile.outputs), x[token]);
+  if (tile.grad_in[0] != nullptr) {
+#pragma GCC unroll 6
+    for (int token = 0; token < kTokens; ++token)
+      sums[token] = sums[token].plus_product(factor(token, tile.pre), P::load(tile.grad_in[token] + column));
+  }
+  if (tile.mixes) {
+    for (int64_t row = 0, at = column; row < tile.residual_rows; ++row, at += tile.residual_pitch) {
+#pragma GCC unroll 6
+      for (int token = 0; token < kTokens; ++token)
+        sums[token] = sums[token].plus_product(factor(token, tile.res + row), P::load(tile.residual[token] + at));
+    }
+  } else if (tile.residual_rows > 0) {
+#pragma GCC unroll 6
+    for (int token = 0; token < kTokens; ++token)
+      sums[token] = sums[token].plus(P::load(tile.residual[token] + column));
+  }
+  if (tile.streams) {
+#pragma GCC unroll 6
+    for (int token = 0; token < kTokens; ++token) sums[token].stream(tile.grad_x[token] + column);
+  } else {
+#pragma GCC unroll 6
+    for (int token = 0; token < kTokens; ++token) sums[token].store(tile.grad_x[token] + column);
+  }
 }
 
-// Puts the packs of a row of the wide dtype into the order of `Pack<T>`, or back.
-template <class T, bool kToPacks>
-HWY_INLINE void reorder([[maybe_unused]] Wide<T>* row, [[maybe_unused]] int64_t count) {
+template <int kTokens, bool kGradX, bool kProducts, class T>
+HWY_NOINLINE void run_tile(const Tile<T>& tile) {
   using P = Pack<T>;
-  if constexpr (P::kIsInterleaved) {
-    for (int64_t column = 0; column < count; column += P::kSize) {
-      P pack = P::restore(row + column);
-      if constexpr (kToPacks) {
-        hn::LoadInterleaved2(P::d, row + column, pack.first, pack.second);
-        pack.save(row + column);
-      } else {
-        hn::StoreInterleaved2(pack.first, pack.second, P::d, row + column);
-      }
+  const int64_t record_size = tile.record_size;
+  // A burst of prefetches would stall the arithmetic, so each output issues one row's.
+  const int64_t spread = std::min(tile.upcoming.count, tile.outputs);
+  const Upcoming surplus{tile.upcoming.rows + spread, tile.upcoming.count - spread};
+  Wide<T>* parameters = tile.parameters;
+  for (int64_t start = 0; start < tile.count; start += P::kSize) {
+    const int64_t column = std::min(start, tile.count - P::kSize);
+    surplus.prefetch<T>(column);
+    P x[kTokens], sums[kTokens];
+#pragma GCC unroll 6
+    for (int token = 0; token < kTokens; ++token) {
+      x[token] = P::load(tile.x[token] + column);
+      sums[token] = P::all(0);
     }
+    const Wide<T>* factors = tile.records;
+    for (int64_t output = 0; output < tile.outputs; ++output, ++factors, parameters += 2 * P::kSize) {
+      if (output < spread) prefetch_pack<T>(tile.upcoming.rows[output], column);
+      P weight = kGradX ? P::restore(parameters).in_registers() : P::all(0);
+      P product = kProducts ? P::restore(parameters + P::kSize) : P::all(0);
+#pragma GCC unroll 6
+      for (int token = 0; token < kTokens; ++token) {
+        P factor = P::all(factors[token * record_size]);
+        if constexpr (kGradX) sums[token] = sums[token].plus_product(factor, weight);
+        if constexpr (kProducts) product = product.plus_product(factor, x[token]);
+      }
+      if constexpr (kProducts) product.save(parameters + P::kSize);
+    }
+    if constexpr (kGradX) finish<kTokens>(tile, start, column, x, sums);
   }
+}
+
+template <int kTokens, class T>
+auto tile_function(bool grad_x, bool products) {
+  return !grad_x    ? run_tile<kTokens, false, true, T>
+         : products ? run_tile<kTokens, true, true, T>
+                    : run_tile<kTokens, true, false, T>;
 }
 
 template <class T>
 class Task {
  public:
-  Task(const Job& job, Addresses addresses, int64_t task, const void* records, std::byte* scratch)
+  Task(const Job& job, Addresses addresses, int64_t task, std::byte* scratch)
       : job_(job),
         addresses_(addresses),
         outputs_(job.forward.outputs),
         streams_(job.forward.streams),
         first_stream_(task % (streams_ / job.task_streams) * job.task_streams),
         column_(task / (streams_ / job.task_streams) * job.task_columns),
-        count_(std::min(job.task_columns, job.forward.columns - column_)),
-        padded_(round_up(count_, P::kSize)),
-        pitch_(job.pitch_bytes() / int64_t{sizeof(W)}),
-        record_size_(job.record_size()),
+        count_(job.forward.columns - column_ < job.room() ? job.forward.columns - column_ : job.task_columns),
+        packed_(round_up(count_, P::kSize)),
+        room_(job.room()),
         wants_products_(job.grad_fn || job.grad_gamma),
-        records_(static_cast<const W*>(records)),
-        fn_(reinterpret_cast<W*>(scratch)),
-        products_(fn_ + job.product_rows() * pitch_),
-        gamma_(products_ + job.product_rows() * pitch_),
-        x_(gamma_ + job.task_streams * pitch_),
-        grad_in_(x_ + Job::kBlock * pitch_),
-        residual_(grad_in_ + Job::kBlock * pitch_),
-        spare_(residual_ + Job::kBlock * job.residual_rows() * pitch_),
-        totals_(reinterpret_cast<double*>(spare_ + Job::kSpareRows * pitch_)) {}
+        parameters_(reinterpret_cast<W*>(scratch)),
+        gamma_(parameters_ + 2 * job.product_rows() * room_),
+        spare_(gamma_ + job.task_streams * room_),
+        buffers_(reinterpret_cast<T*>(spare_ + room_)),
+        totals_(reinterpret_cast<double*>(buffers_ + Job::kTallestTile * (2 + job.residual_rows()) * room_)) {}
 
-  void run(int64_t first, int64_t count) {
+  void run(int64_t first, int64_t count, const Wide<T>* records) {
     read_parameters();
-    const int64_t size = job_.product_rows() * pitch_;
-    if (job_.needs_totals) std::fill_n(totals_, size, 0.0);
+    if (job_.needs_totals) std::fill_n(totals_, job_.product_rows() * packed_, 0.0);
     for (int64_t done = 0; done < count;) {
-      const int64_t end = std::min(done + Job::kBlock * Job::kBlocksInFloat, count);
-      for (bool adds = false; done < end; done += Job::kBlock, adds = true) {
-        run_block(first + done, std::min(Job::kBlock, count - done), count - done, records_ + done * record_size_,
-                  adds);
+      for (const int64_t end = std::min(done + Job::kLongestSum, count); done < end;) {
+        const int64_t height = done + kTileTokens <= end ? kTileTokens : 1;
+        run_tokens(first + done, height, records + done * job_.record_size());
+        done += height;
       }
-      if (job_.needs_totals) for_each_product([&](int64_t at) { totals_[at] += products_[at]; });
+      for_each_total([](double& total, W& product) { total += std::exchange(product, 0); });
     }
-    if (job_.needs_totals) for_each_product([&](int64_t at) { products_[at] = static_cast<W>(totals_[at]); });
+    for_each_total([](double& total, W& product) { product = static_cast<W>(total); });
     if (wants_products_) write_parameters(first != 0);
-    if (job_.streams_results) hwy::FlushStream();
   }
 
  private:
   using W = Wide<T>;
   using P = Pack<T>;
 
+  // A token's pieces, in the task's first stream or in all.
+  struct Token {
+    Matrix x, residual, grad_x;
+    Row grad_in;
+  };
+
+  Matrix pieces(const Matrices& matrices, int64_t index) const {
+    const Matrix matrix = matrices.at(addresses_, index);
+    return {matrix.first.from(column_), matrix.pitch};
+  }
+  Row flat_piece(const Matrices& matrices, int64_t row, int64_t stream) const {
+    return pieces(matrices, 0).row(row).from(stream * job_.forward.columns);
+  }
+
+  // The pack of `fn` that starts at `start` of the packed columns. That of the products follows it.
+  W* slot(int64_t local, int64_t start, int64_t output) const {
+    return parameters_ + 2 * ((local * packed_ + start) * outputs_ + output * P::kSize);
+  }
+
   template <class Body>
-  void for_each_product(const Body& body) const {
-    for (int64_t row = 0; wants_products_ && row < job_.product_rows(); ++row) {
-      for (int64_t column = 0; column < padded_; ++column) body(row * pitch_ + column);
+  void for_each_total(const Body& body) const {
+    for (int64_t at = 0; job_.needs_totals && at < job_.product_rows() * packed_; at += P::kSize) {
+      for (int64_t lane = 0; lane < P::kSize; ++lane) body(totals_[at + lane], parameters_[2 * at + P::kSize + lane]);
     }
   }
 
-  Row piece(const Matrices& matrices, int64_t index, int64_t row) const {
-    return matrices.at(addresses_, index).row(row).from(column_);
-  }
-  Row flat_piece(const Matrices& matrices, int64_t row, int64_t stream) const {
-    return piece(matrices, 0, row).from(stream * job_.forward.columns);
+  // Calls `body(start, pack)` for each pack of a piece of a parameter.
+  template <class Body>
+  HWY_INLINE void read_parameter(Row row, const Body& body) const {
+    const W* const from = read_piece(row, count_, spare_);
+    const int64_t last = padded_count<T>(count_) - P::kSize;
+    for (int64_t start = 0; start < packed_; start += P::kSize) {
+      const W* const at = from + std::min(start, last);
+      P pack{hn::LoadU(P::d, at), hn::LoadU(P::d, at + kLanes<T>)};
+      if constexpr (P::kIsInterleaved) hn::LoadInterleaved2(P::d, at, pack.first, pack.second);
+      body(start, pack);
+    }
   }
 
-  void read_parameter(Row from, W* to) const {
-    widen<W>(from, count_, to);
-    reorder<T, true>(to, padded_);
-  }
-
-  // Spoils `from`.
-  void write_parameter(W* from, Row to, bool adds) const {
-    using Plain = Pack<W>;
-    reorder<T, false>(from, padded_);
+  // Writes or adds `pack_at(start)` for each pack.
+  template <class PackAt>
+  HWY_INLINE void write_parameter(Row to, bool adds, const PackAt& pack_at) const {
+    const bool is_direct = !adds && to.stride == sizeof(W) && count_ >= P::kSize;
+    W* const plain = is_direct ? &to.at<W>(0) : spare_;
+    const int64_t last = padded_count<T>(count_) - P::kSize;
+    for (int64_t start = 0; start < packed_; start += P::kSize) {
+      P pack = pack_at(start);
+      if constexpr (P::kIsInterleaved) {
+        hn::StoreInterleaved2(pack.first, pack.second, P::d, plain + std::min(start, last));
+      } else {
+        Pack<W>{pack.first, pack.second}.store(plain + std::min(start, last));
+      }
+    }
+    if (is_direct) return;
     const int64_t direct = direct_count<W>(to, count_);
-    write_direct<W>(to, 0, direct, false, [&](int64_t column) HWY_ATTR {
-      return adds ? Plain::restore(from + column).plus(Plain::load(&to.at<W>(column))) : Plain::restore(from + column);
-    });
+    for (int64_t column = 0; column < direct; column += P::kSize)
+      Pack<W>::restore(plain + column).plus(Pack<W>::load(&to.at<W>(column))).store(&to.at<W>(column));
     for (int64_t column = direct; column < count_; ++column)
-      to.at<W>(column) = adds ? from[column] + to.at<W>(column) : from[column];
+      to.at<W>(column) = adds ? plain[column] + to.at<W>(column) : plain[column];
+  }
+
+  void prefetch_parameter(const Matrices& matrices, int64_t output, int64_t stream) const {
+    constexpr int64_t kRowsAhead = 2;
+    if (output + kRowsAhead >= outputs_) return;
+    const std::byte* row = flat_piece(matrices, output + kRowsAhead, stream).data;
+    for (int64_t column = 0; column < count_; column += P::kSize) prefetch_pack<W>(row, column);
   }
 
   void read_parameters() const {
     for (int64_t local = 0; local < job_.task_streams; ++local) {
       const int64_t stream = first_stream_ + local;
-      if (job_.forward.gamma) read_parameter(piece(job_.forward.gamma, 0, stream), gamma_ + local * pitch_);
-      for (int64_t output = 0; (job_.grad_x || job_.grad_gamma) && output < outputs_; ++output)
-        read_parameter(flat_piece(job_.forward.fn, output, stream), fn_ + (local * outputs_ + output) * pitch_);
+      if (job_.forward.gamma) {
+        read_parameter(pieces(job_.forward.gamma, 0).row(stream),
+                       [&](int64_t start, P pack) HWY_ATTR { pack.save(gamma_ + local * room_ + start); });
+      }
+      for (int64_t output = 0; output < outputs_; ++output) {
+        prefetch_parameter(job_.forward.fn, output, stream);
+        read_parameter(flat_piece(job_.forward.fn, output, stream), [&](int64_t start, P pack) HWY_ATTR {
+          pack.save(slot(local, start, output));
+          P::all(0).save(slot(local, start, output) + P::kSize);
+        });
+      }
     }
   }
 
   void write_parameters(bool adds) const {
     for (int64_t local = 0; local < job_.task_streams; ++local) {
       const int64_t stream = first_stream_ + local;
-      const int64_t start = local * outputs_ * pitch_;
-      for (int64_t column = 0; job_.forward.gamma && column < padded_; column += P::kSize) {
-        P sum = P::all(0);
-        for (int64_t at = start + column; at < start + outputs_ * pitch_; at += pitch_) {
-          P product = P::restore(products_ + at);
-          if (job_.grad_gamma) sum = sum.plus_product(product, P::restore(fn_ + at));
-          product.times(P::restore(gamma_ + local * pitch_ + column)).save(products_ + at);
-        }
-        sum.save(spare_ + column);
+      if (job_.grad_gamma) {
+        write_parameter(pieces(job_.grad_gamma, 0).row(stream), adds, [&](int64_t start) HWY_ATTR {
+          P sum = P::all(0);
+          for (int64_t output = 0; output < outputs_; ++output) {
+            const W* at = slot(local, start, output);
+            sum = sum.plus_product(P::restore(at), P::restore(at + P::kSize));
+          }
+          return sum;
+        });
       }
-      if (job_.grad_gamma) write_parameter(spare_, piece(job_.grad_gamma, 0, stream), adds);
-      for (int64_t output = 0; job_.grad_fn && output < outputs_; ++output)
-        write_parameter(products_ + start + output * pitch_, flat_piece(job_.grad_fn, output, stream), adds);
+      for (int64_t output = 0; job_.grad_fn && output < outputs_; ++output) {
+        prefetch_parameter(job_.grad_fn, output, stream);
+        write_parameter(flat_piece(job_.grad_fn, output, stream), adds, [&](int64_t start) HWY_ATTR {
+          P product = P::restore(slot(local, start, output) + P::kSize);
+          return job_.forward.gamma ? product.times(P::restore(gamma_ + local * room_ + start)) : product;
+        });
+      }
     }
   }
 
-  // `left` tokens remain in the run, these included.
-  void run_block(int64_t first, int64_t count, int64_t left, const W* records, bool adds) {
-    for (int64_t token = 0; job_.grad_x && token < count; ++token) {
-      if (job_.grad_in) widen<T>(piece(job_.grad_in, first + token, 0), count_, grad_in_ + token * pitch_);
-      for (int64_t stream = 0; job_.mixes && stream < streams_; ++stream)
-        widen<T>(piece(job_.residual, first + token, stream), count_, residual_ + (token * streams_ + stream) * pitch_);
+  void run_tokens(int64_t first, int64_t height, const W* records) {
+    for (int64_t token = 0; token < height; ++token) {
+      tokens_[token] = {pieces(job_.forward.x, first + token), pieces(job_.residual, first + token),
+                        pieces(job_.grad_x, first + token), pieces(job_.grad_in, first + token).first};
+    }
+    const auto run = height == 1 ? tile_function<1, T>(static_cast<bool>(job_.grad_x), wants_products_)
+                                 : tile_function<kTileTokens, T>(static_cast<bool>(job_.grad_x), wants_products_);
+    Tile<T> tile{.residual_rows = job_.residual_rows(),
+                 .records = records,
+                 .record_size = job_.record_size(),
+                 .outputs = outputs_,
+                 .count = padded_count<T>(count_),
+                 .mixes = job_.mixes};
+    T* buffer = buffers_;
+    for (int64_t token = 0; token < height; ++token) {
+      if (job_.grad_in) tile.grad_in[token] = read(tokens_[token].grad_in, buffer);
+      if (job_.mixes) read_residual(tile, token, 0, buffer);
     }
     for (int64_t local = 0; local < job_.task_streams; ++local) {
       const int64_t stream = first_stream_ + local;
-      for (int64_t token = 0; token < count; ++token) {
-        widen<T>(piece(job_.forward.x, first + token, stream), count_, x_ + token * pitch_);
-        if (job_.residual && !job_.mixes)
-          widen<T>(piece(job_.residual, first + token, stream), count_, residual_ + token * pitch_);
+      tile.pre = outputs_ + 1 + stream;
+      tile.res = outputs_ + 1 + streams_ * (1 + stream);
+      tile.parameters = slot(local, 0, 0);
+      tile.gamma = job_.forward.gamma ? gamma_ + local * room_ : nullptr;
+      T* own_buffer = buffer;
+      for (int64_t token = 0; token < height; ++token) {
+        tile.x[token] = read(tokens_[token].x.row(stream), own_buffer);
+        if (job_.residual && !job_.mixes) read_residual(tile, token, stream, own_buffer);
       }
-      plan_prefetches(first, count, std::min(Job::kBlock, left - count), local);
-
-      for (int64_t token = 0; job_.grad_x && token < count;) {
-        const int64_t rows = tile_height(count - token);
-        multiply<W>({records + token * record_size_, record_size_, 1, outputs_, fn_ + local * outputs_ * pitch_, spare_,
-                     pitch_, padded_, false},
-                    rows, upcoming_);
-        for (int64_t row = 0; row < rows; ++row, ++token)
-          write_grad_x(first, token, local, records + token * record_size_, spare_ + row * pitch_);
-      }
-      for (int64_t output = 0; wants_products_ && output < outputs_;) {
-        const int64_t rows = tile_height(outputs_ - output);
-        multiply<W>({records + output, 1, record_size_, count, x_, products_ + (local * outputs_ + output) * pitch_,
-                     pitch_, padded_, adds},
-                    rows, upcoming_);
-        output += rows;
-      }
+      if (job_.grad_x) open_results(tile, height, stream);
+      tile.upcoming = height == 1 ? Upcoming() : list_upcoming(local);
+      run(tile);
     }
   }
 
-  // The next stream's rows, and this stream's share of the rows that all streams of the next block use.
-  void plan_prefetches(int64_t first, int64_t count, int64_t next_count, int64_t local) {
-    const int64_t tile_rows = (job_.grad_x ? divide_up(count, 6) : 0) + (wants_products_ ? divide_up(outputs_, 6) : 0);
-    upcoming_.reset(count_ * int64_t{sizeof(T)}, tile_rows * divide_up(padded_, kTileVectors * kLanes<W>));
-    const bool is_last = local + 1 == job_.task_streams;
-    const int64_t next_stream = first_stream_ + (is_last ? 0 : local + 1);
-    const int64_t start = is_last ? first + count : first;
-    for (int64_t token = start; token < start + (is_last ? next_count : count); ++token) {
-      upcoming_.add(piece(job_.forward.x, token, next_stream));
-      if (job_.residual && !job_.mixes) upcoming_.add(piece(job_.residual, token, next_stream));
-    }
-    for (int64_t token = local; job_.grad_x && token < next_count; token += job_.task_streams) {
-      upcoming_.add(piece(job_.grad_in, first + count + token, 0));
-      for (int64_t stream = 0; job_.mixes && stream < streams_; ++stream)
-        upcoming_.add(piece(job_.residual, first + count + token, stream));
-    }
+  // Takes the next buffer, whether or not it is needed.
+  HWY_INLINE const T* read(Row row, T*& buffer) const {
+    return read_piece(row, count_, std::exchange(buffer, buffer + room_));
   }
 
-  HWY_NOINLINE void write_grad_x(int64_t first, int64_t token, int64_t local, const W* record, const W* product) const {
+  HWY_INLINE void read_residual(Tile<T>& tile, int64_t token, int64_t first_row, T*& buffer) const {
+    const Matrix rows = tokens_[token].residual;
+    tile.residual[token] = read(rows.row(first_row), buffer);
+    const bool is_in_place = tile.residual[token] == &rows.row(first_row).at<T>(0);
+    tile.residual_pitch = is_in_place ? rows.pitch / int64_t{sizeof(T)} : room_;
+    for (int64_t row = 1; !is_in_place && row < tile.residual_rows; ++row) read(rows.row(row), buffer);
+  }
+
+  HWY_INLINE void open_results(Tile<T>& tile, int64_t height, int64_t stream) {
+    tile.streams = job_.streams_results && kStreamsRowsInTurn;
+    for (int64_t token = 0; token < height && tile.streams; ++token) {
+      const Row to = tokens_[token].grad_x.row(stream);
+      tile.streams = writers_[token].template lets_stream<T>(to, count_);
+      tile.grad_x[token] = &to.at<T>(0);
+    }
+    // The ends of a piece share their lines with other pieces, which makes a short one not worth streaming.
+    const bool is_staged = job_.streams_results && count_ * int64_t{sizeof(T)} >= kBurstBytes;
+    for (int64_t token = 0; token < height && !tile.streams; ++token)
+      tile.grad_x[token] = writers_[token].template open<T>(tokens_[token].grad_x.row(stream), count_, is_staged);
+  }
+
+  // The next tile's `x`, and a share of the other rows of the next tokens, which are taken to be spaced as these are.
+  HWY_INLINE Upcoming list_upcoming(int64_t local) {
     const int64_t stream = first_stream_ + local;
-    const int64_t pitch = pitch_;
-    const int64_t residual_rows = job_.residual_rows();
-    const W one = 1;
-    const W* const weights = job_.mixes ? record + outputs_ + 1 + streams_ * (1 + stream) : &one;
-    const W* const residual = residual_ + token * residual_rows * pitch;
-    const W* const gamma = job_.forward.gamma ? gamma_ + local * pitch : nullptr;
-    const W* const grad_in = job_.grad_in ? grad_in_ + token * pitch : nullptr;
-    const W* const x = x_ + token * pitch;
-    const W own = record[outputs_];
-    const W pre = record[outputs_ + 1 + stream];
-    const auto compute = [=](int64_t column) HWY_ATTR __attribute__((always_inline)) {
-      P sum = P::restore(product + column);
-      if (gamma != nullptr) sum = sum.times(P::restore(gamma + column));
-      sum = sum.plus_product(P::all(own), P::restore(x + column));
-      if (grad_in != nullptr) sum = sum.plus_product(P::all(pre), P::restore(grad_in + column));
-      for (int64_t row = 0; row < residual_rows; ++row)
-        sum = sum.plus_product(P::all(weights[row]), P::restore(residual + row * pitch + column));
-      return sum;
+    const std::byte** next = upcoming_;
+    const auto add = [&](Row first, Row second, int64_t token) HWY_ATTR {
+      *next++ = offset_by(first.data, (second.data - first.data) * (kTileTokens + token));
     };
-    const Row to = piece(job_.grad_x, first + token, stream);
-    const int64_t direct = direct_count<T>(to, count_);
-    write_direct<T>(to, 0, direct, job_.streams_results, compute);
-    write_rest<T>(to, direct, count_, compute);
+    for (int64_t token = 0; token < kTileTokens; ++token) {
+      if (local + 1 < job_.task_streams) {
+        *next++ = tokens_[token].x.row(stream + 1).data;
+      } else {
+        add(tokens_[0].x.row(first_stream_), tokens_[1].x.row(first_stream_), token);
+      }
+      if (job_.residual) add(tokens_[0].residual.row(stream), tokens_[1].residual.row(stream), token);
+    }
+    for (int64_t token = local; job_.grad_in && token < kTileTokens; token += job_.task_streams)
+      add(tokens_[0].grad_in, tokens_[1].grad_in, token);
+    return {upcoming_, next - upcoming_};
   }
 
   const Job& job_;
   const Addresses addresses_;
-  const int64_t outputs_, streams_, first_stream_, column_, count_, padded_, pitch_, record_size_;
+  const int64_t outputs_, streams_, first_stream_, column_, count_, packed_, room_;
   const bool wants_products_;
-  const W* const records_;
-  W *const fn_, *const products_, *const gamma_, *const x_, *const grad_in_, *const residual_, *const spare_;
+  W *const parameters_, *const gamma_, *const spare_;
+  T* const buffers_;
   double* const totals_;
-  Upcoming upcoming_;
+  Token tokens_[kTileTokens];
+  const std::byte* upcoming_[3 * kTileTokens];
+  Writer writers_[kTileTokens];
 };
 
 template <class T>
 void run_task(const Job& job, Addresses addresses, int64_t task, int64_t first, int64_t count, const void* records,
               std::byte* scratch) {
-  Task<T>(job, addresses, task, records, scratch).run(first, count);
+  Task<T>(job, addresses, task, scratch).run(first, count, static_cast<const Wide<T>*>(records));
 }
 
 }  // namespace

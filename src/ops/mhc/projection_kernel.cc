@@ -1,10 +1,11 @@
-// Each product is a dot along the columns, so `fn` is used as it lies, and needs no packing and no workspace. A strip
-// of every token is widened into the cache once. Tiles of tokens by outputs then keep their sums in registers, and
-// prefetch what the next strip and the next tiles will read.
+// Each product is a dot along the columns, so `x` and `fn` need no packed form. The columns go by in
+// strips. Within one, tiles of tokens by outputs keep their sums in registers, and prefetch what the next strip and
+// the next tiles will read. A token's squares are one more output, of the first tiles.
 
 #include "ops/mhc/projection_kernel.h"
 
 #include <algorithm>
+#include <array>
 
 #include "ops/mhc/sinkhorn_kernel.h"
 
@@ -24,60 +25,69 @@ using mhc::Projection;
 constexpr int64_t kTileTokens = kHasManyRegisters ? 4 : 2;
 constexpr int64_t kTileOutputs = 6;
 
-template <class W>
+constexpr int64_t kOutputsBesideSquares = 4;
+
+template <class T>
 struct Tile {
-  const W* strips;
-  const W* weights[kTileOutputs];
+  const T* const* tokens;
+  const Wide<T>* weights[kTileOutputs];
   int64_t count;
-  W* sums;
+  Wide<T>* sums;
   int64_t sum_pitch;
-  const void* next_weights[2];
-  const void* next_strip;
-  int64_t next_step;  // In bytes, for each vector.
+  Upcoming next_tokens, next_weights;
 };
 
-template <int kTokens, int kOutputs, class W>
-HWY_NOINLINE void multiply(const Tile<W>& given) {
-  const WideTag<W> d;
-  constexpr int64_t kPitch = Projection::kStripPitch / sizeof(W);
-  WideVector<W> sums[kTokens][kOutputs];
-  const W* weights[kOutputs];
-#pragma GCC unroll 6
-  for (int output = 0; output < kOutputs; ++output) {
-    weights[output] = given.weights[output];
-#pragma GCC unroll 4
-    for (int token = 0; token < kTokens; ++token) sums[token][output] = hn::Zero(d);
-  }
-  int64_t ahead = 0;
-  for (int64_t column = 0; column < given.count; column += kLanes<W>, ahead += given.next_step) {
-    prefetch_far(given.next_strip, ahead);
-    for (const void* row : given.next_weights) prefetch_far(row, column * int64_t{sizeof(W)});
-    WideVector<W> values[kTokens];
-#pragma GCC unroll 4
-    for (int token = 0; token < kTokens; ++token) values[token] = hn::Load(d, given.strips + token * kPitch + column);
-#pragma GCC unroll 6
-    for (int output = 0; output < kOutputs; ++output) {
-      const auto weight = in_register(hn::LoadU(d, weights[output] + column));
-#pragma GCC unroll 4
-      for (int token = 0; token < kTokens; ++token)
-        sums[token][output] = hn::MulAdd(values[token], weight, sums[token][output]);
-    }
-  }
-  W* const first = given.sums;
-  const int64_t pitch = given.sum_pitch;
+// With `kSquares`, each token's squares go to the sum before those of the outputs.
+template <int kTokens, int kOutputs, bool kSquares, class T>
+HWY_NOINLINE void multiply(const Tile<T>& tile) {
+  using W = Wide<T>;
+  const WideTag<T> d;
+  constexpr int kSums = kOutputs + kSquares;
+  WideVector<T> sums[kTokens][kSums];
 #pragma GCC unroll 4
   for (int token = 0; token < kTokens; ++token) {
 #pragma GCC unroll 6
-    for (int output = 0; output < kOutputs; ++output) {
-      W* to = first + token * pitch + output * kLanes<W>;
-      hn::Store(hn::Add(hn::Load(d, to), sums[token][output]), d, to);
+    for (int sum = 0; sum < kSums; ++sum) sums[token][sum] = hn::Zero(d);
+  }
+  for (int64_t start = 0; start < tile.count; start += kWidestPack) {
+    tile.next_tokens.template prefetch<T, kWidestPack>(start);
+    tile.next_weights.template prefetch<W, kWidestPack>(start);
+#pragma GCC unroll 2
+    for (int64_t column = start; column < start + kWidestPack; column += kLanes<T>) {
+      WideVector<T> values[kTokens];
+#pragma GCC unroll 4
+      for (int token = 0; token < kTokens; ++token) {
+        values[token] = in_register(load_wide(d, tile.tokens[token] + column));
+        if constexpr (kSquares) sums[token][0] = hn::MulAdd(values[token], values[token], sums[token][0]);
+      }
+#pragma GCC unroll 6
+      for (int sum = kSquares; sum < kSums; ++sum) {
+        const auto weight = in_register(hn::LoadU(d, tile.weights[sum - kSquares] + column));
+#pragma GCC unroll 4
+        for (int token = 0; token < kTokens; ++token)
+          sums[token][sum] = hn::MulAdd(values[token], weight, sums[token][sum]);
+      }
+    }
+  }
+  W* const first = tile.sums - kSquares * kLanes<T>;
+  const int64_t pitch = tile.sum_pitch;
+#pragma GCC unroll 4
+  for (int token = 0; token < kTokens; ++token) {
+#pragma GCC unroll 6
+    for (int sum = 0; sum < kSums; ++sum) {
+      W* to = first + token * pitch + sum * kLanes<T>;
+      hn::Store(hn::Add(hn::Load(d, to), sums[token][sum]), d, to);
     }
   }
 }
 
-template <int kTokens, class W>
-HWY_INLINE void multiply(const Tile<W>& tile, int64_t outputs) {
-  (outputs == 6 ? multiply<kTokens, 6, W> : outputs == 4 ? multiply<kTokens, 4, W> : multiply<kTokens, 1, W>)(tile);
+template <int kTokens, class T>
+HWY_INLINE void multiply(const Tile<T>& tile, int64_t outputs, bool has_squares) {
+  static constexpr std::array kPlain = {multiply<kTokens, 1, false, T>, multiply<kTokens, 2, false, T>,
+                                        multiply<kTokens, 3, false, T>, multiply<kTokens, 4, false, T>,
+                                        multiply<kTokens, 5, false, T>, multiply<kTokens, 6, false, T>};
+  if (!has_squares) return kPlain[outputs - 1](tile);
+  (outputs == 0 ? multiply<kTokens, 0, true, T> : multiply<kTokens, kOutputsBesideSquares, true, T>)(tile);
 }
 
 // A range of a matrix's elements in row-major order.
@@ -120,8 +130,8 @@ class Projector {
         sum_pitch_((job.outputs + 1) * kLanes<W>),
         fn_(job.fn.at(addresses, 0)),
         gamma_(job.gamma.at(addresses, 0)),
-        strips_(reinterpret_cast<W*>(scratch)),
-        sums_(strips_ + count * kPitch) {
+        sums_(reinterpret_cast<W*>(scratch)),
+        buffers_(reinterpret_cast<T*>(sums_ + count * sum_pitch_)) {
     for (int64_t token = 0; token < count; ++token) tokens_[token] = job.x.at(addresses, first + token);
   }
 
@@ -139,75 +149,62 @@ class Projector {
  private:
   using W = Wide<T>;
   static constexpr WideTag<T> d{};
-  static constexpr int64_t kStrip = Projection::kStripBytes / sizeof(W);
-  static constexpr int64_t kPitch = Projection::kStripPitch / sizeof(W);
+  static constexpr int64_t kStrip = Projection::kStrip;
 
   Span span_at(int64_t at) const {
     return {at / job_.columns, at % job_.columns, std::min(kStrip, length_ - at), job_.columns};
   }
 
-  // Widens a token's strip, and adds its squares to the token's last sum.
-  template <bool kHasGamma>
-  HWY_INLINE void widen(int64_t token, const T* from, const W* gamma, int64_t count, const void* next) {
-    W* const to = strips_ + token * kPitch;
-    WideVector<T> squares[2] = {hn::Zero(d), hn::Zero(d)};
-    for (int64_t pair = 0; pair < count; pair += 2 * kLanes<W>) {
-#pragma GCC unroll 2
-      for (int half = 0; half < 2; ++half) {
-        const int64_t column = pair + half * kLanes<W>;
-        if (half == 0 || sizeof(T) > 2) prefetch_far(next, column * int64_t{sizeof(T)});
-        const auto value = load_wide(d, from + column);
-        squares[half] = hn::MulAdd(value, value, squares[half]);
-        hn::Store(kHasGamma ? hn::Mul(value, hn::LoadU(d, gamma + column)) : value, d, to + column);
+  void read_weights(Tile<T>& tile, int64_t first, int64_t count, const Span& span, const W* gamma) {
+    // The rows of `fn` and of a wide `x` tend to share the sets of the first-level cache, and together overflow them.
+    const bool prefers_copies = sizeof(T) == sizeof(W) && count_ == mhc::kGroup;
+    for (int64_t row = 0; row < count; ++row) {
+      W* const buffer = weight_buffers_[row];
+      const W* from = tile.weights[row] = span.read(Matrix{fn_.row(first + row)}, tile.count, buffer);
+      if (gamma == nullptr && !prefers_copies) continue;
+      for (int64_t column = 0; column < tile.count; column += kLanes<T>) {
+        const auto weight = hn::LoadU(d, from + column);
+        hn::Store(gamma == nullptr ? weight : hn::Mul(weight, hn::LoadU(d, gamma + column)), d, buffer + column);
       }
+      tile.weights[row] = buffer;
     }
-    W* const sum = sums_ + (token + 1) * sum_pitch_ - kLanes<W>;
-    hn::Store(hn::Add(hn::Load(d, sum), hn::Add(squares[0], squares[1])), d, sum);
   }
 
   void run_strip(int64_t at) {
     const Span span = span_at(at);
     const int64_t next_at = at + kStrip < length_ ? at + kStrip : 0;
     const Span next = span_at(next_at);
-    const int64_t padded = round_up(span.count, 2 * kLanes<W>);
-    const auto next_strip = [&](int64_t token) -> const void* {
-      return next_at != 0 && token < count_ ? next.start<T>(tokens_[token]) : static_cast<const void*>(strips_);
-    };
-
-    // Each tile prefetches one token's next strip. Where there are too few tiles, the widening does the rest.
-    const int64_t tiles = divide_up(job_.outputs, kTileOutputs) * (count_ / kTileTokens);
-    const W* gamma = gamma_ ? span.read(gamma_, padded, weight_buffers_[0]) : nullptr;
+    Tile<T> tile{.count = round_up(span.count, kWidestPack), .sum_pitch = sum_pitch_};
+    const T* strips[mhc::kGroup];
+    const std::byte* next_strips[mhc::kGroup];
     for (int64_t token = 0; token < count_; ++token) {
-      const T* from = span.read(tokens_[token], padded, buffer_);
-      const void* upcoming = token >= tiles ? next_strip(token) : from;
-      if (gamma == nullptr) {
-        widen<false>(token, from, gamma, padded, upcoming);
-      } else {
-        widen<true>(token, from, gamma, padded, upcoming);
-      }
+      strips[token] = span.read(tokens_[token], tile.count, buffers_ + token * kStrip);
+      // After the last strip comes the first of the next block.
+      next_strips[token] = offset_by(next.start<T>(tokens_[token]), next_at == 0 ? count_ * job_.token_step : 0);
     }
+    const W* gamma = gamma_ ? span.read(gamma_, tile.count, weight_buffers_[kTileOutputs]) : nullptr;
 
-    Tile<W> tile{.count = padded, .sum_pitch = sum_pitch_, .next_step = kLanes<W> * sizeof(T)};
-    const Span weights{0, at, span.count, length_};
-    int64_t prefetched = 0;
-    for (int64_t output = 0; output < job_.outputs;) {
-      const int64_t height = tile_height(job_.outputs - output);
-      for (int64_t row = 0; row < height; ++row)
-        tile.weights[row] = weights.read(Matrix{fn_.row(output + row)}, padded, weight_buffers_[row]);
-      const bool is_last = output + height == job_.outputs;
-      int64_t next_row = is_last ? 0 : output + height;
-      const int64_t last_row = std::min(next_row + kTileOutputs, job_.outputs) - 1;
+    const int64_t token_tiles = count_ / kTileTokens + count_ % kTileTokens;
+    Shares token_shares(next_strips, count_, groups_ * token_tiles);
+    for (int64_t group = 0, output = 0; group < groups_; ++group) {
+      const int64_t height = height_of(group);
+      read_weights(tile, output, height, {0, at, span.count, length_}, gamma);
+      const bool is_last = group + 1 == groups_;
+      const int64_t next_height = height_of(is_last ? 0 : group + 1);
+      const std::byte* next_weights[kTileOutputs];
+      for (int64_t row = 0; row < next_height; ++row)
+        next_weights[row] = is_last ? fn_.row(row).from(next_at).data : fn_.row(output + height + row).from(at).data;
+      Shares weight_shares(next_weights, next_height, token_tiles);
       for (int64_t token = 0; token < count_;) {
-        tile.strips = strips_ + token * kPitch;
-        tile.sums = sums_ + token * sum_pitch_ + output * kLanes<W>;
-        tile.next_strip = next_strip(prefetched++);
-        for (const void*& row : tile.next_weights)
-          row = fn_.row(std::min(next_row++, last_row)).from(is_last ? next_at : at).data;
+        tile.tokens = strips + token;
+        tile.sums = sums_ + token * sum_pitch_ + (output + 1) * kLanes<T>;
+        tile.next_tokens = token_shares.next();
+        tile.next_weights = weight_shares.next();
         if (token + kTileTokens <= count_) {
-          multiply<kTileTokens>(tile, height);
+          multiply<kTileTokens>(tile, height, group == 0);
           token += kTileTokens;
         } else {
-          multiply<1>(tile, height);
+          multiply<1>(tile, height, group == 0);
           ++token;
         }
       }
@@ -215,14 +212,20 @@ class Projector {
     }
   }
 
+  // The outputs after the first group's are shared out evenly.
+  int64_t height_of(int64_t group) const { return group == 0 ? first_height_ : height_ + (group <= taller_ ? 1 : 0); }
+
   const Projection& job_;
   const int64_t count_, length_, sum_pitch_;
+  const int64_t first_height_ = job_.outputs >= kOutputsBesideSquares ? kOutputsBesideSquares : 0;
+  const int64_t groups_ = 1 + divide_up(job_.outputs - first_height_, kTileOutputs);
+  const int64_t height_ = (job_.outputs - first_height_) / std::max<int64_t>(groups_ - 1, 1);
+  const int64_t taller_ = job_.outputs - first_height_ - height_ * (groups_ - 1);
   const Matrix fn_, gamma_;
-  W* const strips_;
   W* const sums_;
+  T* const buffers_;
   Matrix tokens_[mhc::kGroup];
-  HWY_ALIGN T buffer_[kStrip];
-  HWY_ALIGN W weight_buffers_[kTileOutputs][kStrip];
+  HWY_ALIGN W weight_buffers_[kTileOutputs + 1][kStrip];
 };
 
 template <class T>

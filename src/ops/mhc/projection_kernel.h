@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -16,16 +17,16 @@ struct Projection {
   int64_t streams = 0;
   int64_t columns = 0;
   int64_t outputs = 0;
+  int64_t element_size = 0;
+  int64_t token_step = 0;  ///< The usual distance between the streams of two tokens, in bytes.
 
-  /// The product goes by in strips of this many bytes of each row, once widened.
-  static constexpr int64_t kStripBytes = 2048;
-  /// A line more, so that the rows of a strip do not share the sets of a cache.
-  static constexpr int64_t kStripPitch = kStripBytes + kCacheLine;
+  /// The product goes by in strips of this many columns.
+  static constexpr int64_t kStrip = 512;
 
-  /// A strip of each token, and a vector for each of its sums.
-  int64_t scratch_bytes(int64_t tokens) const { return tokens * (kStripPitch + (outputs + 1) * kCacheLine); }
+  /// A vector for each sum of each token, and a buffer for its strip.
+  int64_t scratch_bytes(int64_t tokens) const { return tokens * ((outputs + 1) * kCacheLine + kStrip * element_size); }
 
-  /// Gives `totals` the products of each of `count` tokens, followed by `v . v`.
+  /// Gives `totals` `v . v` and then the products, for each of `count` tokens.
   void run(Addresses addresses, int64_t first, int64_t count, std::byte* scratch, double* totals) const;
 };
 
@@ -44,24 +45,28 @@ struct ProjectionBackward {
   bool streams_results = false;
   int64_t task_columns = 0;
   int64_t task_streams = 0;
-  bool needs_totals = false;  ///< Whether a run may be longer than `kBlocksInFloat`.
+  bool needs_totals = false;  ///< Whether a run may be longer than `kLongestSum`.
 
-  /// Tokens are added in registers in blocks, the blocks in the wide dtype, and beyond that in double.
-  static constexpr int64_t kBlock = 48;
-  static constexpr int64_t kBlocksInFloat = 64;
+  /// This many tokens are added in the wide dtype, and beyond that in double.
+  static constexpr int64_t kLongestSum = 480;
+  static constexpr int64_t kTallestTile = 6;
 
   int64_t record_size() const { return forward.outputs + 1 + forward.streams * (mixes ? forward.streams + 1 : 1); }
-  int64_t tasks() const { return divide_up(forward.columns, task_columns) * (forward.streams / task_streams); }
+  /// A remainder of less than a pack goes to the last task.
+  int64_t column_tasks() const {
+    return std::max<int64_t>(divide_up(forward.columns - kWidestPack + 1, task_columns), 1);
+  }
+  int64_t tasks() const { return column_tasks() * (forward.streams / task_streams); }
 
-  /// The scratch memory consists of rows of this many bytes.
-  int64_t pitch_bytes() const { return task_columns * wide_size(forward.dtype) + kCacheLine; }
+  /// The scratch memory consists of rows of this many elements: parameters, their gradients, and buffers.
+  int64_t room() const { return task_columns + kWidestPack; }
   int64_t product_rows() const { return task_streams * forward.outputs; }
   int64_t residual_rows() const { return !residual ? 0 : mixes ? forward.streams : 1; }
   int64_t scratch_bytes() const {
-    return pitch_bytes() *
-           (product_rows() * (needs_totals ? 4 : 2) + task_streams + kBlock * (2 + residual_rows()) + kSpareRows);
+    const int64_t wide_rows = 2 * product_rows() + task_streams + 1;
+    return room() * (wide_rows * wide_size(forward.dtype) + (needs_totals ? product_rows() * 8 : 0) +
+                     kTallestTile * (2 + residual_rows()) * forward.element_size);
   }
-  static constexpr int64_t kSpareRows = 6;
 
   /// Runs a task on `count` tokens. The gradients of parameters are added to, unless `first` is zero.
   void run(Addresses addresses, int64_t task, int64_t first, int64_t count, const void* records,

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <type_traits>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/mhc/sinkhorn_kernel.cc"
@@ -241,8 +242,6 @@ void run_steps(const Sinkhorn& job, Addresses addresses, int64_t first, int64_t 
   Steps<W, 0>(job, addresses, first, count, scratch).backward_from_trace();
 }
 
-}  // namespace
-
 void run_sinkhorn(const Sinkhorn& job, Addresses addresses, int64_t first, int64_t count, std::byte* scratch,
                   bool is_forward) {
   const auto run = job.dtype == DType::Float64 ? run_steps<double, 0>
@@ -252,6 +251,55 @@ void run_sinkhorn(const Sinkhorn& job, Addresses addresses, int64_t first, int64
   run(job, addresses, first, count, scratch, is_forward);
 }
 
+// Calls `body(element, place)` for each element of a group's matrices, with its place in a plane of `T`.
+template <class T, class Body>
+HWY_INLINE void for_each_place(const Matrices& matrices, Addresses addresses, int64_t first, int64_t count, int64_t n,
+                               T* plane, const Body& body) {
+  for (int64_t token = 0; token < count; ++token) {
+    const Matrix matrix = matrices.at(addresses, first + token);
+    const bool is_flat = matrix.pitch == n * matrix.first.stride;
+    T* place = plane + token;
+    for (int64_t i = 0; i < (is_flat ? 1 : n); ++i) {
+      const Row row = matrix.row(i);
+#pragma GCC unroll 8
+      for (int64_t j = 0, length = is_flat ? n * n : n; j < length; ++j, place += kGroup) body(row.at<T>(j), *place);
+    }
+  }
+}
+
+// A 16-bit plane is converted in place: it arrives in the second half of its wide one, and leaves in the first.
+template <class T>
+void run_tensors(const mhc::SinkhornTensors& job, Addresses addresses, int64_t first, int64_t count,
+                 std::byte* scratch) {
+  using W = Wide<T>;
+  const WideTag<T> d;
+  const Sinkhorn& sinkhorn = job.sinkhorn;
+  const int64_t size = sinkhorn.size * sinkhorn.size * kGroup;
+  const auto read = [&](const Matrices& from, W* plane) HWY_ATTR {
+    T* const narrow = reinterpret_cast<T*>(plane + size) - size;
+    for_each_place(from, addresses, first, count, sinkhorn.size, narrow,
+                   [](const T& element, T& place) { place = element; });
+    for (int64_t at = 0; !std::is_same_v<T, W> && at < size; at += kLanes<T>)
+      hn::Store(load_wide(d, narrow + at), d, plane + at);
+  };
+  if (job.logits) read(job.logits, sinkhorn.values<W>(scratch));
+  if (job.grad_y) read(job.grad_y, sinkhorn.gradients<W>(scratch));
+  run_sinkhorn(sinkhorn, addresses, first, count, scratch, !job.grad_y);
+  W* const plane = job.grad_y ? sinkhorn.gradients<W>(scratch) : sinkhorn.values<W>(scratch);
+  T* const narrow = reinterpret_cast<T*>(plane);
+  for (int64_t at = 0; !std::is_same_v<T, W> && at < size; at += kLanes<T>)
+    store_narrow(d, hn::Load(d, plane + at), narrow + at);
+  for_each_place(job.result, addresses, first, count, sinkhorn.size, narrow,
+                 [](T& element, const T& place) { element = place; });
+}
+
+}  // namespace
+
+void run_sinkhorn_tensors(const mhc::SinkhornTensors& job, Addresses addresses, int64_t first, int64_t count,
+                          std::byte* scratch) {
+  PULLBACK_FOR_FLOAT(job.dtype, run_tensors)(job, addresses, first, count, scratch);
+}
+
 }  // namespace pullback::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -259,6 +307,11 @@ HWY_AFTER_NAMESPACE();
 namespace pullback {
 
 HWY_EXPORT(run_sinkhorn);
+HWY_EXPORT(run_sinkhorn_tensors);
+
+void mhc::SinkhornTensors::run(Addresses addresses, int64_t first, int64_t count, std::byte* scratch) const {
+  HWY_DYNAMIC_DISPATCH(run_sinkhorn_tensors)(*this, addresses, first, count, scratch);
+}
 
 void mhc::Sinkhorn::forward(Addresses addresses, int64_t first, int64_t count, std::byte* scratch) const {
   HWY_DYNAMIC_DISPATCH(run_sinkhorn)(*this, addresses, first, count, scratch, true);

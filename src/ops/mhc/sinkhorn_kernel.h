@@ -55,4 +55,13 @@ struct Sinkhorn {
   void backward(Addresses addresses, int64_t first, int64_t count, std::byte* scratch) const;
 };
 
+/// Sinkhorn from `logits` to `result`, or with `grad_y` from those two to the gradient.
+struct SinkhornTensors {
+  Sinkhorn sinkhorn;
+  DType dtype = {};
+  Matrices logits, grad_y, result;
+
+  void run(Addresses addresses, int64_t first, int64_t count, std::byte* scratch) const;
+};
+
 }  // namespace pullback::mhc

@@ -5,42 +5,6 @@
 
 namespace pullback {
 namespace mhc {
-namespace {
-
-struct SinkhornJob {
-  Sinkhorn sinkhorn;
-  Matrices logits, grad_y, result;
-};
-
-template <class T>
-void run_group(const SinkhornJob& job, Addresses addresses, int64_t first, int64_t count, std::byte* scratch) {
-  using W = Wide<T>;
-  const Sinkhorn& sinkhorn = job.sinkhorn;
-  const int64_t n = sinkhorn.size;
-  const auto for_each_element = [&](const Matrices& matrices, W* plane, const auto& body) {
-    for (int64_t token = 0; matrices && token < count; ++token) {
-      const Matrix matrix = matrices.at(addresses, first + token);
-      W* lane = plane + token;
-      for (int64_t i = 0; i < n; ++i) {
-        const Row row = matrix.row(i);
-        for (int64_t j = 0; j < n; ++j, lane += kGroup) body(row.at<T>(j), *lane);
-      }
-    }
-  };
-  const auto read = [](const T& element, W& lane) { lane = static_cast<W>(element); };
-  const auto write = [](T& element, const W& lane) { element = static_cast<T>(lane); };
-  for_each_element(job.logits, sinkhorn.values<W>(scratch), read);
-  if (job.grad_y) {
-    for_each_element(job.grad_y, sinkhorn.gradients<W>(scratch), read);
-    sinkhorn.backward(addresses, first, count, scratch);
-    for_each_element(job.result, sinkhorn.gradients<W>(scratch), write);
-  } else {
-    sinkhorn.forward(addresses, first, count, scratch);
-    for_each_element(job.result, sinkhorn.values<W>(scratch), write);
-  }
-}
-
-}  // namespace
 
 Layout square_layout(Planner& planner, const Operand& matrices) {
   require_float(planner, matrices);
@@ -62,15 +26,14 @@ Plan finish_sinkhorn(const Layout& layout, Sinkhorn sinkhorn, Matrices logits, M
 
   const int64_t tokens = layout.tokens();
   const int64_t scratch_bytes = grad_y ? sinkhorn.backward_bytes() : sinkhorn.forward_bytes();
-  // An iteration takes about as long as moving its matrices through memory.
-  const int64_t group_bytes = sinkhorn.plane_bytes() * (sinkhorn.iters * (grad_y ? 2 : 1) + 2);
+  // A step takes about as long as moving its matrices through memory.
+  const int64_t group_bytes = sinkhorn.plane_bytes() * (2 * sinkhorn.iters * (grad_y ? 2 : 1) + 16);
   const Schedule schedule = layout.schedule(divide_up(tokens, kGroup), group_bytes, scratch_bytes);
-  auto work = [=, job = SinkhornJob{std::move(sinkhorn), std::move(logits), std::move(grad_y), std::move(result)}](
-                  Addresses addresses, std::byte* workspace) {
-    const auto run = PULLBACK_FOR_FLOAT(dtype, run_group);
+  auto work = [=, job = SinkhornTensors{std::move(sinkhorn), dtype, std::move(logits), std::move(grad_y),
+                                        std::move(result)}](Addresses addresses, std::byte* workspace) {
     schedule.run([&](int64_t first, int64_t last, int worker) {
       for (int64_t token = first * kGroup; token < last * kGroup; token += kGroup)
-        run(job, addresses, token, std::min(kGroup, tokens - token), workspace + worker * scratch_bytes);
+        job.run(addresses, token, std::min(kGroup, tokens - token), workspace + worker * scratch_bytes);
     });
   };
   return planner.finish(std::move(work), schedule.workers() * scratch_bytes);
