@@ -14,10 +14,12 @@ function(pullback_add_acl_library name)
 endfunction()
 
 pullback_add_acl_library(ascendcl
-  runtime/allocation.cc runtime/context.cc runtime/data_types.cc runtime/environment.cc runtime/event.cc
-  runtime/handles.cc runtime/memory_calls.cc runtime/setup.cc runtime/status.cc runtime/stream.cc
-  runtime/stream_calls.cc)
-target_link_libraries(ascendcl PRIVATE pullback_core nlohmann_json::nlohmann_json Threads::Threads)
+  check/call_site.cc check/checker.cc check/footprint.cc check/host_access.cc check/leaks.cc check/non_finite.cc
+  check/report.cc check/written.cc
+  runtime/allocation.cc runtime/chip.cc runtime/context.cc runtime/data_types.cc runtime/environment.cc
+  runtime/event.cc runtime/handles.cc runtime/memory_calls.cc runtime/region.cc runtime/setup.cc runtime/status.cc
+  runtime/stream.cc runtime/stream_calls.cc)
+target_link_libraries(ascendcl PRIVATE pullback_core nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
 pullback_add_acl_library(nnopbase objects/executor.cc objects/setup.cc objects/tensor.cc objects/values.cc)
 target_link_libraries(nnopbase PUBLIC ascendcl)

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -59,6 +60,13 @@ enum class Role {
   LayoutOnly,  ///< An input whose data is never used. The plan does not know of it.
 };
 
+/// Some elements of a tensor. Offset and strides count elements, from the one whose indices are all zero.
+struct Part {
+  int64_t offset;
+  Shape shape;
+  Shape strides;
+};
+
 /// A tensor argument of an operator, as the first phase saw it.
 struct Slot {
   std::string_view name;
@@ -66,6 +74,7 @@ struct Slot {
   const aclTensor* handle;  ///< Null if the argument was left out.
   TensorObject tensor;
   std::vector<std::byte> constant = {};  ///< The element of a field that is filled from a scalar.
+  std::optional<Part> part = {};         ///< What the operator uses of it, if not all.
 };
 
 /// An argument of an operator that is not a tensor.
@@ -85,6 +94,7 @@ struct Executor {
   std::vector<Attribute> attributes;
   Plan plan;
   bool checks_indices;  ///< Whether the aclSet...Addr calls look at their index.
+  bool only_copies;
   bool repeatable = false;
 };
 

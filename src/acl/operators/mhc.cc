@@ -124,6 +124,9 @@ aclnnStatus aclnnMhcPreGetWorkspaceSize(const aclTensor* x, const aclTensor* phi
     const auto h_mix = request.optional_output(hMixOptional, "hMixOptional", "h_mix");
     const auto h_pre = request.optional_output(hPreOptional, "hPreOptional", "h_pre");
     check_limits(request, streams);
+    if (!inv_rms || !h_mix || !h_pre) {
+      for (const char* name : {"invRmsOptional", "hMixOptional", "hPreOptional"}) request.leaves_alone(name);
+    }
     Plan plan = mhc::npu::plan_pre(
         {streams, fn, scale, base, gamma, h_in, h_post, h_res, inv_rms, h_mix, h_pre, hcEps, normEps},
         request.spelling());
@@ -160,6 +163,7 @@ aclnnStatus aclnnMhcPreBackwardGetWorkspaceSize(
     const auto grad_base = request.output(gradBias, "gradBias", "grad_base");
     const auto grad_gamma = request.optional_output(gradGamma, "gradGamma", "grad_gamma");
     check_limits(request, streams);
+    if (!gamma) request.leaves_alone("gradGamma");
     return mhc::npu::plan_pre_backward(
         {streams, fn, scale, grad_h_in, grad_h_post, grad_h_res, inv_rms, h_mix, h_pre, h_post, gamma, grad_residual,
          grad_x, grad_fn, grad_scale, grad_base, gamma ? grad_gamma : std::nullopt, hcEps},
@@ -226,6 +230,7 @@ aclnnStatus aclnnMhcPreSinkhornGetWorkspaceSize(const aclTensor* x, const aclTen
                            std::string_view field) -> std::optional<TensorArgument> {
       if (needBackward) return request.output(handle, name, field);
       request.optional_output(handle, name, field);
+      request.leaves_alone(name);
       return std::nullopt;
     };
     const auto h_pre = saved(hPre, "hPre", "h_pre");

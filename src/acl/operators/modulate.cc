@@ -162,6 +162,8 @@ aclnnStatus aclnnModulateBackwardGetWorkspaceSize(const aclTensor* grad_output, 
     for (const auto* argument : {&factor, &addend, &grad_factor, &grad_addend}) {
       if (*argument) require_rank(**argument, 2, 2);
     }
+    request.leaves_alone("shift");
+    if (!grad_factor) request.leaves_alone("input");
     return plan_modulate_backward({grad_y, x, factor, addend, grad_x, grad_factor, grad_addend, ModulateFactor::Scale},
                                   request.spelling());
   });
@@ -218,6 +220,8 @@ aclnnStatus aclnnAdaLayerNormBackwardGetWorkspaceSize(
     if (normalized != Shape{x.shape().back()}) {
       fail("normalizedShape is {} but must be [{}], since input has shape {}", normalized, x.shape().back(), x.shape());
     }
+    request.leaves_alone("shift");
+    if (!grad_scale) request.leaves_alone("biasOptional");
     return plan_ada_norm_backward(
         {grad_y, x, one_for_each_row(saved_rstd, x), one_for_each_row(saved_mean, x), factor, addend, weight, bias,
          std::nullopt, grad_x, grad_scale, grad_shift, grad_weight, grad_bias},

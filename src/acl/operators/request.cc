@@ -6,6 +6,7 @@
 #include <array>
 
 #include "acl/operators/view.h"
+#include "acl/runtime/chip.h"
 #include "acl/runtime/data_types.h"
 
 namespace pullback::acl {
@@ -17,6 +18,10 @@ TensorArgument::operator Tensor() const {
   const std::optional<DType> dtype = facts_of(layout.data_type).dtype;
   if (!dtype) fail("{} has dtype {}, which no operator takes", name, data_type_name(layout.data_type));
   return {first_element(tensor), *dtype, layout.shape, layout.strides};
+}
+
+Request::Request(std::string_view call) : operator_name_(call.substr(0, call.rfind("GetWorkspaceSize"))) {
+  require_on_chip(operator_name_);
 }
 
 TensorArgument Request::declare(const aclTensor* handle, std::string_view name, Role role) {
@@ -99,16 +104,23 @@ void Request::require_one_plain_format() const {
   }
 }
 
-void Request::finish(std::string_view call, const Plan& plan, uint64_t* workspace_size, aclOpExecutor** executor) {
+void Request::reads_part(const TensorArgument& input, Part part) {
+  std::ranges::find(slots_, input.name, &Slot::name)->part = std::move(part);
+}
+
+void Request::leaves_alone(std::string_view name) {
+  std::ranges::find(slots_, name, &Slot::name)->part = Part{0, {0}, {0}};
+}
+
+void Request::finish(const Plan& plan, uint64_t* workspace_size, aclOpExecutor** executor) {
   for (const Slot& slot : slots_) {
     if (slot.handle == nullptr || slot.role == Role::LayoutOnly || is_empty(slot.tensor)) continue;
     if (slot.role == Role::Input) require_within_storage_shape(slot.tensor, slot.name);
     // Any other address may be a placeholder until the launch.
     if (const auto block = find_allocation(slot.tensor.storage)) require_within_block(slot.tensor, *block, slot.name);
   }
-  const std::string_view operator_name = call.substr(0, call.rfind("GetWorkspaceSize"));
   *executor = static_cast<aclOpExecutor*>(add_handle(std::make_shared<Executor>(
-      Executor{operator_name, std::move(slots_), std::move(attributes_), plan, checks_indices_})));
+      Executor{operator_name_, std::move(slots_), std::move(attributes_), plan, checks_indices_, only_copies_})));
   *workspace_size = plan.workspace_size();
 }
 

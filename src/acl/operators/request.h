@@ -32,6 +32,9 @@ struct TensorArgument {
 /// order of the C++ operator's fields. `name` is the argument's in the aclnn prototype, and `field` the C++ one.
 class Request {
  public:
+  /// `call` is the name of the C function. Refuses an operator that the chip lacks.
+  explicit Request(std::string_view call);
+
   TensorArgument input(const aclTensor* handle, std::string_view name, std::string_view field);
   TensorArgument output(const aclTensor* handle, std::string_view name, std::string_view field);
   std::optional<TensorArgument> optional_input(const aclTensor* handle, std::string_view name, std::string_view field);
@@ -60,19 +63,28 @@ class Request {
   /// Upstream checks the index of an aclSet...Addr call for some operators only.
   void check_tensor_indices() { checks_indices_ = true; }
 
+  // PULLBACK_CHECK assumes that an operator uses every element of its tensors and computes with them, unless told:
+  void reads_part(const TensorArgument& input, Part part);
+  /// The operator neither reads nor writes the tensor that was declared as `name`.
+  void leaves_alone(std::string_view name);
+  /// The operator does no arithmetic, so it cannot be the origin of a NaN.
+  void only_copies() { only_copies_ = true; }
+
   const Spelling& spelling() const { return spelling_; }
 
-  /// Ends the first phase, whose C function is named `call`.
-  void finish(std::string_view call, const Plan& plan, uint64_t* workspace_size, aclOpExecutor** executor);
+  /// Ends the first phase.
+  void finish(const Plan& plan, uint64_t* workspace_size, aclOpExecutor** executor);
 
  private:
   TensorArgument declare(const aclTensor* handle, std::string_view name, Role role);
   std::optional<TensorArgument> declare_optional(const aclTensor* handle, std::string_view name, Role role);
 
+  std::string_view operator_name_;
   Spelling spelling_;
   std::vector<Slot> slots_;
   std::vector<Attribute> attributes_;
   bool checks_indices_ = false;
+  bool only_copies_ = false;
 };
 
 void require_data_type(const TensorArgument& argument, std::span<const aclDataType> allowed);
@@ -85,8 +97,8 @@ aclnnStatus first_phase(const char* name, uint64_t* workspace_size, aclOpExecuto
   return aclnn_call(name, [&] {
     require_pointer(Api::Aclnn, workspace_size, "workspaceSize");
     require_pointer(Api::Aclnn, static_cast<const void*>(executor), "executor");
-    Request request;
-    request.finish(name, make_plan(request), workspace_size, executor);
+    Request request(name);
+    request.finish(make_plan(request), workspace_size, executor);
   });
 }
 

@@ -85,7 +85,7 @@ Record record_of(const Executor& call) {
     }
     Tensor view(nullptr, *dtype, layout.shape, layout.strides);
     if (!add(slot.name, npy::format_layout(view)) || slot.role == Role::LayoutOnly) continue;
-    view.data = first_element(*find<TensorObject>(slot.handle, slot.name));
+    view.data = usable_first_element(*find<TensorObject>(slot.handle, slot.name));
     record.tensors.emplace_back(slot.name, std::move(view));
   }
   for (const Attribute& attribute : call.attributes) add(attribute.name, std::visit(FormatValue(), attribute.value));

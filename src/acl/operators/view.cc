@@ -90,10 +90,33 @@ void require_within_block(const TensorObject& tensor, const Allocation& block, s
   if (tensor.offset % sharing != 0) fail("{} has offset {}, which is in the middle of a byte", name, tensor.offset);
   const Wide begin = block.offset_of(tensor.storage) + extent.lowest * element / sharing;
   const Wide end = block.offset_of(tensor.storage) + (extent.highest + 1) * element / sharing;
-  if (begin < 0 || end > block.memory.size()) {
-    fail("{} has shape {}, strides {} and offset {}, and so spans bytes {} to {} of a block of {} bytes", name,
-         tensor.layout.shape, tensor.layout.strides, tensor.offset, begin, end, block.requested);
+  if (begin < 0 || end > block.size) {
+    misuse(ACLNN_ERR_PARAM_INVALID, {mention_of(block)},
+           "{} has shape {}, strides {} and offset {}, and so spans bytes {} to {} of a block of {} bytes", name,
+           tensor.layout.shape, tensor.layout.strides, tensor.offset, begin, end, block.requested);
   }
+}
+
+std::optional<Footprint> footprint_of(const TensorObject& tensor, const std::optional<Part>& part,
+                                      const Allocation& block) {
+  Part used = part.value_or(Part{0, tensor.layout.shape, tensor.layout.strides});
+  if (std::ranges::count(used.shape, 0) != 0) return std::nullopt;
+  if (is_packed(tensor.layout.data_type)) {
+    Tensor bytes = bytes_of_packed(tensor, "a tensor");
+    used = {0, std::move(bytes.shape), std::move(bytes.strides)};
+  }
+  const auto size = static_cast<int64_t>(facts_of(tensor.layout.data_type).bytes);
+  std::vector<Footprint::Axis> axes;
+  for (size_t axis = 0; axis < used.shape.size(); ++axis) {
+    // The stride of an axis of length 1 may be anything.
+    if (used.shape[axis] > 1) axes.push_back({used.shape[axis], used.strides[axis] * size});
+  }
+  return Footprint(block.offset_of(first_element(tensor)) + used.offset * size, size, std::move(axes));
+}
+
+void* usable_first_element(const TensorObject& tensor) {
+  const AllocationPointer block = is_empty(tensor) ? nullptr : find_allocation(tensor.storage);
+  return block ? block->translate(first_element(tensor)) : nullptr;
 }
 
 }  // namespace pullback::acl

@@ -1,8 +1,10 @@
 // Where a tensor's elements lie. The range checks expect a layout that a plan has accepted.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
+#include "acl/check/footprint.h"
 #include "acl/objects/objects.h"
 #include "acl/runtime/allocation.h"
 
@@ -23,5 +25,12 @@ void* first_element(const TensorObject& tensor);
 void require_within_storage_shape(const TensorObject& tensor, std::string_view name);
 
 void require_within_block(const TensorObject& tensor, const Allocation& block, std::string_view name);
+
+/// The bytes of `part`, or of the whole tensor, which must lie within the block. Nothing if there are none.
+std::optional<Footprint> footprint_of(const TensorObject& tensor, const std::optional<Part>& part,
+                                      const Allocation& block);
+
+/// The address at which the runtime can use the first element of a tensor that has been launched.
+void* usable_first_element(const TensorObject& tensor);
 
 }  // namespace pullback::acl

@@ -4,7 +4,9 @@
 #include <mutex>
 
 #include "acl/acl_rt.h"
+#include "acl/runtime/chip.h"
 #include "acl/runtime/environment.h"
+#include "acl/runtime/setup.h"
 #include "acl/runtime/status.h"
 
 namespace pullback::acl {
@@ -22,6 +24,10 @@ struct Devices {
   std::map<int32_t, InUse> in_use;
   std::optional<int32_t> fallback;
 };
+
+void require_set_up() {
+  if (const char* reason = why_not_set_up()) misuse(ACL_ERROR_UNINITIALIZE, {}, "{}", reason);
+}
 
 void require_device(int32_t device, std::string_view name = "deviceId") {
   const int32_t count = device_count();
@@ -46,6 +52,7 @@ void destroy_context(aclrtContext context) {
 }
 
 void set_device(int32_t device) {
+  require_set_up();
   require_device(device);
   Devices& devices = immortal<Devices>();
   const std::scoped_lock lock(devices.mutex);
@@ -77,11 +84,16 @@ std::optional<int32_t> fallback_device() {
 }  // namespace
 
 std::shared_ptr<const Context> current_context() {
-  if (auto context = try_find<Context>(thread_context)) return context;
+  if (auto context = try_find<Context>(thread_context)) {
+    require_set_up();
+    return context;
+  }
   if (const auto device = fallback_device()) {
     set_device(*device);
     return find<Context>(thread_context, "context");
   }
+  // Not a misuse, since this is how a library asks whether its host has set a device.
+  if (const char* reason = why_not_set_up()) refuse(ACL_ERROR_RT_CONTEXT_NULL, "{}, then aclrtSetDevice", reason);
   refuse(ACL_ERROR_RT_CONTEXT_NULL, "{}; call aclrtSetDevice or aclrtSetCurrentContext on this thread",
          thread_context == nullptr ? "this thread has no context" : "this thread's context was reset or destroyed");
 }
@@ -102,7 +114,7 @@ std::shared_ptr<Stream> find_stream(aclrtStream stream) {
   const auto context = current_context();
   auto found = find<Stream>(stream == nullptr ? context->default_stream : stream, "stream");
   if (found->context != context->handle) {
-    refuse(ACL_ERROR_RT_STREAM_CONTEXT, "stream belongs to another context than this thread's current one");
+    misuse(ACL_ERROR_RT_STREAM_CONTEXT, {}, "stream belongs to another context than this thread's current one");
   }
   return found;
 }
@@ -134,8 +146,11 @@ aclError aclrtGetRunMode(aclrtRunMode* runMode) {
   return runtime_query(__func__, runMode, "runMode", [] { return ACL_HOST; });
 }
 
-// Programs look for "Ascend950" before using the operators and dtypes that only the newest chip has.
-const char* aclrtGetSocName() { return "Ascend950_Pullback"; }
+const char* aclrtGetSocName() {
+  const char* name = nullptr;
+  runtime_call(__func__, [&] { name = chip_name(); });
+  return name;
+}
 
 aclError aclrtSynchronizeDevice() {
   return runtime_call(__func__, [] {
@@ -149,6 +164,7 @@ aclError aclrtSynchronizeDevice() {
 
 aclError aclrtCreateContext(aclrtContext* context, int32_t deviceId) {
   return runtime_query(__func__, context, "context", [&] {
+    require_set_up();
     require_device(deviceId);
     return thread_context = add_context(deviceId, false);
   });

@@ -14,11 +14,6 @@
 namespace pullback::acl {
 namespace {
 
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 bool logs_to_standard_output() {
   const std::string_view choice = variable("ASCEND_LOG_PRINT_TO_STDOUT");
   return (choice.empty() ? variable("ASCEND_SLOG_PRINT_TO_STDOUT") : choice) == "1";
@@ -34,6 +29,11 @@ std::FILE* open_log_file() {
 }
 
 }  // namespace
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
 
 bool launches_block() { return variable("ASCEND_LAUNCH_BLOCKING") == "1"; }
 

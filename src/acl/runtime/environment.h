@@ -1,9 +1,13 @@
-// What the ASCEND_* environment variables ask for.
+// What the environment variables ask for.
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace pullback::acl {
+
+/// Empty if it is not set.
+std::string_view variable(const char* name);
 
 bool launches_block();
 

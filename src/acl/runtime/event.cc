@@ -14,11 +14,18 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// When a stream reached a point. Not valid() if the event was never recorded.
-using Record = std::shared_future<Clock::time_point>;
+struct Record {
+  std::shared_future<Clock::time_point> reached;  ///< Not valid() if the event was never recorded.
+  VectorClock work;
+};
 
+// A program that is told no may rely on it.
 bool is_pending(const Record& record) {
-  return record.valid() && record.wait_for(Clock::duration::zero()) != std::future_status::ready;
+  if (record.reached.valid() && record.reached.wait_for(Clock::duration::zero()) != std::future_status::ready) {
+    return true;
+  }
+  note_finished(record.work);
+  return false;
 }
 
 class Event {
@@ -48,11 +55,11 @@ aclError create_event(const char* call, aclrtEvent* event) {
 
 Clock::time_point time_of(aclrtEvent event, std::string_view name) {
   const Record record = find<Event>(event, name)->record();
-  if (!record.valid()) refuse(ACL_ERROR_RT_INTERNAL_ERROR, "{} was never recorded", name);
+  if (!record.reached.valid()) refuse(ACL_ERROR_RT_INTERNAL_ERROR, "{} was never recorded", name);
   if (is_pending(record)) {
     refuse(ACL_ERROR_RT_EVENT_TIMESTAMP_INVALID, "the stream has not reached {} yet; synchronise first", name);
   }
-  return record.get();
+  return record.reached.get();
 }
 
 }  // namespace
@@ -73,9 +80,9 @@ aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
   return runtime_call(call, [&] {
     const auto found = find<Event>(event, "event");
     const auto reached = std::make_shared<std::promise<Clock::time_point>>();
-    Record record = reached->get_future();
-    find_stream(stream)->submit(
-        {.call = call, .run = [reached] { reached->set_value(Clock::now()); }, .survives_halt = true});
+    const auto queue = find_stream(stream);
+    Record record = {reached->get_future(), queue->queued_work()};
+    queue->submit({.call = call, .run = [reached] { reached->set_value(Clock::now()); }, .survives_halt = true});
     found->set_record(std::move(record));
   });
 }
@@ -92,7 +99,8 @@ aclError aclrtSynchronizeEvent(aclrtEvent event) {
   return runtime_call(__func__, [&] {
     const Record record = find<Event>(event, "event")->record();
     require_able_to_wait();
-    if (record.valid()) record.wait();
+    if (record.reached.valid()) record.reached.wait();
+    note_finished(record.work);
   });
 }
 
@@ -108,7 +116,9 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
   return runtime_call(call, [&] {
     const Record record = find<Event>(event, "event")->record();
     const auto found = find_stream(stream);
-    if (record.valid()) found->submit({.call = call, .run = [record] { record.wait(); }});
+    if (!record.reached.valid()) return;
+    found->submit(
+        {.call = call, .run = [reached = record.reached] { reached.wait(); }, .effects = {.waits_for = record.work}});
   });
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
@@ -21,10 +22,15 @@ static_assert(kTypeNames.size() == static_cast<size_t>(HandleKind::Executor) + 1
 constexpr int kSerialBits = 48;
 constexpr uint64_t kFirstTag = 0xAC10;
 
+struct Entry {
+  std::shared_ptr<void> object;
+  CallSite created_at;
+};
+
 struct Table {
   std::mutex mutex;
   uint64_t issued = 0;
-  std::unordered_map<const void*, std::shared_ptr<void>> objects;
+  std::unordered_map<const void*, Entry> objects;
 };
 
 Table& table_of(size_t kind) { return immortal<std::array<Table, kTypeNames.size()>>()[kind]; }
@@ -39,10 +45,11 @@ bool was_issued(size_t kind, uint64_t serial) {
 }  // namespace
 
 void* detail::add_handle(HandleKind kind, std::shared_ptr<void> object) {
+  Entry entry = {std::move(object), call_site()};
   Table& table = table_of(static_cast<size_t>(kind));
   const std::scoped_lock lock(table.mutex);
   void* handle = std::bit_cast<void*>((kFirstTag + static_cast<uint64_t>(kind)) << kSerialBits | table.issued++);
-  table.objects.emplace(handle, std::move(object));
+  table.objects.emplace(handle, std::move(entry));
   return handle;
 }
 
@@ -51,7 +58,7 @@ std::shared_ptr<void> detail::look_up(HandleKind kind, const void* handle, Looku
   const std::scoped_lock lock(table.mutex);
   const auto entry = table.objects.find(handle);
   if (entry == table.objects.end()) return nullptr;
-  std::shared_ptr<void> object = entry->second;
+  std::shared_ptr<void> object = entry->second.object;
   if (lookup == Lookup::Remove) table.objects.erase(entry);
   return object;
 }
@@ -61,8 +68,20 @@ std::vector<std::shared_ptr<void>> detail::live_objects(HandleKind kind) {
   const std::scoped_lock lock(table.mutex);
   std::vector<std::shared_ptr<void>> objects;
   objects.reserve(table.objects.size());
-  for (const auto& entry : table.objects) objects.push_back(entry.second);
+  for (const auto& entry : table.objects) objects.push_back(entry.second.object);
   return objects;
+}
+
+// Contexts and streams end with their device, whether or not the program destroys them.
+std::vector<std::pair<std::string_view, CallSite>> handles_to_destroy() {
+  std::vector<std::pair<std::string_view, CallSite>> handles;
+  for (auto kind = static_cast<size_t>(HandleKind::Event); kind < kTypeNames.size(); ++kind) {
+    Table& table = table_of(kind);
+    const std::scoped_lock lock(table.mutex);
+    const std::map<const void*, Entry> by_age(table.objects.begin(), table.objects.end());
+    for (const auto& [handle, entry] : by_age) handles.emplace_back(kTypeNames[kind], entry.created_at);
+  }
+  return handles;
 }
 
 void detail::refuse_handle(HandleKind kind, const void* handle, std::string_view name) {
@@ -73,15 +92,16 @@ void detail::refuse_handle(HandleKind kind, const void* handle, std::string_view
   const auto bits = std::bit_cast<uint64_t>(handle);
   const size_t its_kind = (bits >> kSerialBits) - kFirstTag;
   if (!was_issued(its_kind, bits & ((uint64_t{1} << kSerialBits) - 1))) {
-    refuse(code, "{} is {}, which is not an {}; was it left uninitialised?", name, handle, wanted);
+    misuse(code, {}, "{} is {}, which is not an {}; was it left uninitialised?", name, handle, wanted);
   }
   if (its_kind != static_cast<size_t>(kind)) {
-    refuse(code, "{} is an {} but must be an {}", name, kTypeNames[its_kind], wanted);
+    misuse(code, {}, "{} is an {} but must be an {}", name, kTypeNames[its_kind], wanted);
   }
   if (kind == HandleKind::Executor) {
-    refuse(code, "{} was already launched or destroyed; call aclSetAclOpExecutorRepeatable to launch one again", name);
+    misuse(code, {}, "{} was already launched or destroyed; call aclSetAclOpExecutorRepeatable to launch one again",
+           name);
   }
-  refuse(code, "{} is an {} that was already destroyed", name, wanted);
+  misuse(code, {}, "{} is an {} that was already destroyed", name, wanted);
 }
 
 }  // namespace pullback::acl

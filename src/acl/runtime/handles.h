@@ -7,8 +7,10 @@
 
 #include <memory>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "acl/check/call_site.h"
 #include "pullback/export.h"
 
 namespace pullback::acl {
@@ -80,6 +82,9 @@ std::vector<std::shared_ptr<Object>> live_objects() {
   }
   return objects;
 }
+
+/// The type and origin of each live handle that it is the program's duty to destroy. Only with PULLBACK_CHECK.
+std::vector<std::pair<std::string_view, CallSite>> handles_to_destroy();
 
 /// The process's one `State`. It is never destroyed, because static destructors and other threads may make calls
 /// while the process exits.

@@ -26,17 +26,34 @@ aclError release_block(const char* call, Place place, void* address, std::string
 }
 
 void require_room(size_t count, size_t room, std::string_view room_name) {
-  if (count > room) refuse(ACL_ERROR_RT_PARAM_INVALID, "count is {} but {} is only {}", count, room_name, room);
+  if (count > room) misuse(ACL_ERROR_RT_PARAM_INVALID, {}, "count is {} but {} is only {}", count, room_name, room);
 }
 
 // The block that holds `count` bytes at `address`, or null for ordinary host memory, whose size is unknown.
 AllocationPointer block_holding(const void* address, size_t count, std::string_view name) {
-  AllocationPointer block = find_allocation(address);
+  AllocationPointer block = live_allocation(address, name, ACL_ERROR_RT_PARAM_INVALID);
   if (block && count > block->bytes_from(address)) {
-    refuse(ACL_ERROR_RT_PARAM_INVALID, "count is {} but {} is at byte {} of a block of {} bytes", count, name,
-           block->offset_of(address), block->requested);
+    misuse(ACL_ERROR_RT_PARAM_INVALID, {mention_of(*block)}, "count is {} but {} is at byte {} of a block of {} bytes",
+           count, name, block->offset_of(address), block->requested);
   }
   return block;
+}
+
+// Adds the bytes to the task, and returns the address at which it can use them.
+template <class Void>
+Void* hold(Task& task, const AllocationPointer& block, Void* address, size_t count, Access::Mode mode,
+           std::string_view name) {
+  if (!block) {
+    // Nothing keeps ordinary host memory alive after the call returns.
+    task.caller_waits = true;
+    return address;
+  }
+  task.memory.push_back(block);
+  if (is_checking()) {
+    task.effects.accesses.push_back(
+        {block, mode, Footprint(block->offset_of(address), count), fmt::format("{} ({} bytes)", name, count)});
+  }
+  return block->translate(address);
 }
 
 // The addresses decide the direction, so `kind` has only to be one that exists.
@@ -47,11 +64,12 @@ Task copy_task(const char* call, void* destination, size_t room, const void* sou
     fail("kind is {} but must be from 0 to 5", kind);
   }
   require_room(count, room, "destMax");
-  Task task = {.call = call,
-               .run = [=] { std::memmove(destination, source, count); },
-               .memory = {block_holding(destination, count, "dst"), block_holding(source, count, "src")}};
-  // Nothing keeps ordinary host memory alive after the call returns.
-  task.caller_waits = std::erase(task.memory, nullptr) > 0;
+  const AllocationPointer destination_block = block_holding(destination, count, "dst");
+  const AllocationPointer source_block = block_holding(source, count, "src");
+  Task task = {.call = call, .effects = {.site = call_site()}};
+  const void* from = hold(task, source_block, source, count, Access::Mode::CopyFrom, "src");
+  void* to = hold(task, destination_block, destination, count, Access::Mode::Write, "dst");
+  task.run = [=] { std::memmove(to, from, count); };
   return task;
 }
 
@@ -60,14 +78,19 @@ Task fill_task(const char* call, void* address, size_t room, int32_t value, size
   require_room(count, room, "maxCount");
   const AllocationPointer block = block_holding(address, count, "devPtr");
   if (!block) {
-    refuse(ACL_ERROR_RT_PARAM_INVALID, "devPtr is {}, which is not live memory from aclrtMalloc or aclrtMallocHost",
+    misuse(ACL_ERROR_RT_PARAM_INVALID, {}, "devPtr is {}, which is not live memory from aclrtMalloc or aclrtMallocHost",
            address);
   }
-  return {.call = call, .run = [=] { std::memset(address, value, count); }, .memory = {block}};
+  Task task = {.call = call, .effects = {.site = call_site()}};
+  task.run = [=, to = hold(task, block, address, count, Access::Mode::Write, "devPtr")] {
+    std::memset(to, value, count);
+  };
+  return task;
 }
 
 void run_now(const Task& task) {
   current_context();
+  check_immediate(task.call, task.effects);
   task.run();
 }
 

@@ -1,11 +1,13 @@
 #include "acl/runtime/setup.h"
 
+#include <atomic>
 #include <charconv>
 #include <cstdio>
 #include <mutex>
 #include <nlohmann/json.hpp>
 
 #include "acl/acl_rt.h"
+#include "acl/runtime/chip.h"
 #include "acl/runtime/context.h"
 #include "acl/runtime/status.h"
 
@@ -16,6 +18,18 @@ struct Setup {
   std::mutex mutex;
   uint64_t inits = 0;
   bool finalized = false;
+  bool has_aclnn = false;
+  std::atomic<const char*> obstacle = "AscendCL is not set up; call aclInit first";
+
+  void update() {
+    const bool is_up = inits > 0 || has_aclnn;
+    if (is_up) {
+      obstacle = nullptr;
+    } else if (obstacle == nullptr) {
+      obstacle = "AscendCL was finalised; call aclInit again first";
+      set_fallback_device(std::nullopt);
+    }
+  }
 };
 
 nlohmann::json read_json(const char* path) {
@@ -37,13 +51,14 @@ uint64_t finalize(bool every_init) {
   if (setup.finalized) refuse(ACL_ERROR_REPEAT_FINALIZE, "AscendCL was already finalised");
   setup.inits = every_init || setup.inits == 0 ? 0 : setup.inits - 1;
   setup.finalized = setup.inits == 0;
-  if (setup.finalized) set_fallback_device(std::nullopt);
+  setup.update();
   return setup.inits;
 }
 
-}  // namespace
-
+// The environment is checked here too, since every program looks at this call's status.
 void load_configuration(const char* path) {
+  chip_name();
+  require_valid_check_settings();
   if (path == nullptr || *path == '\0') return;
   const nlohmann::json configuration = read_json(path);
   const auto section = configuration.find("defaultDevice");
@@ -59,6 +74,26 @@ void load_configuration(const char* path) {
   set_fallback_device(device);
 }
 
+}  // namespace
+
+void start_aclnn(const char* configuration_path) {
+  Setup& setup = immortal<Setup>();
+  const std::scoped_lock lock(setup.mutex);
+  load_configuration(configuration_path);
+  setup.has_aclnn = true;
+  setup.update();
+}
+
+void finish_aclnn() {
+  wait_for_all_streams();
+  Setup& setup = immortal<Setup>();
+  const std::scoped_lock lock(setup.mutex);
+  setup.has_aclnn = false;
+  setup.update();
+}
+
+const char* why_not_set_up() { return immortal<Setup>().obstacle; }
+
 }  // namespace pullback::acl
 
 using namespace pullback::acl;
@@ -69,7 +104,9 @@ aclError aclInit(const char* configPath) {
     const std::scoped_lock lock(setup.mutex);
     if (setup.inits == 0) load_configuration(configPath);
     setup.finalized = false;
-    if (++setup.inits > 1) refuse(ACL_ERROR_REPEAT_INITIALIZE, "AscendCL was already initialised, and stays usable");
+    ++setup.inits;
+    setup.update();
+    if (setup.inits > 1) refuse(ACL_ERROR_REPEAT_INITIALIZE, "AscendCL was already initialised, and stays usable");
   });
 }
 

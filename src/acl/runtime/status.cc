@@ -70,6 +70,21 @@ const char* without_opening_name(const char* reason) {
   return gap != nullptr && gap != reason && gap[-1] == ':' ? gap + 1 : reason;
 }
 
+void report_if_misuse(const char* call, const char* line) noexcept {
+  try {
+    try {
+      throw;
+    } catch (const Misuse& error) {
+      const CallSite site = call_site();
+      if (!should_report(Finding::Misuse, site, call)) return;
+      std::vector<Mention> mentions = error.mentions();
+      mentions.insert(mentions.begin(), {"called at", site});
+      report(Finding::Misuse, line, mentions);
+    }
+  } catch (...) {  // NOLINT(bugprone-empty-catch): another refusal, or no memory for the report.
+  }
+}
+
 int last_error(const char* call, aclrtLastErrLevel level, bool clear) {
   const int refusal = runtime_call(call, [&] {
     if (level != ACL_RT_THREAD_LEVEL) fail("level is {} but must be ACL_RT_THREAD_LEVEL", static_cast<int>(level));
@@ -90,6 +105,7 @@ int report_failure(Api api, const char* call) noexcept {
   std::snprintf(line.data(), line.size(), "%s: %s (error %d)", call, without_opening_name(failure.reason), code);
   remember(line.data());
   log_error(line.data());
+  if (is_checking()) report_if_misuse(call, line.data());
   return code;
 }
 

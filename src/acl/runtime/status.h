@@ -7,8 +7,10 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "acl/acl_base.h"
+#include "acl/check/report.h"
 #include "aclnn/opdev/op_errno.h"
 #include "core/fail.h"
 
@@ -27,6 +29,23 @@ class PULLBACK_API Refusal : public Error {
 template <class... Args>
 [[noreturn]] void refuse(int code, fmt::format_string<Args...> format, Args&&... args) {
   throw Refusal(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// A refusal that no correct program meets, unlike that of a shape, which a program may try in order to learn whether
+/// it is supported. So PULLBACK_CHECK reports it too, with the calls that had a part in it.
+class PULLBACK_API Misuse : public Refusal {
+ public:
+  Misuse(int code, const std::string& reason, std::vector<Mention> mentions)
+      : Refusal(code, reason), mentions_(std::move(mentions)) {}
+  const std::vector<Mention>& mentions() const { return mentions_; }
+
+ private:
+  std::vector<Mention> mentions_;
+};
+
+template <class... Args>
+[[noreturn]] void misuse(int code, std::vector<Mention> mentions, fmt::format_string<Args...> format, Args&&... args) {
+  throw Misuse(code, fmt::format(format, std::forward<Args>(args)...), std::move(mentions));
 }
 
 /// Which set of status codes a call answers in.

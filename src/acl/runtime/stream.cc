@@ -48,12 +48,16 @@ Stream::Stream(aclrtContext owner, int32_t device_id)
 void Stream::submit(Task task) {
   const bool run_here = task.caller_waits || blocking_ || exiting;
   if (run_here) require_able_to_wait();
+  check_queued(timeline_, task.call, task.effects);
+  // ASCEND_LAUNCH_BLOCKING does not count as waiting: a program must be right without it.
+  const VectorClock awaited = task.caller_waits ? queued_work() : VectorClock();
   std::unique_lock lock(mutex_);
   progress_.wait(lock, [&] { return queue_.size() < kMostQueuedTasks || inside_task; });
   if (closing_) refuse(ACL_ERROR_RT_INVALID_HANDLE, "stream is being destroyed");
   if (has_halted()) refuse(ACL_ERROR_RT_INTERNAL_ERROR, "stream has stopped because {}", *failure_);
   if (run_here) {
     take_turn(lock, {submitted_++, std::move(task)});
+    note_finished(awaited);
     return;
   }
   if (!worker_.joinable()) {
@@ -90,6 +94,7 @@ void Stream::take_turn(std::unique_lock<std::mutex>& lock, Turn turn) {
 
 void Stream::wait(std::optional<std::chrono::milliseconds> timeout) {
   require_able_to_wait();
+  const VectorClock awaited = queued_work();
   std::unique_lock lock(mutex_);
   const auto done = [this, target = submitted_] { return completed_ >= target; };
   if (!timeout) {
@@ -97,6 +102,7 @@ void Stream::wait(std::optional<std::chrono::milliseconds> timeout) {
   } else if (!progress_.wait_for(lock, *timeout, done)) {
     refuse(ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, "stream is still busy after {} ms", timeout->count());
   }
+  note_finished(awaited);
 }
 
 void Stream::raise_failure() {
@@ -108,8 +114,11 @@ void Stream::raise_failure() {
 }
 
 bool Stream::is_idle() {
+  const VectorClock work = queued_work();
   const std::scoped_lock lock(mutex_);
-  return completed_ == submitted_;
+  if (completed_ != submitted_) return false;
+  note_finished(work);
+  return true;
 }
 
 void Stream::stop_on_failure(bool stop) {

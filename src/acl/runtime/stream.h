@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "acl/acl_base.h"
+#include "acl/check/checker.h"
 #include "acl/runtime/allocation.h"
 #include "acl/runtime/handles.h"
 
@@ -28,6 +29,7 @@ struct Task {
   std::vector<AllocationPointer> memory;  ///< The blocks that it uses.
   bool caller_waits = false;
   bool survives_halt = false;  ///< Something may be waiting for it, so it runs even when other work is dropped.
+  Effects effects;             ///< Filled in only for PULLBACK_CHECK.
 };
 
 class Stream {
@@ -42,6 +44,8 @@ class Stream {
   /// Refuses if a task has failed: once, or for good if the stream stops on failure.
   void raise_failure();
   bool is_idle();
+  /// For the checker: the work that is queued now.
+  VectorClock queued_work() const { return end_of(timeline_); }
   void stop_on_failure(bool stop);
   /// From now on, skips every task that has not started.
   void drop_queued_work();
@@ -63,6 +67,7 @@ class Stream {
   bool has_halted() const { return stops_on_failure_ && failure_; }
 
   const bool blocking_;
+  Timeline timeline_;  ///< Under the checker's lock.
   std::mutex mutex_;
   std::condition_variable work_;
   std::condition_variable progress_;

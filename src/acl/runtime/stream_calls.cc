@@ -70,6 +70,6 @@ aclError aclrtLaunchHostFunc(aclrtStream stream, aclrtHostFunc fn, void* args) {
   const char* call = __func__;
   return runtime_call(call, [&] {
     if (fn == nullptr) fail("fn must not be null");
-    find_stream(stream)->submit({.call = call, .run = [fn, args] { fn(args); }});
+    find_stream(stream)->submit({.call = call, .run = [fn, args] { fn(args); }, .effects = {.runs_host_code = true}});
   });
 }

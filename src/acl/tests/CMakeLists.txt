@@ -9,7 +9,21 @@ file(GLOB operator_tests CONFIGURE_DEPENDS operators/*_test.cc)
 pullback_add_test(aclnn_test
   SOURCES executor_test.cc operator_support.cc ${operator_tests}
   LIBRARIES acl_test_support opapi)
+pullback_add_test(acl_check_test
+  SOURCES check_test.cc footprint_test.cc ../check/written.cc
+  LIBRARIES acl_test_support opapi)
+# Its reports are to name its lines, and each frame is to stay one.
+target_compile_options(acl_check_test PRIVATE -g1 -O0)
+
+add_executable(acl_load load.cc)
+pullback_configure(acl_load)
+target_link_libraries(acl_load PRIVATE opapi Threads::Threads)
+add_test(NAME Load.Plain COMMAND acl_load 40000 1)
+add_test(NAME Load.Checked COMMAND acl_load 20000 2)
+set_tests_properties(Load.Checked PROPERTIES ENVIRONMENT "PULLBACK_CHECK=1;PULLBACK_CHECK_IGNORE=misuse")
 
 add_subdirectory("${PROJECT_SOURCE_DIR}/examples/aclnn" "${PROJECT_BINARY_DIR}/examples/aclnn")
 pullback_configure(modulate_gradient)
 add_test(NAME Example.ModulateGradient COMMAND modulate_gradient)
+add_test(NAME Example.ModulateGradientChecked COMMAND modulate_gradient)
+set_tests_properties(Example.ModulateGradientChecked PROPERTIES ENVIRONMENT PULLBACK_CHECK=1)

@@ -118,7 +118,7 @@ TEST_F(Executor, NoticesWhatHappenedToItsTensors) {
   float host[2];
   const Block pinned(8, 0, Block::Pinned);
   const Block small(1, 0);
-  const std::pair<void*, std::string> moves[] = {{host, "was freed or did not come from aclrtMalloc"},
+  const std::pair<void*, std::string> moves[] = {{host, "is host memory and did not come from aclrtMalloc"},
                                                  {pinned, "out is in memory from aclrtMallocHost"},
                                                  {small + 60, "spans bytes 60 to 68 of a block of 1 bytes"},
                                                  {at("ones").storage(), "scaleOptional"}};
@@ -172,6 +172,8 @@ TEST_F(Executor, WantsTheWholeWorkspaceInDeviceMemory) {
   EXPECT_REFUSED(aclnnModulateBackward(small, size, executor, stream), 161002,
                  "workspace is at byte 0 of a block of 1");
   EXPECT_REFUSED(aclnnModulateBackward(host.data(), size, executor, stream), 161002, "did not come from aclrtMalloc");
+  EXPECT_REFUSED(aclnnModulateBackward(t["grad_x"].storage(), size, executor, stream), 161002,
+                 "workspace overlaps grad_input");
   EXPECT_OK(aclnnModulateBackward(workspace, size, executor, stream));
   EXPECT_OK(aclrtSynchronizeStream(stream));
   EXPECT_TRUE(t["grad_shift"].holds(Values(64, 4096)));

@@ -1,4 +1,5 @@
 #include <cstdint>
+#include <set>
 
 #include "acl/tests/support.h"
 
@@ -53,6 +54,39 @@ TEST_F(Memory, BadFreesAreRefused) {
   EXPECT_OK(aclrtMalloc(&block, 8, kPolicy));
   EXPECT_OK(aclrtFree(block));
   EXPECT_REFUSED(aclrtFree(block), 107000, "already freed");
+}
+
+TEST_F(Memory, AFreedBlockIsNotTakenForHostMemoryOrForTheNextBlock) {
+  for (const size_t size : {8, 300 << 10, 3 << 20}) {
+    char host = '.';
+    for (const auto place : {Block::Device, Block::Pinned}) {
+      char* stale = Block(size, 'a', place);
+      const Block next(size, 'b', place);
+      const std::string reason = " is in a block of " + std::to_string(size) + " bytes that was already freed";
+      EXPECT_REFUSED(aclrtMemcpy(&host, 1, stale + 4, 1, kKind), 107000, "src" + reason);
+      EXPECT_REFUSED(aclrtMemcpyAsync(stale, 1, &host, 1, kKind, stream), 107000, "dst" + reason);
+      EXPECT_REFUSED(aclrtMemset(stale, 1, 0, 1), 107000, "devPtr" + reason);
+    }
+    EXPECT_EQ(host, '.');
+  }
+}
+
+TEST_F(Memory, AddressesComeBackAndShowNothingOfTheirLastBlock) {
+  for (const size_t size : {100, 300 << 10, 3 << 20}) {
+    std::set<void*> addresses;
+    const size_t rounds = size < 1000 ? 100 : 10;
+    for (size_t round = 0; round < rounds; ++round) {
+      void* block = nullptr;
+      std::string contents(size, '.');
+      EXPECT_OK(aclrtMalloc(&block, size, kPolicy));
+      EXPECT_OK(aclrtMemcpy(contents.data(), size, block, size, kKind));
+      ASSERT_EQ(contents.find('x'), std::string::npos);
+      EXPECT_OK(aclrtMemset(block, size, 'x', size));
+      EXPECT_OK(aclrtFree(block));
+      addresses.insert(block);
+    }
+    EXPECT_LT(addresses.size(), rounds);
+  }
 }
 
 TEST_F(Memory, CopyChecksItsArgumentsInOrder) {

@@ -73,7 +73,38 @@ TEST(Setup, ConfigurationMayNameADefaultDevice) {
   EXPECT_EQ(current_device_status(), ACL_ERROR_RT_CONTEXT_NULL);
 }
 
-TEST(Device, EverySetNeedsItsReset) {
+TEST(Setup, MustComeBeforeOtherCallsAndOutlastThem) {
+  void* memory = nullptr;
+  aclrtContext context = nullptr;
+  EXPECT_REFUSED(aclrtSetDevice(0), 100001, "call aclInit");
+  EXPECT_REFUSED(aclrtCreateContext(&context, 0), 100001, "call aclInit");
+  EXPECT_REFUSED(aclrtMalloc(&memory, 8, ACL_MEM_MALLOC_HUGE_FIRST), 107002, "call aclInit");
+  for (const auto& [start, finish] : {std::pair(&aclInit, &aclFinalize), std::pair(&aclnnInit, &aclnnFinalize)}) {
+    EXPECT_OK(start(nullptr));
+    EXPECT_OK(aclrtSetDevice(0));
+    EXPECT_OK(aclrtMalloc(&memory, 8, ACL_MEM_MALLOC_HUGE_FIRST));
+    EXPECT_OK(finish());
+    EXPECT_REFUSED(aclrtMemset(memory, 8, 0, 8), 100001, "was finalised");
+    EXPECT_REFUSED(aclrtSynchronizeStream(nullptr), 100001, "was finalised");
+    // Destructors often come this late.
+    EXPECT_OK(aclrtFree(memory));
+    EXPECT_OK(aclrtResetDevice(0));
+  }
+}
+
+TEST(Setup, RefusesAnUnknownChip) {
+  const Variable chip("PULLBACK_SOC", "910B");
+  EXPECT_REFUSED(aclInit(nullptr), 100000, "PULLBACK_SOC is \"910B\" but must start with one of Ascend950, ");
+  EXPECT_EQ(aclrtGetSocName(), nullptr);
+}
+
+class Device : public testing::Test {
+ protected:
+  void SetUp() override { ASSERT_OK(aclInit(nullptr)); }
+  void TearDown() override { EXPECT_OK(aclFinalize()); }
+};
+
+TEST_F(Device, EverySetNeedsItsReset) {
   void* memory = nullptr;
   aclrtStream stream = nullptr;
   EXPECT_REFUSED(aclrtMalloc(&memory, 8, ACL_MEM_MALLOC_HUGE_FIRST), 107002, "aclrtSetDevice");
@@ -90,7 +121,7 @@ TEST(Device, EverySetNeedsItsReset) {
   EXPECT_OK(aclrtResetDevice(0));
 }
 
-TEST(Device, VisibleDevicesAreCountedUpToTheFirstBadEntry) {
+TEST_F(Device, VisibleDevicesAreCountedUpToTheFirstBadEntry) {
   const std::pair<const char*, uint32_t> cases[] = {{nullptr, 1}, {"5", 1},    {"0,2,7", 3}, {"1,3,2,4", 2},
                                                     {"0,,1", 1},  {"0,1x", 1}, {"-1", 0}};
   for (const auto& [list, expected] : cases) {
@@ -103,11 +134,13 @@ TEST(Device, VisibleDevicesAreCountedUpToTheFirstBadEntry) {
   EXPECT_REFUSED(aclrtSetDevice(-1), 107001, "deviceId is -1");
 }
 
-TEST(Device, DescribesItself) {
+TEST_F(Device, DescribesItself) {
   aclrtRunMode mode = ACL_DEVICE;
   EXPECT_OK(aclrtGetRunMode(&mode));
   EXPECT_EQ(mode, ACL_HOST);
   EXPECT_TRUE(std::string(aclrtGetSocName()).starts_with("Ascend950"));
+  const Variable chip("PULLBACK_SOC", "Ascend910B2");
+  EXPECT_STREQ(aclrtGetSocName(), "Ascend910B2");
   EXPECT_REFUSED(aclrtGetDeviceCount(nullptr), 100000, "count must not be null");
 }
 
@@ -163,9 +196,9 @@ TEST(Messages, AreHandedOverOnceNewestFirstAndPerThread) {
 }
 
 TEST(Messages, UnreadOnesDoNotPileUp) {
-  for (int device = -1000; device < 0; ++device) aclrtSetDevice(device);
+  for (int device = -1000; device < 0; ++device) aclrtResetDevice(device);
   const std::string messages = aclGetRecentErrMsg();
-  EXPECT_TRUE(messages.starts_with("aclrtSetDevice: deviceId is -1 "));
+  EXPECT_TRUE(messages.starts_with("aclrtResetDevice: deviceId is -1 "));
   EXPECT_TRUE(messages.ends_with("(error 107001)"));
   EXPECT_LT(messages.size(), 4096);
 }

@@ -177,6 +177,7 @@ struct LateUser {
   static const LateUser late_user;
   constexpr size_t kBytes = 16 << 20;
   void* leaked = nullptr;
+  aclInit(nullptr);
   aclrtSetDevice(0);
   aclrtMalloc(&leaked, kBytes, ACL_MEM_MALLOC_HUGE_FIRST);
   for (int i = 0; i < 10; ++i) aclrtMemsetAsync(leaked, kBytes, i, kBytes, nullptr);

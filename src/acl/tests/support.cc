@@ -40,11 +40,15 @@ Variable::~Variable() { set_variable(name_, previous_ ? previous_->c_str() : nul
 
 void OnDevice::SetUp() {
   aclGetRecentErrMsg();
+  ASSERT_OK(aclInit(nullptr));
   ASSERT_OK(aclrtSetDevice(0));
   stream = new_stream();
 }
 
-void OnDevice::TearDown() { EXPECT_OK(aclrtResetDeviceForce(0)); }
+void OnDevice::TearDown() {
+  EXPECT_OK(aclrtResetDeviceForce(0));
+  EXPECT_OK(aclFinalize());
+}
 
 aclrtStream OnDevice::new_stream() {
   aclrtStream created = nullptr;

@@ -1,0 +1,62 @@
+#include "acl/check/leaks.h"
+
+#include <fmt/core.h>
+
+#include <map>
+#include <utility>
+
+#include "acl/check/report.h"
+#include "acl/runtime/allocation.h"
+#include "acl/runtime/handles.h"
+
+namespace pullback::acl {
+namespace {
+
+struct Group {
+  std::string_view what;
+  CallSite site;
+  size_t count = 0;
+  size_t bytes = 0;
+};
+
+// In the order of their first members, which does not depend on where the program was loaded.
+class Groups {
+ public:
+  void add(std::string_view what, const CallSite& site, size_t bytes) {
+    const auto [entry, is_new] = places_.try_emplace({what, *site}, groups_.size());
+    if (is_new) groups_.push_back({what, site});
+    ++groups_[entry->second].count;
+    groups_[entry->second].bytes += bytes;
+  }
+  const std::vector<Group>& all() const { return groups_; }
+
+ private:
+  std::map<std::pair<std::string_view, Frames>, size_t> places_;
+  std::vector<Group> groups_;
+};
+
+}  // namespace
+
+void report_leaks() {
+  Groups groups;
+  for (const AllocationPointer& block : live_allocations()) {
+    groups.add(allocator_of(block->place), block->allocated_at, block->requested);
+  }
+  for (const auto& [type, site] : handles_to_destroy()) groups.add(type, site, 0);
+
+  for (const auto& [what, site, count, bytes] : groups.all()) {
+    if (!should_report(Finding::Leak, site, what)) continue;
+    const char* plural = count == 1 ? "" : "s";
+    const char* verb = count == 1 ? "was" : "were";
+    if (bytes > 0) {
+      report(Finding::Leak,
+             fmt::format("{} block{} from {}, with {} bytes, {} never freed", count, plural, what, bytes, verb),
+             {{"allocated at", site}});
+    } else {
+      report(Finding::Leak, fmt::format("{} {}{} {} never destroyed", count, what, plural, verb),
+             {{"created at", site}});
+    }
+  }
+}
+
+}  // namespace pullback::acl
