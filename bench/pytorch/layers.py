@@ -105,7 +105,14 @@ def ada_ln_zero(dtype: torch.dtype, options: argparse.Namespace) -> dict[str, An
     ours, theirs = (layers.AdaLNZero(identity, 1152).to(dtype) for layers in (pullback.torch, plain))
     nn.init.normal_(ours.modulation.weight, std=1 / math.sqrt(1152))
     inputs = [torch.randn(4, 1024, 1152, dtype=dtype), torch.randn(4, 1152, dtype=dtype)]
-    return time_layer(ours, theirs, inputs, options)
+    result = time_layer(ours, theirs, inputs, options)
+    if result:
+        # Every contestant leaves this product to PyTorch, which bounds the ratio.
+        linear, grad = theirs.modulation, torch.randn(4, 3 * 1152, dtype=dtype)
+        sources = [inputs[1], *linear.parameters()]
+        alone = {"linear layer alone": lambda: torch.autograd.grad(linear(inputs[1]), sources, grad)}
+        result["seconds"] |= harness.race([alone], seconds=0.2, fewest_rounds=7)
+    return result
 
 
 class Residual(nn.Module):

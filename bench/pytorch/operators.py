@@ -1,7 +1,7 @@
 """Times every operator, called from Python on NumPy arrays, against eager PyTorch and torch.compile.
 
 Each call allocates its results. They must agree before they are timed, in turns. PULLBACK_THREADS sets the thread count
-for both. With an empty cache, torch.compile needs most of an hour for all the rows.
+for both. With an empty cache, torch.compile needs about a quarter of an hour for all the rows.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import torch
 import torch._functorch.config
-from problems import Calls, Inputs, Problem, problems, to_numpy
+from problems import Calls, Inputs, Problem, inductor, problems, to_numpy
 
 REFERENCE_OPERATORS = ("modulate_backward", "mhc_post_backward", "pad_backward replicate", "strided_slice_backward")
 
@@ -65,7 +65,7 @@ def measure(row: Row, options: argparse.Namespace) -> dict[str, Any] | None:
     peers = {}
     if not options.eager_only:
         torch.compiler.reset()
-        peers["compiled"] = peer(calls, torch.compile(calls.to_compile or calls.eager, fullgraph=True, dynamic=False))
+        peers["compiled"] = peer(calls, calls.compiled or inductor(calls.eager))
         if options.compile_only:
             peers["compiled"]()
             return None

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -17,6 +17,7 @@ import pullback
 
 Shape = tuple[int, ...]
 aten = torch.ops.aten
+inductor = functools.partial(torch.compile, fullgraph=True, dynamic=False)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -53,7 +54,7 @@ class Calls:
     inputs: Sequence[Tensor]
     pullback: Callable[..., Any]
     eager: Callable[..., Any]
-    to_compile: Callable[..., Any] | None = None  # If another form suits Inductor better.
+    compiled: Callable[..., Any] | None = None  # If another form than the eager one suits Inductor better.
     # If given, PyTorch's functions are the forward pass, and what is timed is autograd's backward pass from these.
     grads: Sequence[Tensor] = ()
 
@@ -121,15 +122,26 @@ def _post_backward_fusable(grad: Tensor, x: Tensor, h_res: Tensor, h_out: Tensor
     return grad_x, (x[:, :, None] * grad[:, None]).sum(-1), grad_h_out, (h_out[:, None] * grad).sum(-1)
 
 
+def _compiled_pre() -> Callable[..., tuple[Tensor, ...]]:
+    """In two graphs. Sinkhorn's shares no loop with the rest and is very slow to compile, so many rows reuse it."""
+    first, second = inductor(plain.mhc_pre_logits), inductor(plain.sinkhorn)
+
+    def pre(*inputs: Tensor) -> tuple[Tensor, ...]:
+        h_in, h_post, logits = first(*inputs)
+        return h_in, h_post, second(logits)
+
+    return pre
+
+
 def _mhc(name: str, shape: Shape, new: Inputs) -> Calls:
     tokens, n, columns = shape
     wide = functools.partial(new, dtype=torch.float32)
     x, row, h_res, h_post = new(*shape), new(tokens, columns), wide(tokens, n, n), wide(tokens, n)
     if name == "mhc_post":
-        return Calls((x, h_res, row, h_post), pullback.mhc_post, plain.mhc_post, _post_unrolled)
+        return Calls((x, h_res, row, h_post), pullback.mhc_post, plain.mhc_post, inductor(_post_unrolled))
     if name == "mhc_post_backward":
         inputs = (new(*shape), x, h_res, row, h_post)
-        return Calls(inputs, pullback.mhc_post_backward, _post_backward, _post_backward_fusable)
+        return Calls(inputs, pullback.mhc_post_backward, _post_backward, inductor(_post_backward_fusable))
     if name == "mhc_expand":
         return Calls((row,), lambda x: pullback.mhc_expand(x, n), lambda x: plain.mhc_expand(x, n))
     if name == "mhc_expand_backward":
@@ -143,10 +155,12 @@ def _mhc(name: str, shape: Shape, new: Inputs) -> Calls:
     grads, rows, scales = ([row, h_post, h_res], n * (n + 2), 3) if forward == "mhc_pre" else ([row], n, 1)
     inputs = (x, wide(rows, n * columns) / math.sqrt(n * columns), torch.full((scales,), 0.5), wide(rows))
     ours, theirs = getattr(pullback, forward), getattr(plain, forward)
+    compiled = _compiled_pre() if forward == "mhc_pre" else None
     if name == forward:
-        return Calls(inputs, lambda *arrays: ours(*arrays)[:-2], theirs)
+        return Calls(inputs, lambda *arrays: ours(*arrays)[:-2], theirs, compiled)
     saved = functools.cache(lambda: ours(*map(to_numpy, inputs))[-2:])
-    return _by_autograd(grads, inputs, lambda *arrays: getattr(pullback, name)(*arrays, *saved()), theirs)
+    calls = _by_autograd(grads, inputs, lambda *arrays: getattr(pullback, name)(*arrays, *saved()), theirs)
+    return replace(calls, compiled=compiled)
 
 
 def _pad(name: str, mode: str, shape: Shape, pads: Shape, channels_last: bool, new: Inputs) -> Calls:

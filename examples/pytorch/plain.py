@@ -26,6 +26,11 @@ def mix(weights: Tensor, streams: Tensor) -> Tensor:
     return weights @ streams
 
 
+def add_product(addend: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Eager mode is faster with `addcmul`, but under Inductor its gradient saves a needless copy."""
+    return addend + first * second if torch.compiler.is_compiling() else torch.addcmul(addend, first, second)
+
+
 def project(streams: Tensor, fn: Tensor) -> Tensor:
     flat = streams.flatten(-2)
     return F.linear(flat, fn) * torch.rsqrt(flat.square().mean(-1, keepdim=True) + EPS)
@@ -39,16 +44,21 @@ def mhc_expand(x: Tensor, streams: int) -> Tensor:
     return x.unsqueeze(-2).expand(*x.shape[:-1], streams, -1).contiguous()
 
 
-def mhc_pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def mhc_pre_logits(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     n, streams = x.shape[-2], x.to(fn.dtype)
     z, base = project(streams, fn).split([n, n, n * n], -1), base.split([n, n, n * n])
     pre, post, res = (scale[part] * z[part] + base[part] for part in range(3))
-    return fold(streams, pre).to(x.dtype), 2 * post.sigmoid(), sinkhorn(res.unflatten(-1, (n, n)))
+    return fold(streams, pre).to(x.dtype), 2 * post.sigmoid(), res.unflatten(-1, (n, n))
+
+
+def mhc_pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    h_in, h_post, logits = mhc_pre_logits(x, fn, scale, base)
+    return h_in, h_post, sinkhorn(logits)
 
 
 def mhc_post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
     mixed = mix(h_res.mT, x.to(h_res.dtype))
-    return torch.addcmul(mixed, h_post.unsqueeze(-1), h_out.unsqueeze(-2)).to(x.dtype)
+    return add_product(mixed, h_post.unsqueeze(-1), h_out.unsqueeze(-2)).to(x.dtype)
 
 
 def mhc_head(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> Tensor:
@@ -57,11 +67,11 @@ def mhc_head(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> Tensor:
 
 
 def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    return torch.addcmul(shift.unsqueeze(-2), x, 1 + scale.unsqueeze(-2))
+    return add_product(shift.unsqueeze(-2), x, 1 + scale.unsqueeze(-2))
 
 
 def gated_residual(x: Tensor, gate: Tensor, branch: Tensor) -> Tensor:
-    return torch.addcmul(x, gate.unsqueeze(-2), branch)
+    return add_product(x, gate.unsqueeze(-2), branch)
 
 
 class MHC(nn.Module):

@@ -92,7 +92,7 @@ def mhc_pre(
     z = _project(streams, fn if gamma is None else fn * gamma.flatten(), norm_eps)
     h_in = _fold(streams, scale[0] * z[..., :n] + base[:n], eps)
     h_post = 2 * torch.sigmoid(scale[1] * z[..., n : 2 * n] + base[n : 2 * n])
-    logits = (scale[2] * z[..., 2 * n :] + base[2 * n :]).unflatten(-1, (n, n))
+    logits = torch.unflatten(scale[2] * z[..., 2 * n :] + base[2 * n :], -1, (n, n))
     return h_in.to(x.dtype), h_post, sinkhorn(logits, iters, eps) if iters else logits
 
 
