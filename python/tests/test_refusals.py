@@ -130,6 +130,7 @@ TYPES = {
     "print(f'{a:{n}}')": "a width or a precision must be known while the kernel compiles",
     "print('%d %d' % n)": "has 2 fields but got 1 values",
     "print('{} {}'.format(n))": "has a field {1} but no value for it",
+    "print(x)": "x is a whole field; print its elements",
     "print(n, sep=n)": "sep is <run-time i32> but must be a string",
     "b = ti.field(ti.f32, 3)": "cannot be created inside a kernel",
 }
@@ -168,6 +169,13 @@ def test_refusal(kernel_with, kind, body, text):
     kernel = kernel_with(body if "# here" in body else body + "  # here")
     with refused(kind, text):
         kernel(1, 1.0)
+
+
+def test_a_field_keeps_its_global_name_when_it_is_passed(tmp_path):
+    text = PRELUDE.replace("n: int, a: float) -> int", "passed: ti.template())") + "    passed[0.5] = 1  # here"
+    module = import_text(tmp_path / "module.py", text)
+    with refused(ti.TaichiTypeError, "an index of x is f32"):
+        module.kernel(module.x)
 
 
 def test_a_message_shows_the_calls_and_underlines_the_fault():

@@ -56,6 +56,14 @@ def test_a_file_on_standard_input(tmp_path, flag):
     assert b"result 230" in python.communicate()[0]
 
 
+def test_a_pipe_needs_the_module(tmp_path):
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    refusal, _ = start_python("-", home=tmp_path, **streams).communicate(SESSION.encode())
+    assert b"pipe the program into `python -m pullback.taichi -`" in refusal
+    python = start_python("-m", "pullback.taichi", "-", home=tmp_path, **streams)
+    assert python.communicate(SESSION.replace("\n", "\r\n").encode("utf-8-sig"))[0] == b"result 230\n"
+
+
 def test_the_prompt_on_a_terminal(tmp_path):
     ours, theirs = pty.openpty()
     with start_python(home=tmp_path, stdin=theirs, stdout=theirs, stderr=theirs):

@@ -1,6 +1,7 @@
 """Structs: as values, in fields, as arguments, and under differentiation."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -82,11 +83,16 @@ def test_members_may_have_the_names_of_attributes(interpreter):
 def test_an_element_is_a_live_view_in_python(interpreter):
     balls = Ball.field(shape=(2, 3))
     view = balls[1, 2]
-    frozen = copy.copy(view)
+    frozen, unpickled = copy.deepcopy(view), pickle.loads(pickle.dumps(view))
     view.tag.weight = 2
     view.x[1] = 7
     balls[0, 0] = view
-    assert (balls.tag.weight[0, 0], balls[0, 0].height(), frozen.x[1], balls.shape) == (2, 7, 0, (2, 3))
+    assert (balls.tag.weight[0, 0], balls[0, 0].height(), frozen.x[1] + unpickled.height(), balls.shape) == (
+        2,
+        7,
+        0,
+        (2, 3),
+    )
 
     other = Ball.field(shape=(2, 3))
     other.from_numpy(balls.to_numpy())

@@ -1,14 +1,18 @@
-"""Runs a script or a module with `import taichi` resolving to `pullback.taichi`."""
+"""Runs a script, a module or standard input with `import taichi` resolving to `pullback.taichi`."""
 
 import importlib.util
+import io
+import linecache
 import os
 import runpy
 import sys
+import types
 from typing import NoReturn
 
 from pullback.taichi import _alias
 
-_USAGE = "usage: python -m pullback.taichi (SCRIPT | -m MODULE) [ARGUMENTS...]"
+_USAGE = "usage: python -m pullback.taichi (SCRIPT | -m MODULE | -) [ARGUMENTS...]"
+_STDIN = "<stdin>"
 
 
 def _refuse(problem: str) -> NoReturn:
@@ -26,14 +30,25 @@ def _run_module(name: str) -> None:
     runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
+def _run_standard_input() -> None:
+    text = importlib.util.decode_source(sys.stdin.buffer.read())
+    # Python itself would not keep the text, which kernels are compiled from.
+    linecache.cache[_STDIN] = len(text), None, io.StringIO(text).readlines(), _STDIN
+    sys.modules["__main__"] = module = types.ModuleType("__main__")
+    exec(compile(text, _STDIN, "exec", dont_inherit=True), vars(module))
+
+
 def _run_script(path: str) -> None:
-    if not os.path.isfile(path):
+    if path != "-" and not os.path.isfile(path):
         _refuse(f"there is no file {path!r}")
     # As under `python SCRIPT`: modules beside it can be imported, and its source is found after a change of folder.
-    script = os.path.abspath(path)
-    sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
+    script = _STDIN if path == "-" else os.path.abspath(path)
     try:
-        runpy.run_path(script, run_name="__main__")
+        if path == "-":
+            _run_standard_input()
+        else:
+            sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
+            runpy.run_path(script, run_name="__main__")
     except Exception as error:
         # The traceback starts at the script, too.
         frames = error.__traceback__

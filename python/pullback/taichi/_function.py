@@ -87,6 +87,10 @@ class Func(Inlined):
             )
         return self._inline(*args, **kwargs)
 
+    def __reduce__(self) -> str:
+        """Copied and pickled by name, as a function is."""
+        return self._definition.source.function.__qualname__
+
     def _takes_reference(self, parameter: int | str) -> bool:
         if isinstance(parameter, int):
             parameter = "".join(self._definition.names[len(self._bound) + parameter :][:1])

@@ -30,6 +30,7 @@ _RENAMED = {
     "any_arr": "ti.types.ndarray",
     "complex_kernel": "ti.ad.grad_replaced",
     "complex_kernel_grad": "ti.ad.grad_for",
+    "experimental": "ti.real_func",
     "ext_arr": "ti.types.ndarray",
     "indices": "ti.axes",
     "var": "ti.field",

@@ -12,6 +12,7 @@ from pullback import _core
 from pullback.taichi import _dtypes, _scalars, _state
 from pullback.taichi._matrix import Matrix
 from pullback.taichi._scalars import Expr
+from pullback.taichi._struct_field import FIELDS
 from pullback.taichi._structs import Struct
 
 _PERCENT_FIELD = re.compile(r"%(?:\((?P<key>[^)]*)\))?(?P<flags>[-+ #0]*)(?P<size>\d*(?:\.\d+)?)l*(?P<kind>.?)", re.S)
@@ -59,6 +60,8 @@ def formatted(value: Any, spec: str = "") -> Text:
         return "{" + join((f"{name!r}: " + formatted(member, spec) for name, member in members.items()), ", ") + "}"
     if isinstance(value, (tuple, list, Matrix)):
         return "[" + join(value, ", ", spec) + "]"
+    if isinstance(value, FIELDS):
+        raise TypeError(f"{value!r} is a whole field; print its elements, or print it from Python")
     return Text([format(value, spec)])
 
 

@@ -26,6 +26,7 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     bool: functools.partial(_functions.cast, dtype=bool),
     min: lambda *values: _functions.min(*_operands(values)),
     max: lambda *values: _functions.max(*_operands(values)),
+    str: _printing.formatted,
     round: _functions.round,
     any: lambda value: Matrix([value] if isinstance(value, Expr) else value).any(),
     all: lambda value: Matrix([value] if isinstance(value, Expr) else value).all(),

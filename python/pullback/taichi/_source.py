@@ -34,8 +34,8 @@ class Source:
         if found is None:
             raise TaichiCompilationError(
                 f"cannot find the source of {function.__name__} in {self.file}, line {code.co_firstlineno}; a kernel "
-                "is compiled from its text, which a pipe does not keep. Define it with `def` in a file that does not "
-                "change while the program runs, in a notebook, at the interactive prompt or with `python -c`"
+                "is compiled from its text. Define it with `def` in a file that does not change while the program "
+                "runs, in a notebook or at the prompt, or pipe the program into `python -m pullback.taichi -`"
             )
         self._lines, self.tree = found
         self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -61,6 +61,9 @@ class Source:
             with contextlib.suppress(ValueError):
                 found[name] = cell.cell_contents
         return found
+
+    def global_name_of(self, value: object) -> str | None:
+        return next((name for name, other in list(self.function.__globals__.items()) if other is value), None)
 
     def lookup(self, name: str, local_names: Iterable[str] = ()) -> Any:
         """A name from outside the function, as it is now."""

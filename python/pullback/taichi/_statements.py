@@ -17,6 +17,7 @@ from pullback.taichi._matrix import Vector
 from pullback.taichi._references import Local, Locals, Record, Tensor
 from pullback.taichi._scalars import Expr, lower
 from pullback.taichi._source import Source
+from pullback.taichi._struct_field import FIELDS, suggest_name
 
 _ATOMIC_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"}
 
@@ -46,6 +47,9 @@ class Body(Expressions):
     def __init__(self, source: Source, arguments: dict[str, Any], result_annotation: Any) -> None:
         super().__init__(source)
         for name, value in arguments.items():
+            if isinstance(value, FIELDS) and (known := source.global_name_of(value)):
+                # Messages about other kernels use the name too, where this parameter's would mean nothing.
+                suggest_name(value, known)
             # As in Taichi, the members of a struct can be assigned even where it is no local.
             is_copied = isinstance(value, _structs.Struct) and _printing.holds_run_time_value(value)
             self.scopes[0][name] = _references.declare(value) if is_copied else value
