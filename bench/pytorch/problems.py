@@ -178,8 +178,13 @@ def _pad(name: str, mode: str, shape: Shape, pads: Shape, channels_last: bool, n
     if mode == "constant":
         crops = [-amount for amount in pads]
         return Calls((grad, x), ours, lambda grad, _: torch.constant_pad_nd(grad, crops))
-    theirs = (aten.replication_pad3d_backward if mode == "replicate" else aten.reflection_pad3d_backward).default
-    return Calls((grad, x), ours, lambda grad, x: theirs(grad, x, pads))
+    operator = (aten.replication_pad3d_backward if mode == "replicate" else aten.reflection_pad3d_backward).default
+
+    def theirs(grad: Tensor, x: Tensor) -> Tensor:
+        return operator(grad, x, pads)
+
+    # For channels-last, PyTorch traces other strides than its kernel gives, and Inductor's assertion would fail.
+    return Calls((grad, x), ours, theirs, inductor(theirs, options={"size_asserts": False}) if channels_last else None)
 
 
 def _slice(name: str, shape: Shape, subscript: tuple[Any, ...], new: Inputs) -> Calls:
