@@ -81,7 +81,7 @@ def test_a_loop_index_can_be_assigned_for_the_rest_of_its_trip(engine):
 
 
 def test_division_and_shifts_as_in_c(engine):
-    pairs = list(itertools.product([-7, -6, 0, 7], [-2, 2, 3]))
+    pairs = list(itertools.product([-(2**31), -7, -6, 0, 7], [-2, 2, 3]))
     operands, out = integers_of(pairs), ti.field(float, (len(pairs), 5))
 
     @ti.kernel
@@ -186,6 +186,23 @@ def test_a_comparison_of_vectors_in_python_is_never_vacuous():
     assert v and v == [0, 2]
     with pytest.raises(TypeError, match=r"use \.any\(\) or \.all\(\)"):
         bool(v == [0, 3])
+
+
+def test_numpy_takes_vectors_as_arrays(interpreter):
+    x = ti.Vector.field(2, float, ())
+    x[None] = 4, 9
+    points = np.ones((3, 2))
+    points += x[None]
+    assert (points - x[None]).tolist() == [[1, 1]] * 3 and np.sqrt(x[None]).tolist() == [2, 3]
+    assert (np.float32(2) * x[None]).y == 18 and (np.float64(5) < x[None]).to_list() == [False, True]
+    assert x[None][-1] == 9 and ti.max(ti.sqrt(np.full((1, 1, 2), [1, 16])), 2).tolist() == [[[2, 4]]]
+    half = np.float32(0.5)
+
+    @ti.kernel
+    def run() -> float:
+        return (half * x[None] + (half < x[None])).sum()
+
+    assert run() == 8.5
 
 
 def test_classes_in_all_their_forms(interpreter):

@@ -28,7 +28,7 @@ def test_formats_give_what_python_gives(interpreter, capsys):
         print(f"{a:.2f} {i:4d} {a:e} {i:x} {i:05} {{}} {a:>{width}.1f} {i:.1f} {'s'!r:>4} {i=}")
         print("{1} {0:.3f} {k:+d} {{".format(a, i, k=i), "{} and {}".format(i, "text"))  # noqa: UP032
         print("%d%% %5.1f %-4i| %03x %s %5s %d" % (i, a, i, i, i, "ab", a))  # noqa: UP031
-        print("a" + f"{i}" + "b" + str(i))
+        print("a" + f"{i}" + "b" + str(i), {"k7": i}[f"k{width}"])
 
     @ti.kernel
     def show(a: float, i: int):

@@ -145,8 +145,8 @@ class Expressions:
         self._assigned: dict[str, int] = {}
         self._build = _state.build()
         self._builder = self._build.builder
-        # Within `print` and the message of `assert`, where even static numbers are formatted as Taichi does.
-        self._in_message = False
+        # The pieces of text in `print` and `assert`, where even static numbers are formatted as Taichi does.
+        self._messages: set[ast.expr] = set()
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -158,8 +158,7 @@ class Expressions:
             self.scopes.pop()
 
     def scope_of(self, name: str) -> dict[str, Any] | None:
-        scope: dict[str, Any]
-        for scope in reversed(self.scopes):
+        for scope in self.scopes[::-1]:
             if name in scope:
                 return scope
         return None
@@ -208,14 +207,19 @@ class Expressions:
             raise self.blame(cause, node) from None
 
     def message(self, node: ast.expr) -> Any:
-        outer, self._in_message = self._in_message, True
-        text = self.value(node)
-        self._in_message = outer
-        return text
+        pending = [node]
+        while pending:
+            piece = pending.pop()
+            self._messages.add(piece)
+            if isinstance(piece, ast.JoinedStr):
+                pending += piece.values
+            elif isinstance(piece, ast.BinOp) and isinstance(piece.op, ast.Add):
+                pending += piece.left, piece.right
+        return self.value(node)
 
-    def _is_text(self, operands: Any) -> bool:
+    def _is_text(self, node: ast.expr, operands: Any) -> bool:
         """Whether formatting these must be left to the kernel."""
-        return (self._in_message and not self._build.static_depth) or _printing.holds_run_time_value(operands)
+        return node in self._messages or _printing.holds_run_time_value(operands)
 
     def values(self, nodes: list[ast.expr]) -> list[Any]:
         found: list[Any] = []
@@ -317,12 +321,10 @@ class Expressions:
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> Any:
         value = self.value(node.value)
-        outer, self._in_message = self._in_message, False
         spec = "" if node.format_spec is None else self.value(node.format_spec)
-        self._in_message = outer
         if not isinstance(spec, str):
             raise TypeError("a width or a precision must be known while the kernel compiles")
-        if self._is_text(value) and not isinstance(value, str):
+        if self._is_text(node, value) and not isinstance(value, str):
             return _printing.formatted(value, spec)
         conversions: dict[int, Callable[[Any], str]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
         return format(conversions[node.conversion](value) if node.conversion in conversions else value, spec)
@@ -364,12 +366,11 @@ class Expressions:
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         return OPERATORS[type(node.op)](self.value(node.operand))
 
-    def operate(self, op: ast.AST, left: Any, right: Any) -> Any:
+    @staticmethod
+    def operate(op: ast.AST, left: Any, right: Any) -> Any:
         if isinstance(op, (ast.In, ast.NotIn)):
             found = _contains(right, left)
             return found if isinstance(op, ast.In) else OPERATORS[ast.Not](found)
-        if isinstance(left, str) and isinstance(op, ast.Mod) and self._is_text(right):
-            return _printing.percent(left, right)
         if is_run_time(left) or is_run_time(right):
             left, right = _matrix.as_tensor(left), _matrix.as_tensor(right)
             for operand in (left, right):
@@ -388,7 +389,10 @@ class Expressions:
         for link in reversed(chain):
             right = self.value(link.right)
             try:
-                result = self.operate(link.op, result, right)
+                if isinstance(result, str) and isinstance(link.op, ast.Mod) and self._is_text(link, right):
+                    result = _printing.percent(result, right)
+                else:
+                    result = self.operate(link.op, result, right)
             except Exception as cause:
                 raise self.blame(cause, link) from None
         return result
@@ -460,7 +464,9 @@ class Expressions:
         elif function is super and not args:
             result = super(self.source.lookup("__class__"), next(iter(self.scopes[0].values())))
         elif (
-            name == "format" and isinstance(getattr(function, "__self__", None), str) and self._is_text([args, kwargs])
+            name == "format"
+            and isinstance(getattr(function, "__self__", None), str)
+            and self._is_text(node, [args, kwargs])
         ):
             result = _printing.format_method(function.__self__, args, kwargs)
         else:

@@ -7,9 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pullback._core import Type
 from pullback.taichi import _dtypes, _scalars, _state
-from pullback.taichi._matrix import elementwise
+from pullback.taichi._matrix import Matrix, Vector, elementwise
 from pullback.taichi._references import require_reference
 
 
@@ -19,12 +21,29 @@ def _named(name: str, doc: str, function: Callable[..., Any]) -> Callable[..., A
     return function
 
 
+_NUMPY_NAMES = {
+    "asin": "arcsin",
+    "acos": "arccos",
+    "atan2": "arctan2",
+    "pow": "power",
+    "min": "minimum",
+    "max": "maximum",
+}
+
+
+def _apply(function: Callable[..., Any], op: str, *operands: Any) -> Any:
+    kinds = set(map(type, operands))
+    if np.ndarray in kinds and _state.current.build is None and kinds.isdisjoint([Matrix, Vector]):
+        return getattr(np, _NUMPY_NAMES.get(op, op))(*operands)
+    return elementwise(functools.partial(function, op), *operands)
+
+
 def _unary(op: str, doc: str) -> Callable[[Any], Any]:
-    return _named(op, doc, lambda x: elementwise(functools.partial(_scalars.unary, op), x))
+    return _named(op, doc, lambda x: _apply(_scalars.unary, op, x))
 
 
 def _binary(op: str, doc: str) -> Callable[[Any, Any], Any]:
-    return _named(op, doc, lambda a, b: elementwise(functools.partial(_scalars.binary, op), a, b))
+    return _named(op, doc, lambda a, b: _apply(_scalars.binary, op, a, b))
 
 
 def _rounding(op: str, doc: str) -> Callable[..., Any]:
@@ -113,7 +132,13 @@ def raw_div(x1: Any, x2: Any) -> Any:
 
 def raw_mod(x1: Any, x2: Any) -> Any:
     """The remainder as in C: it has the sign of `x1`."""
-    return elementwise(lambda a, b: select(a < 0, -(abs(a) % abs(b)), abs(a) % abs(b)), x1, x2)
+
+    def remainder(a: Any, b: Any) -> Any:
+        if any(_dtypes.is_float(_scalars.type_of(operand)) for operand in (a, b)):
+            return select(a < 0, -(-a % abs(b)), a % abs(b))
+        return a - b * raw_div(a, b)
+
+    return elementwise(remainder, x1, x2)
 
 
 def frexp(x: Any) -> tuple[Any, Any]:

@@ -21,6 +21,15 @@ if TYPE_CHECKING:
 
 SEQUENCES = (list, tuple, np.ndarray)
 _COMPONENT_NAMES = ("xyzw", "rgba", "stpq")
+# What NumPy turns `array + matrix` and the like into, and the matrix's own method for each.
+_REFLECTED = {
+    getattr(np, pair.partition(":")[0]): f"__{pair.partition(':')[2]}__"
+    for pair in """
+    add:radd subtract:rsub multiply:rmul divide:rtruediv floor_divide:rfloordiv remainder:rmod power:rpow
+    matmul:rmatmul bitwise_and:rand bitwise_or:ror bitwise_xor:rxor left_shift:rlshift right_shift:rrshift
+    equal:eq not_equal:ne less:gt less_equal:ge greater:lt greater_equal:le
+    """.split()
+}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,7 +66,9 @@ def flat_index(shape: tuple[int, ...], key: Any) -> Any:
         if isinstance(index, _scalars.Expr):
             if _dtypes.is_float(index.value.type):
                 raise TypeError(f"an index of {describe_shape(shape)} is a float but must be an integer")
-        elif not 0 <= operator.index(index) < length:
+        elif -length <= operator.index(index) < 0 and _state.current.build is None:
+            index += length
+        elif not 0 <= index < length:
             raise IndexError(f"index {index} is out of range for {describe_shape(shape)}")
         position = position * length + index
     return position
@@ -242,6 +253,17 @@ class Matrix(_scalars.Operators):
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.asarray(self.to_numpy(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        """In Python, NumPy sees an array. In a kernel, and after a NumPy scalar, operators keep their meaning here."""
+        in_kernel = _state.current.build is not None
+        is_operator = ufunc in _REFLECTED and method == "__call__" and not options and inputs[1] is self
+        if is_operator and (in_kernel or np.ndim(inputs[0]) == 0):
+            return getattr(self, _REFLECTED[ufunc])(inputs[0])
+        if in_kernel or any(isinstance(target, Matrix) for target in options.get("out", ())):
+            return NotImplemented
+        arrays = [operand.to_numpy() if isinstance(operand, Matrix) else operand for operand in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
 
     def to_list(self) -> list[Any]:
         return list(self)

@@ -234,7 +234,7 @@ class Locals(list[Any]):
 
     def attribute(self, name: str) -> Any:
         if name not in ("append", "extend"):
-            unsupported(f"list.{name} in a kernel", "lists have append and extend")
+            unsupported(f"list.{name} in a kernel", "lists have append and extend, and ti.Vector([...]) has the rest")
         return self._grow if name == "extend" else lambda value: self._grow([value])
 
 
