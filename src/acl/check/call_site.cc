@@ -14,7 +14,6 @@
 #include <algorithm>
 #include <bit>
 #include <cerrno>
-#include <cstdio>
 #include <filesystem>
 #include <map>
 #include <mutex>
@@ -76,37 +75,53 @@ std::string short_name(std::string_view function) {
   return name.starts_with("::") ? name.substr(2) : name;
 }
 
-// Several if functions were inlined there, and none for a frame that is not the user's.
-std::vector<std::string> lines_for(uintptr_t instruction) {
-  Dl_info symbol;
-  link_map* module = nullptr;
-  if (dladdr1(std::bit_cast<void*>(instruction), &symbol, reinterpret_cast<void**>(&module), RTLD_DL_LINKMAP) == 0) {
-    return {fmt::format("{:#x}", instruction)};
-  }
+// The lines of each instruction: several if functions were inlined there, and none for a frame that is not the user's.
+using Lines = std::map<uintptr_t, std::vector<std::string>>;
+
+// One process serves all the instructions of a module, since reading its debug information is what takes the time.
+void look_up(const link_map& module, const std::vector<uintptr_t>& instructions, Lines& lines) {
   std::error_code ignored;
   const std::filesystem::path path =
-      *module->l_name == '\0' ? std::filesystem::read_symlink("/proc/self/exe", ignored) : module->l_name;
+      *module.l_name == '\0' ? std::filesystem::read_symlink("/proc/self/exe", ignored) : module.l_name;
   const std::string file = path.filename();
-  if (std::ranges::any_of(kSkippedLibraries, [&](auto prefix) { return file.starts_with(prefix); })) return {};
+  if (std::ranges::any_of(kSkippedLibraries, [&](auto prefix) { return file.starts_with(prefix); })) return;
 
-  const std::string offset = fmt::format("{:#x}", instruction - module->l_addr);
-  const std::string binary = fmt::format("({}+{})", file, offset);
-  std::istringstream answer(output_of({"addr2line", "-Cfi", "-e", path, offset}));
-  std::vector<std::string> lines;
-  if (answer.peek() == EOF) return {binary};
-  for (std::string function, place; std::getline(answer, function) && std::getline(answer, place);) {
-    function = short_name(function);
-    if (function == "_start" || function.starts_with("std::")) continue;
-    place = std::filesystem::path(place.substr(0, place.find(" (discriminator"))).lexically_normal();
-    if (place.starts_with("??") || place.ends_with('?')) place = binary;
-    lines.push_back(function == "??" ? place : fmt::format("{} {}", function, place));
+  std::vector<std::string> command = {"addr2line", "-aCfi", "-e", path};
+  for (const uintptr_t instruction : instructions) command.push_back(fmt::format("{:#x}", instruction - module.l_addr));
+  std::istringstream answer(output_of(command));
+  // Each address is echoed, and followed by pairs of a function and its place.
+  std::string function;
+  std::getline(answer, function);
+  for (const uintptr_t instruction : instructions) {
+    const std::string binary = fmt::format("({}+{:#x})", file, instruction - module.l_addr);
+    if (!answer) lines[instruction].push_back(binary);
+    for (std::string place;
+         std::getline(answer, function) && !function.starts_with("0x") && std::getline(answer, place);) {
+      function = short_name(function);
+      if (function == "_start" || function.starts_with("std::")) continue;
+      place = std::filesystem::path(place.substr(0, place.find(" (discriminator"))).lexically_normal();
+      if (place.starts_with("??") || place.ends_with('?')) place = binary;
+      lines[instruction].push_back(function == "??" ? place : fmt::format("{} {}", function, place));
+    }
   }
-  return lines;
+}
+
+void look_up_new(const Frames& frames, Lines& lines) {
+  std::map<const link_map*, std::vector<uintptr_t>> by_module;
+  for (const uintptr_t instruction : frames) {
+    if (!lines.try_emplace(instruction).second) continue;
+    Dl_info symbol;
+    void* module = nullptr;
+    if (dladdr1(std::bit_cast<void*>(instruction), &symbol, &module, RTLD_DL_LINKMAP) != 0) {
+      by_module[static_cast<const link_map*>(module)].push_back(instruction);
+    }
+  }
+  for (const auto& [module, instructions] : by_module) look_up(*module, instructions, lines);
 }
 
 struct Names {
   std::mutex mutex;
-  std::map<uintptr_t, std::vector<std::string>> lines;
+  Lines lines;
 };
 
 }  // namespace
@@ -134,14 +149,13 @@ CallSite call_site() {
 std::string describe(const Frames& frames) {
   Names& names = immortal<Names>();
   const std::scoped_lock lock(names.mutex);
+  look_up_new(frames, names.lines);
   std::string text;
   size_t count = 0;
   for (const uintptr_t instruction : frames) {
-    if (instruction == 0 || count >= kMostLines) break;
-    const auto [entry, is_new] = names.lines.try_emplace(instruction);
-    if (is_new) entry->second = lines_for(instruction);
-    for (const std::string& line : entry->second) text += fmt::format("    {}\n", line);
-    count += entry->second.size();
+    for (const std::string& line : names.lines[instruction]) {
+      if (count++ < kMostLines) text += fmt::format("    {}\n", line);
+    }
   }
   return text;
 }

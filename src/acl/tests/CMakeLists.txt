@@ -27,3 +27,11 @@ pullback_configure(modulate_gradient)
 add_test(NAME Example.ModulateGradient COMMAND modulate_gradient)
 add_test(NAME Example.ModulateGradientChecked COMMAND modulate_gradient)
 set_tests_properties(Example.ModulateGradientChecked PROPERTIES ENVIRONMENT PULLBACK_CHECK=1)
+
+add_executable(missing_wait "${PROJECT_SOURCE_DIR}/examples/aclnn/missing_wait.cc")
+pullback_configure(missing_wait)
+target_compile_options(missing_wait PRIVATE -g)
+target_link_libraries(missing_wait PRIVATE opapi)
+add_test(NAME Example.MissingWait COMMAND missing_wait)
+set_tests_properties(Example.MissingWait PROPERTIES ENVIRONMENT PULLBACK_CHECK=1
+  PASS_REGULAR_EXPRESSION "unsynchronized: aclrtMemcpy reads src [^\n]*\n  called at\n    main [^\n]*missing_wait.cc:24\n")

@@ -4,6 +4,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* A caller may pass any number for an enumeration, which C++ allows only if its type is fixed. */
+#if defined(__cplusplus) && __cplusplus >= 201103L
+#define PULLBACK_ANY_INT : int
+#else
+#define PULLBACK_ANY_INT
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -31,7 +38,7 @@ static const int ACL_ERROR_INTERNAL_ERROR = 500000;
 static const int ACL_ERROR_FAILURE = 500001;
 static const int ACL_ERROR_RT_FAILURE = 500003;
 
-typedef enum {
+typedef enum PULLBACK_ANY_INT {
   ACL_DT_UNDEFINED = -1,
   ACL_FLOAT = 0,
   ACL_FLOAT16 = 1,
@@ -62,7 +69,7 @@ typedef enum {
   ACL_FLOAT4_E1M2 = 41
 } aclDataType;
 
-typedef enum {
+typedef enum PULLBACK_ANY_INT {
   ACL_FORMAT_UNDEFINED = -1,
   ACL_FORMAT_NCHW = 0,
   ACL_FORMAT_NHWC = 1,
@@ -85,7 +92,7 @@ typedef enum {
   ACL_FORMAT_FRACTAL_NZ_C0_8 = 54
 } aclFormat;
 
-typedef enum { ACL_DEBUG = 0, ACL_INFO = 1, ACL_WARNING = 2, ACL_ERROR = 3 } aclLogLevel;
+typedef enum PULLBACK_ANY_INT { ACL_DEBUG = 0, ACL_INFO = 1, ACL_WARNING = 2, ACL_ERROR = 3 } aclLogLevel;
 
 /* Rounds to nearest even but is not IEEE: overflow, infinity and NaN all give the largest half of that sign. */
 aclFloat16 aclFloatToFloat16(float value);

@@ -13,8 +13,8 @@ extern "C" {
 
 /* Set-up and errors */
 
-typedef enum { ACL_RT_THREAD_LEVEL = 0 } aclrtLastErrLevel;
-typedef enum { ACL_OPT_DETERMINISTIC = 0, ACL_OPT_ENABLE_DEBUG_KERNEL = 1 } aclSysParamOpt;
+typedef enum PULLBACK_ANY_INT { ACL_RT_THREAD_LEVEL = 0 } aclrtLastErrLevel;
+typedef enum PULLBACK_ANY_INT { ACL_OPT_DETERMINISTIC = 0, ACL_OPT_ENABLE_DEBUG_KERNEL = 1 } aclSysParamOpt;
 
 /* configPath is null or names a JSON file. A repeat counts, and returns ACL_ERROR_REPEAT_INITIALIZE. */
 aclError aclInit(const char* configPath);
@@ -32,7 +32,7 @@ aclError aclrtPeekAtLastError(aclrtLastErrLevel level);
 
 /* Devices and contexts */
 
-typedef enum { ACL_DEVICE = 0, ACL_HOST = 1 } aclrtRunMode;
+typedef enum PULLBACK_ANY_INT { ACL_DEVICE = 0, ACL_HOST = 1 } aclrtRunMode;
 
 /* Gives the calling thread the device's default context, which lasts until each set has had its reset. */
 aclError aclrtSetDevice(int32_t deviceId);
@@ -56,7 +56,7 @@ aclError aclrtGetCurrentContext(aclrtContext* context);
 #define ACL_CONTINUE_ON_FAILURE 0U
 #define ACL_STOP_ON_FAILURE 1U
 
-typedef enum {
+typedef enum PULLBACK_ANY_INT {
   ACL_STREAM_STATUS_COMPLETE = 0,
   ACL_STREAM_STATUS_NOT_READY = 1,
   ACL_STREAM_STATUS_RESERVED = 0xFFFF
@@ -82,7 +82,7 @@ aclError aclrtLaunchHostFunc(aclrtStream stream, aclrtHostFunc fn, void* args);
 #define ACL_EVENT_CAPTURE_STREAM_PROGRESS 0x2U
 #define ACL_EVENT_TIME_LINE 0x8U
 
-typedef enum {
+typedef enum PULLBACK_ANY_INT {
   ACL_EVENT_RECORDED_STATUS_NOT_READY = 0,
   ACL_EVENT_RECORDED_STATUS_COMPLETE = 1
 } aclrtEventRecordedStatus;
@@ -102,7 +102,7 @@ aclError aclrtEventElapsedTime(float* ms, aclrtEvent startEvent, aclrtEvent endE
 
 /* Memory. Calls without a stream act at once and wait for no stream. */
 
-typedef enum {
+typedef enum PULLBACK_ANY_INT {
   ACL_MEMCPY_HOST_TO_HOST = 0,
   ACL_MEMCPY_HOST_TO_DEVICE = 1,
   ACL_MEMCPY_DEVICE_TO_HOST = 2,
@@ -113,7 +113,7 @@ typedef enum {
   ACL_MEMCPY_INTER_DEVICE_TO_DEVICE = 7
 } aclrtMemcpyKind;
 
-typedef enum {
+typedef enum PULLBACK_ANY_INT {
   ACL_MEM_MALLOC_HUGE_FIRST = 0,
   ACL_MEM_MALLOC_HUGE_ONLY = 1,
   ACL_MEM_MALLOC_NORMAL_ONLY = 2,
@@ -127,7 +127,7 @@ typedef enum {
   ACL_MEM_ACCESS_USER_SPACE_READONLY = 0x100000
 } aclrtMemMallocPolicy;
 
-typedef enum { ACL_DDR_MEM = 0, ACL_HBM_MEM = 1 } aclrtMemAttr;
+typedef enum PULLBACK_ANY_INT { ACL_DDR_MEM = 0, ACL_HBM_MEM = 1 } aclrtMemAttr;
 
 /* Allocating 0 bytes fails, and so does freeing null. Blocks are aligned to 64 bytes. */
 aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy policy);
