@@ -34,9 +34,10 @@ Batch::~Batch() {
 
 std::FILE* Batch::open(const std::string& path) {
   std::error_code error;
-  if (const fs::file_status status = fs::status(path, error); fs::exists(status) && !fs::is_regular_file(status)) {
-    return std::fopen(path.c_str(), "we");
-  }
+  const fs::file_status status = fs::status(path, error);
+  if (fs::exists(status) && !fs::is_regular_file(status)) return std::fopen(path.c_str(), "we");
+  // A rename would pay no heed to a file's protection.
+  if (fs::exists(status) && access(path.c_str(), W_OK) != 0) return nullptr;
   // Follows links, which a rename would replace.
   const fs::path target = fs::weakly_canonical(fs::absolute(path, error), error);
   if (error) fail("{}", error.message());
@@ -44,7 +45,9 @@ std::FILE* Batch::open(const std::string& path) {
   static std::atomic<int> serial = 0;
   const fs::path temporary = target.parent_path() / fmt::format(".pullback-{}-{}.tmp", getpid(), serial++);
   std::FILE* file = std::fopen(temporary.c_str(), "wxe");
-  if (file != nullptr) pending_.push_back({temporary, target});
+  if (file == nullptr) return nullptr;
+  pending_.push_back({temporary, target});
+  if (fs::exists(status)) fs::permissions(temporary, status.permissions(), error);
   return file;
 }
 

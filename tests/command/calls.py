@@ -15,7 +15,9 @@ MASKS = ["beginMask", "endMask", "ellipsisMask", "newAxisMask", "shrinkAxisMask"
 def values(random, name, dtype, shape):
     """Suited to the argument, and few enough in their bits that a mean is exact."""
     source = np.random.default_rng(random.getrandbits(32))
-    if name in ("rstd", "invRms", "sumOut"):
+    if name == "sumOut":
+        drawn = source.integers(30, 35, shape) / 32  # Up to 39 of them divide one gradient, and its rounding errors.
+    elif name in ("rstd", "invRms"):
         drawn = source.integers(6, 11, shape) / 8
     elif name in ("normOut", "hPre", "hPost", "phi"):
         drawn = source.integers(1 if name != "phi" else -8, 9, shape) / 32

@@ -66,6 +66,10 @@ class Tensor:
         ends = [(length - 1) * step for length, step in zip(self.shape, self.steps(), strict=True)]
         return self.offset + sum(min(end, 0) for end in ends), self.offset + sum(max(end, 0) for end in ends) + 1
 
+    def unpacked(self, block):
+        """With one byte for each element of a 4-bit float."""
+        return np.stack([block & 15, block >> 4], 1).ravel() if self.code in (40, 41) else block
+
     def view(self, block):
         """NumPy refuses a view that leaves the block."""
         dtype = dtype_of(self.code)
@@ -228,9 +232,10 @@ class Device:
             it.block = calls.values(call.random, key, dtype, (size + 32) // dtype.itemsize).view("u1")
             it.address = self.allocate(size, cleanup)
             self.copy(it.address, c_void_p(it.block.ctypes.data), it.block.size)
-        for it in call.tensors().values():
+        for key, it in call.tensors().items():
             other = call.arguments.get(it.shares_with)
-            if other is not None and other.code == it.code:
+            # Dividing again and again by another argument's values would overflow.
+            if other is not None and other.code == it.code and key != "sumOut":
                 it.block, it.address = other.block, other.address
 
     def convert(self, call, key, cleanup):
@@ -284,8 +289,9 @@ class Device:
     def verify(self, call, written):
         after = {}
         for it in call.tensors().values():
-            block = after[it.address.value] = np.empty_like(it.block)
+            block = np.empty_like(it.block)
             self.copy(c_void_p(block.ctypes.data), it.address, block.size)
+            it.block, after[it.address.value] = it.unpacked(it.block), it.unpacked(block)
         if written:
             # A pad's backward takes only a shape from self, which may therefore lie anywhere.
             unread = call.arguments["self"] if "padding" in call.kinds and "gradOutput" in call.kinds else None

@@ -116,7 +116,9 @@ def test_outputs_are_written_whole_or_not_at_all(pullback):
     np.testing.assert_array_equal(pullback.load("old"), X)
 
     (pullback.folder / "link.npy").symlink_to("old.npy")
+    (pullback.folder / "old.npy").chmod(0o600)
     copy(pullback, "g.npy", "link.npy")
+    assert (pullback.folder / "old.npy").stat().st_mode & 0o777 == 0o600
     assert pullback.load("old").shape == (1, 1, 4096)
 
 
