@@ -126,8 +126,9 @@ void add_mhc(Table& table) {
             {"the step of mHC before a block, without Sinkhorn",
              pre + "bias float32[Q]; gammaOptional? float32[N,D] rare; normEps float = 1e-6; hcEps float = 1e-6;"
                    "out hIn T[B...,D]; out hPost float32[B...,N]; out hRes? float32[B...,R...];"
-                   "out invRmsOptional? float32[B...]; out hMixOptional? float32[B...,Q];"
-                   "out hPreOptional? float32[B...,N]",
+                   "out invRmsOptional? float32[B...] if hMixOptional hPreOptional;"
+                   "out hMixOptional? float32[B...,Q] if invRmsOptional hPreOptional;"
+                   "out hPreOptional? float32[B...,N] if invRmsOptional hMixOptional",
              kPreMultiplyAdds, [](const Problem& p, Bindings& bindings) {
                if (p.has("phi") && !p.tensor("phi").shape.empty()) bindings.bind("Q", {p.tensor("phi").shape[0]});
                if (const auto usual = bindings.evaluate("N*N+2*N")) bindings.bind("Q", {*usual});

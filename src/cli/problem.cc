@@ -146,9 +146,11 @@ bool Problem::is_wanted(const Parameter& parameter, bool is_random) const {
   if (parameter.kind != Kind::Output) return parameter.kind == Kind::Input && is_random && !parameter.is_rare;
   return std::ranges::all_of(parameter.conditions, [&](const std::string& condition) {
     const std::vector<std::string> sides = split(condition, '=');
+    const Kind kind = callee_->parameter(sides[0]).kind;
+    if (kind == Kind::Output) return !texts_.contains(sides[0]) || texts_.at(sides[0]) != kNone;
     if (!has(sides[0])) return false;
     if (sides.size() == 2) return texts_.at(sides[0]) == sides[1];
-    return callee_->parameter(sides[0]).kind != Kind::Flag || get<bool>(sides[0]);
+    return kind != Kind::Flag || get<bool>(sides[0]);
   });
 }
 

@@ -2,8 +2,32 @@
 
 import signal
 import subprocess
+from random import Random
 
-from .support import PROGRAM
+import numpy as np
+import pytest
+
+from . import calls
+from .support import BUILD, PROGRAM, entry_points
+
+
+def test_a_correct_program_passes(pullback):
+    assert "no fault in" in pullback("check", BUILD / "examples" / "aclnn" / "modulate_gradient")
+
+
+def test_a_fault_fails_even_if_a_script_hides_it(pullback):
+    script = '"$0" run aclnnModulate self=x.npy scaleOptional=scale.npy; exit 0'
+    pullback.words({"x": np.float16([[[60000]]]), "scale": np.float16([[1]])})
+    output = pullback("check", "sh", "-c", script, PROGRAM, status=1)
+    assert "aclnnModulate" in output and output.endswith("pullback: 1 fault in sh\n")
+
+
+@pytest.mark.parametrize("name", entry_points())
+def test_checking_a_valid_call_finds_nothing_and_changes_nothing(pullback, name):
+    call = ["run", name, *pullback.words(calls.draw(name, Random(5)))]
+    pullback(*call, "-o", "plain")
+    pullback("check", PROGRAM, *call, "-o", "checked", env={"PULLBACK_DUMP": "dump"})
+    pullback("compare", "plain", f"dump/000001-{name}", "--rtol", 0, "--atol", 0)
 
 
 def test_the_program_gets_its_own_arguments(pullback):

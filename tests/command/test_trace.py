@@ -4,13 +4,14 @@ import json
 import os
 import re
 import subprocess
+import sys
 from random import Random
 
 import numpy as np
 import pytest
 
 from . import calls, reference
-from .support import BUILD, entry_points, operators
+from .support import BUILD, ROOT, entry_points, operators
 
 EXAMPLE = BUILD / "examples" / "aclnn" / "modulate_gradient"
 
@@ -104,3 +105,23 @@ def test_bench_counts_the_cache_lines_that_a_call_needs(pullback, call, lines):
     assert result["bytes"] == 64 * lines
     limit = max(result["memcpy_seconds"], result["arithmetic_seconds"])
     assert result["share_of_limit"] == pytest.approx(limit / result["run_seconds"], rel=0.01)
+
+
+def test_an_output_that_is_ignored_is_never_saved_as_a_result(pullback):
+    call = ["aclnnMhcPre", "x=fp16:1x4x2", "hMixOptional=none", "hPreOptional=fp32:1x4"]
+    pullback("run", *call, "-o", "case", env={"PULLBACK_DUMP": "dump"})
+    assert "invRmsOptional.npy" not in pullback.names("case")
+    assert "hPreOptional.npy" not in pullback.names("dump/000001-aclnnMhcPre")
+
+
+def test_a_call_on_4_bit_floats_is_shown_but_not_offered_for_replay(tmp_path):
+    script = """if True:
+        from tests.command.hostile_calls import Call, Device, Tensor
+        call = Call("aclnnConstantPadNd", 0)
+        call.arguments = {"self": Tensor(40, [3, 4]), "pad": [2, 0], "value": 0, "out": Tensor(40, [3, 6])}
+        assert Device().attempt(call) == "ran"
+    """
+    env = os.environ | {"PULLBACK_TRACE": "1", "PULLBACK_DUMP": str(tmp_path)}
+    run = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=env, capture_output=True, text=True, check=True)
+    assert run.stderr.startswith("pullback: aclnnConstantPadNd self=ACL_FLOAT4_E2M1:3x4 ")
+    assert list(tmp_path.iterdir()) == []

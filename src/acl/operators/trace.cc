@@ -54,6 +54,7 @@ struct Record {
   std::string line;
   std::vector<std::pair<std::string_view, Tensor>> tensors;  ///< Those that have data.
   int64_t number = 0;
+  bool can_be_repeated = true;  ///< Not with 4-bit floats, which have no `DType`.
 };
 
 struct FormatValue {
@@ -67,7 +68,7 @@ struct FormatValue {
 };
 
 Record record_of(const Executor& call) {
-  Record record = {call.operator_name, fmt::format("{} {}", kTraceMark, call.operator_name)};
+  Record record = {call.operator_name, std::string(call.operator_name)};
   std::vector<std::string_view> seen = {{}};
   const auto add = [&](std::string_view name, const std::string& text) {
     // A slot has no name if it only keeps a place in the plan, and an argument may fill several.
@@ -79,12 +80,19 @@ Record record_of(const Executor& call) {
   for (const Slot& slot : call.slots) {
     const TensorObject::Layout& layout = slot.tensor.layout;
     const std::optional<DType> dtype = facts_of(layout.data_type).dtype;
-    if (slot.handle == nullptr || !dtype) {
-      add(slot.name, slot.handle == nullptr ? "none" : data_type_name(layout.data_type));
+    if (slot.handle == nullptr) {
+      add(slot.name, "none");
+      continue;
+    }
+    if (!dtype) {
+      add(slot.name, fmt::format("{}:{}", data_type_name(layout.data_type), fmt::join(layout.shape, "x")));
+      record.can_be_repeated = false;
       continue;
     }
     Tensor view(nullptr, *dtype, layout.shape, layout.strides);
     if (!add(slot.name, npy::format_layout(view)) || slot.role == Role::LayoutOnly) continue;
+    // An output that the operator ignores holds no result.
+    if (slot.role == Role::Output && slot.part && slot.part->shape == Shape{0}) continue;
     view.data = usable_first_element(*find<TensorObject>(slot.handle, slot.name));
     record.tensors.emplace_back(slot.name, std::move(view));
   }
@@ -118,10 +126,11 @@ std::function<void()> traced(const Executor& call, std::function<void()> work) {
     const auto start = std::chrono::steady_clock::now();
     work();
     const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
-    const std::string line = fmt::format("{} # target={} threads={} {}{:.1f}\n", record.line, vector_target(),
-                                         thread_count(), kTraceTime, time.count());
+    const std::string line = fmt::format("{} {} # target={} threads={} {}{:.1f}\n",
+                                         record.can_be_repeated ? kTraceMark : "pullback:", record.line,
+                                         vector_target(), thread_count(), kTraceTime, time.count());
     if (settings.prints) std::fputs(line.c_str(), stderr);
-    if (settings.folder.empty() || settings.dump_has_failed) return;
+    if (settings.folder.empty() || settings.dump_has_failed || !record.can_be_repeated) return;
     try {
       dump(settings, record, line);
     } catch (const std::exception& error) {
