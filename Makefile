@@ -21,10 +21,10 @@ ON_CPP_FILES := find include src python bench examples tests \( -name '*.h' -o -
 help:
 	@echo "make demo      recover a cloth's stiffness by gradient descent, then run an aclnn program"
 	@echo "make test      run the C++ and Python tests"
-	@echo "make bench     time the operators, the cloth and a long tape"
+	@echo "make bench     time the operators, the simulators and the PyTorch layers against their peers"
 	@echo "make lint      check formatting, lint and types"
 	@echo "make format    reformat the code"
-	@echo "make install   install the C++ and aclnn libraries in PREFIX ($$PREFIX)"
+	@echo "make install   install the libraries and the pullback command in PREFIX ($$PREFIX)"
 	@echo "               with KERNELS=1, also the library for kernels in C++, which needs LLVM"
 	@echo "make clean     remove what was built"
 
@@ -33,17 +33,21 @@ demo: configure
 	$(VENV)/python examples/cloth.py --output build/cloth.png
 	build/examples/aclnn/modulate_gradient
 
-test: build
+test: build .venv/has-test
 	PULLBACK_CACHE_DIR= ctest --test-dir build --parallel "$$(nproc)" --output-on-failure --no-tests=error --progress --timeout 600
 	PULLBACK_BUILD_DIR="$$PWD/build" $(VENV)/python -m pytest
 
-bench: configure .venv/has-bench
-	cmake --build build --target pullback_python pullback_bench_operators
+bench: configure .venv/has-test .venv/has-bench
+	cmake --build build --target pullback_python pullback_bench_operators pullback_command
 	build/bench/pullback_bench_operators --json build/bench-operators.json
-	$(VENV)/python bench/cloth.py --json build/bench-cloth.json
+	$(VENV)/python bench/kernels --json build/bench-kernels.json
 	$(VENV)/python bench/long_tape.py --json build/bench-long-tape.json
+	$(VENV)/python bench/checking.py --json build/bench-checking.json
+	$(VENV)/python bench/pytorch/layers.py --json build/bench-pytorch-layers.json
+	$(VENV)/python bench/pytorch/operators.py --json build/bench-pytorch-operators.json
+	$(VENV)/python bench/plot_operators.py build/bench-operators.json build/bench-pytorch-operators.json build/operators.png
 
-lint: lint-packages configure .venv/has-lint
+lint: lint-packages configure .venv/has-test .venv/has-lint
 	$(ON_CPP_FILES) clang-format-19 --dry-run --Werror
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check

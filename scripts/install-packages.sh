@@ -5,7 +5,7 @@ set -euo pipefail
 declare -A groups=(
   [libraries]="g++ cmake ninja-build libfmt-dev libhwy-dev nlohmann-json3-dev libcli11-dev"
   [compiler]="llvm-19-dev libzstd-dev zlib1g-dev"
-  [development]="ccache pkg-config libgtest-dev libgmock-dev python3-dev python3-venv xvfb xauth"
+  [development]="ccache pkg-config libgtest-dev libgmock-dev python3-dev python3-venv python3-tk xvfb xauth"
   [lint]="clang-format-19 clang-tidy-19"
 )
 
