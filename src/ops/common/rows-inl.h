@@ -19,6 +19,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "ops/common/lanes-inl.h"
 #include "ops/common/matrices.h"
@@ -27,11 +28,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace pullback::HWY_NAMESPACE {
 
-/// The address may lie outside the tensor, where pointer arithmetic would be undefined.
-HWY_INLINE void prefetch(const void* address, int64_t ahead) {
+/// An address for prefetching. It may lie outside the tensor, where pointer arithmetic would be undefined.
+HWY_INLINE const std::byte* offset_by(const void* address, int64_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + ahead));
+  return reinterpret_cast<const std::byte*>(reinterpret_cast<uintptr_t>(address) + bytes);
 }
+
+HWY_INLINE void prefetch(const void* address, int64_t ahead) { __builtin_prefetch(offset_by(address, ahead)); }
 
 /// The length that a kernel sees for a piece of `count` elements.
 template <class T>
@@ -92,6 +95,10 @@ class Writer {
     return has_streamed_ = true;
   }
 
+  /// While its next burst leaves, the writer prefetches as many bytes from `address`. Reads then go on during the
+  /// writes, which makes up for bursts that are longer than `kBurstBytes`.
+  HWY_INLINE void prefetch_during_burst(const void* address, int64_t ahead) { upcoming_ = offset_by(address, ahead); }
+
  private:
   HWY_NOINLINE std::byte* open_scattered(Row row, int64_t count, int64_t size) {
     deliver();
@@ -112,6 +119,7 @@ class Writer {
     const int64_t complete = filled_ & -kCacheLine;
     std::byte* const to = end_ - (filled_ - skipped_);
     const int64_t skipped = skipped_;
+    const void* const upcoming = std::exchange(upcoming_, nullptr);
     int64_t done = 0;
     if (HWY_UNLIKELY(skipped != 0)) {
       std::memcpy(to, stage_ + skipped, kCacheLine - skipped);
@@ -119,6 +127,7 @@ class Writer {
     }
     for (; done < complete; done += kCacheLine) {
       const auto* line = reinterpret_cast<const uint32_t*>(stage_ + done);
+      if (upcoming != nullptr) prefetch(upcoming, done);
       auto* target = reinterpret_cast<uint32_t*>(to + (done - skipped));
       for (size_t word = 0; word < kLineWords; word += hn::Lanes(d))
         hn::Stream(hn::Load(d, line + word), d, target + word);
@@ -145,6 +154,7 @@ class Writer {
   int64_t skipped_ = 0;
   int64_t filled_ = 0;
   bool has_streamed_ = false;
+  const void* upcoming_ = nullptr;
   struct {
     Row row;
     int64_t count = 0;

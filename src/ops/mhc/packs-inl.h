@@ -34,12 +34,6 @@ HWY_INLINE V in_register(V vector) {
 /// up to five times slower than bursts of one row.
 inline constexpr bool kStreamsRowsInTurn = kLanes<float> * sizeof(float) == kCacheLine;
 
-/// An address for prefetching. It may lie outside the tensor, where pointer arithmetic would be undefined.
-HWY_INLINE const std::byte* offset_by(const void* address, int64_t bytes) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return reinterpret_cast<const std::byte*>(reinterpret_cast<uintptr_t>(address) + bytes);
-}
-
 /// Prefetches each line of `kCount` elements, from `column`.
 template <class T, int64_t kCount = Pack<T>::kSize>
 HWY_INLINE void prefetch_pack(const void* row, int64_t column) {

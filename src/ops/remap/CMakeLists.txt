@@ -1,1 +1,1 @@
-target_sources(pullback_ops PRIVATE kernel.cc remap.cc table.cc)
+target_sources(pullback_ops PRIVATE kernel.cc remap.cc strategy.cc table.cc)

@@ -19,6 +19,8 @@ HWY_BEFORE_NAMESPACE();
 namespace pullback::HWY_NAMESPACE {
 namespace {
 
+using namespace remap;
+
 class Remapper {
  public:
   Remapper(const RemapJob& job, const RemapMemory& memory)
@@ -53,6 +55,8 @@ class Remapper {
   }
 
  private:
+  static constexpr int64_t kMostEdgeRows = 4;
+
   void select_sheet() {
     sheet_ = memory_.output;
     sheet_addends_ = 1;
@@ -88,13 +92,27 @@ class Remapper {
     band_.first_element = 0;
     if (job_.band_rows == 0) return write_long_rows(recipe, span.spacing, skipped, top, bottom);
     if (span.spacing > 1) return write_spaced_rows(recipe.front().steps, span.spacing, skipped, top, bottom);
+    if (job_.sheet_pitch != 0 && span.length <= kMostEdgeRows) prefetch_next_edge(recipe.front().steps, bottom - top);
     write_short_rows(recipe.front().steps, top, bottom);
+  }
+
+  // An edge may come from the far end of its sheet, which prefetching down the rows does not reach in time.
+  void prefetch_next_edge(std::span<const Step> steps, int64_t rows) const {
+    const int64_t bytes = (rows * job_.columns().length * job_.element_size) + kCacheLine;
+    for (const Source& source : std::ranges::max_element(steps, {}, &Step::count)->sources) {
+      for (int64_t at = 0; at < bytes; at += kCacheLine) prefetch(source.in(band_), job_.sheet_pitch + at);
+    }
   }
 
   void write_short_rows(std::span<const Step> steps, int64_t top, int64_t bottom) {
     const int64_t columns = last_column_ - first_column_;
     band_.pitch = columns * job_.element_size;
+    const Source* leader = nullptr;
+    for (const Step& step : steps) {
+      if (job_.writer_prefetches && !step.sources.empty()) leader = &step.sources.back();
+    }
     for (int64_t row = top; row < bottom; row += job_.band_rows) {
+      if (leader != nullptr) writer_.prefetch_during_burst(leader->in(band_), 3 * job_.ahead / 2);
       band_.rows = std::min(job_.band_rows, bottom - row);
       band_.to = open(row_at(row), band_.rows * columns);
       for (const Step& step : steps) step.loop(step, band_);

@@ -38,7 +38,10 @@ struct RemapJob {
   int64_t most_addends = 0;  ///< Of any element, counted up to `kShortSum + 1`.
 
   /// If there is one, each row is a tile, and the last axis only gives its length.
-  std::optional<Table> table;
+  std::optional<TileTable> table;
+
+  /// If there is one, it is written under all of a short row, in whole vectors, and then the columns that differ.
+  std::optional<Span> underlay;
 
   /// A task is a window of one row. Only rows longer than a chunk have several.
   int64_t window_columns = 0;
@@ -52,6 +55,10 @@ struct RemapJob {
   /// How far to prefetch, to the same column of a later row, or zero if rows are long enough to prefetch along them.
   int64_t ahead = 0;
   Order order = Order::Along;
+  /// Whether rows are about as long in the input, and as close together, so that the writer can prefetch them too.
+  bool writer_prefetches = false;
+  /// How far it is in the input to the next sheet, or zero if its edges are not to be prefetched.
+  int64_t sheet_pitch = 0;
 
   const Axis& rows() const { return axes[axes.size() - 2]; }
   const Axis& columns() const { return axes.back(); }

@@ -19,7 +19,7 @@
 #include "ops/remap/window-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace pullback::HWY_NAMESPACE {
+namespace pullback::HWY_NAMESPACE::remap {
 
 inline constexpr int64_t kBlockBytes = 16;
 inline constexpr int64_t kMoveBytes = std::max<int64_t>(hn::MaxLanes(hn::ScalableTag<uint8_t>()), kBlockBytes);
@@ -247,7 +247,7 @@ HWY_INLINE MoveLoops move_loops(int64_t size, int64_t step, int64_t spacing) {
   }
 }
 
-}  // namespace pullback::HWY_NAMESPACE
+}  // namespace pullback::HWY_NAMESPACE::remap
 HWY_AFTER_NAMESPACE();
 
 #endif

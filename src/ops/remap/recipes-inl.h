@@ -20,7 +20,7 @@
 #include "ops/remap/tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace pullback::HWY_NAMESPACE {
+namespace pullback::HWY_NAMESPACE::remap {
 
 /// A stretch of a row: `columns` that the steps write and a `gap` of fill values, `repeats` times over. A short row is
 /// one segment, without a gap or a repeat.
@@ -71,6 +71,13 @@ class Recipes {
     next_source_ = sources_;
   }
 
+  static bool is_part_of(const Span& span, const Span& whole) {
+    if (span.addends != 1) return false;
+    const Term& term = span.terms[0];
+    const Term& run = whole.terms[0];
+    return term.first == run.first + span.begin * run.step && (span.length == 1 || term.step == run.step);
+  }
+
   HWY_NOINLINE std::span<const Segment> list(const Span& rows) {
     if (next_segment_ > segments_ + kMostSegments || next_step_ > steps_ + kMostSteps ||
         next_source_ > sources_ + kMostSources) {
@@ -79,10 +86,11 @@ class Recipes {
     rows_ = &rows;
     const Segment* const first_segment = next_segment_;
     const Step* const first_step = next_step_;
+    if (job_.underlay) list_steps(*job_.underlay, first_column_, 0, last_column_ - first_column_);
     for (const Span& span : job_.columns().spans) {
       const int64_t left = std::max(span.begin, first_column_);
       const int64_t columns = std::min(span.begin + span.length, last_column_) - left;
-      if (columns <= 0) continue;
+      if (columns <= 0 || (job_.underlay && is_part_of(span, *job_.underlay))) continue;
       if (job_.band_rows == 0) {
         list_segments(span, left - span.begin, columns);
       } else {
@@ -200,7 +208,7 @@ class Recipes {
   Source sources_[2 * kMostSources];
 };
 
-}  // namespace pullback::HWY_NAMESPACE
+}  // namespace pullback::HWY_NAMESPACE::remap
 HWY_AFTER_NAMESPACE();
 
 #endif

@@ -22,7 +22,7 @@
 #define PULLBACK_UNROLL _Pragma("GCC unroll 8")
 
 HWY_BEFORE_NAMESPACE();
-namespace pullback::HWY_NAMESPACE {
+namespace pullback::HWY_NAMESPACE::remap {
 
 /// The `index`-th element that a span takes.
 struct Place {
@@ -57,7 +57,7 @@ struct Band {
   int64_t first_element;   ///< How far along the row it lies beyond the band that the steps were listed for.
 
   const std::byte* fill;  ///< A vector of fill values.
-  const Table* table;
+  const TileTable* table;
   /// For long sums: the input's first element, and a place for each axis, of which the sheet's are set.
   const std::byte* origin;
   std::span<Place> places;
@@ -88,7 +88,7 @@ struct Step {
   Place place = {};  ///< Of its first column, for a long sum.
 };
 
-}  // namespace pullback::HWY_NAMESPACE
+}  // namespace pullback::HWY_NAMESPACE::remap
 HWY_AFTER_NAMESPACE();
 
 #endif

@@ -17,7 +17,7 @@
 #include "ops/remap/steps-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace pullback::HWY_NAMESPACE {
+namespace pullback::HWY_NAMESPACE::remap {
 
 /// A narrower stand-in for `Pack`, for short rows.
 template <class T, size_t kMostLanes>
@@ -118,7 +118,7 @@ void long_sum_rows(const Step& step, const Band& band) {
   }
 }
 
-}  // namespace pullback::HWY_NAMESPACE
+}  // namespace pullback::HWY_NAMESPACE::remap
 HWY_AFTER_NAMESPACE();
 
 #endif

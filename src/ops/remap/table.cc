@@ -61,14 +61,14 @@ Addends nested(const Addends& outer, const Addends& inner) {
 
 // Each window starts at the lowest input that some element needs next, and serves every element whose next is inside.
 void add_vector(const Addends& addends, int64_t first, int64_t size, int64_t window_bytes, int64_t last_window,
-                Table& table) {
+                TileTable& table) {
   constexpr int64_t kNone = std::numeric_limits<int64_t>::max();
   const int64_t lanes = window_bytes / size;
   const int32_t* ends = &addends.starts[first + 1];
-  std::array<int32_t, sizeof(Table::Bytes)> next;
-  Table::Vector vector{static_cast<int32_t>(first * size), 0, false};
+  std::array<int32_t, sizeof(TileTable::Bytes)> next;
+  TileTable::Vector vector{static_cast<int32_t>(first * size), 0, false};
   const auto needed = [&](int64_t lane) { return next[lane] < ends[lane] ? addends.offsets[next[lane]] : kNone; };
-  Table::Bytes& zeros = table.zeros.emplace_back();
+  TileTable::Bytes& zeros = table.zeros.emplace_back();
   int64_t lowest = kNone;
   for (int64_t lane = 0; lane < lanes; ++lane) {
     next[lane] = addends.starts[first + lane];
@@ -78,7 +78,7 @@ void add_vector(const Addends& addends, int64_t first, int64_t size, int64_t win
   }
   for (; lowest != kNone; ++vector.windows) {
     const int64_t window = table.windows.emplace_back(std::min(lowest, last_window));
-    Table::Bytes indices;
+    TileTable::Bytes indices;
     std::ranges::fill(indices.bytes, kNoByte);
     lowest = kNone;
     for (int64_t lane = 0; lane < lanes; ++lane) {
@@ -95,7 +95,7 @@ void add_vector(const Addends& addends, int64_t first, int64_t size, int64_t win
 
 }  // namespace
 
-std::optional<Table> make_table(std::span<const Axis> axes, int64_t element_size, int64_t window_bytes) {
+std::optional<TileTable> make_table(std::span<const Axis> axes, int64_t element_size, int64_t window_bytes) {
   Addends addends = addends_of(axes.front());
   for (const Axis& axis : axes.subspan(1)) addends = nested(addends, addends_of(axis));
   const int64_t lanes = window_bytes / element_size;
@@ -104,7 +104,7 @@ std::optional<Table> make_table(std::span<const Axis> axes, int64_t element_size
   const int64_t last_window = highest + element_size - window_bytes;
   if (last_window < lowest) return std::nullopt;
 
-  Table table;
+  TileTable table;
   const int64_t vectors = divide_up(addends.elements(), lanes);
   const int64_t likely_windows = vectors + 3 * std::ssize(addends.offsets) / lanes;
   table.vectors.reserve(vectors);

@@ -16,7 +16,7 @@ namespace pullback {
 inline constexpr uint8_t kNoByte = 0x80;
 
 /// Every vector, and every window, has the same size. Offsets are in bytes, from the start of the tile.
-struct Table {
+struct TileTable {
   struct Vector {
     int32_t offset;
     int16_t windows;  ///< How many of the next windows it uses.
@@ -35,6 +35,6 @@ struct Table {
 
 /// The table of the tile that `axes` span, or nothing if it would not pay. An element's addends keep their order, and
 /// no window reaches beyond the lowest or the highest of all of them.
-std::optional<Table> make_table(std::span<const Axis> axes, int64_t element_size, int64_t window_bytes);
+std::optional<TileTable> make_table(std::span<const Axis> axes, int64_t element_size, int64_t window_bytes);
 
 }  // namespace pullback

@@ -20,7 +20,7 @@
 #include "ops/remap/window-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace pullback::HWY_NAMESPACE {
+namespace pullback::HWY_NAMESPACE::remap {
 
 #if HWY_TARGET != HWY_SCALAR
 
@@ -41,7 +41,7 @@ struct Windows {
   }
 
   const int64_t* offsets;
-  const Table::Bytes* indices;
+  const TileTable::Bytes* indices;
   int64_t count;
 };
 
@@ -74,8 +74,9 @@ HWY_INLINE void copy_vector(Windows<Picker, kRows> windows, const std::byte* fro
 
 // An element gets -0 from each window that has nothing for it.
 template <class T, class Picker, int kRows>
-HWY_INLINE void sum_vector(Windows<Picker, kRows> windows, const Table::Bytes& zeros, std::span<const Source> sources,
-                           const std::byte* input, int64_t first_row, std::byte* to, int64_t pitch) {
+HWY_INLINE void sum_vector(Windows<Picker, kRows> windows, const TileTable::Bytes& zeros,
+                           std::span<const Source> sources, const std::byte* input, int64_t first_row, std::byte* to,
+                           int64_t pitch) {
   using Lanes = std::conditional_t<sizeof(T) == 2, Pack<T>, Few<T, kLanes<T>>>;
   static_assert(Lanes::kSize * sizeof(T) == Picker::kBytes);
   const hn::Repartition<hwy::UnsignedFromSize<sizeof(T)>, hn::DFromV<typename Picker::Bytes>> du;
@@ -102,11 +103,11 @@ void write_tiles(const Step& step, const Band& band, int64_t row) {
   std::byte* const to = band.to + row * pitch;
   const auto fill = hn::LoadU(Picker::d, reinterpret_cast<const uint8_t*>(band.fill));
   Windows<Picker, kRows> windows{band.table->windows.data(), band.table->indices.data(), 0};
-  for (const Table::Vector& vector : band.table->vectors) {
+  for (const TileTable::Vector& vector : band.table->vectors) {
     windows = {windows.offsets + windows.count, windows.indices + windows.count, vector.windows};
     if constexpr (!std::is_integral_v<T>) {
       if (vector.sums || step.sources.size() > 1) {
-        const Table::Bytes& zeros = band.table->zeros[&vector - band.table->vectors.data()];
+        const TileTable::Bytes& zeros = band.table->zeros[&vector - band.table->vectors.data()];
         sum_vector<T>(windows, zeros, step.sources, band.input, band.first_row + row, to + vector.offset, pitch);
         continue;
       }
@@ -136,7 +137,7 @@ inline Loop tile_loop(const RemapJob& /*job*/) { return nullptr; }
 
 #endif
 
-}  // namespace pullback::HWY_NAMESPACE
+}  // namespace pullback::HWY_NAMESPACE::remap
 HWY_AFTER_NAMESPACE();
 
 #endif

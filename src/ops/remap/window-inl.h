@@ -19,7 +19,7 @@
 #if HWY_TARGET != HWY_SCALAR
 
 HWY_BEFORE_NAMESPACE();
-namespace pullback::HWY_NAMESPACE {
+namespace pullback::HWY_NAMESPACE::remap {
 
 /// Byte shuffles stay within blocks of 16, so a window of two blocks takes one for each.
 struct ByteWindow {
@@ -74,7 +74,7 @@ using WordWindow = ByteWindow;
 template <int64_t kElementSize>
 using Window = std::conditional_t<kElementSize == 1, ByteWindow, WordWindow>;
 
-}  // namespace pullback::HWY_NAMESPACE
+}  // namespace pullback::HWY_NAMESPACE::remap
 HWY_AFTER_NAMESPACE();
 
 #endif
