@@ -51,4 +51,9 @@ if(PULLBACK_BUILD_TESTS)
   pullback_configure(pullback_example_operators)
   target_link_libraries(pullback_example_operators PRIVATE pullback)
   add_test(NAME example_operators COMMAND pullback_example_operators)
+
+  # Built with the tests, so that it keeps compiling, but too large to run among them.
+  add_executable(pullback_large_tensors testing/large_tensors.cc)
+  pullback_configure(pullback_large_tensors)
+  target_link_libraries(pullback_large_tensors PRIVATE pullback_ops)
 endif()
