@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "acl/operators/copies.h"
 #include "acl/operators/data_type_sets.h"
 #include "acl/operators/request.h"
 #include "acl/operators/scalar.h"
@@ -82,7 +83,9 @@ Plan plan_forward(Request& request, const Family& family, size_t axes, const acl
   const auto y = request.output(out, "out", "y");
   require_data_type(x, family.forward_types);
   check_limits(request, axes, x, pads);
-  return plan_pad({.x = x, .pads = pads, .mode = family.mode, .y = y}, request.spelling());
+  Plan plan = plan_pad({.x = x, .pads = pads, .mode = family.mode, .y = y}, request.spelling());
+  declare_copy(request, x, pullback::detail::read_by_pad(x.shape(), pads, family.mode));
+  return plan;
 }
 
 Plan plan_backward(Request& request, const Family& family, size_t axes, const aclTensor* grad_output,
@@ -145,7 +148,13 @@ aclnnStatus aclnnConstantPadNdGetWorkspaceSize(const aclTensor* self, const aclI
     PadArguments arguments =
         is_packed(type_of(x)) ? packed_arguments(x, pads, y) : PadArguments{.x = x, .pads = pads, .y = y};
     arguments.value = request.fill_field(value_field, arguments.x.dtype, convert_scalar(scalar, "value", type_of(x)));
-    return plan_pad(arguments, request.spelling());
+    Plan plan = plan_pad(arguments, request.spelling());
+    if (is_packed(type_of(x))) {
+      request.only_copies();
+    } else {
+      declare_copy(request, x, pullback::detail::read_by_pad(x.shape(), pads, PadMode::Constant));
+    }
+    return plan;
   });
 }
 PULLBACK_SECOND_PHASE(aclnnConstantPadNd)

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "acl/operators/copies.h"
 #include "acl/operators/data_type_sets.h"
 #include "acl/operators/request.h"
 #include "aclnnop/aclnn_slice.h"
@@ -84,6 +85,12 @@ void check_range_limits(const Request& request, const TensorArgument& x) {
   require_rank(x, 1, kMostAxes);
 }
 
+Plan plan_ranges(Request& request, const TensorArgument& x, const Ranges& ranges, const TensorArgument& y) {
+  Plan plan = plan_slice({x, ranges, y}, request.spelling());
+  declare_copy(request, x, pullback::detail::read_by_slice(x.shape(), ranges));
+  return plan;
+}
+
 }  // namespace
 
 aclnnStatus aclnnSliceGetWorkspaceSize(const aclTensor* self, int64_t dim, int64_t start, int64_t end, int64_t step,
@@ -98,7 +105,7 @@ aclnnStatus aclnnSliceGetWorkspaceSize(const aclTensor* self, int64_t dim, int64
     const auto y = request.output(out, "out", "y");
     check_range_limits(request, x);
     if (step <= 0) fail("step is {} but must be positive", step);
-    return plan_slice({x, {{start}, {end}, {dim}, {step}}, y}, request.spelling());
+    return plan_ranges(request, x, {{start}, {end}, {dim}, {step}}, y);
   });
 }
 PULLBACK_SECOND_PHASE(aclnnSlice)
@@ -119,7 +126,7 @@ aclnnStatus aclnnSliceV2GetWorkspaceSize(const aclTensor* self, const aclIntArra
     }
     if (std::ranges::any_of(ranges.steps, [](int64_t step) { return step <= 0; }))
       fail("steps is {} but each must be positive", ranges.steps);
-    return plan_slice({x, ranges, y}, request.spelling());
+    return plan_ranges(request, x, ranges, y);
   });
 }
 PULLBACK_SECOND_PHASE(aclnnSliceV2)
@@ -138,7 +145,9 @@ aclnnStatus aclnnStridedSliceGetWorkspaceSize(const aclTensor* self, const aclIn
     StridedSliceArguments arguments = {x, slice, y};
     // Upstream does not look at the shape of out when there is nothing to copy.
     if (x.is_empty() && y.is_empty()) arguments.y = Tensor(nullptr, arguments.y.dtype, sliced_shape(x.shape(), slice));
-    return plan_strided_slice(arguments, request.spelling());
+    Plan plan = plan_strided_slice(arguments, request.spelling());
+    declare_copy(request, x, pullback::detail::read_by_slice(x.shape(), slice));
+    return plan;
   });
 }
 PULLBACK_SECOND_PHASE(aclnnStridedSlice)
@@ -161,6 +170,7 @@ aclnnStatus aclnnStridedSliceGradGetWorkspaceSize(const aclIntArray* shape, cons
     }
     if (grad_x.shape() != lengths) fail("out has shape {} but shape is {}", grad_x.shape(), lengths);
     check_gradient_entries(lengths, slice);
+    request.only_copies();
     return plan_strided_slice_backward({grad_y, slice, grad_x}, request.spelling());
   });
 }

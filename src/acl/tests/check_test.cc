@@ -337,7 +337,7 @@ TEST(Check, AnOperatorReadsWhatNothingWrote) {
                 });
 }
 
-TEST(Check, DISABLED_OnlyTheElementsThatAreReadNeedValues) {
+TEST(Check, OnlyTheElementsThatAreReadNeedValues) {
   const auto slice_to = [](int64_t end) {
     return [=] {
       const Buffer cache(32), y(32);

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "core/complex.h"
+#include "ops/common/selection.h"
 #include "ops/pad/reference.h"
 #include "ops/remap/kernel.h"
 #include "ops/testing/checks.h"
@@ -120,6 +121,9 @@ void expect_axis(int64_t n, int64_t left, int64_t right, PadMode mode) {
   const Origins origins = reference::pad_origins({n}, pads, mode);
   EXPECT_EQ(forward({n}, counting(n), pads, mode), gather(counting(n), origins));
   EXPECT_EQ(backward({n}, pads, mode), scatter_add(counting(n + left + right), origins, n));
+  const detail::Selection read = detail::read_by_pad({n}, pads, mode).at(0);
+  for (int64_t i = 0; i < n; ++i)
+    EXPECT_EQ(i >= read.first && i < read.first + read.count, std::ranges::count(origins, i) > 0) << i;
 }
 
 TEST(PadRules, HoldOnEverySmallAxis) {

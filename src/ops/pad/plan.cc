@@ -8,6 +8,7 @@
 
 #include "core/complex.h"
 #include "core/planner.h"
+#include "ops/common/selection.h"
 #include "ops/remap/remap.h"
 #include "pullback/pad.h"
 
@@ -163,6 +164,22 @@ Shape padded_shape(const Shape& shape, const std::vector<int64_t>& pads, PadMode
   const Call call("padded_shape", spelling);
   call.require_lengths(call.spell("x"), shape);
   return check_pads(call, call.spell("x"), shape, pads, mode);
+}
+
+// In every mode, the runs together read one unbroken stretch.
+std::vector<detail::Selection> detail::read_by_pad(const Shape& shape, const std::vector<int64_t>& pads, PadMode mode) {
+  const Shape padded = padded_shape(shape, pads, mode);
+  std::vector<Selection> selections;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    int64_t first = shape[axis];
+    int64_t end = 0;
+    for (const Run& run : runs_of(shape[axis], padded[axis], amounts_of(pads, axis, shape.size()), mode)) {
+      first = std::min(first, run.lowest());
+      end = std::max(end, run.highest() + 1);
+    }
+    selections.push_back(first < end ? Selection{first, 1, end - first} : Selection{0, 1, 0});
+  }
+  return selections;
 }
 
 Plan plan_pad(const PadArguments& arguments, const Spelling& spelling) {

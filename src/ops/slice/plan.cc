@@ -5,18 +5,15 @@
 #include <vector>
 
 #include "core/planner.h"
+#include "ops/common/selection.h"
 #include "ops/remap/remap.h"
 #include "pullback/slice.h"
 
 namespace pullback {
 namespace {
 
-/// The positions `first + k * step`, for k below `count`, on one axis of x.
-struct Selection {
-  int64_t first;
-  int64_t step;
-  int64_t count;
-  size_t sliced_axis;  ///< Where k runs in the result. Meaningless if `count` is 1.
+struct Selection : detail::Selection {
+  size_t sliced_axis;  ///< Where it runs in the result. Meaningless if `count` is 1.
 };
 
 /// A slice applied to a shape.
@@ -43,10 +40,10 @@ Selection select_range(std::optional<int64_t> from, std::optional<int64_t> to, i
   };
   const int64_t begin = from ? clamp(*from) : start;
   const int64_t end = to ? clamp(*to) : stop;
-  if (step > 0 ? begin >= end : begin <= end) return {0, 1, 0};
+  if (step > 0 ? begin >= end : begin <= end) return {{0, 1, 0}};
   // Neither adds the step to a bound nor negates it, since either may overflow.
   const int64_t count = (end - begin + (step > 0 ? -1 : 1)) / step + 1;
-  return {begin, count > 1 ? step : 1, count};
+  return {{begin, count > 1 ? step : 1, count}};
 }
 
 Selection select_range(const Slice& slice, size_t entry, int64_t length) {
@@ -66,7 +63,7 @@ Selection select_index(const Call& call, const Slice& slice, size_t entry, size_
   if (index < -length || index >= length) {
     call.refuse("{}[{}] is the index {} but axis {} has length {}", call.spell("begin"), entry, index, axis, length);
   }
-  return {index < 0 ? index + length : index, 1, 1};
+  return {{index < 0 ? index + length : index, 1, 1}};
 }
 
 /// Returns the number of axes that no entry names, which an ellipsis covers.
@@ -106,7 +103,7 @@ Resolved resolve(const Call& call, const Slice& slice, std::string_view name, co
     resolved.shape.push_back(selection.count);
   };
   const auto keep_whole_until = [&](size_t end) {
-    while (resolved.axes.size() < end) keep({0, 1, shape[resolved.axes.size()]});
+    while (resolved.axes.size() < end) keep({{0, 1, shape[resolved.axes.size()]}});
   };
   for (size_t entry = 0; entry < slice.begin.size(); ++entry) {
     const size_t axis = resolved.axes.size();
@@ -141,7 +138,7 @@ Resolved resolve(const Call& call, const Ranges& ranges, std::string_view name, 
   const int64_t rank = std::ssize(shape);
   Resolved resolved{{}, shape};
   resolved.axes.reserve(shape.size());
-  for (size_t axis = 0; axis < shape.size(); ++axis) resolved.axes.push_back({0, 1, shape[axis], axis});
+  for (size_t axis = 0; axis < shape.size(); ++axis) resolved.axes.push_back({{0, 1, shape[axis]}, axis});
   std::vector<bool> is_named(shape.size());
   for (size_t entry = 0; entry < ranges.starts.size(); ++entry) {
     const int64_t given = ranges.axes.empty() ? static_cast<int64_t>(entry) : ranges.axes[entry];
@@ -195,6 +192,13 @@ Shape shape_of(const Shape& shape, const Subscript& subscript, const Spelling& s
 }
 
 template <class Subscript>
+std::vector<detail::Selection> selections_of(const Shape& shape, const Subscript& subscript) {
+  const Spelling spelling;
+  const Resolved resolved = resolve(Call("slice", spelling), subscript, "x", shape);
+  return {resolved.axes.begin(), resolved.axes.end()};
+}
+
+template <class Subscript>
 Plan plan_forward(Planner planner, const Tensor& input, const Subscript& subscript, const Tensor& output) {
   const Operand& x = planner.input("x", input);
   const Operand& y = planner.output("y", output);
@@ -237,6 +241,14 @@ Shape sliced_shape(const Shape& shape, const Ranges& ranges, const Spelling& spe
 
 Shape sliced_shape(const Shape& shape, const Slice& slice, const Spelling& spelling) {
   return shape_of(shape, slice, spelling);
+}
+
+std::vector<detail::Selection> detail::read_by_slice(const Shape& shape, const Ranges& ranges) {
+  return selections_of(shape, ranges);
+}
+
+std::vector<detail::Selection> detail::read_by_slice(const Shape& shape, const Slice& slice) {
+  return selections_of(shape, slice);
 }
 
 Plan plan_slice(const SliceArguments& arguments, const Spelling& spelling) {
