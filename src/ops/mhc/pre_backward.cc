@@ -191,12 +191,12 @@ void run_waves(const Job& job, Addresses addresses, std::byte* workspace) {
 }
 
 void split_tokens(Job& job, int64_t token_bytes) {
-  constexpr int64_t kWaveBytes = 16 << 20;
+  constexpr int64_t kWaveBytes = 8 << 20;
   constexpr int64_t kGroupBytes = 512 << 10;
   constexpr int64_t kRecordBytes = 256 << 10;
   const int64_t outputs = job.parts.outputs();
   // The second phase should find a wave in the last-level cache. But each wave also reads and writes the parameters.
-  const int64_t efficient = std::max(kWaveBytes / token_bytes, 16 * outputs);
+  const int64_t efficient = std::max(kWaveBytes / token_bytes, 10 * outputs);
   const int64_t fitting = kRecordBytes / ((2 * outputs + 1) * wide_size(job.sinkhorn.dtype));
   job.wave = round_up(std::max({std::min({efficient, fitting, ProjectionBackward::kLongestSum}),
                                 divide_up(job.tokens, kMostWaves), int64_t{1}}),

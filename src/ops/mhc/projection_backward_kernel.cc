@@ -31,14 +31,14 @@ struct Tile {
   const T* grad_in[kTileTokens];
   const T* residual[kTileTokens];
   T* grad_x[kTileTokens];
-  int64_t residual_rows, residual_pitch;
+  const Wide<T>* mixed;  // For each pack, one for each token.
   const Wide<T>* records;
   int64_t record_size, outputs;
-  int64_t pre, res;  // Where a record has this stream's weights.
+  int64_t pre;  // Where a record has this stream's weight.
   Wide<T>* parameters;
   const Wide<T>* gamma;
   int64_t count;
-  bool mixes, streams;
+  bool streams;
   Upcoming upcoming;
 };
 
@@ -60,13 +60,12 @@ HWY_INLINE void finish(const Tile<T>& tile, int64_t start, int64_t column, const
     for (int token = 0; token < kTokens; ++token)
       sums[token] = sums[token].plus_product(factor(token, tile.pre), P::load(tile.grad_in[token] + column));
   }
-  if (tile.mixes) {
-    for (int64_t row = 0, at = column; row < tile.residual_rows; ++row, at += tile.residual_pitch) {
+  if (tile.mixed != nullptr) {
 #pragma GCC unroll 6
-      for (int token = 0; token < kTokens; ++token)
-        sums[token] = sums[token].plus_product(factor(token, tile.res + row), P::load(tile.residual[token] + at));
-    }
-  } else if (tile.residual_rows > 0) {
+    for (int token = 0; token < kTokens; ++token)
+      sums[token] = sums[token].plus(P::restore(tile.mixed + start * kTileTokens + token * P::kSize));
+  }
+  if (tile.residual[0] != nullptr) {
 #pragma GCC unroll 6
     for (int token = 0; token < kTokens; ++token)
       sums[token] = sums[token].plus(P::load(tile.residual[token] + column));
@@ -121,6 +120,36 @@ auto tile_function(bool grad_x, bool products) {
                     : run_tile<kTokens, true, false, T>;
 }
 
+// One token's residual, mixed for some of the streams. Were the tiles to do this, each would read all of its rows, and
+// so many rows overflow the sets of a cache.
+template <class T>
+struct Mixture {
+  const T* residual;
+  int64_t residual_rows, residual_pitch;
+  const Wide<T>* weights;
+  Wide<T>* mixed;
+  int64_t mixed_pitch;
+  int64_t count;
+};
+
+template <int kRows, class T>
+HWY_NOINLINE void mix(Mixture<T> it) {
+  using P = Pack<T>;
+  for (int64_t start = 0; start < it.count; start += P::kSize) {
+    const T* from = it.residual + std::min(start, it.count - P::kSize);
+    P sums[kRows];
+#pragma GCC unroll 4
+    for (P& sum : sums) sum = P::all(0);
+    for (int64_t j = 0; j < it.residual_rows; ++j) {
+      P source = P::load(from + j * it.residual_pitch).in_registers();
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row) sums[row] = sums[row].plus_product(P::all(it.weights[row * it.residual_rows + j]), source);
+    }
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) sums[row].save(it.mixed + row * it.mixed_pitch + start * kTileTokens);
+  }
+}
+
 template <class T>
 class Task {
  public:
@@ -138,8 +167,9 @@ class Task {
         parameters_(reinterpret_cast<W*>(scratch)),
         gamma_(parameters_ + 2 * job.product_rows() * room_),
         spare_(gamma_ + job.task_streams * room_),
-        buffers_(reinterpret_cast<T*>(spare_ + room_)),
-        totals_(reinterpret_cast<double*>(buffers_ + Job::kTallestTile * (2 + job.residual_rows()) * room_)) {}
+        mixed_(spare_ + room_),
+        buffers_(reinterpret_cast<T*>(mixed_ + job.mixed_rows() * room_)),
+        totals_(reinterpret_cast<double*>(buffers_ + job.buffer_rows() * room_)) {}
 
   void run(int64_t first, int64_t count, const Wide<T>* records) {
     read_parameters();
@@ -275,27 +305,22 @@ class Task {
     }
     const auto run = height == 1 ? tile_function<1, T>(static_cast<bool>(job_.grad_x), wants_products_)
                                  : tile_function<kTileTokens, T>(static_cast<bool>(job_.grad_x), wants_products_);
-    Tile<T> tile{.residual_rows = job_.residual_rows(),
-                 .records = records,
-                 .record_size = job_.record_size(),
-                 .outputs = outputs_,
-                 .count = padded_count<T>(count_),
-                 .mixes = job_.mixes};
+    Tile<T> tile{.records = records, .record_size = job_.record_size(), .outputs = outputs_, .count = padded_count<T>(count_)};
     T* buffer = buffers_;
     for (int64_t token = 0; token < height; ++token) {
       if (job_.grad_in) tile.grad_in[token] = read(tokens_[token].grad_in, buffer);
-      if (job_.mixes) read_residual(tile, token, 0, buffer);
+      if (job_.mixes) mix_residual(token, records + token * tile.record_size, buffer);
     }
     for (int64_t local = 0; local < job_.task_streams; ++local) {
       const int64_t stream = first_stream_ + local;
       tile.pre = outputs_ + 1 + stream;
-      tile.res = outputs_ + 1 + streams_ * (1 + stream);
+      if (job_.mixes) tile.mixed = mixed_ + local * kTileTokens * room_;
       tile.parameters = slot(local, 0, 0);
       tile.gamma = job_.forward.gamma ? gamma_ + local * room_ : nullptr;
       T* own_buffer = buffer;
       for (int64_t token = 0; token < height; ++token) {
         tile.x[token] = read(tokens_[token].x.row(stream), own_buffer);
-        if (job_.residual && !job_.mixes) read_residual(tile, token, stream, own_buffer);
+        if (job_.residual && !job_.mixes) tile.residual[token] = read(tokens_[token].residual.row(stream), own_buffer);
       }
       if (job_.grad_x) open_results(tile, height, stream);
       tile.upcoming = height == 1 ? Upcoming() : list_upcoming(local);
@@ -308,12 +333,18 @@ class Task {
     return read_piece(row, count_, std::exchange(buffer, buffer + room_));
   }
 
-  HWY_INLINE void read_residual(Tile<T>& tile, int64_t token, int64_t first_row, T*& buffer) const {
+  HWY_INLINE void mix_residual(int64_t token, const W* record, T* buffer) const {
     const Matrix rows = tokens_[token].residual;
-    tile.residual[token] = read(rows.row(first_row), buffer);
-    const bool is_in_place = tile.residual[token] == &rows.row(first_row).at<T>(0);
-    tile.residual_pitch = is_in_place ? rows.pitch / int64_t{sizeof(T)} : room_;
-    for (int64_t row = 1; !is_in_place && row < tile.residual_rows; ++row) read(rows.row(row), buffer);
+    const T* const first = read(rows.first, buffer);
+    const bool is_in_place = first == &rows.first.at<T>(0);
+    for (int64_t row = 1; !is_in_place && row < streams_; ++row) read(rows.row(row), buffer);
+    for (int64_t local = 0; local < job_.task_streams;) {
+      const int64_t height = local + 4 <= job_.task_streams ? 4 : 1;
+      (height == 4 ? mix<4, T> : mix<1, T>)({first, streams_, is_in_place ? rows.pitch / int64_t{sizeof(T)} : room_,
+           record + outputs_ + 1 + streams_ * (1 + first_stream_ + local),
+           mixed_ + local * kTileTokens * room_ + token * P::kSize, kTileTokens * room_, padded_count<T>(count_)});
+      local += height;
+    }
   }
 
   HWY_INLINE void open_results(Tile<T>& tile, int64_t height, int64_t stream) {
@@ -353,7 +384,7 @@ class Task {
   const Addresses addresses_;
   const int64_t outputs_, streams_, first_stream_, column_, count_, packed_, room_;
   const bool wants_products_;
-  W *const parameters_, *const gamma_, *const spare_;
+  W *const parameters_, *const gamma_, *const spare_, *const mixed_;
   T* const buffers_;
   double* const totals_;
   Token tokens_[kTileTokens];

@@ -61,11 +61,12 @@ struct ProjectionBackward {
   /// The scratch memory consists of rows of this many elements: parameters, their gradients, and buffers.
   int64_t room() const { return task_columns + kWidestPack; }
   int64_t product_rows() const { return task_streams * forward.outputs; }
-  int64_t residual_rows() const { return !residual ? 0 : mixes ? forward.streams : 1; }
+  int64_t mixed_rows() const { return mixes ? kTallestTile * task_streams : 0; }
+  int64_t buffer_rows() const { return 3 * kTallestTile + (mixes ? forward.streams : 0); }
   int64_t scratch_bytes() const {
-    const int64_t wide_rows = 2 * product_rows() + task_streams + 1;
+    const int64_t wide_rows = 2 * product_rows() + task_streams + 1 + mixed_rows();
     return room() * (wide_rows * wide_size(forward.dtype) + (needs_totals ? product_rows() * 8 : 0) +
-                     kTallestTile * (2 + residual_rows()) * forward.element_size);
+                     buffer_rows() * forward.element_size);
   }
 
   /// Runs a task on `count` tokens. The gradients of parameters are added to, unless `first` is zero.
