@@ -28,7 +28,7 @@ class Layout {
   size_t batch_rank() const { return batch_rank_; }
   int64_t count() const { return streams_.shape[batch_rank_]; }
   int64_t columns() const { return streams_.shape.back(); }
-  /// Only for a call that has work, since the lengths of an empty tensor are unbounded.
+  /// Only for a call that has work: the lengths of an empty tensor are unbounded.
   int64_t tokens() const {
     const auto batch = streams_.shape.begin() + static_cast<int64_t>(batch_rank_);
     return std::find(streams_.shape.begin(), batch, 0) != batch ? 0 : batch_size(streams_, batch_rank_);

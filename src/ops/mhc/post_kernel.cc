@@ -162,7 +162,7 @@ class Mixer {
         weights_(reinterpret_cast<W*>(totals_ + job.result_rows * job.source_rows)) {}
 
   void run(int64_t first, int64_t last) {
-    // No lane adds more than this many terms before they move to a total in double.
+    // No lane adds more than this many terms, or a tile's, before they move to a total in double.
     constexpr int64_t kLongestSum = 512;
     const int64_t block = std::max<int64_t>(kLongestSum * kLanes<T> / job_.tile_columns, 1) * job_.tile_columns;
     next_sources_ = locate(job_.sources, first);

@@ -36,7 +36,9 @@ Plan finish(const mhc::Layout& layout, MhcPostJob job, bool has_block) {
 
   const int64_t tokens = job.tokens = layout.tokens();
   const int64_t scratch_bytes = job.scratch_bytes();
-  const Schedule schedule = layout.schedule(tokens, planner.total_bytes() / tokens, scratch_bytes);
+  // A chunk that streams ends by waiting for its stores, so it should be longer.
+  const int64_t token_bytes = planner.total_bytes() / tokens / (job.streams_results ? 4 : 1);
+  const Schedule schedule = layout.schedule(tokens, token_bytes, scratch_bytes);
   auto work = [=, job = std::move(job)](Addresses addresses, std::byte* workspace) {
     schedule.run([&](int64_t first, int64_t last, int worker) {
       mhc_post_tokens(job, addresses, workspace + worker * scratch_bytes, first, last);

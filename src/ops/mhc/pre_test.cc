@@ -1,3 +1,4 @@
+#include <array>
 #include <limits>
 
 #include "ops/mhc/test_support.h"
@@ -5,7 +6,6 @@
 namespace pullback {
 namespace {
 
-using ::testing::Each;
 using Model = reference::MhcPre;
 
 PULLBACK_TEST_ON_EVERY_TARGET(MhcPre);

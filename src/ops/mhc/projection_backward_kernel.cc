@@ -143,7 +143,8 @@ HWY_NOINLINE void mix(Mixture<T> it) {
     for (int64_t j = 0; j < it.residual_rows; ++j) {
       P source = P::load(from + j * it.residual_pitch).in_registers();
 #pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) sums[row] = sums[row].plus_product(P::all(it.weights[row * it.residual_rows + j]), source);
+      for (int row = 0; row < kRows; ++row)
+        sums[row] = sums[row].plus_product(P::all(it.weights[row * it.residual_rows + j]), source);
     }
 #pragma GCC unroll 4
     for (int row = 0; row < kRows; ++row) sums[row].save(it.mixed + row * it.mixed_pitch + start * kTileTokens);
@@ -305,7 +306,8 @@ class Task {
     }
     const auto run = height == 1 ? tile_function<1, T>(static_cast<bool>(job_.grad_x), wants_products_)
                                  : tile_function<kTileTokens, T>(static_cast<bool>(job_.grad_x), wants_products_);
-    Tile<T> tile{.records = records, .record_size = job_.record_size(), .outputs = outputs_, .count = padded_count<T>(count_)};
+    Tile<T> tile{
+        .records = records, .record_size = job_.record_size(), .outputs = outputs_, .count = padded_count<T>(count_)};
     T* buffer = buffers_;
     for (int64_t token = 0; token < height; ++token) {
       if (job_.grad_in) tile.grad_in[token] = read(tokens_[token].grad_in, buffer);
@@ -341,8 +343,9 @@ class Task {
     for (int64_t local = 0; local < job_.task_streams;) {
       const int64_t height = local + 4 <= job_.task_streams ? 4 : 1;
       (height == 4 ? mix<4, T> : mix<1, T>)({first, streams_, is_in_place ? rows.pitch / int64_t{sizeof(T)} : room_,
-           record + outputs_ + 1 + streams_ * (1 + first_stream_ + local),
-           mixed_ + local * kTileTokens * room_ + token * P::kSize, kTileTokens * room_, padded_count<T>(count_)});
+                                             record + outputs_ + 1 + streams_ * (1 + first_stream_ + local),
+                                             mixed_ + local * kTileTokens * room_ + token * P::kSize,
+                                             kTileTokens * room_, padded_count<T>(count_)});
       local += height;
     }
   }
