@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 #include <numeric>
 
@@ -31,10 +32,15 @@ std::shared_ptr<std::byte> memory_of(const ReadOnlyArray& array, const std::stri
   return {data, [array](std::byte*) {}};
 }
 
-FieldPointer borrow(const std::string& name, Type type, const ReadOnlyArray& array, bool exclusive) {
-  const std::vector<int64_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+// An array in Fortran's order comes as its transpose.
+FieldPointer borrow(const std::string& name, Type type, const ReadOnlyArray& array, bool transposed, bool exclusive) {
+  std::vector<int64_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
   std::vector<int> nesting(shape.size());
   std::iota(nesting.begin(), nesting.end(), 0);
+  if (transposed) {
+    std::ranges::reverse(shape);
+    std::ranges::reverse(nesting);
+  }
   auto field =
       std::make_shared<Field>(name, type, compiler::Layout(shape, std::vector<int64_t>(shape.size()), nesting, 1),
                               memory_of(array, name, type), exclusive);
@@ -173,17 +179,18 @@ void bind_fields(nb::module_& module) {
       .def_prop_ro("has_gradient", &Field::has_gradient)
       .def("add_gradient", &Field::add_gradient)
       .def("require_plane", &Field::require_plane)
-      .def("clear_gradient", &Field::clear_gradient)
       .def(
           "borrow_gradient",
-          [](Field& self, const ReadOnlyArray& array, bool computed) {
+          [](Field& self, const ReadOnlyArray& array) {
             require_fit(self, array.nbytes());
             self.borrow_gradient(memory_of(array, self.name() + ".grad", self.type()));
-            if (computed) self.gradient_state.computed.add(Box::whole(self.layout()));
-            if (!computed) self.gradient_state = {.seeds = {Box::whole(self.layout())}};
           },
-          nb::arg().noconvert(), nb::arg());
-  module.def("borrow", &borrow, nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg());
+          nb::arg().noconvert())
+      .def("mark_gradient", [](Field& self, bool is_seed) {
+        if (is_seed) return self.gradient_state.add_seed(Box::whole(self.layout()));
+        self.gradient_state.computed.add(Box::whole(self.layout()));
+      });
+  module.def("borrow", &borrow, nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg(), nb::arg());
 
   nb::class_<Elements>(module, "Elements")
       .def(nb::init<>())

@@ -86,6 +86,15 @@ void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
   nb::class_<Tape>(module, "Tape").def_prop_ro("peak_bytes", &Tape::peak_bytes);
   const nb::class_<DeferredTape> deferred(module, "DeferredTape");
   nb::class_<HeldAdjoints>(module, "Adjoints").def(nb::init<>());
+  nb::class_<Leftovers>(module, "Leftovers")
+      .def(nb::new_([] { return std::make_shared<Leftovers>(); }))
+      .def("add", &Leftovers::add)
+      .def("watch", &Leftovers::watch)
+      .def("freeze", &Leftovers::freeze)
+      .def("find_dependence", [](const Leftovers& self, const HeldAdjoints& adjoints) {
+        const Field* field = self.find_dependence(adjoints.planes);
+        return field != nullptr ? std::optional(field->name()) : std::nullopt;
+      });
   runtime.def("clear_gradients", [](SharedRuntime& self) { self.use([](Runtime& core) { core.clear_gradients(); }); })
       .def("begin_tape",
            [](SharedRuntime& self, const FieldPointer& loss, bool clear_gradients, bool retain_grad,

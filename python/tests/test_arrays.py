@@ -220,7 +220,7 @@ def test_one_instance_serves_all_arrays_of_a_form_and_keeps_none(interpreter):
         ),
         ({}, lambda: np.ones(3, np.float16), "holds float16 but must hold"),
         ({}, lambda: np.ones(3, ">f4"), "holds >f4 but must hold native"),
-        ({}, lambda: np.ones(6)[::2], "has shape (3,) and strides (16,) but must be C-contiguous"),
+        ({}, lambda: np.ones(6)[::2], "has shape (3,) and strides (16,) but must be contiguous"),
         ({}, lambda: np.ma.ones(3), "is a masked array"),
         ({"dtype": ti.f32}, lambda: np.ones(3), "holds f64 but is annotated to hold f32"),
         ({"ndim": 2}, lambda: np.ones(3), "has shape (3,) but is annotated with ndim=2"),
@@ -241,6 +241,20 @@ def test_an_array_that_does_not_fit_is_refused(interpreter, annotation, make, te
 
     with pytest.raises((TypeError, ValueError), match=re.escape(f"argument data of kernel take {text}")):
         take(make())
+
+
+def test_fortran_order_is_used_in_place(engine):
+    results = []
+    for order in "CF":
+        first, second = uniform((3, 19, 2)), np.array(uniform((3, 19, 2), 1), order=order)
+        multiply(first, second)
+        multiply(second, second)
+        multiply(second, first)
+        results.append([first, second])
+    np.testing.assert_array_equal(*results)
+    square = np.ones((3, 3))
+    with pytest.raises(ValueError, match="overlap in memory"):
+        multiply(square.T, square)
 
 
 def test_arrays_that_partly_overlap_are_refused(interpreter):

@@ -376,6 +376,33 @@ def test_mistakes(squares):
     assert_values(x.grad, 2 * uniform(N))
 
 
+@pytest.mark.parametrize("mode", ["tape", "by hand", "forward"])
+def test_stop_grad_holds_for_its_whole_block_and_no_further(engine, mode):
+    values = uniform(N)
+    x, y, loss = field_of(values), field_of(values), field_of(0.0)
+
+    @ti.kernel
+    def run():
+        for i in x:
+            loss[None] += x[i] * y[i]
+            ti.stop_grad(x)
+            if i >= 0:
+                loss[None] += x[i] ** 3
+        for i in x:
+            loss[None] += x[i] ** 2
+
+    with {"tape": ti.ad.Tape(loss), "forward": ti.ad.FwdMode(loss, x, np.ones(N))}.get(mode, np.errstate()):
+        run()
+    assert_values(loss, (2 * values**2 + values**3).sum())
+    if mode == "forward":
+        return assert_values(loss.dual, 2 * values.sum())
+    if mode == "by hand":
+        loss.grad[None] = 1
+        run.grad()
+    assert_values(x.grad, 2 * values)
+    assert_values(y.grad, values)
+
+
 def test_validation_finds_a_write_after_a_read():
     ti.init(debug=True)
     x, y, loss = ti.field(float, 4, offset=10, needs_grad=True), field_of(2.0, ti.f32), field_of(0.0, ti.f32)

@@ -106,7 +106,28 @@ void Box::for_each_run(const Layout& layout, const std::function<void(int64_t, i
   }
 }
 
+// Where there is one box, and `box` lies in it or carries it on along one axis, as the next time step does.
+bool BoxSet::extend_only_box(const Box& box) {
+  Box& only = boxes_.front();
+  int longer = -1;
+  int unlike = 0;
+  for (int axis = 0; axis < box.rank; ++axis) {
+    const Box::Side old = only.sides[axis];
+    const Box::Side side = box.sides[axis];
+    if (side.begin >= side.end) return true;
+    if (side != old) ++unlike;
+    if (side.begin < old.begin || side.end > old.end) longer = axis;
+  }
+  if (longer < 0) return true;
+  Box::Side& old = only.sides[longer];
+  const Box::Side side = box.sides[longer];
+  if (unlike != 1 || side.begin > old.end || side.end < old.begin) return false;
+  old = {std::min(old.begin, side.begin), std::max(old.end, side.end)};
+  return true;
+}
+
 void BoxSet::add(const Box& box) {
+  if (boxes_.size() == 1 && extend_only_box(box)) return;
   if (box.empty() || std::ranges::any_of(boxes_, [&](const Box& old) { return old.contains(box); })) return;
   auto closest = boxes_.end();
   int64_t least = std::numeric_limits<int64_t>::max();

@@ -49,6 +49,8 @@ class BoxSet {
   std::span<const Box> boxes() const { return boxes_; }
 
  private:
+  bool extend_only_box(const Box& box);
+
   std::vector<Box> boxes_;
 };
 

@@ -37,7 +37,8 @@ void ChainWatch::note_custom_call(bool has_partner) {
 
 void ChainWatch::note_launch(const std::shared_ptr<Program>& launched) {
   begin_launch();
-  if (!known_.insert(launched).second) return;
+  if (known_.contains(launched)) return;
+  known_.insert(launched);
   const Program& program = *launched;
   const compiler::Signature& signature = program.signature();
   for (const auto& [kind, buffer, position] : program.code().links()) {

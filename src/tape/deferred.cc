@@ -64,4 +64,35 @@ void DeferredTape::reverse(Adjoints& adjoints) {
   tape_->backward();
 }
 
+void Leftovers::add(const DeferredTape& deferred) {
+  for (const std::shared_ptr<Field>& field : deferred.tape()->fields()) {
+    if (field->is_external() || !field->has_gradient()) continue;
+    for (const Box& box : deferred.tape()->histories().at(field.get()).written.boxes()) cells_[field].add(box);
+  }
+}
+
+void Leftovers::watch() {
+  for (const auto& [field, cells] : cells_) field->add_dependant(weak_from_this());
+}
+
+void Leftovers::save(Field& field) {
+  if (!frozen_) std::erase_if(cells_, [&](const auto& entry) { return entry.first.get() == &field; });
+}
+
+const Field* Leftovers::find_dependence(const Adjoints& adjoints) const {
+  for (const auto& entry : cells_) {
+    const Field& field = *entry.first;
+    const auto plane = adjoints.find(entry.first);
+    if (plane == adjoints.end()) continue;
+    bool found = false;
+    for (const Box& box : entry.second.boxes()) {
+      for_each_stretch(field, Plane::Primal, box, -1, [&](const std::byte* address, int64_t bytes) {
+        found = found || !is_zero(plane->second.data() + (address - field.data(Plane::Primal)), bytes);
+      });
+    }
+    if (found) return &field;
+  }
+  return nullptr;
+}
+
 }  // namespace pullback::tape

@@ -30,4 +30,22 @@ class DeferredTape final : public Field::Dependant {
   bool has_partners_ = false;
 };
 
+/// The cells that deferred tapes wrote. To a later tape they are constants, which their user may not expect.
+class Leftovers final : public Field::Dependant, public std::enable_shared_from_this<Leftovers> {
+ public:
+  void add(const DeferredTape& deferred);
+  /// Between these two, a field that changes is forgotten.
+  void watch();
+  void freeze() { frozen_ = true; }
+
+  /// A field that has an adjoint in these cells, or null.
+  const Field* find_dependence(const Adjoints& adjoints) const;
+
+ private:
+  void save(Field& field) override;
+
+  std::map<std::shared_ptr<Field>, BoxSet> cells_;
+  bool frozen_ = false;
+};
+
 }  // namespace pullback::tape

@@ -177,6 +177,10 @@ void Field::copy_in(Plane plane, const std::byte* source, int component) {
   copy_elements<true>(*this, plane, component, source);
 }
 
+bool is_zero(const std::byte* start, size_t bytes) {
+  return bytes == 0 || (start[0] == std::byte{} && std::memcmp(start, start + 1, bytes - 1) == 0);
+}
+
 void fill_with_zeros(const Field& field, Plane plane, const Box& box, int component) {
   for_each_stretch(field, plane, box, component,
                    [](std::byte* address, int64_t bytes) { std::fill_n(address, bytes, std::byte{}); });

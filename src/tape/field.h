@@ -112,6 +112,7 @@ void for_each_stretch(const Field& field, Plane plane, const Box& box, int compo
   });
 }
 
+bool is_zero(const std::byte* start, size_t bytes);
 void fill_with_zeros(const Field& field, Plane plane, const Box& box, int component = -1);
 
 /// Calls `visit` with a zero of the C++ type that has the size and arithmetic of `type`.

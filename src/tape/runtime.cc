@@ -55,9 +55,8 @@ class EarlierGradients {
 bool has_seed(const std::shared_ptr<Field>& field) {
   bool found = false;
   for (const Box& box : field->gradient_state.seeds) {
-    for_each_stretch(*field, Plane::Gradient, box, -1, [&](const std::byte* address, int64_t bytes) {
-      found = found || std::count(address, address + bytes, std::byte{}) != bytes;
-    });
+    for_each_stretch(*field, Plane::Gradient, box, -1,
+                     [&](const std::byte* address, int64_t bytes) { found = found || !is_zero(address, bytes); });
   }
   return found;
 }

@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <memory_resource>
 #include <span>
 #include <variant>
 
@@ -83,6 +84,6 @@ struct Step {
   size_t outside_bytes = 0;
 };
 
-using Steps = std::deque<Step>;
+using Steps = std::pmr::deque<Step>;
 
 }  // namespace pullback::tape

@@ -12,6 +12,7 @@ namespace pullback::tape {
 struct History {
   BoxSet touched;  ///< By any step so far.
   BoxSet needed;   ///< What the reverse of some step will read.
+  BoxSet written;  ///< By kernels, and known only to a tape without a loss.
   /// What calls with a partner touched. It is saved from plain steps but not from other such calls: a scratch field
   /// that they share is theirs to work out again.
   BoxSet seen_by_partners;

@@ -245,6 +245,7 @@ void Tape::plan_saving(const Member& member, const TaskStep& task, std::span<con
     if (!footprint.writes || !is_tracked(footprint, fields)) continue;
     History& history = *member.histories[footprint.buffer];
     const Box& box = boxes[i];
+    if (!loss_) history.written.add(box);
     // To the tape, a shielded store is like an addition: it lets the gradient through.
     const bool stores = is_plain() && footprint.example->op == Op::Store;
     const auto is_followed = [&](const std::pair<int, int>& pair) {

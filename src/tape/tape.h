@@ -116,7 +116,8 @@ class Tape {
   std::unordered_map<Program*, Member> members_;
   std::set<std::shared_ptr<Field>> fields_;
   Histories histories_;
-  Steps steps_;
+  std::pmr::monotonic_buffer_resource room_for_steps_;
+  Steps steps_{&room_for_steps_};
   Arena arena_;
   std::optional<Trail> trail_;
   bool trail_is_whole_ = true;

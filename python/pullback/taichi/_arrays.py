@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -73,6 +73,7 @@ class Form(NamedTuple):
     owner: str = ""
     exclusive: bool = False
     writable: bool = True
+    order: Literal["C", "F"] = "C"
     # Annotated with needs_grad=False.
     constant: bool = False
 
@@ -135,9 +136,9 @@ def _loan_form(label: str, annotation: NdarrayType, loan: Loan) -> Form:
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{label} is a masked array, and a kernel would not see the mask; pass .filled()")
     flags = array.flags
-    if not (flags.c_contiguous and flags.aligned):
+    if not (flags.forc and flags.aligned):
         raise InvalidArgument(
-            f"{label} has shape {array.shape} and strides {array.strides} but must be C-contiguous and aligned, since "
+            f"{label} has shape {array.shape} and strides {array.strides} but must be contiguous and aligned, since "
             "it is used in place; pass .copy()"
         )
     rank = array.ndim - (annotation.element_dim or 0)
@@ -147,7 +148,17 @@ def _loan_form(label: str, annotation: NdarrayType, loan: Loan) -> Form:
         )
     owner = "NumPy array" if loan.tensor is None else "tensor"
     shape, element_shape = array.shape[:rank], array.shape[rank:]
-    return Form(dtype, shape, element_shape, Plane.primal, loan.has_gradient, owner, loan.exclusive, flags.writeable)
+    return Form(
+        dtype,
+        shape,
+        element_shape,
+        Plane.primal,
+        loan.has_gradient,
+        owner,
+        loan.exclusive,
+        flags.writeable,
+        "C" if flags.c_contiguous else "F",
+    )
 
 
 def _field_form(field: Field) -> Form:
@@ -227,8 +238,8 @@ def stand_ins(names: Sequence[str], forms: Sequence[Form], owners: Sequence[int]
     for position in set(owners):
         form, storage = forms[position], storages[position]
         if form.owner:
-            zeros = np.zeros(form.shape + form.element_shape, form.dtype._numpy)
-            storage.adopt(_core.borrow(storage.name, form.dtype._core, zeros, form.exclusive), form.shape)
+            zeros = np.zeros(form.shape + form.element_shape, form.dtype._numpy, form.order)
+            storage.adopt(Loan(zeros, exclusive=form.exclusive).borrow(storage.name, form.dtype._core), form.shape)
         else:
             storage.allocate(form.shape)
         if form.has_gradient:

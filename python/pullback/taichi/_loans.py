@@ -76,11 +76,15 @@ class Loan:
         if self.exclusive:
             return self
         owner = _gradient_of(self.tensor).data_ptr() if self.has_gradient else None
-        return self.values.__array_interface__["data"][0], self.values.shape, self.values.dtype, owner
+        values = self.values
+        return values.__array_interface__["data"][0], values.shape, values.flags.c_contiguous, values.dtype, owner
 
-    def lend_gradient(self, computed: bool) -> None:
-        assert self.core is not None
-        self.core.borrow_gradient(_view(f"{self.core.name}.grad", _gradient_of(self.tensor)), computed)
+    def borrow(self, name: str, scalar_type: _core.Type) -> _core.Field:
+        transposed = not self.values.flags.c_contiguous
+        return _core.borrow(name, scalar_type, self.values.T if transposed else self.values, transposed, self.exclusive)
+
+    def lend_gradient(self, core: _core.Field) -> None:
+        core.borrow_gradient(_view(f"{core.name}.grad", _gradient_of(self.tensor)))
 
 
 class Lender:
@@ -108,9 +112,9 @@ class Lender:
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
         """The field for a launch that is about to run."""
         if loan.core is None:
-            loan.core = _core.borrow(name, scalar_type, loan.values, loan.exclusive)
+            loan.core = loan.borrow(name, scalar_type)
             if loan.has_gradient:
-                loan.lend_gradient(computed=False)
+                loan.lend_gradient(loan.core)
         if written and loan.tensor is not None:
             # So that PyTorch notices if it has saved the old contents for a backward pass of its own.
             sys.modules["torch"].autograd.graph.increment_version(loan.tensor)
@@ -124,18 +128,18 @@ class Lender:
 class TapeLender(Lender):
     """Knows each array as one field for as long as a tape is open."""
 
-    def __init__(self, runtime: _core.Runtime) -> None:
+    def __init__(self, runtime: _core.Runtime, warns: bool = True) -> None:
         super().__init__()
         self._runtime = runtime
         self._loans: dict[Hashable, Loan] = {}
-        self._recording = True
+        self._warns = warns
 
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
         known = self._loans.setdefault(loan.identity, loan)
         if not loan.has_gradient:
             loan.core = known.core
             return super().lend(name, scalar_type, loan, written)
-        if known.version not in (None, known.tensor._version) and self._recording and not self._runtime.in_custom_call:
+        if known.version not in (None, known.tensor._version) and self._warns and not self._runtime.in_custom_call:
             warn(
                 f"PyTorch changed {name} in place between two launches on this tape. The tape cannot see how, so it "
                 "takes that as adding a constant; do it in a kernel, or use pullback.torch.differentiable"
@@ -145,11 +149,12 @@ class TapeLender(Lender):
         return core
 
     def begin_backward(self) -> None:
-        self._recording = False
+        self._warns = False
         for loan in self._loans.values():
-            if loan.has_gradient:
+            if loan.has_gradient and loan.core is not None:
                 gradient = _gradient_of(loan.tensor)
-                loan.lend_gradient(computed=getattr(gradient, _STAMP, None) == gradient._version)
+                loan.lend_gradient(loan.core)
+                loan.core.mark_gradient(getattr(gradient, _STAMP, None) != gradient._version)
 
     def end_backward(self) -> None:
         for loan in self._loans.values():

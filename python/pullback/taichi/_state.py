@@ -34,6 +34,8 @@ class Context:
     storages: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
     instances: dict[Hashable, Instance] = dataclasses.field(default_factory=dict)
     lender: Lender = dataclasses.field(default_factory=Lender)
+    # What the last `pullback.torch.differentiable` call computed in fields.
+    leftovers: _core.Leftovers | None = None
     _newly_placed: list[Storage] = dataclasses.field(default_factory=list)
 
     @property
@@ -71,6 +73,7 @@ def replace_context(new: Context | None) -> None:
         for storage in _context.storages:
             storage.release()
         _context.forget_instances()
+        _context.leftovers = None
     _context = new
 
 

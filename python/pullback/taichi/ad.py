@@ -227,7 +227,7 @@ def gradcheck(
     fields = [each.use() for each in _storages_of("inputs", inputs)]
     context = storage.context
     with context.runtime as runtime:
-        outer, context.lender = context.lender, _loans.TapeLender(runtime)
+        outer, context.lender = context.lender, _loans.TapeLender(runtime, warns=False)
         try:
             runtime.gradcheck(compute, storage.use(), fields, step, tolerance)
         finally:

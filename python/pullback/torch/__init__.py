@@ -23,6 +23,7 @@ from pullback.torch._functions import (
     sinkhorn,
     strided_slice,
 )
+from pullback.torch._kernels import differentiable
 from pullback.torch._modules import MHC, AdaLNZero, MHCHead
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "AdaLNZero",
     "MHCHead",
     "ada_norm",
+    "differentiable",
     "gated_residual",
     "mhc_expand",
     "mhc_head",

@@ -1,0 +1,335 @@
+"""Functions that launch kernels, as parts of a PyTorch model.
+
+The function runs once, on a tape. Launches that follow one another form a *segment*, which becomes one node of
+PyTorch's graph when PyTorch first touches one of its tensors, or at the end. The node's inputs are the segment's
+tensors, and those that it wrote take the node as their history. So PyTorch's own operators may come between launches,
+and a simulation of thousands of steps is a single node. Gradients of fields pass from each node to the one before it,
+in an order that an empty tensor enforces.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.overrides import TorchFunctionMode
+
+from pullback import _core, _native
+from pullback._warnings import warn
+from pullback.taichi import _dtypes, _loans, _state
+from pullback.taichi._loans import Lender, Loan, TapeLender
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+# These look at no element and at no history, so they need not end a segment.
+_METADATA = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cpu", "layout")),
+    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous", "__len__")),
+    *(Tensor.new_zeros, Tensor.new_empty, torch.zeros_like, torch.empty_like),
+}
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(member)
+
+
+def _memory_of(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided and tensor.numel() else None
+
+
+@dataclasses.dataclass(eq=False)
+class _Argument:
+    """A tensor that a segment's kernels were given."""
+
+    # Weak, since the tensor's history may come to own the segment.
+    original: weakref.ref[Tensor]
+    # Its `tensor` has no history. It is the original's memory if kernels can use that, and otherwise a copy.
+    loan: Loan
+    written: bool = False
+
+
+class _Segment(Lender):
+    """As a lender, it serves the custom gradients of its backward pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By the id of the original, and of the loan's tensor.
+        self._by_id: dict[int, _Argument] = {}
+        self.arguments: list[_Argument] = []
+
+    def find(self, tensor: Tensor) -> _Argument | None:
+        found = self._by_id.get(id(tensor))
+        return found if found and (found.original() is tensor or found.loan.tensor is tensor) else None
+
+    def add(self, label: str, tensor: Tensor) -> _Argument:
+        narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
+        dense = tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype)
+        _loans.check_tensor(label, dense)
+        dense = dense.resolve_neg().contiguous()
+        argument = _Argument(weakref.ref(tensor), Loan(dense.numpy(), dense, dense.is_floating_point(), exclusive=True))
+        self._by_id[id(tensor)] = self._by_id[id(dense)] = argument
+        self.arguments.append(argument)
+        return argument
+
+    def _admit_tensor(self, label: str, tensor: Tensor) -> Loan:
+        found = self.find(tensor)
+        return found.loan if found else super()._admit_tensor(label, tensor)
+
+    def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
+        if not loan.exclusive:
+            return super().lend(name, scalar_type, loan, written)
+        if loan.core is None:
+            loan.core = loan.borrow(name, scalar_type)
+            if loan.has_gradient:
+                loan.core.borrow_gradient(np.zeros(loan.values.shape, loan.values.dtype))
+        return loan.core
+
+
+@dataclasses.dataclass
+class _Chain:
+    """What the nodes of one call share."""
+
+    context: _state.Context
+    # Of the call before, if its backward pass was still to come.
+    inherited: _core.Leftovers | None
+    # While a backward pass is among them.
+    adjoints: _core.Adjoints | None = None
+
+
+@dataclasses.dataclass
+class _Recording:
+    chain: _Chain
+    tape: _core.DeferredTape
+    segment: _Segment
+    inputs: list[_Argument]
+
+    def reverse(self, is_last: bool, is_first: bool, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+        """From the gradients of the written tensors to those of all."""
+        seeds = iter(gradients)
+        results = []
+        context = self.chain.context
+        with context.runtime as runtime:
+            for argument in self.inputs:
+                loan, seed = argument.loan, next(seeds) if argument.written else None
+                assert loan.core is not None
+                plane = np.zeros(loan.values.shape, loan.values.dtype)
+                results.append(torch.from_numpy(plane))
+                if seed is not None:
+                    results[-1].copy_(seed)
+                loan.core.borrow_gradient(plane)
+            adjoints = _core.Adjoints() if is_last or self.chain.adjoints is None else self.chain.adjoints
+            self.chain.adjoints = None if is_first else adjoints
+            outer, context.lender = context.lender, self.segment
+            try:
+                _native.call_with_threads(torch.get_num_threads(), runtime.reverse, self.tape, adjoints)
+            finally:
+                context.lender = outer
+            context.leftovers = None
+            if is_first and self.chain.inherited and (name := self.chain.inherited.find_dependence(adjoints)):
+                warn(
+                    f"the result depends on what an earlier call left in {name}. To a differentiable function that is "
+                    "a constant, so no gradient flows back into the earlier call; reset the field, pass the state as "
+                    "a tensor, or put all the calls inside one differentiable function"
+                )
+        return results
+
+
+class _Kernels(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: _Recording, link: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.recording = recording
+        ctx.devices = [tensor.device for tensor in tensors]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(torch.empty(0))
+        return torch.empty(0), *(argument.loan.tensor.detach() for argument in recording.inputs if argument.written)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, link: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        recording = ctx.recording
+        if recording is None:
+            _ = ctx.saved_tensors  # Freed too, so this raises PyTorch's usual error.
+            raise RuntimeError("these kernels have had their backward pass; give the first one retain_graph=True")
+        # Freed now, it spares the next call a copy of the fields that it needed.
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.recording = None
+        results = recording.reverse(link is None, not ctx.needs_input_grad[1], gradients)
+        triples = zip(results, ctx.devices, ctx.needs_input_grad[2:], strict=True)
+        return None, torch.empty(0), *(result.to(device) if wanted else None for result, device, wanted in triples)
+
+
+class _Call(Lender, TorchFunctionMode):
+    """One call of a differentiable function, while it runs."""
+
+    differentiates_copies = True
+
+    def __init__(self, context: _state.Context) -> None:
+        super().__init__()
+        self._runtime = context.runtime
+        self._chain = _Chain(context, context.leftovers)
+        self._leftovers = _core.Leftovers()
+        self._records = torch.is_grad_enabled()
+        self._link = torch.empty(0)
+        # Whether the PyTorch code that is running is our own.
+        self._busy = False
+        self._begin_segment()
+
+    def _begin_segment(self) -> None:
+        self._segment = _Segment()
+        # These keep the originals alive.
+        self._tensors: list[Tensor] = []
+        self._memories: dict[int | None, list[_Argument]] = {}
+        if self._records:
+            self._runtime.begin_deferred_tape()
+
+    def _end_segment(self) -> None:
+        pairs = list(zip(self._segment.arguments, self._tensors, strict=True))
+        results = {argument: argument.loan.tensor for argument, _ in pairs if argument.written}
+        segment, tape = self._segment, self._runtime.defer_tape() if self._records else None
+        self._begin_segment()
+        with torch.set_grad_enabled(self._records):
+            if tape is not None:
+                inputs = {each: tensor for each, tensor in pairs if each.loan.has_gradient and each.loan.core}
+                recording = _Recording(self._chain, tape, segment, list(inputs))
+                self._link, *outputs = _Kernels.apply(recording, self._link, *inputs.values())
+                if self._link.requires_grad:
+                    self._leftovers.add(tape)
+                results.update(zip([each for each in inputs if each.written], outputs, strict=True))
+            # Between tensors with the same memory this copies nothing but the history.
+            for argument, tensor in pairs:
+                if argument.written:
+                    tensor.copy_(results[argument])
+
+    def _sharing(self, tensors: Iterator[Tensor]) -> list[_Argument]:
+        memories = {_memory_of(tensor) for tensor in tensors} - {None}
+        return [argument for memory in memories for argument in self._memories.get(memory, ())]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if self._memories and not self._busy and func not in _METADATA:
+            sharing = self._sharing(_tensors_in((args, kwargs)))
+            if sharing and not self._runtime.in_custom_call:
+                # Only a Function's forward turns both modes off, and it has taken the tensor's old history by then.
+                in_function = not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+                if in_function and self._records and not torch.is_inference_mode_enabled():
+                    self._refuse_function(sharing)
+                self._end_segment()
+        return func(*args, **(kwargs or {}))
+
+    @staticmethod
+    def _refuse_function(sharing: list[_Argument]) -> None:
+        if any(argument.written and argument.loan.has_gradient for argument in sharing):
+            raise _core.GradientError(
+                "a tensor went straight from a kernel into a torch.autograd.Function, which hides it until its "
+                "gradient is lost; pass the Function tensor.clone()"
+            )
+
+    def admit(self, labels: Sequence[str], arguments: Sequence[Any]) -> list[Any]:
+        new = {
+            id(each): (label, each)
+            for label, each in zip(labels, arguments, strict=True)
+            if isinstance(each, Tensor) and not self._segment.find(each)
+        }
+        if new:
+            self._busy = True
+            try:
+                # Two views of one tensor are two fields, so only PyTorch can carry a gradient between them.
+                if sharing := self._sharing(tensor for _, tensor in new.values()):
+                    if not self._runtime.in_custom_call:
+                        self._end_segment()
+                    elif any(argument.written for argument in sharing):
+                        raise _core.Unsupported("a custom gradient cannot take two views of a tensor that it writes")
+                for label, each in zip(labels, arguments, strict=True):
+                    if isinstance(each, Tensor) and not self._segment.find(each):
+                        self._memories.setdefault(_memory_of(each), []).append(self._segment.add(label, each))
+                        self._tensors.append(each)
+            finally:
+                self._busy = False
+        return self._segment.admit(labels, arguments)
+
+    def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
+        argument = self._segment.find(loan.tensor) if written and loan.exclusive else None
+        if argument is not None and not argument.written:
+            self._busy = True
+            try:
+                tensor = argument.original()
+                assert tensor is not None
+                base = tensor if tensor._base is None else tensor._base
+                if self._records and base.is_leaf and base.requires_grad:
+                    raise RuntimeError(
+                        f"a kernel would write {name}, a leaf tensor that requires grad, in place. Clone an input "
+                        "first, and create an output without requires_grad: it gets its gradient by itself"
+                    )
+            finally:
+                self._busy = False
+            argument.written = True
+        return self._segment.lend(name, scalar_type, loan, written)
+
+    def keep(self, argument: Any) -> Any:
+        if not isinstance(argument, Tensor):
+            return argument
+        (loan,) = self.admit(["an argument of a custom gradient"], [argument])
+        self.lend("a tensor", _dtypes.BY_NUMPY[loan.values.dtype]._core, loan, written=False)
+        return loan.tensor
+
+    def run(self, function: Callable[[], _Result]) -> _Result:
+        context = self._chain.context
+        outer, context.lender = context.lender, self
+        self._runtime.wants_gradients = True
+        if context.leftovers is not None:
+            context.leftovers.freeze()
+        context.leftovers = None
+        try:
+            with self:
+                result = function()
+            self._end_segment()
+            self._leftovers.watch()
+            context.leftovers = self._leftovers
+            return result
+        finally:
+            context.lender = outer
+            self._runtime.wants_gradients = False
+            if self._records:
+                self._runtime.end_tape(False)
+
+
+def _call(function: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result:
+    context = _state.context()
+    bound = functools.partial(function, *args, **kwargs)
+    with context.runtime:
+        if isinstance(context.lender, _Call):
+            return bound()
+        if isinstance(context.lender, TapeLender | _Segment):
+            raise _core.Unsupported("a differentiable function has a tape of its own, and cannot be called on another")
+        return _native.call_with_threads(torch.get_num_threads(), _Call(context).run, bound)
+
+
+def differentiable(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Makes a function that launches `pullback.taichi` kernels differentiable by PyTorch.
+
+    Inside it, gradients flow through tensors that are passed to kernels, through fields, through `from_torch` and
+    `to_torch`, and through PyTorch's own operators and modules. Nothing needs `needs_grad`, and no `.grad` of a field
+    changes. What a field holds on entry is a constant, so one call should span a whole simulation.
+    """
+    if not callable(function):
+        raise TypeError(f"differentiable takes a function but got {function!r}")
+
+    @functools.wraps(function)
+    def layer(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        call = torch.compiler.disable(_call) if torch.compiler.is_compiling() else _call
+        return call(function, args, kwargs)
+
+    return layer
