@@ -88,7 +88,7 @@ def plot(losses: list[float], path: Tensor, target: float) -> Figure:
 
 
 def main(arguments: list[str] | None = None) -> list[float]:
-    options = parse(argument_parser(__doc__, steps=200, batch=32, output="crane_controller.png"), arguments)
+    options = parse(argument_parser(__doc__, steps=150, batch=32, output="crane_controller.png"), arguments)
     ti.init(arch=ti.cpu)
     torch.manual_seed(0)
     cranes = Cranes(options.batch)

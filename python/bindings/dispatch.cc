@@ -143,8 +143,14 @@ PyObject* call(nb::handle kernel, nb::handle owner, bool reverse, PyObject* args
       nb::object result = nb::inst_ptr<Dispatcher>(kernel)->try_launch(arguments, owner.is_valid(), reverse);
       if (result.is_valid()) return result;
     }
-    return kernel.attr("_call")(owner.is_valid() ? nb::make_tuple(owner) : nb::tuple(), nb::handle(args),
-                                kwargs != nullptr ? nb::borrow(kwargs) : nb::dict(), reverse);
+    const nb::object method = kernel.attr("_call");
+    const nb::tuple parts = nb::make_tuple(owner.is_valid() ? nb::make_tuple(owner) : nb::tuple(), nb::handle(args),
+                                           kwargs != nullptr ? nb::borrow(kwargs) : nb::dict(), reverse);
+    try {
+      return nb::steal(PyObject_Call(method.ptr(), parts.ptr(), nullptr));
+    } catch (...) {
+      sleep_for_good();
+    }
   });
 }
 
@@ -173,6 +179,8 @@ int traverse_variant(PyObject* self, visitproc visit, void* arg) {
 }  // namespace
 
 void bind_dispatch(nb::module_& module) {
+  // A daemon thread that is in a launch at exit keeps its objects, through no fault of its user's.
+  nb::set_leak_warnings(false);
   module.def("set_building", [](bool building) { is_building() = building; });
 
   static const PyType_Slot kKernelSlots[] = {{Py_tp_call, reinterpret_cast<void*>(call_kernel)},

@@ -28,6 +28,18 @@ Scalar to_argument(Type type, PyObject* number, const std::string& label) {
 
 }  // namespace
 
+void sleep_for_good() {
+  for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+}
+
+void restore_thread(PyThreadState* thread) {
+  try {
+    PyEval_RestoreThread(thread);
+  } catch (...) {
+    sleep_for_good();
+  }
+}
+
 bool& is_building() {
   thread_local bool building = false;
   return building;
@@ -66,10 +78,9 @@ void SharedRuntime::wait_for_turn() {
   ++waiting_;
   const ScopeExit finish([&] { --waiting_; });
   while (depth_ != 0 || (turn_was_long_ && owner_ == this_thread() && waiting_ > 1)) {
-    {
-      const nb::gil_scoped_release others_may_run;
-      std::this_thread::sleep_for(kPause);
-    }
+    PyThreadState* thread = PyEval_SaveThread();
+    std::this_thread::sleep_for(kPause);
+    restore_thread(thread);
     check_signals();
   }
   turn_was_long_ = false;

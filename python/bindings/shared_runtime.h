@@ -11,6 +11,11 @@
 
 namespace pullback::python {
 
+/// At its exit Python unwinds a daemon thread that asks for the GIL, which our frames do not survive. It sleeps
+/// instead.
+[[noreturn]] void sleep_for_good();
+void restore_thread(PyThreadState* thread);
+
 /// A runtime that Python's threads take turns with.
 ///
 /// A short call keeps the GIL, so a turn is a counter that the GIL protects. A call that lasts until the first poll
@@ -63,7 +68,7 @@ class SharedRuntime {
   void interrupt(const std::function<void()>& action);
   void wait_for_turn();
   void take_gil() {
-    if (without_gil_ != nullptr) PyEval_RestoreThread(std::exchange(without_gil_, nullptr));
+    if (without_gil_ != nullptr) restore_thread(std::exchange(without_gil_, nullptr));
   }
   void show_warnings();
 

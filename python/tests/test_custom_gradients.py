@@ -348,6 +348,25 @@ def test_gradcheck_names_a_wrong_custom_gradient(squares):
     assert ti.ad.gradcheck(compute, loss, x)
 
 
+def test_gradients_that_follow_a_partner_s_clearing_are_cleared_in_turn(squares):
+    x, loss, add = squares
+    restart = ti.ad.grad_replaced(lambda: None)
+
+    @ti.ad.grad_for(restart)
+    def restart_grad():
+        ti.ad.clear_all_gradients()
+        loss.grad[None] = 3
+
+    for _ in range(2):
+        with ti.ad.Tape(loss):
+            add(1)
+            restart()
+            add(5)
+        assert_values(x.grad, 6 * uniform(N))
+    ti.ad.clear_all_gradients()
+    assert_zero(x.grad)
+
+
 def test_explain_names_no_grad(squares):
     x, loss, add = squares
     with pytest.warns(pullback.PullbackWarning, match="no gradient to carry"), ti.ad.Tape(loss) as tape:
@@ -395,7 +414,8 @@ def test_stop_grad_holds_for_its_whole_block_and_no_further(engine, mode):
         run()
     assert_values(loss, (2 * values**2 + values**3).sum())
     if mode == "forward":
-        return assert_values(loss.dual, 2 * values.sum())
+        assert_values(loss.dual, 2 * values.sum())
+        return
     if mode == "by hand":
         loss.grad[None] = 1
         run.grad()

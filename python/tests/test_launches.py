@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import assert_values, field_of, uniform
+from support import assert_values, field_of, run_python, uniform
 
 import pullback
 import pullback.taichi as ti
@@ -133,6 +133,36 @@ def test_threads_launch_short_and_long_kernels_at_once(machine_code):
     for thread in threads:
         thread.join()
     assert results == dict.fromkeys(range(4), (40 * 129, {40}))
+
+
+def test_python_exits_cleanly_while_a_daemon_thread_launches(tmp_path):
+    (tmp_path / "script.py").write_text("""\
+import threading, time
+import numpy as np
+import pullback.taichi as ti
+
+ti.init()
+flags = np.zeros(1)
+
+@ti.kernel
+def count(flags: ti.types.ndarray(), trips: int):
+    flags[0] = 1
+    for i in range(1):
+        for _ in range(trips):
+            flags[i] = ti.sqrt(flags[i] + 1)
+
+def work(trips):
+    while True:
+        count(flags, trips)
+
+for trips in (1, 1_000_000):
+    threading.Thread(target=work, args=(trips,), daemon=True).start()
+while not flags.any():
+    time.sleep(0.01)
+time.sleep(0.1)
+""")
+    done = run_python("script.py", folder=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def interrupt_when(condition):

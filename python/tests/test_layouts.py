@@ -62,7 +62,7 @@ def test_order_changes_memory_but_not_indices(interpreter):
 def test_nodes_know_their_parents_and_their_own_fields(interpreter):
     x, y, z = (ti.field(float) for _ in range(3))
     outer = ti.root.dense(ti.i, 2)
-    outer.dense(ti.ij, 3).place(x)
+    outer.dense(ti.ij, [3]).place(x)
     x.snode.parent().place(y)
     ti.root.place(z)
     outer.lazy_grad()

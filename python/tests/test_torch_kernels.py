@@ -261,6 +261,18 @@ def test_fields_of_every_kind_and_integer_tensors():
     assert_alike(ours, lambda values, start: values * (start + (values[2, 0] ** 2).sum()), leaf(3, 4, 2), leaf())
 
 
+def test_an_ndarray_as_scratch():
+    scratch = ti.ndarray(float, N)
+
+    @differentiable
+    def ours(a, b):
+        multiply(a, b, scratch)
+        multiply(scratch, b, scratch)
+        return scratch.to_torch()
+
+    assert_alike(ours, lambda a, b: plain_product(plain_product(a, b), b), leaf(N), leaf(N, seed=1))
+
+
 def test_custom_gradients_inside():
     replaced = ti.ad.grad_replaced(multiply)
 
@@ -358,6 +370,10 @@ def test_what_has_no_right_gradient_is_refused_and_the_next_call_works():
         differentiable(lambda: Double.apply(product(x, x)))()
     with pytest.raises(RuntimeError, match=r"once_differentiable|does not require grad"):
         torch.autograd.grad((product(x, x) ** 2).sum(), x, create_graph=True)[0].sum().backward()
+    with pytest.raises(RuntimeError):
+        torch.func.grad(lambda y: product(y, y).sum())(x)
+    with pytest.raises(NotImplementedError, match="jvp"), torch.autograd.forward_ad.dual_level():
+        product(torch.autograd.forward_ad.make_dual(x, x), x)
     with pytest.raises(pullback.Unsupported, match="cannot be called on another"):
         with ti.ad.Tape(ti.field(float, (), needs_grad=True)):
             product(x, x)

@@ -327,7 +327,11 @@ void Runtime::clear_gradients() {
   if (const std::shared_ptr<Tape> last = last_tape_.lock()) last->forget_gradients();
   const ThreadCountScope threads(options_.threads != 0 ? options_.threads : thread_count());
   for (const std::shared_ptr<Field>& field : live_fields()) {
-    if (!field->is_array) field->clear_gradient();
+    if (field->is_array) continue;
+    Field::GradientState before = field->gradient_state;
+    field->clear_gradient();
+    // A backward pass has noted in advance all that it will write.
+    if (reversing_ != nullptr) field->gradient_state = std::move(before);
   }
 }
 

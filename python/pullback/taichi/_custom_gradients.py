@@ -33,7 +33,8 @@ class CustomGradient:
         self._owner: tuple[Any, ...] = ()
         self._name = getattr(function, "__name__", repr(function))
         code = getattr(inspect.unwrap(function), "__code__", None)
-        self._position = ("", 0) if code is None else (ascii(code.co_filename)[1:-1], code.co_firstlineno)
+        self._file = "" if code is None else code.co_filename.encode(errors="replace").decode()
+        self._line = 0 if code is None else code.co_firstlineno
 
     def __get__(self, instance: object, owner: type | None = None) -> CustomGradient:
         if instance is None or self._owner:
@@ -54,7 +55,7 @@ class CustomGradient:
         def partner() -> None:
             self._call_partner(args, kwargs)
 
-        context.runtime.begin_custom_call(self._name, *self._position, partner if self._has_partner else None)
+        context.runtime.begin_custom_call(self._name, self._file, self._line, partner if self._has_partner else None)
         succeeded = False
         try:
             result = function(*args, **kwargs)

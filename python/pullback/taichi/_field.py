@@ -76,7 +76,7 @@ class Storage:
         if self._core is not None and not self._core.has_gradient:
             self._core.add_gradient()
             # Kernels that were compiled without the gradient would carry none to it.
-            self.context.forget_instances()
+            self.context.forget_instances(self._core)
         self.needs_grad = True
 
     def release(self) -> None:

@@ -128,6 +128,11 @@ class _Interface:
         ]
         owners, overlaps = _arrays.alias_pattern(arrays)
         instance = self._instance(args, forms, owners)
+        if _state.context().runtime.wants_gradients:
+            for k in instance.written:
+                if not (forms[k].owner or forms[k].has_gradient) and _dtypes.is_float(forms[k].dtype._core):
+                    arrays[k]._storage.add_gradient()
+                    return self.specialise(args)
         for a, b in overlaps:
             if owners[a] in instance.written or owners[b] in instance.written:
                 raise _core.InvalidArgument(

@@ -57,7 +57,8 @@ class SNode:
     def dense(self, axes: Sequence[Axis], dimensions: Any) -> SNode:
         if not isinstance(axes, list | tuple) or not all(isinstance(axis, Axis) for axis in axes):
             raise TypeError(f"axes is {axes!r} but must be axes such as ti.i or ti.ij")
-        lengths = integers("dimensions", dimensions, len(axes))
+        repeated = isinstance(dimensions, list | tuple) and len(dimensions) == 1
+        lengths = integers("dimensions", dimensions[0] if repeated else dimensions, len(axes))
         if any(length < 1 for length in lengths):
             raise InvalidArgument(f"dimensions is {dimensions!r} but each must be at least 1")
         return SNode(self, list(zip((axis.number for axis in axes), lengths, strict=True)))
@@ -154,8 +155,9 @@ class FieldsBuilder(SNode):
     def destroy(self) -> None:
         """Frees its fields."""
         for storage in self._placed:
+            if storage._core is not None:
+                storage.context.forget_instances(storage._core)
             storage.release()
-            storage.context.forget_instances()
         self._placed.clear()
 
 

@@ -46,10 +46,12 @@ class Context:
             self._newly_placed.clear()
         return self._newly_placed
 
-    def forget_instances(self) -> None:
-        """Kernels compile again at their next call."""
+    def forget_instances(self, field: _core.Field | None = None) -> None:
+        """The kernels that use `field`, or else all, compile again at their next call."""
         self.runtime.epoch += 1
-        self.instances.clear()
+        for key, instance in list(self.instances.items()):
+            if field is None or field in instance.fields:
+                self.instances.pop(key, None)
 
 
 _context: Context | None = None

@@ -116,7 +116,7 @@ class Tape:
             except BaseException:
                 runtime.end_tape(False)
                 raise
-            context.lender = lender
+            self._outer_lender, context.lender = context.lender, lender
         return self
 
     def __exit__(
@@ -134,7 +134,7 @@ class Tape:
                 try:
                     runtime.end_tape(differentiate)
                 finally:
-                    self._context.lender = _loans.Lender()
+                    self._context.lender = self._outer_lender
             if differentiate:
                 lender.end_backward()
 
@@ -191,14 +191,15 @@ class FwdMode:
         self._storage.context.runtime.begin_forward_mode(self._storage.use(), self._clear_gradients)
         self._dual.from_numpy(self._seed)
         # A tensor has nowhere to keep a dual.
-        self._storage.context.lender = _loans.Lender(with_gradients=False)
+        context = self._storage.context
+        self._outer_lender, context.lender = context.lender, _loans.Lender(with_gradients=False)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._storage.context.runtime.end_forward_mode()
-        self._storage.context.lender = _loans.Lender()
+        self._storage.context.lender = self._outer_lender
         if not self._keeps_dual:
             self._dual.fill(0)
 

@@ -314,7 +314,8 @@ def _call(function: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[
             return bound()
         if isinstance(context.lender, TapeLender | _Segment):
             raise _core.Unsupported("a differentiable function has a tape of its own, and cannot be called on another")
-        return _native.call_with_threads(torch.get_num_threads(), _Call(context).run, bound)
+        result: _Result = _native.call_with_threads(torch.get_num_threads(), _Call(context).run, bound)
+        return result
 
 
 def differentiable(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -329,7 +330,9 @@ def differentiable(function: Callable[_Parameters, _Result]) -> Callable[_Parame
 
     @functools.wraps(function)
     def layer(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        call = torch.compiler.disable(_call) if torch.compiler.is_compiling() else _call
+        call = _call
+        if torch.compiler.is_compiling():
+            call = torch.compiler.disable(_call)  # type: ignore[no-untyped-call]
         return call(function, args, kwargs)
 
     return layer
