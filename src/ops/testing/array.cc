@@ -39,6 +39,12 @@ void walk(const Tensor& tensor, size_t axis, std::byte* first, int64_t size, con
   }
 }
 
+Shape row_major_strides(const Shape& shape) {
+  std::vector<size_t> order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  return strides_for(shape, order);
+}
+
 }  // namespace
 
 double rounded(DType dtype, double value) {
@@ -55,11 +61,7 @@ Shape strides_for(const Shape& shape, const std::vector<size_t>& order) {
 
 Array::Array(DType dtype, Shape shape, Shape strides, int64_t lead)
     : tensor_(nullptr, dtype, std::move(shape), std::move(strides)) {
-  if (tensor_.strides.empty()) {
-    std::vector<size_t> order(tensor_.shape.size());
-    std::iota(order.begin(), order.end(), 0);
-    tensor_.strides = strides_for(tensor_.shape, order);
-  }
+  if (tensor_.strides.empty()) tensor_.strides = row_major_strides(tensor_.shape);
   int64_t below = lead;
   int64_t above = 1;
   for (size_t axis = 0; axis < tensor_.shape.size(); ++axis) {
@@ -84,13 +86,30 @@ void Array::for_each_element(const Visit& visit) const {
   walk(tensor_, 0, first, static_cast<int64_t>(size_of(tensor_.dtype)), visit);
 }
 
+template <class Visit>
+void Array::for_each_numbered(const Visit& visit) const {
+  if (size() == 0) return;
+  if (tensor_.strides != row_major_strides(tensor_.shape)) {
+    int64_t index = 0;
+    return for_each_element([&](std::byte* element) { visit(element, index++); });
+  }
+  auto* const first = static_cast<std::byte*>(tensor_.data);
+  const auto element_size = static_cast<int64_t>(size_of(tensor_.dtype));
+  constexpr int64_t kChunk = 1 << 20;
+  const int64_t count = size();
+  parallel_for(divide_up(count, kChunk), thread_count(), [&](int64_t chunk, int /*worker*/) {
+    const int64_t last = std::min((chunk + 1) * kChunk, count);
+    for (int64_t index = chunk * kChunk; index < last; ++index) visit(first + index * element_size, index);
+  });
+}
+
 void Array::assign(const Values& values) {
   with_float(tensor_.dtype, [&]<class T>(T) {
     const size_t parts = size_of(tensor_.dtype) / sizeof(T);
     if (values.size() != size() * parts) fail<InternalError>("{} values for {} elements", values.size(), size());
-    const double* next = values.data();
-    for_each_element([&](std::byte* element) {
-      for (size_t part = 0; part < parts; ++part) reinterpret_cast<T*>(element)[part] = static_cast<T>(*next++);
+    for_each_numbered([parts, from = values.data()](std::byte* element, int64_t index) {
+      for (size_t part = 0; part < parts; ++part)
+        reinterpret_cast<T*>(element)[part] = static_cast<T>(from[index * parts + part]);
     });
   });
 }
@@ -98,11 +117,10 @@ void Array::assign(const Values& values) {
 Values Array::values() const {
   return with_float(tensor_.dtype, [&]<class T>(T) {
     const size_t parts = size_of(tensor_.dtype) / sizeof(T);
-    Values values;
-    values.reserve(size() * parts);
-    for_each_element([&](const std::byte* element) {
+    Values values(size() * parts);
+    for_each_numbered([parts, to = values.data()](const std::byte* element, int64_t index) {
       for (size_t part = 0; part < parts; ++part)
-        values.push_back(static_cast<Wide<T>>(reinterpret_cast<const T*>(element)[part]));
+        to[index * parts + part] = static_cast<Wide<T>>(reinterpret_cast<const T*>(element)[part]);
     });
     return values;
   });

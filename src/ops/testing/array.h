@@ -51,6 +51,10 @@ class Array {
   template <class Visit>
   void for_each_element(const Visit& visit) const;
 
+  /// Calls `visit(element, index)`, on several threads if the array is large and dense.
+  template <class Visit>
+  void for_each_numbered(const Visit& visit) const;
+
   int64_t line_bytes_where(const std::vector<bool>& is_used) const;
 
   Tensor tensor_;
