@@ -19,8 +19,8 @@ constexpr size_t kMostTemplates = 8;
 
 using Arguments = std::span<PyObject* const>;
 
-// Of each template argument: its type, and its value if it is a number or else its address. Python keeps the objects
-// alive for as long as it keeps their program.
+// Of each template or array argument: its type, and its value if it is a number or else its address. Python keeps the
+// objects alive for as long as it keeps their program.
 using Key = std::array<std::pair<const PyTypeObject*, uint64_t>, kMostTemplates>;
 
 // The programs of a kernel, called either as a function or as a method.

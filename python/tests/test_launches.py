@@ -77,6 +77,20 @@ def test_methods_belong_to_their_objects(interpreter):
     assert gone() is None
 
 
+def test_repeated_calls_tell_ndarrays_apart_and_keep_none_alive(interpreter):
+    @ti.kernel
+    def first(values: ti.types.ndarray(), shift: int) -> float:
+        return values[0] + shift
+
+    for k in range(20):
+        array = ti.ndarray((ti.f32, ti.i32)[k % 2], 1 + k % 3)
+        array[0] = k
+        assert [first(array, shift) for shift in range(3)] == [k, k + 1, k + 2]
+        gone = weakref.ref(array._storage)
+        del array
+        assert gone() is None
+
+
 def test_a_new_gradient_or_a_new_start_compiles_again(interpreter):
     x, loss = ti.field(float, ()), field_of(0.0, ti.f32)
 

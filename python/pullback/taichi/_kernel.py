@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import time
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -58,10 +59,21 @@ class Instance:
     fields: list[_core.Field | int]
     # The positions of the arrays that it writes.
     written: frozenset[int]
-    # The float fields without a gradient that it writes.
-    lacking_gradients: list[Storage]
+    # The fields and ndarrays of floats that it writes and that have no gradient.
+    lacking_fields: list[Storage]
+    lacking_arrays: list[int]
     # What the body returned, for its structure.
     result: Any
+    # Its programs on particular ndarrays, by their ids, each for as long as those live.
+    bound: dict[tuple[int, ...], object] = dataclasses.field(default_factory=dict)
+
+    def retain(self, program: _core.Program, arrays: list[Any]) -> bool:
+        """Keeps `program` while it is the right one for these very arguments, if that can be known."""
+        if not all(isinstance(array, _arrays.Ndarray) for array in arrays):
+            return _state.context().lender.retain(program, arrays)
+        key = tuple(map(id, arrays))
+        self.bound[key] = program, [weakref.ref(array, lambda _: self.bound.pop(key, None)) for array in arrays]
+        return True
 
 
 class _Interface:
@@ -93,7 +105,7 @@ class _Interface:
                 )
         # A call with this many arguments and no keywords needs no binding.
         self.count = -1 if any(p.kind is p.KEYWORD_ONLY for p in parameters) else len(parameters)
-        self.only_scalars = not self.arrays and all(_dtypes.is_dtype(self.annotations[k]) for k in self.values)
+        self.only_scalars = all(_dtypes.is_dtype(self.annotations[k]) for k in self.values)
 
     def _refuse(self, reason: str, parameter: str | None = None) -> NoReturn:
         source = self.definition.source
@@ -128,11 +140,10 @@ class _Interface:
         ]
         owners, overlaps = _arrays.alias_pattern(arrays)
         instance = self._instance(args, forms, owners)
-        if _state.context().runtime.wants_gradients:
-            for k in instance.written:
-                if not (forms[k].owner or forms[k].has_gradient) and _dtypes.is_float(forms[k].dtype._core):
-                    arrays[k]._storage.add_gradient()
-                    return self.specialise(args)
+        if instance.lacking_arrays and _state.context().runtime.wants_gradients:
+            for k in instance.lacking_arrays:
+                arrays[k]._storage.add_gradient()
+            return self.specialise(args)
         for a, b in overlaps:
             if owners[a] in instance.written or owners[b] in instance.written:
                 raise _core.InvalidArgument(
@@ -161,9 +172,9 @@ class _Interface:
                 raise error.with_traceback(None) from None
             finally:
                 context.compile_seconds += time.perf_counter() - start
-        if not (instance.lacking_gradients and context.runtime.wants_gradients):
+        if not (instance.lacking_fields and context.runtime.wants_gradients):
             return instance
-        for storage in instance.lacking_gradients:
+        for storage in instance.lacking_fields:
             storage.add_gradient()
         return self._instance(args, forms, owners)
 
@@ -203,19 +214,17 @@ class _Interface:
         program = context.runtime.make_program(build.builder, list(build.buffers), labels)
         positions = {stand_ins[owner]._storage.core: owner for owner in owners}
         written = {field for field, writes in zip(build.buffers, program.writes, strict=True) if writes}
-        lacking = [
-            storage
+        lacking = {
+            core: storage
             for core, storage in build.storages.items()
-            if core in written
-            and core not in positions
-            and not core.has_gradient
-            and _dtypes.is_float(storage.dtype._core)
-        ]
+            if core in written and not core.has_gradient and _dtypes.is_float(storage.dtype._core)
+        }
         return Instance(
             program,
             [positions.get(field, field) for field in build.buffers],
-            frozenset(position for field, position in positions.items() if field in written),
-            lacking,
+            frozenset(position for core, position in positions.items() if core in written),
+            [storage for core, storage in lacking.items() if core not in positions],
+            [position for core, position in positions.items() if core in lacking and not forms[position].owner],
             result,
         )
 
@@ -246,24 +255,27 @@ class Kernel(_core.Dispatcher):
         with context.runtime:
             instance, program, scalars = interface.specialise(args)
             if context.timings is None:
-                self._offer(interface, instance, is_method, args)
+                self._offer(interface, instance, program, is_method, args)
             start = time.perf_counter()
             numbers = program.launch(scalars, reverse)
         if context.timings is not None:
             context.timings.setdefault(f"{name}.grad" if reverse else name, []).append(time.perf_counter() - start)
         return None if numbers is None else _structs.shaped_like(instance.result, iter(numbers))
 
-    def _offer(self, interface: _Interface, instance: Instance, is_method: bool, args: tuple[Any, ...]) -> None:
+    def _offer(
+        self, interface: _Interface, instance: Instance, program: _core.Program, is_method: bool, args: tuple[Any, ...]
+    ) -> None:
         """Lets later calls like this one run no Python code, if they are simple enough."""
-        if not interface.only_scalars or interface.count < 0:
+        arrays = [args[k] for k in interface.arrays]
+        if not interface.only_scalars or interface.count < 0 or (arrays and not instance.retain(program, arrays)):
             return
-        templates = [args[k] for k in interface.templates]
-        keyed = all(
-            type(each) in (int, float, bool) or isinstance(_template_key("", each), _ByIdentity) for each in templates
-        )
-        if keyed and (instance.result is None or _scalars.is_scalar(instance.result)):
-            flags = [k in interface.templates for k in range(len(args))]
-            self._remember(instance.program, is_method, args, flags, bool(instance.lacking_gradients))
+        if instance.result is not None and not _scalars.is_scalar(instance.result):
+            return
+        for k in interface.templates:
+            if type(args[k]) not in (int, float, bool) and not isinstance(_template_key("", args[k]), _ByIdentity):
+                return
+        in_key = [k not in interface.values for k in range(len(args))]
+        self._remember(program, is_method, args, in_key, bool(instance.lacking_fields or instance.lacking_arrays))
 
     def __reduce__(self) -> str:
         """Copied and pickled by name, as a function is."""

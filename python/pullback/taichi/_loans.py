@@ -120,6 +120,10 @@ class Lender:
             sys.modules["torch"].autograd.graph.increment_version(loan.tensor)
         return loan.core
 
+    def retain(self, program: _core.Program, arguments: Sequence[Any]) -> bool:
+        """Whether it will keep `program` for as long as `lend` would give the same fields for these objects."""
+        return False
+
     def keep(self, argument: Any) -> Any:
         """What a custom gradient is given later in place of this argument of its call."""
         return argument

@@ -52,6 +52,7 @@ class Context:
         for key, instance in list(self.instances.items()):
             if field is None or field in instance.fields:
                 self.instances.pop(key, None)
+                instance.bound.clear()
 
 
 _context: Context | None = None

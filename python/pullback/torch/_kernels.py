@@ -191,6 +191,7 @@ class _Call(Lender, TorchFunctionMode):
         # These keep the originals alive.
         self._tensors: list[Tensor] = []
         self._memories: dict[int | None, list[_Argument]] = {}
+        self._programs: list[object] = []
         if self._records:
             self._runtime.begin_deferred_tape()
 
@@ -198,6 +199,7 @@ class _Call(Lender, TorchFunctionMode):
         pairs = list(zip(self._segment.arguments, self._tensors, strict=True))
         results = {argument: argument.loan.tensor for argument, _ in pairs if argument.written}
         segment, tape = self._segment, self._runtime.defer_tape() if self._records else None
+        self._runtime.epoch += 1
         self._begin_segment()
         with torch.set_grad_enabled(self._records):
             if tape is not None:
@@ -278,6 +280,12 @@ class _Call(Lender, TorchFunctionMode):
             argument.written = True
         return self._segment.lend(name, scalar_type, loan, written)
 
+    def retain(self, program: _core.Program, arguments: Sequence[Any]) -> bool:
+        if any(isinstance(argument, np.ndarray) for argument in arguments):
+            return False
+        self._programs.append((program, arguments))
+        return True
+
     def keep(self, argument: Any) -> Any:
         if not isinstance(argument, Tensor):
             return argument
@@ -302,6 +310,7 @@ class _Call(Lender, TorchFunctionMode):
         finally:
             context.lender = outer
             self._runtime.wants_gradients = False
+            self._runtime.epoch += 1
             if self._records:
                 self._runtime.end_tape(False)
 
