@@ -116,9 +116,14 @@ def test_the_example_moves_towards_the_true_stiffness_and_draws(tmp_path):
     assert matplotlib.image.imread(tmp_path / "a.png").std() > 0.1
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/kernels.md", "docs/gradients.md", "docs/display.md", "docs/linear-algebra.md"]
+PAGES = sorted(
+    str(path.relative_to(ROOT))
+    for path in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    if re.search(r"^print\(.*\)  # ", path.read_text(encoding="utf-8"), re.MULTILINE)
 )
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_in_the_manual_print_what_it_says(tmp_path, page):
     manual = (ROOT / page).read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
