@@ -3,10 +3,12 @@
 #include <fmt/core.h>
 
 #include <map>
+#include <set>
 #include <utility>
 
 #include "acl/check/report.h"
 #include "acl/runtime/allocation.h"
+#include "acl/runtime/context.h"
 #include "acl/runtime/handles.h"
 
 namespace pullback::acl {
@@ -42,7 +44,14 @@ void report_leaks() {
   for (const AllocationPointer& block : live_allocations()) {
     groups.add(allocator_of(block->place), block->allocated_at, block->requested);
   }
-  for (const auto& [type, site] : handles_to_destroy()) groups.add(type, site, 0);
+  std::set<const void*> implicit;
+  for (const auto& context : live_objects<Context>()) {
+    implicit.insert(context->default_stream);
+    if (context->is_default) implicit.insert(context->handle);
+  }
+  for (const auto& [handle, type, site] : live_handles()) {
+    if (!implicit.contains(handle)) groups.add(type, site, 0);
+  }
 
   for (const auto& [what, site, count, bytes] : groups.all()) {
     if (!should_report(Finding::Leak, site, what)) continue;

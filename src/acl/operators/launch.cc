@@ -24,6 +24,17 @@ AllocationPointer device_block(const void* address, std::string_view name) {
   return block;
 }
 
+std::string layout_of(const TensorObject& tensor) {
+  return fmt::format("shape {}, {}", tensor.layout.shape, data_type_name(tensor.layout.data_type));
+}
+
+// Formats the layout only on failure, since every launch comes here.
+AllocationPointer device_block(const TensorObject& tensor, std::string_view name) {
+  AllocationPointer block = find_allocation(tensor.storage);
+  if (block && block->place == Place::Device) return block;
+  return device_block(tensor.storage, fmt::format("{} ({})", name, layout_of(tensor)));
+}
+
 // Gathers the memory of one launch into its task.
 class Launch {
  public:
@@ -71,7 +82,7 @@ void* Launch::hold_tensor(Slot& slot) {
   }
   if (is_empty(*tensor)) return nullptr;
   if (tensor->storage == nullptr) refuse(ACLNN_ERR_PARAM_NULLPTR, "{} has elements but its data is null", slot.name);
-  const AllocationPointer& block = task.memory.emplace_back(device_block(tensor->storage, slot.name));
+  const AllocationPointer& block = task.memory.emplace_back(device_block(*tensor, slot.name));
   require_within_block(*tensor, *block, slot.name);
   if (block.get() == workspace_block_) {
     const auto used = footprint_of(*tensor, slot.part, *block);
@@ -87,9 +98,8 @@ void Launch::describe(const Slot& slot, const TensorObject& tensor, const Alloca
   auto footprint = footprint_of(tensor, slot.part, *block);
   if (!footprint) return;
   const TensorObject::Layout& layout = tensor.layout;
-  task.effects.accesses.push_back(
-      {block, slot.role == Role::Output ? Access::Mode::Write : Access::Mode::Read, std::move(*footprint),
-       fmt::format("{} (shape {}, {})", slot.name, layout.shape, data_type_name(layout.data_type))});
+  task.effects.accesses.push_back({block, slot.role == Role::Output ? Access::Mode::Write : Access::Mode::Read,
+                                   std::move(*footprint), fmt::format("{} ({})", slot.name, layout_of(tensor))});
   if (const std::optional<DType> dtype = facts_of(layout.data_type).dtype) {
     watched.push_back({task.effects.accesses.back(),
                        {block->translate(first_element(tensor)), *dtype, layout.shape, layout.strides}});

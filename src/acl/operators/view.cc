@@ -92,8 +92,9 @@ void require_within_block(const TensorObject& tensor, const Allocation& block, s
   const Wide end = block.offset_of(tensor.storage) + (extent.highest + 1) * element / sharing;
   if (begin < 0 || end > block.size) {
     misuse(ACLNN_ERR_PARAM_INVALID, {mention_of(block)},
-           "{} has shape {}, strides {} and offset {}, and so spans bytes {} to {} of a block of {} bytes", name,
-           tensor.layout.shape, tensor.layout.strides, tensor.offset, begin, end, block.requested);
+           "{} has shape {}, strides {} and offset {}, and so in {} spans bytes {} to {} of a block of {} bytes", name,
+           tensor.layout.shape, tensor.layout.strides, tensor.offset, data_type_name(tensor.layout.data_type), begin,
+           end, block.requested);
   }
 }
 

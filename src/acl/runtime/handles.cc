@@ -72,14 +72,13 @@ std::vector<std::shared_ptr<void>> detail::live_objects(HandleKind kind) {
   return objects;
 }
 
-// Contexts and streams end with their device, whether or not the program destroys them.
-std::vector<std::pair<std::string_view, CallSite>> handles_to_destroy() {
-  std::vector<std::pair<std::string_view, CallSite>> handles;
-  for (auto kind = static_cast<size_t>(HandleKind::Event); kind < kTypeNames.size(); ++kind) {
+std::vector<LiveHandle> live_handles() {
+  std::vector<LiveHandle> handles;
+  for (size_t kind = 0; kind < kTypeNames.size(); ++kind) {
     Table& table = table_of(kind);
     const std::scoped_lock lock(table.mutex);
     const std::map<const void*, Entry> by_age(table.objects.begin(), table.objects.end());
-    for (const auto& [handle, entry] : by_age) handles.emplace_back(kTypeNames[kind], entry.created_at);
+    for (const auto& [handle, entry] : by_age) handles.push_back({handle, kTypeNames[kind], entry.created_at});
   }
   return handles;
 }

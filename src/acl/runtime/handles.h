@@ -7,7 +7,6 @@
 
 #include <memory>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "acl/check/call_site.h"
@@ -83,8 +82,14 @@ std::vector<std::shared_ptr<Object>> live_objects() {
   return objects;
 }
 
-/// The type and origin of each live handle that it is the program's duty to destroy. Only with PULLBACK_CHECK.
-std::vector<std::pair<std::string_view, CallSite>> handles_to_destroy();
+struct LiveHandle {
+  const void* handle;
+  std::string_view type;
+  CallSite created_at;
+};
+
+/// By kind, and then the oldest first.
+std::vector<LiveHandle> live_handles();
 
 /// The process's one `State`. It is never destroyed, because static destructors and other threads may make calls
 /// while the process exits.

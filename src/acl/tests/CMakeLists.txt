@@ -9,6 +9,11 @@ file(GLOB operator_tests CONFIGURE_DEPENDS operators/*_test.cc)
 pullback_add_test(aclnn_test
   SOURCES executor_test.cc operator_support.cc ${operator_tests}
   LIBRARIES acl_test_support opapi)
+# No false alarms. The executor's tests make mistakes on purpose, and others compute on filler whose squares overflow.
+add_test(NAME Check.OperatorTestsAreClean COMMAND aclnn_test --gtest_filter=-Executor.*)
+set_tests_properties(Check.OperatorTestsAreClean PROPERTIES
+  ENVIRONMENT "PULLBACK_CHECK=1;PULLBACK_CHECK_IGNORE=non-finite")
+
 pullback_add_test(acl_check_test
   SOURCES check_test.cc footprint_test.cc ../check/written.cc
   LIBRARIES acl_test_support opapi)

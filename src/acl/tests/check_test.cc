@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "acl/tests/operator_support.h"
+#include "aclnnop/aclnn_ada_layer_norm.h"
 #include "aclnnop/aclnn_constant_pad_nd.h"
 #include "aclnnop/aclnn_modulate.h"
 #include "aclnnop/aclnn_modulate_backward.h"
@@ -276,6 +277,7 @@ TEST(Check, EveryWayOfWaitingCounts) {
           std::thread([&] {
             must(aclrtSetDevice(0));
             synchronize(stream);
+            must(aclrtResetDevice(0));
           }).join();
         },
         [](aclrtStream stream) {
@@ -394,6 +396,35 @@ TEST(Check, LeaksAreGroupedByWhereTheyWereMade) {
         aclCreateIntArray(nullptr, 0);
       },
       2);
+}
+
+TEST(Check, AStreamLeaksOnlyIfItsDeviceIsNeverReset) {
+  expect_silence(new_stream);
+  expect_report({"leak: 1 aclrtStream was never destroyed"}, [] { new_stream(), std::exit(0); });
+}
+
+TEST(Check, ATensorInFreedMemory) {
+  expect_report(
+      {"misuse: aclnnModulate: self (shape [1, 1, 2], ACL_FLOAT) is in a block of 8 bytes that was already freed",
+       "was allocated at", "and freed at"},
+      [] {
+        const View x{Buffer(kPair)};
+        const Buffer y(8), workspace(1 << 20);
+        const View out(y);
+        uint64_t size = 0;
+        aclOpExecutor* executor = nullptr;
+        must(aclnnModulateGetWorkspaceSize(x, nullptr, nullptr, out, &size, &executor));
+        aclnnModulate(workspace, size, executor, nullptr);
+      });
+}
+
+TEST(Check, NotANumberIsToldFromInfinity) {
+  expect_report({"aclnnAdaLayerNorm turns finite inputs into NaN at [0, 0, 0] of out"}, [] {
+    const Buffer constant(std::vector<float>{3, 3}), y(8);
+    const View x(constant);
+    queue(nullptr, aclnnAdaLayerNormGetWorkspaceSize, aclnnAdaLayerNorm, x, x, x, nullptr, nullptr, 0.0, View(y));
+    synchronize();
+  });
 }
 
 TEST(Check, MisuseIsReportedEvenIfItsStatusIsDropped) {

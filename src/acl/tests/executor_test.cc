@@ -118,10 +118,11 @@ TEST_F(Executor, NoticesWhatHappenedToItsTensors) {
   float host[2];
   const Block pinned(8, 0, Block::Pinned);
   const Block small(1, 0);
-  const std::pair<void*, std::string> moves[] = {{host, "is host memory and did not come from aclrtMalloc"},
-                                                 {pinned, "out is in memory from aclrtMallocHost"},
-                                                 {small + 60, "spans bytes 60 to 68 of a block of 1 bytes"},
-                                                 {at("ones").storage(), "scaleOptional"}};
+  const std::pair<void*, std::string> moves[] = {
+      {host, "is host memory and did not come from aclrtMalloc"},
+      {pinned, "out (shape [1, 1, 2], ACL_FLOAT) is in memory from aclrtMallocHost"},
+      {small + 60, "spans bytes 60 to 68 of a block of 1 bytes"},
+      {at("ones").storage(), "scaleOptional"}};
   for (const auto& [address, text] : moves) {
     EXPECT_OK(aclSetRawTensorAddr(to, address));
     EXPECT_REFUSED(queue(executor), 161002, text);

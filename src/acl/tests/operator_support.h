@@ -39,6 +39,7 @@ class TestTensor {
 
   operator aclTensor*() const { return handle_; }
   void* storage() const { return block_; }
+  std::string storage_bytes() const { return block_.text(); }
 
   /// Fills it with random values from `lowest` to `highest`, and returns them.
   Values randomize(int lowest = -9, int highest = 9) const;

@@ -38,7 +38,7 @@ template <class T>
 std::string filled(T value, aclDataType from, aclDataType type) {
   const Tensors t(call(type, {0}, {2}));
   EXPECT_TRUE(padding({0, 2}, value, from).runs(t));
-  return {static_cast<const char*>(t["out"].storage()), aclDataTypeSize(type)};
+  return t["out"].storage_bytes().substr(0, aclDataTypeSize(type));
 }
 
 TEST_F(ConstantPad, PadsAndCrops) {
@@ -148,7 +148,7 @@ TEST_F(ConstantPad, FourBitFloatsShareTheirBytes) {
   const Tensors t(call(ACL_FLOAT4_E2M1, {2, 2}, {3, 4}));
   t["self"].write({0x12, 0x34, 0, 0});
   ASSERT_TRUE(padding({2, 0, 0, 1}, 6.0F, ACL_FLOAT).runs(t));
-  EXPECT_EQ(std::string(static_cast<const char*>(t["out"].storage()), 7), "\x77\x12\x77\x34\x77\x77\xEE");
+  EXPECT_EQ(t["out"].storage_bytes().substr(0, 7), "\x77\x12\x77\x34\x77\x77\xEE");
   EXPECT_TRUE(padding({1, 1}).refuses(call(ACL_FLOAT4_E2M1, {2}, {4}), "its first two amounts must be even"));
   EXPECT_TRUE(padding({2, 0}).refuses(call(ACL_FLOAT4_E2M1, {3}, {5}), "two elements in a byte"));
   EXPECT_TRUE(padding({2, 0}).refuses(call(ACL_FLOAT4_E2M1, {2}, {4}, Layout::Scattered), "each row must be dense"));
