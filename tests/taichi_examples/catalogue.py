@@ -78,7 +78,7 @@ ADJUSTED = {
     "simulation/mandelbrot_zoom": Adjustment(edits=_EXACT),
     "simulation/mpm3d": Adjustment(edits={"F_J[i] = 1": "F_J[i] = 1; F_v[i] = 4 * (F_x[i].yzx - 0.35)"}),
     "simulation/mpm88": Adjustment(FRAMES, {"v[i] = [0, -1]": _SWIRL}),
-    # From the second step on, the snow is rebuilt from its SVD, and its stiffness magnifies that SVD's last bits.
+    # Taichi's 2 x 2 SVD drops a shear below 1e-5, which from the second step on shows in the stiff snow.
     "simulation/mpm99": Adjustment(1, {"v[i] = ti.Matrix([0, 0])": _SWIRL, "int(2e-3 // dt)": "1"}),
     "simulation/mpm128": Adjustment(1, {"v[i] = [0, 0]": _SWIRL, "int(2e-3 // dt)": "1"}),
     "simulation/mpm_lagrangian_forces": Adjustment(
