@@ -116,6 +116,9 @@ struct Names {
 };
 
 Borrowed borrow_numpy(nb::handle array, const Names& names) {
+  if (!array.type().is(numpy.ndarray) && nb::hasattr(array, "mask")) {
+    names.refuse("is a masked array but operators know no masks; pass what its filled() gives");
+  }
   nb::object capsule = nb::getattr(array, numpy.array_struct);
   const auto* layout = static_cast<const ArrayInterface*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
   if (layout == nullptr) throw nb::python_error();
@@ -148,6 +151,10 @@ nb::object export_capsule(nb::handle array, const Names& names) {
     throw nb::type_error(fmt::format("{}: {} is of type {} but must be a NumPy array or support DLPack",
                                      names.operator_name, names.argument, class_name(array))
                              .c_str());
+  }
+  // PyTorch exports the memory of a lazily negated tensor without its sign.
+  if (const nb::object is_neg = nb::getattr(array, "is_neg", nb::none()); !is_neg.is_none() && nb::bool_(is_neg())) {
+    names.refuse("is negated lazily but DLPack cannot say so; pass what its resolve_neg() gives");
   }
   try {
     try {

@@ -206,6 +206,7 @@ def test_pad_is_a_drop_in_for_that_of_pytorch(mode, composite):
 def test_pad_takes_any_dtype(dtype):
     x = torch.arange(6).view(2, 3).to(dtype)
     assert_close(pt.pad(x, (1, -1, 0, 2), value=1), F.pad(x, (1, -1, 0, 2), value=1))
+    assert_close(pt.pad(x, (1, 0), value=torch.tensor(1)), F.pad(x, (1, 0), value=1))
 
 
 def test_a_sum_in_bfloat16_is_rounded_once(composite):
@@ -219,7 +220,14 @@ def test_slices_agree_with_numpy(composite):
     x = torch.arange(20.0).view(4, 5)
     bounds = [None, -6, -5, -1, 0, 2, 5]
     subscripts = [np.s_[None, ..., a:b:step] for a, b, step in itertools.product(bounds, bounds, [-2, -1, 3])]
-    for subscript in [*subscripts, (), np.int64(2), np.s_[1, -1], np.s_[::-1, None, np.int32(1) :]]:
+    for subscript in [
+        *subscripts,
+        (),
+        np.int64(2),
+        np.s_[-(2**70) : 2**70],
+        np.s_[1, -1],
+        np.s_[::-1, None, np.int32(1) :],
+    ]:
         for function in (pt.strided_slice, composite(pt.strided_slice)):
             np.testing.assert_array_equal(function(x, subscript).numpy(), x.numpy()[subscript], strict=True)
 
@@ -261,6 +269,7 @@ X = torch.ones(2, 3, 4)
         (lambda: pt.pad(X.to("meta"), (4, 0), "reflect"), "pad: pad has (4, 0) for axis 2 of input"),
         (lambda: pt.pad(X, (1, 1), "reflect", 2.0), "pad: value is 2.0 but only constant padding takes one"),
         (lambda: pt.pad(X, (2**63 - 1, 2**63 - 1), "replicate"), "overflows 64 bits"),
+        (lambda: pt.pad(X, (1, 1), value=torch.ones((), requires_grad=True)), "pad: value requires a gradient but"),
         (lambda: pt.strided_slice(X, 2), "subscript[0] is the index 2 but axis 0 has length 2"),
         (lambda: pt.sinkhorn(X), "sinkhorn: logits has shape [2, 3, 4] but"),
         (lambda: pt.mhc_expand(X, -1), "mhc_expand: streams is -1 but"),

@@ -14,6 +14,9 @@ from pullback._operators.slicing import Subscript
 from pullback.torch import _composites, _operators, _subscripts
 from pullback.torch._registration import is_transformed
 
+# Beyond any axis, and within what a SymInt holds.
+_LONGEST = 2**61
+
 
 def is_fused(*tensors: Tensor | None) -> bool:
     """Whether these go to a custom operator, which is also what names an argument that is not a tensor."""
@@ -76,6 +79,10 @@ def pad(input: Tensor, pad: Sequence[int], mode: PadMode = "constant", value: fl
     `pad` holds (left, right) pairs, the last axis first, and a negative amount crops. "replicate" and "reflect" pad
     first and crop afterwards, and "circular" wraps what the crop leaves. Channels-last stays channels-last.
     """
+    if isinstance(value, Tensor):
+        if value.requires_grad:
+            raise InvalidArgument("pad: value requires a gradient but must be a constant")
+        value = value.item()
     if mode != "constant" and value is not None:
         if value != 0:
             raise InvalidArgument(f"pad: value is {value} but only constant padding takes one")
@@ -89,13 +96,17 @@ def pad(input: Tensor, pad: Sequence[int], mode: PadMode = "constant", value: fl
     return y
 
 
+def _fits_schema(number: object) -> bool:
+    return isinstance(number, torch.SymInt) or (type(number) is int and abs(number) <= _LONGEST)
+
+
 def strided_slice(x: Tensor, subscript: Subscript) -> Tensor:
     """A copy of `x[subscript]`, where steps may be negative. Write the subscript as `numpy.s_[1:, None, ..., ::-2]`."""
     template, numbers = _subscripts.flatten(subscript)
     fused = is_fused(x)
-    if not torch.compiler.is_compiling() and not (fused and all(type(it) in (int, torch.SymInt) for it in numbers)):
+    if not torch.compiler.is_compiling() and not (fused and all(map(_fits_schema, numbers))):
         _native.sliced_shape(x.shape, subscript)
-        numbers = [operator.index(it) for it in numbers]
+        numbers = [max(-_LONGEST, min(operator.index(it), _LONGEST)) for it in numbers]
     function = _operators.strided_slice if fused else _composites.strided_slice
     return function(x, template, numbers)
 
