@@ -209,12 +209,13 @@ void split_tokens(Job& job, int64_t token_bytes) {
 // Each column is summed on its own, so this split may follow the threads.
 void split_columns(Job& job, int64_t budget, int64_t threads) {
   constexpr int64_t kScratchBytes = 640 << 10;
-  constexpr int64_t kWidest = 1024;
   ProjectionBackward& products = job.products;
+  // A piece must fit the stage of a `Writer`, even with a remainder.
+  const int64_t widest = kStageBytes / 2 / wide_size(products.forward.dtype);
   const int64_t columns = products.forward.columns;
   const auto fit = [&](int64_t streams, int64_t narrowest) {
     products.task_streams = streams;
-    products.task_columns = std::min(kWidest, round_up(columns, kWidestPack));
+    products.task_columns = std::min(widest, round_up(columns, kWidestPack));
     const auto is_good = [&] {
       return products.scratch_bytes() <= std::min(kScratchBytes, budget / threads) &&
              (threads == 1 || products.tasks() >= 2 * threads);
