@@ -182,7 +182,7 @@ TEST_P(MhcPre, BackwardMatchesTheReference) {
 TEST_P(MhcPre, LongAxesMatchTheReference) {
   Random random(1);
   for (const Model& model : {Model{1500, 2, 3}, {2, 2, 17000}, {60, 18, 3}, {40, 2, 5000, false}, {13, 4, 2070}}) {
-    Problem it(random, DType::Float32, {model.tokens}, model);
+    Problem it(random, model.streams == 4 ? DType::BFloat16 : DType::Float32, {model.tokens}, model);
     check_forward(it);
     check_backward(it, false);
   }
@@ -217,6 +217,13 @@ TEST_P(MhcPre, LongSumsKeepTheirPrecision) {
     return result;
   };
   EXPECT_LT(drift(grad_fn(kLength / 4), double{grad_fn(1)} * kLength / 4), 480 + 64);
+}
+
+// So many tokens that a wave adds its products in more than one block.
+TEST_P(MhcPre, ManyTokensMatchTheReference) {
+  Random random(3);
+  Problem it(random, DType::BFloat16, {31000}, {31000, 1, 2, true, 1});
+  check_backward(it, false);
 }
 
 TEST_P(MhcPre, AGradientIsTheSameWhicheverOthersAreAskedFor) {
