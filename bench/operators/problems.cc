@@ -42,9 +42,10 @@ void Instance::check() const {
   for (const auto& [array, expected, tolerance] : outputs_) {
     const DType dtype = array.tensor().dtype;
     const Values values = array.values();
-    const double slack =
-        tolerance == 0 ? 0
-                       : tolerance * std::abs(std::ranges::max(*expected, {}, [](double it) { return std::abs(it); }));
+    double slack = 0;
+    if (tolerance > 0) {
+      for (const double exact : *expected) slack = std::max(slack, tolerance * std::abs(exact));
+    }
     for (size_t i = 0; i < values.size(); ++i) {
       const double exact = (*expected)[i];
       if (std::abs(values[i] - exact) <= slack) continue;
