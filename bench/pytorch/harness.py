@@ -27,7 +27,8 @@ import torch  # noqa: E402
 
 import pullback  # noqa: E402
 
-# Of the largest magnitude in a result. Eager PyTorch rounds each intermediate to the dtype.
+# Of the largest magnitude in a result, or of the inputs' own, which is 1, where terms cancel. Eager PyTorch rounds each
+# intermediate to the dtype.
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 SHORTEST_SAMPLE = 1e-3
 # A contestant that trails another of its side by this much after two rounds is not timed further.
@@ -45,7 +46,7 @@ def require_agreement(
         if one.shape != other.shape:
             sys.exit(f"{label}: result {index} has shape {list(other.shape)} but Pullback's has {list(one.shape)}")
         error, size = (max(map(abs, map(float, it.detach().aminmax()))) for it in (one - other, one))
-        if not error <= TOLERANCES[dtype] * size + 1e-6:
+        if not error <= TOLERANCES[dtype] * max(size, 1):
             sys.exit(f"{label}: result {index} differs from Pullback's by {error:.3g}, where the largest is {size:.3g}")
 
 
