@@ -49,7 +49,7 @@ def draw(limit: dict[str, Any], pytorch: dict[str, Any]) -> Figure:
     scatter(right, pytorch["results"], "speedup", operators)
     right.axvline(1 / 1.1, color="0.3", linestyle="dashed", linewidth=1)
     peer = "the better of eager and compiled" if pytorch["compiled"] else "eager"
-    right.set_title(f"Speedup over {peer} PyTorch {pytorch['torch'].split('+')[0]}")
+    right.set_title(f"Speedup over PyTorch {pytorch['torch'].split('+')[0]}\n({peer})")
     right.set_xscale("log", base=2)
     right.xaxis.set(major_formatter=FuncFormatter(lambda value, _: f"{value:g}x"), minor_formatter=NullFormatter())
 
