@@ -41,13 +41,15 @@ struct Routes {
   std::vector<bool> is_template;
   std::map<Key, Route, Less> by_key;
 
-  // Puts the other arguments in `values`. Gives false for a template that has no key.
+  // Puts the other arguments in `values`. Gives false for a call that only Python can judge.
   bool split(Arguments arguments, Key& key, std::span<PyObject*>& values) const {
     size_t templates = 0;
     size_t count = 0;
     for (size_t i = 0; i < arguments.size(); ++i) {
       PyObject* argument = arguments[i];
       if (!is_template[i]) {
+        // Numbers, NumPy's too, have built-in types. Anything else may be a tensor whose gradient would be lost.
+        if (PyType_HasFeature(Py_TYPE(argument), Py_TPFLAGS_HEAPTYPE) != 0) return false;
         values[count++] = argument;
         continue;
       }

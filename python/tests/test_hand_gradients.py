@@ -167,6 +167,13 @@ def test_a_value_that_is_provably_lost_is_an_error(interpreter):
             y[i] = 0  # here
 
     @ti.kernel
+    def one_of_two_rows():
+        for i in y:
+            y[i] = x[0, i] * x[1, i]
+        for i in y:
+            x[1, i] = 0  # here
+
+    @ti.kernel
     def through_a_local():
         old = y[0]
         y[0] = 2  # here
@@ -185,11 +192,10 @@ def test_a_value_that_is_provably_lost_is_an_error(interpreter):
 
     rows.grad(0, 1)
     x.grad.fill(1)
-    for kernel, arguments in [(k, ()) for k in (in_place, clamp, running_sum, later_loop, through_a_local, append)] + [
-        (rows, (1, 1))
-    ]:
+    kernels = in_place, clamp, running_sum, later_loop, one_of_two_rows, through_a_local, append
+    for kernel in (*(each.grad for each in kernels), lambda: rows.grad(1, 1)):
         with refused(pullback.GradientError, "reads and then overwrites, so it is no longer in memory. Launch it"):
-            kernel.grad(*arguments)
+            kernel()
     assert_values(x.grad, np.ones((2, N)))
     assert_zero(y.grad)
 

@@ -140,6 +140,17 @@ def test_pytorch_and_the_tape_learn_of_each_other_s_writes(interpreter):
         measure(y, loss)
 
 
+def test_a_view_of_what_the_tape_wrote_draws_a_warning(interpreter):
+    x, y, loss = leaf(uniform(N)), leaf(np.zeros((2, N))), leaf(0.0)
+    rows = list(y.unbind())
+    with ti.ad.Tape(loss):
+        accumulate(x, rows[1])
+        accumulate(rows[1], rows[0])
+        measure(rows[0], loss)
+        with pytest.warns(pullback.PullbackWarning, match="y shares memory with another tensor that this tape has"):
+            measure(y.view(-1)[N - 1 : N], loss)
+
+
 @pytest.mark.parametrize(
     ("make", "text"),
     [

@@ -358,6 +358,35 @@ def test_an_unused_graph_is_freed_without_the_collector():
         gc.enable()
 
 
+def test_a_tensor_that_is_passed_by_value_must_not_need_a_gradient():
+    @ti.kernel
+    def scale(x: Array, factor: float, shift: ti.math.vec2):
+        for i in x:
+            x[i] = x[i] * factor + shift.sum()
+
+    field = ti.field(float, ())
+
+    @ti.kernel
+    def store(value: float):
+        field[None] = value
+
+    x = leaf(N)
+    run = differentiable(lambda y, factor, shift: (scale(y, factor, shift), y)[1])
+    assert_alike(lambda x: run(x * 1, torch.tensor(3.0), torch.ones(2)), lambda x: 3 * x + 2, x)
+    store(1.0)
+    for name, call in [
+        ("factor", lambda: run(x * 1, x[0], [1, 1])),
+        ("shift", lambda: run(x * 1, 1, [x[0], 1])),
+        ("value", differentiable(lambda: store(product(x[0], x[0])))),
+    ]:
+        with pytest.raises(pullback.GradientError, match=f"argument {name} of .* passed by value and so gets none"):
+            call()
+    loss = leaf()
+    with pytest.warns(pullback.PullbackWarning, match="passed by value"), ti.ad.Tape(loss):
+        store(x[0])
+        multiply(x[0], x[0], loss)
+
+
 def test_what_has_no_right_gradient_is_refused_and_the_next_call_works():
     class Double(torch.autograd.Function):
         forward = backward = staticmethod(lambda _, x: 2 * x)

@@ -31,7 +31,8 @@ struct Flows {
   };
 
   Flows(const compiler::Signature& signature, const compiler::Task& task)
-      : runnable(*interpreter, signature, task), from(runnable.analysed().accesses.all().size()) {
+      : runnable(*interpreter, signature, task, Runnable::Boxes::Apart),
+        from(runnable.analysed().accesses.all().size()) {
     const compiler::AnalysedTask& analysed = runnable.analysed();
     const auto dependents = find_dependents(analysed.task);
     for (const Access& load : analysed.accesses.all()) {

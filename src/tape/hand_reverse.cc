@@ -17,7 +17,7 @@ HandReverse::HandReverse(KernelCode& code) : code_(code), parts_(code.task_count
   }
   const auto coverage_of = [&](size_t task, int number) {
     std::unique_ptr<Runnable>& forward = parts_[task].forward;
-    if (!forward) forward = code.analyse(std::move(plan.tasks[task].forward));
+    if (!forward) forward = code.analyse(std::move(plan.tasks[task].forward), Runnable::Boxes::Apart);
     return Coverage(access(task, number), forward->analysed().task);
   };
   for (const compiler::Hazard& hazard : plan.hazards) {

@@ -82,8 +82,8 @@ Range KernelCode::range_of(size_t task, std::span<const Scalar> parameters, cons
   return range;
 }
 
-std::unique_ptr<Runnable> KernelCode::analyse(compiler::Task task) {
-  return std::make_unique<Runnable>(*backend_, signature(), std::move(task));
+std::unique_ptr<Runnable> KernelCode::analyse(compiler::Task task, Runnable::Boxes boxes) {
+  return std::make_unique<Runnable>(*backend_, signature(), std::move(task), boxes);
 }
 
 std::unique_ptr<Runnable> KernelCode::finish(compiler::Task task) {

@@ -62,7 +62,7 @@ class KernelCode {
   const std::shared_ptr<KernelCode>& validating();
 
   /// For a task that is made from one of this kernel's: as it is, and ready to run.
-  std::unique_ptr<Runnable> analyse(compiler::Task task);
+  std::unique_ptr<Runnable> analyse(compiler::Task task, Runnable::Boxes boxes = Runnable::Boxes::Joined);
   std::unique_ptr<Runnable> finish(compiler::Task task);
 
  private:

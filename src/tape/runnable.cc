@@ -28,7 +28,7 @@ double Range::iterations() const {
   return count;
 }
 
-Runnable::Runnable(compiler::Backend& backend, const compiler::Signature& signature, compiler::Task task)
+Runnable::Runnable(compiler::Backend& backend, const compiler::Signature& signature, compiler::Task task, Boxes boxes)
     : backend_(backend), analysed_(signature, std::move(task)), tiling_(backend.tiling(analysed_.task)) {
   // Where a task both reads and writes a field, the tape needs the box of each access by itself.
   std::set<int> read;
@@ -39,7 +39,8 @@ Runnable::Runnable(compiler::Backend& backend, const compiler::Signature& signat
     if (access.writes()) written.insert(access.place().array());
   }
   for (const Access& access : analysed_.accesses.all()) {
-    add_footprint(access, !read.contains(access.place().array()) || !written.contains(access.place().array()));
+    const int array = access.place().array();
+    add_footprint(access, boxes == Boxes::Joined && (!read.contains(array) || !written.contains(array)));
     const compiler::Sharing sharing = analysed_.sharing[access.number];
     has_[static_cast<int>(sharing)] = true;
     if (sharing == compiler::Sharing::Scatter) footprints_[footprint_of(access.number)].scatters = true;

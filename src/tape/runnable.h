@@ -35,8 +35,12 @@ struct Footprint {
 /// A task in its final form, compiled when it first runs.
 class Runnable {
  public:
+  /// Whether accesses with different boxes may share a footprint.
+  enum class Boxes : uint8_t { Joined, Apart };
+
   /// `backend` and `signature` must outlive it.
-  Runnable(compiler::Backend& backend, const compiler::Signature& signature, compiler::Task task);
+  Runnable(compiler::Backend& backend, const compiler::Signature& signature, compiler::Task task,
+           Boxes boxes = Boxes::Joined);
 
   const compiler::AnalysedTask& analysed() const { return analysed_; }
   compiler::Tiling tiling() const { return tiling_; }

@@ -52,6 +52,12 @@ def _template_key(label: str, value: Any) -> object:
     return value if isinstance(value, MatrixType) else _ByIdentity(value)
 
 
+def _numbers_for_tensors(label: str, value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return [_numbers_for_tensors(label, member) for member in value]
+    return _state.context().lender.numbers_of(label, value) if _loans.is_tensor(value) else value
+
+
 @dataclasses.dataclass
 class Instance:
     program: _core.Program
@@ -117,11 +123,12 @@ class _Interface:
     def _scalar_arguments(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         scalars: list[Any] = []
         for k in self.values:
+            value = _numbers_for_tensors(self.labels[k], args[k])
             if _dtypes.is_dtype(self.annotations[k]):
-                scalars.append(args[k])
+                scalars.append(value)
                 continue
             try:
-                scalars.extend(_annotations.scalars_of(self.annotations[k], args[k]))
+                scalars.extend(_annotations.scalars_of(self.annotations[k], value))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{self.labels[k]}: {error}") from None
         return tuple(scalars)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 import sys
@@ -32,6 +33,13 @@ def check_tensor(label: str, tensor: Any) -> None:
         raise TypeError(f"{label} is a sparse or nested tensor but must be a dense one")
     if str(tensor.dtype).removeprefix("torch.") not in _TENSOR_TYPES:
         raise TypeError(f"{label} holds {tensor.dtype} but must hold integers, bool, float32 or float64")
+
+
+def describe_lost_gradient(label: str) -> str:
+    return (
+        f"{label} is a tensor that requires a gradient, but it is passed by value and so gets none. Annotate it with "
+        "ti.types.ndarray() and index it, with [None] if it has no axes; or pass .detach()"
+    )
 
 
 def _view(label: str, tensor: Any) -> npt.NDArray[Any]:
@@ -68,7 +76,6 @@ class Loan:
     # Whether nothing but kernels can change it while a tape needs it.
     exclusive: bool = False
     core: _core.Field | None = None
-    version: int | None = None
 
     @functools.cached_property
     def identity(self) -> Hashable:
@@ -115,10 +122,15 @@ class Lender:
             loan.core = loan.borrow(name, scalar_type)
             if loan.has_gradient:
                 loan.lend_gradient(loan.core)
-        if written and loan.tensor is not None:
-            # So that PyTorch notices if it has saved the old contents for a backward pass of its own.
+        # So that PyTorch notices if it has saved the old contents for a backward pass of its own. For a view with a
+        # history it would also rewrite that history, or refuse the view from then on.
+        if written and loan.tensor is not None and not (loan.tensor.requires_grad and loan.tensor._base is not None):
             sys.modules["torch"].autograd.graph.increment_version(loan.tensor)
         return loan.core
+
+    def numbers_of(self, label: str, tensor: Any) -> Any:
+        """For a tensor that is passed by value."""
+        return tensor.tolist() if tensor.ndim != 1 or len(tensor) != 1 else tensor.item()
 
     def retain(self, program: _core.Program, arguments: Sequence[Any]) -> bool:
         """Whether it will keep `program` for as long as `lend` would give the same fields for these objects."""
@@ -137,20 +149,48 @@ class TapeLender(Lender):
         self._runtime = runtime
         self._loans: dict[Hashable, Loan] = {}
         self._warns = warns
+        # By storage, since views count their changes together.
+        self._versions: dict[int, int] = {}
+        # The start, end and loan of each tensor with a gradient that was written, in order and apart.
+        self._written: list[tuple[int, int, Loan]] = []
 
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
         known = self._loans.setdefault(loan.identity, loan)
-        if not loan.has_gradient:
-            loan.core = known.core
-            return super().lend(name, scalar_type, loan, written)
-        if known.version not in (None, known.tensor._version) and self._warns and not self._runtime.in_custom_call:
+        loan.core = known.core
+        if loan.tensor is None:
+            known.core = super().lend(name, scalar_type, loan, written)
+            return known.core
+        storage = loan.tensor.untyped_storage().data_ptr()
+        changed = loan.has_gradient and self._versions.get(storage, loan.tensor._version) != loan.tensor._version
+        if changed and self._warns and not self._runtime.in_custom_call:
             warn(
                 f"PyTorch changed {name} in place between two launches on this tape. The tape cannot see how, so it "
                 "takes that as adding a constant; do it in a kernel, or use pullback.torch.differentiable"
             )
-        core = super().lend(name, scalar_type, known, written)
-        known.version = known.tensor._version
-        return core
+        known.core = super().lend(name, scalar_type, loan, written)
+        if loan.has_gradient:
+            self._versions[storage] = loan.tensor._version
+            self._watch_views(name, known, written)
+        return known.core
+
+    def numbers_of(self, label: str, tensor: Any) -> Any:
+        if tensor.requires_grad and self._warns and not self._runtime.in_custom_call:
+            warn(describe_lost_gradient(label))
+        return super().numbers_of(label, tensor)
+
+    def _watch_views(self, name: str, loan: Loan, written: bool) -> None:
+        start = loan.tensor.data_ptr()
+        end = start + loan.values.nbytes
+        place = bisect.bisect_left(self._written, end, key=lambda entry: entry[0])
+        if place == 0 or self._written[place - 1][1] <= start:
+            if written and start < end:
+                self._written.insert(place, (start, end, loan))
+        elif self._written[place - 1][2] is not loan and self._warns:
+            warn(
+                f"{name} shares memory with another tensor that this tape has written. Each view has a .grad of its "
+                "own, so no gradient flows between them; pass one tensor to both kernels, or use "
+                "pullback.torch.differentiable"
+            )
 
     def begin_backward(self) -> None:
         self._warns = False

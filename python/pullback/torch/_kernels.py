@@ -280,6 +280,13 @@ class _Call(Lender, TorchFunctionMode):
             argument.written = True
         return self._segment.lend(name, scalar_type, loan, written)
 
+    def numbers_of(self, label: str, tensor: Tensor) -> Any:
+        # This ends its segment, if it has one, and so gives it its history.
+        numbers = super().numbers_of(label, tensor)
+        if self._records and tensor.requires_grad and not self._runtime.in_custom_call:
+            raise _core.GradientError(_loans.describe_lost_gradient(label))
+        return numbers
+
     def retain(self, program: _core.Program, arguments: Sequence[Any]) -> bool:
         if any(isinstance(argument, np.ndarray) for argument in arguments):
             return False
