@@ -10,6 +10,9 @@
 
 namespace pullback::compiler::llvm_backend {
 
+/// Up to this stride, going through every element in between and shuffling beats going lane by lane.
+constexpr bool is_shuffled(Spread spread) { return spread.stride > 1 && spread.stride <= 4; }
+
 /// Where the lanes of an access go.
 struct Address {
   llvm::Value* mask;  ///< The lanes that may touch memory.

@@ -26,6 +26,7 @@ class LaneBuilder : public llvm::IRBuilder<> {
   LaneBuilder(llvm::Function& function, int lanes, bool mask_registers);
 
   int lanes() const { return lanes_; }
+  bool has_mask_registers() const { return mask_registers_; }
   llvm::Type* scalar_type(Type type);
   llvm::Type* memory_type(Type type) { return type == Type::Bool ? getInt8Ty() : scalar_type(type); }
   llvm::Type* vector_of(llvm::Type* element) const { return llvm::FixedVectorType::get(element, lanes_); }

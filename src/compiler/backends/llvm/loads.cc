@@ -8,13 +8,8 @@
 namespace pullback::compiler::llvm_backend {
 namespace {
 
-// Up to this stride, loading every element in between and shuffling beats a gather.
-constexpr int kLargestShuffledStride = 4;
-
 // What each lane loads at once from a row of neighbouring cells.
 constexpr int kRowBytes = 16;
-
-bool is_shuffled(Spread spread) { return spread.stride > 1 && spread.stride <= kLargestShuffledStride; }
 
 bool is_gathered(Spread spread) { return !spread.is_uniform() && spread.stride != 1 && !is_shuffled(spread); }
 

@@ -7,6 +7,14 @@
 #include "compiler/backends/llvm/arithmetic.h"
 
 namespace pullback::compiler::llvm_backend {
+namespace {
+
+bool only_keeps_extreme(const Access& write) {
+  const Instruction& atomic = *write.instruction;
+  return atomic.op == Op::Atomic && (atomic.combine == Op::Min || atomic.combine == Op::Max) && atomic.results.empty();
+}
+
+}  // namespace
 
 WriteEmitter::WriteEmitter(LaneBuilder& builder, const AnalysedTask& task, const Spreads& spreads,
                            const Promises& promises, AddressEmitter& addresses, ValueMap<Lanes>& values)
@@ -79,7 +87,8 @@ void WriteEmitter::emit_point(const Writes& writes, const Address& address) {
   const Spread spread = address.cell.spread;
   if (task_.sharing[first.number] == Sharing::Reduction) {
     reduce(writes, address);
-  } else if (spread.is_uniform() && (first.instruction->op == Op::Store || first.only_adds())) {
+  } else if (spread.is_uniform() &&
+             (first.instruction->op == Op::Store || first.only_adds() || only_keeps_extreme(first))) {
     if (!address.checked) return write_uniform(writes, address);
     builder_.branch(builder_.any(address.mask), [&] { write_uniform(writes, address); });
   } else if (spread.is_varying() && !needs_atomics(first)) {
@@ -88,6 +97,8 @@ void WriteEmitter::emit_point(const Writes& writes, const Address& address) {
         [&] { write_each_lane(writes, address); });
   } else if (spread.stride == 1 && !needs_atomics(first)) {
     write_consecutive(writes, address.cell.value, address.mask);
+  } else if (is_shuffled(spread) && builder_.has_mask_registers() && !needs_atomics(first) && outcome_ == nullptr) {
+    write_strided(writes, address);
   } else {
     write_each_lane(writes, address);
   }
@@ -141,6 +152,25 @@ void WriteEmitter::reduce(const Writes& writes, const Address& address) {
   }
 }
 
+// As the element itself does, this passes over NaN.
+llvm::Value* WriteEmitter::extreme_of_lanes(const Access& atomic, llvm::Value* mask) {
+  llvm::Value* values = written_vector(atomic);
+  const bool is_minimum = atomic.instruction->combine == Op::Min;
+  llvm::Value* loser = nullptr;
+  if (values->getType()->isFPOrFPVectorTy()) {
+    loser = llvm::ConstantFP::getInfinity(values->getType(), /*Negative=*/!is_minimum);
+    values = combine(atomic, values, loser);
+  } else {
+    loser = builder_.splat(builder_.CreateExtractElement(values, builder_.lowest_lane(builder_.to_bits(mask))));
+  }
+  values = builder_.blend(mask, values, loser);
+  for (int half = builder_.lanes() / 2; half > 0; half /= 2) {
+    values = combine(atomic, builder_.CreateShuffleVector(values, llvm::createSequentialMask(half, half, 0)),
+                     builder_.CreateShuffleVector(values, llvm::createSequentialMask(0, half, 0)));
+  }
+  return builder_.CreateExtractElement(values, uint64_t{0});
+}
+
 void WriteEmitter::write_uniform(const Writes& writes, const Address& address) {
   for (const Access* write : writes) {
     const Instruction& instruction = *write->instruction;
@@ -153,6 +183,8 @@ void WriteEmitter::write_uniform(const Writes& writes, const Address& address) {
       llvm::Value* leading =
           builder_.CreateBinaryIntrinsic(llvm::Intrinsic::ctlz, builder_.to_bits(address.mask), builder_.getTrue());
       value = builder_.CreateExtractElement(written_vector(*write), builder_.CreateSub(builder_.getInt32(31), leading));
+    } else if (only_keeps_extreme(*write)) {
+      value = extreme_of_lanes(*write, address.mask);
     } else {
       value = builder_.sum_lanes(builder_.or_zero(address.mask, written_vector(*write)));
     }
@@ -191,6 +223,26 @@ void WriteEmitter::write_consecutive(const Writes& writes, llvm::Value* first_ce
   });
 }
 
+// Each lane's value is repeated to fill the gap after it, which the mask leaves alone.
+void WriteEmitter::write_strided(const Writes& writes, const Address& address) {
+  const int stride = address.cell.spread.stride;
+  const auto spread_out = [&](llvm::Value* lanes) {
+    return builder_.CreateShuffleVector(lanes, llvm::createReplicatedMask(stride, builder_.lanes()));
+  };
+  llvm::SmallVector<llvm::Constant*> is_element;
+  for (int i = 0; i < stride * builder_.lanes(); ++i) is_element.push_back(builder_.getInt1(i % stride == 0));
+  llvm::Value* mask = builder_.CreateAnd(spread_out(address.mask), llvm::ConstantVector::get(is_element));
+  for (const Access* write : writes) {
+    llvm::Value* target = pointer(*write, writes, address.cell.value);
+    llvm::Value* value = spread_out(written_vector(*write));
+    const llvm::Align alignment = addresses_.alignment(*write);
+    if (write->instruction->op == Op::Atomic) {
+      value = combine(*write, value, builder_.CreateMaskedLoad(value->getType(), target, alignment, mask));
+    }
+    builder_.CreateMaskedStore(value, target, alignment, mask);
+  }
+}
+
 // In order of lanes, so that those that collide act as they would in a plain loop.
 void WriteEmitter::write_each_lane(const Writes& writes, const Address& address) {
   const auto entry = [&](llvm::AllocaInst* table, llvm::Value* lane) {
@@ -227,14 +279,16 @@ llvm::Value* WriteEmitter::write_element(const Access& write, llvm::Value* point
   llvm::AllocaInst* seen = builder_.slot_holding(first_seen);
   llvm::AllocaInst* pending = builder_.slot_holding(builder_.getTrue());
   const auto old = [&] { return builder_.CreateBitCast(builder_.read(seen), value->getType()); };
-  builder_.repeat_while([&] { return builder_.read(pending); },
-                        [&] {
-                          llvm::Value* wanted = builder_.CreateBitCast(combine(write, value, old()), bits_type);
-                          llvm::Value* outcome = builder_.CreateAtomicCmpXchg(pointer, builder_.read(seen), wanted, {},
-                                                                              kRelaxed, kRelaxed);
-                          builder_.CreateStore(builder_.CreateExtractValue(outcome, 0), seen);
-                          builder_.CreateStore(builder_.CreateNot(builder_.CreateExtractValue(outcome, 1)), pending);
-                        });
+  const auto wanted = [&] { return builder_.CreateBitCast(combine(write, value, old()), bits_type); };
+  // An update that changes nothing, as most of a minimum's do, leaves the cache line shared.
+  builder_.repeat_while(
+      [&] { return builder_.CreateAnd(builder_.read(pending), builder_.CreateICmpNE(wanted(), builder_.read(seen))); },
+      [&] {
+        llvm::Value* outcome =
+            builder_.CreateAtomicCmpXchg(pointer, builder_.read(seen), wanted(), {}, kRelaxed, kRelaxed);
+        builder_.CreateStore(builder_.CreateExtractValue(outcome, 0), seen);
+        builder_.CreateStore(builder_.CreateNot(builder_.CreateExtractValue(outcome, 1)), pending);
+      });
   return old();
 }
 

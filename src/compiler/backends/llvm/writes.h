@@ -35,8 +35,10 @@ class WriteEmitter {
   void reduce(const Writes& writes, const Address& address);
   void write_uniform(const Writes& writes, const Address& address);
   void write_consecutive(const Writes& writes, llvm::Value* first_cell, llvm::Value* mask);
+  void write_strided(const Writes& writes, const Address& address);
   void write_each_lane(const Writes& writes, const Address& address);
   llvm::Value* write_element(const Access& write, llvm::Value* pointer, llvm::Value* value);
+  llvm::Value* extreme_of_lanes(const Access& atomic, llvm::Value* mask);
   llvm::Value* combine(const Access& atomic, llvm::Value* value, llvm::Value* old);
   llvm::Value* written_vector(const Access& write);
   llvm::Value* pointer(const Access& write, const Writes& writes, llvm::Value* cell);
