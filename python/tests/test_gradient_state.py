@@ -52,6 +52,26 @@ def test_writing_one_gradient_does_not_make_seeds_of_the_others(engine):
     assert_values(x.grad, np.full(6, 6))
 
 
+def test_a_seed_that_cannot_be_told_from_earlier_gradients_draws_a_warning(interpreter):
+    x, loss, chosen = field_of(X), field_of(0.0), ti.field(int, ())
+
+    @ti.kernel
+    def seed():
+        x.grad[chosen[None]] = 10  # here
+
+    with ti.ad.Tape(loss):
+        total(x, loss)
+    seed()
+    with one_warning("count as seeds too"), ti.ad.Tape(loss, clear_gradients=False):
+        total(x, loss)
+
+    ti.ad.clear_all_gradients()
+    seed()
+    with ti.ad.Tape(loss, clear_gradients=False):
+        total(x, loss)
+    assert_values(x.grad, [11, 1, 1, 1, 1, 1])
+
+
 def test_earlier_gradients_can_be_read_and_cleared_inside_a_tape(interpreter):
     x, loss = field_of(X), field_of(0.0)
     with ti.ad.Tape(loss):

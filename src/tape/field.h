@@ -84,6 +84,7 @@ class Field {
   struct GradientState {
     BoxSet computed;         ///< What a backward pass left.
     std::vector<Box> seeds;  ///< What the user has written since.
+    std::string doubt;       ///< A warning, if the seeds may take in computed cells that nothing wrote.
 
     void add_seed(const Box& box);
   };

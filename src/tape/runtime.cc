@@ -8,6 +8,7 @@
 #include "core/parallel.h"
 #include "core/scope_exit.h"
 #include "pullback/threads.h"
+#include "tape/coverage.h"
 #include "tape/journal.h"
 
 namespace pullback::tape {
@@ -150,6 +151,22 @@ void Runtime::note_seeds(const Program& program) {
       // A task that is known to stray may have written anywhere.
       note_gradient_write(field, runnable.has_strayed ? Box::whole(field.layout()) : boxes[i], /*is_seed=*/true);
     }
+    if (reversing_ == nullptr) note_doubtful_seeds(program, runnable, boxes);
+  }
+}
+
+void Runtime::note_doubtful_seeds(const Program& program, const Runnable& runnable, std::span<const Box> boxes) {
+  const compiler::AnalysedTask& task = runnable.analysed();
+  for (const compiler::Access& access : task.accesses.all()) {
+    if (!access.writes() || access.place().plane != Plane::Gradient) continue;
+    Field::GradientState& state = program.fields()[access.place().buffer]->gradient_state;
+    const Box& box = boxes[runnable.footprint_of(access.number)];
+    if (!state.doubt.empty() || !state.computed.meets(box) || Coverage(access, task.task).fills(box)) continue;
+    state.doubt = fmt::format(
+        "kernel {} seeds {}.grad under a branch or at an index that comes from data, so the gradients that an earlier "
+        "pass left there count as seeds too. Clear them before seeding.\n{}",
+        task.signature.name, task.buffer_of(access).name,
+        task.signature.positions[access.instruction->position].to_string());
   }
 }
 
@@ -390,6 +407,9 @@ void Runtime::warn_if_nothing_to_carry(const Tape& tape) {
 void Runtime::run_backward(Tape& tape) {
   std::set<std::shared_ptr<Field>> fields = tape.fields();
   std::ranges::copy(live_fields(), std::inserter(fields, fields.end()));
+  for (const std::shared_ptr<Field>& field : tape.fields()) {
+    if (!field->gradient_state.doubt.empty()) warnings_.add(std::exchange(field->gradient_state.doubt, {}));
+  }
   const EarlierGradients earlier(fields, *tape.loss());
   warn_if_nothing_to_carry(tape);
   reversing_ = &tape;
