@@ -275,3 +275,20 @@ def test_the_profiler_counts_launches(capsys):
     runtime = ti.lang.impl.get_runtime()
     assert runtime.prog.get_total_compilation_time() > 0 and runtime.default_fp is ti.f64
     assert ti.lang.impl.current_cfg().arch is ti.cpu and not ti._lib.core.with_vulkan()
+
+
+def test_a_guarded_division_by_a_length_compiles(interpreter):
+    @ti.kernel
+    def spacing(a: ti.types.ndarray()) -> float:
+        step = 0.0
+        for _ in a:
+            if a.shape[0] > 1:
+                step = 1 / (a.shape[0] - 1)
+        return step
+
+    assert [spacing(ti.ndarray(float, length)) for length in (1, 5)] == [0, 0.25]
+
+
+def test_arguments_have_the_names_and_places_that_taichi_gives_them(interpreter):
+    assert ti.pow(base=2.0, exponent=3) + ti.atan2(x1=0.0, x2=1.0) == 8
+    assert ti.Matrix.field(2, 2, float, (3, 4), "ji", "strain").shape == (3, 4)

@@ -378,7 +378,13 @@ class Expressions:
                     raise TypeError(f"{operand!r} is a whole field; index it, with [None] if it has no axes")
                 if isinstance(operand, Struct):
                     raise TypeError("a struct has no arithmetic; use its members")
-        return OPERATORS[type(op)](left, right)
+        try:
+            return OPERATORS[type(op)](left, right)
+        except ZeroDivisionError:
+            # An array's length is a constant here, and the code may never run for this one.
+            if not _state.build().doubts:
+                raise
+            return OPERATORS[type(op)](Expr(lower(left)), right)
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         # A loop, since a long sum nests as deeply as it has terms.

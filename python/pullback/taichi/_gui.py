@@ -206,6 +206,8 @@ class GUI:
         """The picture so far, as floats of shape (width, height, 4)."""
         return self._canvas.rgba()
 
+    img = property(get_image)
+
     def contour(self, scalar_field: Any, normalize: bool = False) -> None:
         """Replaces the picture with a field of any size, coloured from blue at 0 to yellow at 1."""
         values = as_array(scalar_field).astype(np.float32)

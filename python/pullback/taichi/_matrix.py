@@ -135,9 +135,11 @@ class Matrix(_scalars.Operators):
         return Matrix._of(shape, _scalars.unify([entry(*index) for index in itertools.product(*map(range, shape))]))
 
     @classmethod
-    def field(cls, n: int, m: int, dtype: object, shape: Any = None, **options: Any) -> Field:
+    def field(
+        cls, n: int, m: int, dtype: object, shape: Any = None, order: str | None = None, name: str = "", **options: Any
+    ) -> Field:
         """A field of n x m matrices. The options are those of `ti.field`."""
-        return _type_of(dtype, n, m).field(shape, **options)
+        return _type_of(dtype, n, m).field(shape, order=order, name=name, **options)
 
     @classmethod
     def ndarray(cls, n: int, m: int, dtype: object, shape: Any, needs_grad: bool = False) -> Field:
@@ -398,9 +400,11 @@ class Vector(Matrix):
     __slots__ = ()
 
     @classmethod
-    def field(cls, n: int, dtype: object, shape: Any = None, **options: Any) -> Field:  # type: ignore[override]
+    def field(  # type: ignore[override]
+        cls, n: int, dtype: object, shape: Any = None, order: str | None = None, name: str = "", **options: Any
+    ) -> Field:
         """A field of vectors of n. The options are those of `ti.field`."""
-        return _type_of(dtype, n).field(shape, **options)
+        return _type_of(dtype, n).field(shape, order=order, name=name, **options)
 
     @classmethod
     def ndarray(cls, n: int, dtype: object, shape: Any, needs_grad: bool = False) -> Field:  # type: ignore[override]

@@ -13,12 +13,11 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 from pullback import _core, _native
@@ -146,17 +145,29 @@ class _Recording:
         return results
 
 
+class _Final(torch.autograd.Function):
+    """Ties gradients to all that they depend on, so that differentiating them is an error and not zero."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise _core.GradientError("kernels cannot be differentiated twice")
+
+
 class _Kernels(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recording: _Recording, link: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.recording = recording
         ctx.devices = [tensor.device for tensor in tensors]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(torch.empty(0))
-        return torch.empty(0), *(argument.loan.tensor.detach() for argument in recording.inputs if argument.written)
+        link = torch.empty(0)
+        ctx.save_for_backward(link)
+        return link, *(argument.loan.tensor.detach() for argument in recording.inputs if argument.written)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, link: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         recording = ctx.recording
         if recording is None:
@@ -165,9 +176,14 @@ class _Kernels(torch.autograd.Function):
         # Freed now, it spares the next call a copy of the fields that it needed.
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.recording = None
-        results = recording.reverse(link is None, not ctx.needs_input_grad[1], gradients)
+        with torch.no_grad():
+            results = recording.reverse(link is None, not ctx.needs_input_grad[1], gradients)
+        link_gradient = torch.empty(0)
+        if torch.is_grad_enabled():
+            sources = [each for each in (*ctx.saved_tensors, link, *gradients) if each is not None]
+            link_gradient, *results = _Final.apply([link_gradient, *results], *sources)
         triples = zip(results, ctx.devices, ctx.needs_input_grad[2:], strict=True)
-        return None, torch.empty(0), *(result.to(device) if wanted else None for result, device, wanted in triples)
+        return None, link_gradient, *(result.to(device) if wanted else None for result, device, wanted in triples)
 
 
 class _Call(Lender, TorchFunctionMode):
@@ -239,7 +255,25 @@ class _Call(Lender, TorchFunctionMode):
                 "gradient is lost; pass the Function tensor.clone()"
             )
 
+    def _merge_twins(self, arguments: Sequence[Any]) -> list[Any]:
+        """Equal views of one tensor are one argument."""
+        firsts: dict[object, Tensor] = {}
+
+        def first_like(it: Any) -> Any:
+            if not isinstance(it, Tensor) or it._base is None:
+                return it
+            key = (id(it._base), it.storage_offset(), it.shape, it.stride(), it.dtype, it.requires_grad)
+            return firsts.setdefault(key, it)
+
+        self._busy = True
+        try:
+            return [first_like(each) for each in arguments]
+        finally:
+            self._busy = False
+
     def admit(self, labels: Sequence[str], arguments: Sequence[Any]) -> list[Any]:
+        if len(arguments) > 1 and any(isinstance(it, Tensor) and not self._segment.find(it) for it in arguments):
+            arguments = self._merge_twins(arguments)
         new = {
             id(each): (label, each)
             for label, each in zip(labels, arguments, strict=True)
@@ -325,8 +359,15 @@ class _Call(Lender, TorchFunctionMode):
 def _call(function: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result:
     context = _state.context()
     bound = functools.partial(function, *args, **kwargs)
+    if torch.autograd.forward_ad._current_level >= 0 and not torch.is_grad_enabled():
+        raise _core.Unsupported("a differentiable function has no forward mode; use ti.ad.FwdMode on fields")
     with context.runtime:
         if isinstance(context.lender, _Call):
+            if context.lender._records and not torch.is_grad_enabled() and not context.runtime.in_custom_call:
+                warn(
+                    "torch.no_grad() inside a differentiable function does not stop the gradients of kernels; "
+                    "detach the result, or mark the call with ti.ad.no_grad"
+                )
             return bound()
         if isinstance(context.lender, TapeLender | _Segment):
             raise _core.Unsupported("a differentiable function has a tape of its own, and cannot be called on another")
@@ -348,7 +389,7 @@ def differentiable(function: Callable[_Parameters, _Result]) -> Callable[_Parame
     def layer(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         call = _call
         if torch.compiler.is_compiling():
-            call = torch.compiler.disable(_call)  # type: ignore[no-untyped-call]
+            call = torch.compiler.disable(_call)
         return call(function, args, kwargs)
 
     return layer
