@@ -55,7 +55,7 @@ int64_t count_copied_lines(const Problem& problem, const Parameter& input, const
   std::vector<std::string> words = problem.words();
   for (size_t i = 0; i < problem.callee().parameters.size(); ++i) {
     const Parameter& parameter = problem.callee().parameters[i];
-    if (parameter.kind == Kind::Scalar) words[i + 1] = parameter.name + "=0";
+    if (parameter.kind == Kind::Scalar && problem.has(parameter.name)) words[i + 1] = parameter.name + "=0";
     if (!parameter.is_tensor()) continue;
     const std::string layout = problem.buffer(parameter.name).layout();
     words[i + 1] = fmt::format("{}=int32{}", parameter.name, layout.substr(layout.find(':')));

@@ -86,6 +86,7 @@ bool compare_folders(const fs::path& actual, const fs::path& expected, const Opt
   int64_t failed = 0;
   for (const fs::path& name : tensors_under(expected)) {
     bool is_input = false;
+    Options rules = options;
     npy::Contents contents;
     if (const fs::path folder = (expected / name).parent_path(); is_saved_call(folder)) {
       const SavedCall call = load_call(folder);
@@ -94,13 +95,16 @@ bool compare_folders(const fs::path& actual, const fs::path& expected, const Opt
       if (found == call.arguments.end() || found->second == "none") continue;
       is_input = call.callee->parameter(found->first).kind == Kind::Input;
       contents = parse_tensor(found->second).contents;
+      if (call.callee->only_copies()) {
+        rules.tolerance = {options.tolerance.rtol.value_or(0), options.tolerance.atol.value_or(0)};
+      }
     }
     const std::optional<fs::path> file = find_tensor_file(actual / name);
     if (!file && is_input) continue;
     ++compared;
     if (!file) fmt::print("{} DIFFERS: {} has no such .npy or .bin file\n", name.string(), actual.string());
     const fs::path ours = find_tensor_file(expected / name).value_or(expected / name);
-    if (!file || !judge(name.string(), {*file}, npy::read_file(ours, {}, contents), options)) ++failed;
+    if (!file || !judge(name.string(), {*file}, npy::read_file(ours, {}, contents), rules)) ++failed;
   }
   if (compared == 0) fail("there is nothing to compare: {} has no results in .npy or .bin files", expected.string());
   fmt::print("{} of {} tensors differ\n", failed, compared);

@@ -34,7 +34,17 @@ Problem::Problem(const std::vector<std::string>& words, const Options& options) 
   callee_ = saved ? saved->callee : &find_operator(rest.front());
   // A line of a trace ends in a comment, which not every shell removes.
   texts_ = name_arguments(*callee_, {rest.begin() + 1, std::ranges::find(rest.begin() + 1, rest.end(), "#")});
-  if (saved) texts_.merge(saved->arguments_with_files());
+  if (saved) {
+    NamedArguments rest_of_call = saved->arguments_with_files();
+    // Other inputs or attributes may call for other outputs.
+    const auto is_output = [&](const auto& it) { return callee_->parameter(it.first).kind == Kind::Output; };
+    if (!std::ranges::all_of(texts_, is_output)) {
+      const auto is_stale = [&](const auto& it) { return is_output(it) && it.second != kNone; };
+      std::erase_if(rest_of_call, is_stale);
+      std::erase_if(saved->arguments, is_stale);
+    }
+    texts_.merge(rest_of_call);
+  }
 
   for (const Parameter& parameter : callee_->parameters) {
     if (parameter.fallback) texts_.emplace(parameter.name, *parameter.fallback);

@@ -6,6 +6,7 @@
 #include "acl/operators/trace_format.h"
 #include "cli/commands.h"
 #include "cli/problem.h"
+#include "cli/saved_call.h"
 #include "core/fail.h"
 #include "npy/write.h"
 
@@ -42,13 +43,20 @@ int run(const Options& options) {
          problem.random_inputs().front()->name);
   }
 
+  // A call that is saved there already would otherwise no longer describe the files beside it.
+  const bool saves_call = has_random_inputs || (!options.folder.empty() && is_saved_call(options.folder));
   std::vector<Destination> destinations;
   const auto add_to_folder = [&](const std::string& name) {
     destinations.push_back({name, fs::path(options.folder) / fmt::format("{}.{}", name, options.format)});
   };
-  if (has_random_inputs) {
+  if (saves_call) {
     for (const Parameter* input : problem.given(Kind::Input)) {
-      if (!input->is_unread) add_to_folder(input->name);
+      if (input->is_unread) continue;
+      add_to_folder(input->name);
+      const TensorText* own = problem.file(input->name);
+      if (std::error_code ignored; own != nullptr && fs::equivalent(own->path, destinations.back().path, ignored)) {
+        destinations.pop_back();
+      }
     }
   }
   for (const Parameter* output : outputs) {
@@ -60,7 +68,7 @@ int run(const Options& options) {
   }
   for (const Destination& destination : destinations) {
     const TensorText* own = problem.file(destination.name);
-    if (own == nullptr) refuse_to_replace_inputs(problem, destination);
+    if (own == nullptr || own->path != destination.path) refuse_to_replace_inputs(problem, destination);
   }
 
   const std::unique_ptr<Runner> runner = problem.callee().prepare(problem);
@@ -72,7 +80,7 @@ int run(const Options& options) {
   }
   npy::Batch files;
   for (const auto& [name, path] : destinations) files.add(path, problem.tensor(name));
-  if (has_random_inputs) {
+  if (saves_call) {
     files.add_text(fs::path(options.folder) / acl::kCallFile,
                    fmt::format("{} {} # seed={}\n", acl::kTraceMark, fmt::join(problem.words(), " "), options.seed));
   }

@@ -118,3 +118,28 @@ def test_a_saved_call_keeps_its_own_outputs(pullback):
     pullback("run", "ada_norm", "x=fp16:2x3x4", "rstd=fp16:2x3x1", "mean=none", "-o", "case")
     assert "float16 [2, 3, 1], identical" in pullback("compare", "case", "rstd=case/rstd.npy")
     assert "mean" not in pullback("compare", "case", "case")
+
+
+def test_folders_of_a_copy_must_agree_exactly(pullback):
+    pullback("run", "pad", "x=fp32:2x8", "pads=1,1", "-o", "case")
+    (pullback.folder / "yours").mkdir()
+    pullback.save("yours/y", np.nextafter(pullback.load("case/y"), np.float32(9)))
+    assert "1 of 1 tensors differ" in pullback("compare", "yours", "case", status=1)
+
+
+def test_a_saved_call_can_be_changed_and_saved_again(pullback):
+    pullback("run", "pad", "x=fp32:2x8", "pads=1,1", "-o", "case")
+    pullback("run", "./case", "pads=2,3", "-o", "case")
+    np.testing.assert_array_equal(pullback.load("case/y"), np.pad(pullback.load("case/x"), [(0, 0), (2, 3)]))
+    assert "identical" in pullback("compare", "case", "y=case/y.npy")
+
+
+def test_saving_a_call_leaves_its_input_files_alone(pullback):
+    pullback("run", "modulate", "x=fp32:1x2x4", "-o", "case")
+    before = (pullback.folder / "case/x.npy").read_bytes()
+    pullback("run", "modulate", "x=case/x.npy:bfloat16", "scale=random", "-o", "case")
+    assert (pullback.folder / "case/x.npy").read_bytes() == before
+
+
+def test_a_crop_that_takes_no_value_can_be_timed(pullback):
+    assert "limit" in pullback("bench", "pad", "x=float32:2x8", "pads=-2,-1", "mode=reflect")

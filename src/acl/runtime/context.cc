@@ -83,7 +83,7 @@ std::optional<int32_t> fallback_device() {
 
 }  // namespace
 
-std::shared_ptr<const Context> current_context() {
+std::shared_ptr<const Context> current_context(bool only_asks) {
   if (auto context = try_find<Context>(thread_context)) {
     require_set_up();
     return context;
@@ -92,8 +92,10 @@ std::shared_ptr<const Context> current_context() {
     set_device(*device);
     return find<Context>(thread_context, "context");
   }
-  // Not a misuse, since this is how a library asks whether its host has set a device.
-  if (const char* reason = why_not_set_up()) refuse(ACL_ERROR_RT_CONTEXT_NULL, "{}, then aclrtSetDevice", reason);
+  if (const char* reason = why_not_set_up()) {
+    if (only_asks) refuse(ACL_ERROR_RT_CONTEXT_NULL, "{}, then aclrtSetDevice", reason);
+    misuse(ACL_ERROR_RT_CONTEXT_NULL, {}, "{}, then aclrtSetDevice", reason);
+  }
   refuse(ACL_ERROR_RT_CONTEXT_NULL, "{}; call aclrtSetDevice or aclrtSetCurrentContext on this thread",
          thread_context == nullptr ? "this thread has no context" : "this thread's context was reset or destroyed");
 }
@@ -137,7 +139,7 @@ aclError aclrtResetDeviceForce(int32_t deviceId) {
 }
 
 aclError aclrtGetDevice(int32_t* deviceId) {
-  return runtime_query(__func__, deviceId, "deviceId", [] { return current_context()->device; });
+  return runtime_query(__func__, deviceId, "deviceId", [] { return current_context(/*only_asks=*/true)->device; });
 }
 
 aclError aclrtGetDeviceCount(uint32_t* count) { return runtime_query(__func__, count, "count", device_count); }
@@ -185,5 +187,5 @@ aclError aclrtSetCurrentContext(aclrtContext context) {
 }
 
 aclError aclrtGetCurrentContext(aclrtContext* context) {
-  return runtime_query(__func__, context, "context", [] { return current_context()->handle; });
+  return runtime_query(__func__, context, "context", [] { return current_context(/*only_asks=*/true)->handle; });
 }

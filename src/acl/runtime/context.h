@@ -18,8 +18,9 @@ struct Context {
   aclrtStream default_stream = nullptr;
 };
 
-/// Refuses if the calling thread has none.
-std::shared_ptr<const Context> current_context();
+/// Refuses if the calling thread has none. Before set-up that is a misuse, unless the call `only_asks`: that is how a
+/// library finds out whether its host has set a device.
+std::shared_ptr<const Context> current_context(bool only_asks = false);
 
 /// The device that a thread without a context is given, if any.
 void set_fallback_device(std::optional<int32_t> device);

@@ -30,8 +30,9 @@ void spread_tokens(const Fold& job, Addresses addresses, int64_t first, int64_t 
       if (job.streams_results && from.stride == sizeof(T) && writer.lets_stream<T>(to, job.columns)) {
         // The next token's row arrives evenly, while all the copies of this one leave.
         const int64_t words = job.columns * sizeof(T) / sizeof(uint32_t);
-        const auto step = static_cast<int64_t>(hn::Lanes(d) * sizeof(uint32_t)) / job.count;
-        for (int64_t word = 0; word < words; word += hn::Lanes(d), prefetched += step) {
+        const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+        const int64_t step = lanes * int64_t{sizeof(uint32_t)} / job.count;
+        for (int64_t word = 0; word < words; word += lanes, prefetched += step) {
           prefetch(next, prefetched);
           hn::Stream(hn::LoadU(d, &from.at<uint32_t>(0) + word), d, &to.at<uint32_t>(0) + word);
         }

@@ -50,7 +50,10 @@ class Remapper {
         const int64_t bottom = std::min(span.begin + span.length, last - above);
         if (top < bottom) write_rows(span, top, bottom);
       }
-      for (size_t axis = row_axis_; axis-- > 0 && ++positions_[axis] == job_.axes[axis].length;) positions_[axis] = 0;
+      for (size_t axis = row_axis_; axis-- > 0;) {
+        if (++positions_[axis] != job_.axes[axis].length) break;
+        positions_[axis] = 0;
+      }
     }
   }
 

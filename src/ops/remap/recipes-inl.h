@@ -61,7 +61,7 @@ class Recipes {
  private:
   // A long span gives a leading gap, the repeats and what is left. A spaced one has four steps.
   static constexpr int64_t kMostSegments = 3 * Axis::kMostSpans;
-  static constexpr int64_t kMostSteps = 2 * 4 * Axis::kMostSpans;
+  static constexpr int64_t kMostSteps = Axis::kMostSpans * 2 * 4;
   static constexpr int64_t kMostSources = 2 * kShortSum * Axis::kMostSpans;
 
   void forget() {

@@ -13,7 +13,9 @@ template <class T, size_t kMost>
 class ShortList {
  public:
   ShortList() {}
-  ShortList(std::initializer_list<T> items) { assign(items); }
+  ShortList(std::initializer_list<T> items) {
+    for (const T& item : items) push_back(item);
+  }
   ShortList(const ShortList& other) { assign(other); }
   ShortList& operator=(const ShortList& other) {
     if (this != &other) assign(other);
@@ -35,10 +37,9 @@ class ShortList {
   const T& operator[](size_t index) const { return items_[index]; }
 
  private:
-  template <class Items>
-  void assign(const Items& items) {
-    size_ = 0;
-    for (const T& item : items) push_back(item);
+  void assign(const ShortList& other) {
+    size_ = other.size_;
+    std::uninitialized_copy_n(other.items_, size_, items_);
   }
 
   size_t size_ = 0;

@@ -123,6 +123,7 @@ void tile_rows(const Step& step, const Band& band) {
   for (; row < band.rows; ++row) write_tiles<T, 1>(step, band, row);
 }
 
+// NOLINTNEXTLINE(misc-redundant-expression): the two differ on some targets.
 inline int64_t window_bytes(int64_t element_size) { return element_size == 1 ? Window<1>::kBytes : Window<2>::kBytes; }
 
 inline Loop tile_loop(const RemapJob& job) {

@@ -189,8 +189,9 @@ void check_pads(const Checker& check) {
 
 void check_slices(const Checker& check) {
   const Ranges ranges{.starts = {1, -1}, .ends = {40, 0}, .axes = {1, 2}, .steps = {1, -1}};
-  check.periodic("slice", 39 * 99, [&](Tensors& t) { slice({t.input({40, 100}), ranges, t.output({39, 99})}); });
-  check.periodic("slice_backward", 39 * 99,
+  check.periodic("slice", int64_t{39} * 99,
+                 [&](Tensors& t) { slice({t.input({40, 100}), ranges, t.output({39, 99})}); });
+  check.periodic("slice_backward", int64_t{39} * 99,
                  [&](Tensors& t) { slice_backward({t.input({39, 99}), ranges, t.output({40, 100})}); });
   check.one_axis(
       "strided_slice of one axis", kLarge, kLarge,
