@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--filter", default="", metavar="TEXT", help="only the calls that contain this")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=6)
     arguments = parser.parse_args()
     calls = [call.format(dtype) for call, dtypes in CALLS.items() for dtype in dtypes]
     calls = [call for call in calls if arguments.filter in call]

@@ -173,7 +173,7 @@ Instantiate sinkhorn_problem(Pass pass, const Streams& s) {
     const Tensor logits = it.input({dtype, shape}, s.repeated(few));
     const Tensor result = it.output({dtype, shape}, out, kTolerance);
     // A step adds and multiplies each element once, and so does its reverse, which comes after a repeat of the step.
-    it.multiply_adds = (is_forward ? 1 : 2) * 2 * model.iters * element_count(shape);
+    it.multiply_adds = element_count(shape) * model.iters * (is_forward ? 2 : 4);
     if (is_forward) {
       it.plan = [=] { return plan_sinkhorn({logits, result}); };
     } else {
@@ -202,7 +202,7 @@ void add_mhc_problems(Pass pass, std::vector<Problem>& list) {
     for (const auto& [size, shape] : shapes) {
       const Shape shown{shape[0], shape[1], shape[make == sinkhorn_problem ? 1 : 2]};
       list.push_back({pass_name(name, pass), size, fmt::format("{}", shown),
-                      [pass, make = make, streams = Streams(shape)] { return make(pass, streams); }});
+                      [pass, prepare = make, streams = Streams(shape)] { return prepare(pass, streams); }});
     }
   }
 }

@@ -61,11 +61,14 @@ std::vector<Problem> problems() {
   for (const auto add : {add_modulate_problems, add_mhc_problems, add_remap_problems}) {
     for (const Pass pass : {Pass::Backward, Pass::Forward}) add(pass, list);
   }
-  std::vector<std::string> names;
-  for (const Problem& problem : list) names.push_back(problem.operator_name);
   // Each operator's rows stay together.
-  std::ranges::stable_sort(list, {}, [&](const Problem& it) { return std::ranges::find(names, it.operator_name); });
-  return list;
+  std::vector<Problem> grouped;
+  for (const Problem& problem : list) {
+    const auto last =
+        std::ranges::find(grouped.rbegin(), grouped.rend(), problem.operator_name, &Problem::operator_name);
+    grouped.insert(last == grouped.rend() ? grouped.end() : last.base(), problem);
+  }
+  return grouped;
 }
 
 }  // namespace pullback::bench

@@ -57,7 +57,7 @@ void add_remap_problems(Pass pass, std::vector<Problem>& list) {
       list.push_back({pass_name("pad", pass), size,
                       fmt::format("{} {} ({}){}", name, shape, fmt::join(pads, ","),
                                   layout == Layout::Dense ? "" : " channels-last"),
-                      [=, mode = mode] { return pad_problem(pass, shape, pads, mode, layout); }});
+                      [=, chosen = mode] { return pad_problem(pass, shape, pads, chosen, layout); }});
     }
   };
   pad("large", {1, 64, 16, 128, 128}, {1, 1, 1, 1, 2, 0});

@@ -38,7 +38,7 @@ Shape strides_like(const Shape& shape, const Tensor* order) {
   if (is_row_major) return {};
   std::vector<size_t> axes(shape.size());
   std::iota(axes.rbegin(), axes.rend(), 0);
-  std::ranges::stable_sort(axes, {}, step);
+  std::ranges::sort(axes, {}, [&](size_t axis) { return std::pair(step(axis), shape.size() - axis); });
   Shape strides(shape.size());
   int64_t bytes = static_cast<int64_t>(size_of(order->dtype));
   for (const size_t axis : axes) {

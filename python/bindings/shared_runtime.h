@@ -41,7 +41,7 @@ class SharedRuntime {
 
   /// Turns nest.
   void begin_turn() {
-    if ((depth_ != 0 || waiting_ != 0) && !(depth_ != 0 && owner_ == this_thread())) wait_for_turn();
+    if (depth_ != 0 ? owner_ != this_thread() : waiting_ != 0) wait_for_turn();
     owner_ = this_thread();
     ++depth_;
   }

@@ -28,9 +28,10 @@ void for_each_row(const compiler::Layout& layout, int axis, int64_t cell, const 
 template <bool kInward, class Byte>
 void copy_elements(const Field& field, Plane plane, int only_component, Byte* dense) {
   const compiler::Layout& layout = field.layout();
-  const auto [first, length, stride] = layout.rank() == 0 ? compiler::Layout::Axis{0, 1, 1} : layout.axes().back();
+  const int32_t length = layout.rank() == 0 ? 1 : layout.axes().back().extent;
+  const int32_t stride = layout.rank() == 0 ? 1 : layout.axes().back().stride;
   const int64_t components = only_component < 0 ? layout.components() : 1;
-  with_element_type(field.type(), [&, length = length, stride = stride]<class T>(T) {
+  with_element_type(field.type(), [&]<class T>(T) {
     const auto copy = [](Byte* outside, std::byte* inside, size_t bytes) {
       if constexpr (kInward) std::memcpy(inside, outside, bytes);
       if constexpr (!kInward) std::memcpy(outside, inside, bytes);

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <exception>
 #include <iostream>
+#include <map>
 #include <mutex>
 
 #include "core/fail.h"
@@ -125,7 +126,7 @@ class Launcher::Run final : public compiler::Monitor {
       if (message.fatal) {
         fail<FailedAssertion>("{}\n{}", text, task_.signature.positions[message.position].to_string());
       }
-      printed_.emplace_back(iteration, std::move(text));
+      printed_.emplace(iteration, std::move(text));
       if (workers_ == 1 && runnable_.tiling().lanes == 1) print_in_order();
     });
   }
@@ -143,7 +144,6 @@ class Launcher::Run final : public compiler::Monitor {
 
   void print_in_order() {
     if (printed_.empty()) return;
-    std::ranges::stable_sort(printed_, {}, &Printed::first);
     std::string all;
     for (const auto& [iteration, text] : std::exchange(printed_, {})) all += text;
     if (launcher_.options_.print) return launcher_.options_.print(all);
@@ -396,8 +396,7 @@ class Launcher::Run final : public compiler::Monitor {
   int workers_ = 1;
 
   std::mutex mutex_;
-  using Printed = std::pair<int64_t, std::string>;
-  std::vector<Printed> printed_;
+  std::multimap<int64_t, std::string> printed_;  // By iteration.
   std::set<int> reported_;
   bool strayed_ = false;
   std::atomic<bool> failed_ = false;

@@ -147,7 +147,7 @@ TEST(Check, MemoryFreedUnderQueuedWork) {
 TEST(Check, WorkspaceFreedUnderQueuedWork) {
   expect_report({"early-free: aclrtFree frees memory that aclnnModulateBackward writes as workspace ("}, [] {
     const Shape tokens = {1, 4096, 64};
-    const Buffer in(std::vector<float>(4096 * 64, 1)), out(4096 * 64 * 4), sum(256);
+    const Buffer in(std::vector<float>(size_t{4096} * 64, 1)), out(size_t{4096} * 64 * 4), sum(256);
     const View grad_y(in, tokens), grad_x(out, tokens), grad_shift(sum, {1, 64});
     uint64_t size = 0;
     aclOpExecutor* executor = nullptr;
@@ -369,7 +369,7 @@ TEST(Check, OnlyTheFirstOperatorToMakeAnInfinityIsNamed) {
                  "70001, 2], ACL_FLOAT)"},
                 [] {
                   const Shape shape = {1, 70001, 2};
-                  std::vector<float> values(70001 * 2, 1);
+                  std::vector<float> values(size_t{70001} * 2, 1);
                   values.back() = 3e38F;
                   const Buffer x(values), scale(kPair), y(values), z(values);
                   modulate({x, shape}, {y, shape}, nullptr, View(scale));

@@ -142,7 +142,7 @@ class Client {
 
   void change_stream() {
     must(aclrtRecordEvent(event_, current_));
-    std::swap(current_, streams_[1 + below(streams_.size() - 1)]);
+    std::swap(current_, streams_[1 + below(std::ssize(streams_) - 1)]);
     must(aclrtStreamWaitEvent(current_, event_));
   }
 
@@ -167,7 +167,7 @@ class Client {
       case 2:
         return must_refuse(aclrtMemsetAsync(to.data, to.bytes, 0, to.bytes + wrong, current_), 107000,
                            fmt::format("count is {} ", to.bytes + wrong));
-      case 3: return must_refuse(aclrtFree(&executor), 107000, "did not come from aclrtMalloc");
+      case 3: return must_refuse(aclrtFree(static_cast<void*>(&executor)), 107000, "did not come from aclrtMalloc");
       default: return must_refuse(aclrtStreamWaitEvent(current_, current_), 107017, "must be an aclrtEvent");
     }
   }
@@ -198,7 +198,7 @@ int main(int count, char** words) {
       threads[index] = std::jthread([&, index] {
         Client client(seed * kThreads + index);
         for (int stage = 0; stage < kStages; ++stage) {
-          client.make_calls((calls - 1) / (kThreads * kStages) + 1);
+          client.make_calls((calls - 1) / (int64_t{kThreads} * kStages) + 1);
           stage_end.arrive_and_wait();
         }
       });

@@ -321,7 +321,7 @@ TEST(MhcPrePlan, SaysWhatIsWrong) {
                                          .base = forward.base,
                                          .h_mix = floats({5, 24}),
                                          .inv_rms = floats({5})};
-  const auto with = [](auto arguments, auto field, auto value) {
+  const auto with = [](auto arguments, auto field, const auto& value) {
     arguments.*field = value;
     return arguments;
   };

@@ -61,7 +61,7 @@ LoadEmitter::Loads LoadEmitter::row_around(const Access& load) const {
       if (!is_done(*other) && std::abs(offset(other) - offset(&load)) < width) row.push_back(other);
     }
   }
-  std::ranges::stable_sort(row, {}, offset);
+  std::ranges::sort(row, {}, [&](const Access* access) { return std::pair(offset(access), access->number); });
   const int64_t end = offset(row.front()) + width;
   std::erase_if(row, [&](const Access* other) { return offset(other) >= end; });
   return row;
