@@ -389,7 +389,7 @@ def differentiable(function: Callable[_Parameters, _Result]) -> Callable[_Parame
     def layer(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         call = _call
         if torch.compiler.is_compiling():
-            call = torch.compiler.disable(_call)
+            call = torch.compiler.disable(_call)  # type: ignore[no-untyped-call]
         return call(function, args, kwargs)
 
     return layer
