@@ -253,3 +253,24 @@ def test_a_signal_handler_may_read_fields_but_not_launch(machine_code):
     with pytest.raises(pullback.Unsupported, match="may read fields but do nothing else"):
         spin(flags, 1)
     assert seen == [(2, [1, 2])]
+
+
+def test_a_kernel_too_large_for_the_good_register_allocator_is_still_right(machine_code):
+    rows, columns = 21, 1200
+    x, order, totals = ti.field(float, (rows, columns)), ti.field(int, columns), ti.field(float, rows)
+
+    @ti.kernel
+    def add_chosen():
+        for i in totals:
+            total = 0.0
+            for k in ti.static(range(columns)):
+                if x[i, order[k]] > 4:
+                    total += x[i, k]
+            totals[i] = total
+
+    random = np.random.default_rng(0)
+    values, shuffled = random.integers(0, 10, (rows, columns)), random.permutation(columns)
+    x.from_numpy(values)
+    order.from_numpy(shuffled)
+    add_chosen()
+    np.testing.assert_array_equal(totals.to_numpy(), (values * (values[:, shuffled] > 4)).sum(axis=1))

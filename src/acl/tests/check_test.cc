@@ -442,6 +442,25 @@ TEST(Check, MisuseIsReportedEvenIfItsStatusIsDropped) {
   });
 }
 
+TEST(Check, ACallAfterTearDownIsReportedButAskingForTheDeviceIsNot) {
+  const auto after_tear_down = [](const Program& program) {
+    return [program] {
+      must(aclrtResetDevice(0));
+      must(aclFinalize());
+      program();
+      std::exit(0);
+    };
+  };
+  expect_report({"misuse: aclrtMalloc", "(error 107002)"}, after_tear_down([] {
+                  void* memory = nullptr;
+                  aclrtMalloc(&memory, 8, ACL_MEM_MALLOC_HUGE_FIRST);
+                }));
+  expect_silence(after_tear_down([] {
+    int32_t device = 0;
+    aclrtGetDevice(&device);
+  }));
+}
+
 void leak() { aclCreateIntArray(nullptr, 0); }
 
 TEST(Check, AProgramsOwnFailureKeepsItsStatus) {
