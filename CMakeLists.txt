@@ -1,13 +1,22 @@
 cmake_minimum_required(VERSION 3.22)
-project(Pullback VERSION 0.1.0 DESCRIPTION "Backward passes that can be trusted" LANGUAGES C CXX)
+project(Pullback VERSION 0.1.0 DESCRIPTION "Backward passes that can be trusted" LANGUAGES NONE)
 
 option(PULLBACK_BUILD_ACL "Build the AscendCL runtime and the aclnn entry points" ON)
 option(PULLBACK_BUILD_COMPILER "Build the kernel compiler and the tape (needs LLVM)" ON)
 option(PULLBACK_BUILD_PYTHON "Build the Python module (needs the compiler and nanobind)" OFF)
 option(PULLBACK_BUILD_TESTS "Build the C++ tests" OFF)
 option(PULLBACK_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)
+option(PULLBACK_STATIC_LLVM "Link the parts of LLVM that are used, so that none is needed at run time" OFF)
 option(PULLBACK_WERROR "Treat warnings as errors" OFF)
 
+if(PULLBACK_BUILD_PYTHON AND NOT PULLBACK_BUILD_COMPILER)
+  message(FATAL_ERROR "The Python module needs PULLBACK_BUILD_COMPILER=ON")
+endif()
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+include(cmake/Dependencies.cmake)
 include(cmake/Conventions.cmake)
 
 add_subdirectory(src/core)

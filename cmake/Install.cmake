@@ -40,7 +40,7 @@ function(pullback_install_sdk)
   install(TARGETS ${libraries} EXPORT Pullback LIBRARY DESTINATION lib64)
   # Under share/, because on Debian find_package does not look in lib64/.
   install(EXPORT Pullback NAMESPACE Pullback:: FILE PullbackConfig.cmake DESTINATION share/cmake/Pullback)
-  write_basic_package_version_file("${staging}/PullbackConfigVersion.cmake" COMPATIBILITY SameMinorVersion)
+  write_basic_package_version_file("${staging}/PullbackConfigVersion.cmake" COMPATIBILITY AnyNewerVersion)
   install(FILES "${staging}/PullbackConfigVersion.cmake" DESTINATION share/cmake/Pullback)
   install(FILES LICENSE DESTINATION share/doc/pullback)
 endfunction()

@@ -1,12 +1,3 @@
-if(NOT PULLBACK_BUILD_COMPILER)
-  message(FATAL_ERROR "The Python module needs PULLBACK_BUILD_COMPILER=ON")
-endif()
-
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
-                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
-
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cc)
 nanobind_add_module(pullback_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_DOMAIN pullback ${sources})
 pullback_configure(pullback_python)

@@ -1,6 +1,3 @@
-find_package(nlohmann_json 3 REQUIRED)
-find_package(Threads REQUIRED)
-
 function(pullback_add_acl_library name)
   add_library(${name} SHARED ${ARGN})
   add_library(Pullback::${name} ALIAS ${name})

@@ -1,5 +1,3 @@
-find_package(CLI11 2.1 REQUIRED)
-
 # One header that includes that of every aclnn operator.
 set(aclnn_root "${PROJECT_SOURCE_DIR}/src/acl/include")
 file(GLOB includes CONFIGURE_DEPENDS RELATIVE "${aclnn_root}" "${aclnn_root}/aclnnop/*.h")

@@ -1,9 +1,3 @@
-find_package(LLVM 19.1 CONFIG QUIET HINTS /usr/lib/llvm-19)
-if(NOT LLVM_FOUND)
-  message(FATAL_ERROR "The kernel compiler needs LLVM 19: run `apt-get install llvm-19-dev libzstd-dev zlib1g-dev`, "
-                      "or leave the compiler out with -DPULLBACK_BUILD_COMPILER=OFF")
-endif()
-
 # A target of its own, so that nothing else can include LLVM.
 add_library(pullback_llvm OBJECT
   backends/llvm/addresses.cc
@@ -62,6 +56,11 @@ add_library(pullback_compiler STATIC
   passes/split_tasks.cc
   $<TARGET_OBJECTS:pullback_llvm>)
 pullback_configure(pullback_compiler)
-target_link_libraries(pullback_compiler PRIVATE LLVM pullback_core)
+if(PULLBACK_STATIC_LLVM)
+  llvm_map_components_to_libnames(llvm_libraries orcjit passes nativecodegen)
+else()
+  set(llvm_libraries LLVM)
+endif()
+target_link_libraries(pullback_compiler PRIVATE ${llvm_libraries} pullback_core)
 
 pullback_add_test(pullback_compiler_test SOURCES compiler_test.cc LIBRARIES pullback_compiler)

@@ -1,6 +1,3 @@
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(Threads REQUIRED)
-
 add_library(pullback_core STATIC dtype.cc memory.cc overlap.cc parallel.cc plan.cc planner.cc)
 pullback_configure(pullback_core)
 target_link_libraries(pullback_core PRIVATE OpenMP::OpenMP_CXX Threads::Threads)

@@ -1,5 +1,3 @@
-find_package(hwy 1.0.3 REQUIRED)
-
 # Highway with the targets that we compile for. Each one more costs build time, and SVE cannot hold vectors in structs.
 set(targets "HWY_SCALAR|HWY_EMU128|HWY_SSE4|HWY_AVX2|HWY_AVX3|HWY_NEON")
 if(hwy_VERSION VERSION_GREATER_EQUAL 1.0.4)
@@ -8,8 +6,8 @@ endif()
 add_library(pullback_vectors INTERFACE)
 target_link_libraries(pullback_vectors INTERFACE hwy::hwy)
 target_compile_definitions(pullback_vectors INTERFACE "HWY_DISABLED_TARGETS=(~(${targets}))")
-# Kernels say where they fuse a multiply and an add, and they see one buffer as several types.
-target_compile_options(pullback_vectors INTERFACE -ffp-contract=off -fno-strict-aliasing)
+# Kernels see one buffer as several types.
+target_compile_options(pullback_vectors INTERFACE -fno-strict-aliasing)
 # A vector load of fields that were just stored one by one waits for every earlier store, streaming ones included.
 target_compile_options(pullback_vectors INTERFACE -fno-tree-slp-vectorize)
 
