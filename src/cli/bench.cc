@@ -8,9 +8,11 @@
 #include "cli/problem.h"
 #include "cli/saved_call.h"
 #include "core/fail.h"
+#include "core/machine.h"
+#include "core/rounding.h"
 #include "limit/limit.h"
-#include "ops/common/schedule.h"
 #include "pullback/plan.h"
+#include "pullback/threads.h"
 
 namespace pullback::cli {
 namespace {

@@ -7,15 +7,14 @@
 #include <cstring>
 
 #include "core/fail.h"
+#include "core/machine.h"
+#include "core/rounding.h"
 
 namespace pullback {
 namespace {
 
-constexpr size_t kCacheLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kLargestBlock = size_t{1} << 47;
-
-size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 bool is_mapped(size_t bytes) { return bytes >= kHugePage; }
 

@@ -6,13 +6,14 @@
 
 #include "core/complex.h"
 #include "core/fail.h"
+#include "core/machine.h"
 #include "core/overlap.h"
 #include "core/planner.h"
 
 namespace pullback {
 namespace {
 
-constexpr size_t kWorkspaceAlignment = 64;
+constexpr size_t kWorkspaceAlignment = kCacheLine;
 
 const Operand* first_without_data(const std::deque<Operand>& operands, Addresses addresses) {
   for (const Operand& operand : operands) {

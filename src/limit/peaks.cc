@@ -5,7 +5,10 @@
 #include <numeric>
 
 #include "core/fail.h"
-#include "ops/common/schedule.h"
+#include "core/machine.h"
+#include "core/parallel.h"
+#include "core/rounding.h"
+#include "pullback/threads.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "limit/peaks.cc"

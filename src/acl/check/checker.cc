@@ -11,6 +11,7 @@
 #include "acl/check/report.h"
 #include "acl/check/written.h"
 #include "acl/runtime/handles.h"
+#include "core/machine.h"
 
 namespace pullback::acl {
 namespace {

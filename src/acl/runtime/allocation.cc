@@ -1,7 +1,5 @@
 #include "acl/runtime/allocation.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <deque>
 #include <functional>
@@ -11,6 +9,8 @@
 #include "acl/check/checker.h"
 #include "acl/runtime/handles.h"
 #include "acl/runtime/status.h"
+#include "core/machine.h"
+#include "core/rounding.h"
 
 namespace pullback::acl {
 namespace {
@@ -101,7 +101,7 @@ void* allocate(Place place, size_t size) {
   if (const size_t available = free_bytes(); size > available) {
     fail<OutOfMemory>("size is {} but only {} bytes are free", size, available);
   }
-  const size_t padded = (size + kSlackUnit - 1) / kSlackUnit * kSlackUnit + kSlackUnit;
+  const size_t padded = round_up(size, kSlackUnit) + kSlackUnit;
   Heap& heap = immortal<Heap>();
   Entry& entry = heap.take_vacant(place, Region::capacity_for(padded));
   const Region& region = *entry.region;
@@ -174,15 +174,10 @@ std::vector<AllocationPointer> live_allocations() {
   return blocks;
 }
 
-size_t total_bytes() {
-  static const size_t total = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * page_size();
-  return total;
-}
-
 size_t free_bytes() {
   Heap& heap = immortal<Heap>();
   const std::scoped_lock lock(heap.mutex);
-  return total_bytes() - std::min(heap.bytes, total_bytes());
+  return physical_memory() - std::min(heap.bytes, physical_memory());
 }
 
 }  // namespace pullback::acl

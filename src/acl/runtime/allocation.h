@@ -65,7 +65,6 @@ PULLBACK_API AllocationPointer live_allocation(const void* address, std::string_
 /// The oldest first.
 std::vector<AllocationPointer> live_allocations();
 
-size_t total_bytes();
 size_t free_bytes();
 
 }  // namespace pullback::acl

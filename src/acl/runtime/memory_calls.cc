@@ -4,6 +4,7 @@
 #include "acl/runtime/allocation.h"
 #include "acl/runtime/context.h"
 #include "acl/runtime/status.h"
+#include "core/machine.h"
 
 using namespace pullback;
 using namespace pullback::acl;
@@ -119,7 +120,7 @@ aclError aclrtGetMemInfo(aclrtMemAttr /*attr*/, size_t* free, size_t* total) {
     require_pointer(Api::Runtime, total, "total");
     current_context();
     *free = free_bytes();
-    *total = total_bytes();
+    *total = physical_memory();
   });
 }
 

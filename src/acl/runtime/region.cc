@@ -12,6 +12,8 @@
 #include "acl/check/host_access.h"
 #include "acl/check/report.h"
 #include "core/fail.h"
+#include "core/machine.h"
+#include "core/rounding.h"
 #include "core/scope_exit.h"
 
 namespace pullback::acl {
@@ -19,8 +21,6 @@ namespace {
 
 // Below this, faulting the pages in again would cost more than keeping them.
 constexpr size_t kLargeRegion = size_t{256} << 10;
-
-size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 std::byte* map(size_t bytes, int rights, int flags, int descriptor) {
   void* mapping = mmap(nullptr, bytes, rights, flags, descriptor, 0);
@@ -30,13 +30,10 @@ std::byte* map(size_t bytes, int rights, int flags, int descriptor) {
 
 }  // namespace
 
-size_t page_size() {
-  static const auto size = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  return size;
-}
-
 // Four sizes to each doubling: few enough to be used again, and at most a quarter is wasted.
-size_t Region::capacity_for(size_t size) { return round_up(size, std::max<size_t>(std::bit_floor(size) / 4, 64)); }
+size_t Region::capacity_for(size_t size) {
+  return round_up(size, std::max<size_t>(std::bit_floor(size) / 4, kCacheLine));
+}
 
 Region::Region(Place place, size_t capacity) : capacity_(capacity) {
   if (is_checking()) watch_host_accesses();

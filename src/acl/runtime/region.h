@@ -8,8 +8,6 @@ namespace pullback::acl {
 
 enum class Place { Device, PinnedHost };
 
-size_t page_size();
-
 /// Addresses that belong to the runtime for good and hold one block after another, so that a stale pointer is never
 /// taken for ordinary host memory.
 ///

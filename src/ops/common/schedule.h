@@ -4,12 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/machine.h"
 #include "core/parallel.h"
+#include "core/rounding.h"
 #include "pullback/threads.h"
 
 namespace pullback {
-
-inline constexpr int64_t kCacheLine = 64;
 
 /// Streaming stores leave in bursts of this size. Longer ones keep loads waiting while they drain, and much shorter
 /// ones are several times slower where the bursts of several rows alternate.
@@ -30,9 +30,6 @@ struct Tuning {
   int64_t streaming_bytes = int64_t{20} << 20;
 };
 inline Tuning tuning;
-
-constexpr int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
-constexpr int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }
 
 /// The workspace that an operator may ask for, given the size of its tensors.
 constexpr int64_t workspace_budget(int64_t tensor_bytes) { return tensor_bytes / 50 + 1'000'000 - kCacheLine; }

@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "ops/modulate/job.h"
-#include "ops/modulate/problem.h"
+#include "ops/modulate/test_support.h"
 
 namespace pullback {
 namespace {

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstddef>
 #include <cstdint>
 
 #include "core/fail.h"
-#include "ops/common/schedule.h"
+#include "core/machine.h"
+#include "core/rounding.h"
 #include "ops/testing/values.h"
 #include "pullback/tensor.h"
 
@@ -17,7 +17,7 @@ namespace pullback {
 class Fenced {
  public:
   Fenced(DType dtype, const Shape& shape, bool ends_at_fence) : tensor_(nullptr, dtype, shape) {
-    const int64_t page = sysconf(_SC_PAGESIZE);
+    const auto page = static_cast<int64_t>(page_size());
     const int64_t bytes = element_count(shape) * static_cast<int64_t>(size_of(dtype));
     const int64_t usable = round_up(bytes, page);
     length_ = usable + 2 * page;
