@@ -1,4 +1,4 @@
-add_library(pullback_core STATIC dtype.cc memory.cc overlap.cc parallel.cc plan.cc planner.cc)
+add_library(pullback_core STATIC dtype.cc memory.cc overlap.cc parallel.cc plan.cc planner.cc threads.cc)
 pullback_configure(pullback_core)
 target_link_libraries(pullback_core PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
 

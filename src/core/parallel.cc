@@ -5,44 +5,26 @@
 
 #include <algorithm>
 #include <atomic>
-#include <charconv>
 #include <chrono>
-#include <cstdlib>
 #include <exception>
-#include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
 
-#include "core/fail.h"
+#include "core/machine.h"
 #include "pullback/threads.h"
 
 namespace pullback {
 namespace {
 
-constexpr int kMaxThreads = 1024;
-
-std::atomic<int> chosen_thread_count = 0;
 thread_local int scoped_thread_count = 0;
 
 // libgomp's workers do not survive a fork, and the child would wait for them forever.
 std::atomic<bool> in_forked_child = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
 
-int default_thread_count() {
-  const char* variable = std::getenv("PULLBACK_THREADS");
-  if (variable == nullptr || *variable == '\0') return std::min(omp_get_num_procs(), kMaxThreads);
-  const char* last = variable + std::string_view(variable).size();
-  int count = 0;
-  const auto [end, error] = std::from_chars(variable, last, count);
-  if (error != std::errc() || end != last || count < 1 || count > kMaxThreads) {
-    fail("PULLBACK_THREADS is \"{}\" but must be a whole number from 1 to {}", variable, kMaxThreads);
-  }
-  return count;
-}
-
 // One worker's run of chunks, on a cache line of its own.
-struct alignas(64) Share {
+struct alignas(kCacheLine) Share {
   std::atomic<int64_t> next;
   int64_t end;
 };
@@ -94,19 +76,7 @@ ThreadCountScope::ThreadCountScope(int count)
 
 ThreadCountScope::~ThreadCountScope() { scoped_thread_count = outer_; }
 
-int thread_count() {
-  if (scoped_thread_count != 0) return scoped_thread_count;
-  if (const int chosen = chosen_thread_count.load(std::memory_order_relaxed)) return chosen;
-  static const int fallback = default_thread_count();
-  return fallback;
-}
-
-void set_thread_count(int count) {
-  if (count < 0 || count > kMaxThreads) {
-    fail("set_thread_count: count is {} but must be from 1 to {}, or 0 for the default", count, kMaxThreads);
-  }
-  chosen_thread_count = count;
-}
+int threads_here() { return scoped_thread_count != 0 ? scoped_thread_count : thread_count(); }
 
 // Each worker starts on a contiguous share, which keeps its data in its own cache from one call to the next, and
 // then helps with the other shares, which evens out uneven chunks and descheduled threads.
@@ -130,7 +100,7 @@ void detail::run_chunks(int64_t chunks, int workers, ChunkFunction function, con
   std::exception_ptr failure;
   Backoff::Clock::duration working{};
   // Always the whole team, since libgomp ends and restarts threads whenever its size changes.
-#pragma omp parallel num_threads(std::max(workers, thread_count()))
+#pragma omp parallel num_threads(std::max(workers, threads_here()))
   if (const int worker = omp_get_thread_num(); worker < workers) {
     const auto arrived = Backoff::Clock::now();
     try {

@@ -4,7 +4,12 @@
 
 namespace pullback {
 
-/// While it lives, `thread_count()` is `count` on this thread, within the usual limits.
+inline constexpr int kMaxThreads = 1024;
+
+/// The threads for work that this thread starts: the count of a `ThreadCountScope`, or else `thread_count()`.
+int threads_here();
+
+/// While it lives, `threads_here()` is `count` on this thread, within the usual limits.
 class ThreadCountScope {
  public:
   explicit ThreadCountScope(int count);

@@ -103,5 +103,15 @@ TEST(ThreadCount, CanBeSetAndReset) {
   EXPECT_EQ(thread_count(), usual);
 }
 
+TEST(ThreadCount, GivesWayToAScope) {
+  const int usual = thread_count();
+  {
+    const ThreadCountScope scope(usual + 2);
+    EXPECT_EQ(threads_here(), usual + 2);
+    std::thread([&] { EXPECT_EQ(threads_here(), usual); }).join();
+  }
+  EXPECT_EQ(threads_here(), usual);
+}
+
 }  // namespace
 }  // namespace pullback

@@ -52,7 +52,7 @@ void copy_elements(const Field& field, Plane plane, int only_component, Byte* de
 void clear_in_parallel(std::byte* start, size_t bytes) {
   constexpr size_t kChunk = size_t{1} << 20;
   if (bytes <= kChunk) return void(std::memset(start, 0, bytes));
-  parallel_for(static_cast<int64_t>((bytes + kChunk - 1) / kChunk), thread_count(), [&](size_t chunk, int) {
+  parallel_for(static_cast<int64_t>((bytes + kChunk - 1) / kChunk), threads_here(), [&](size_t chunk, int) {
     std::memset(start + chunk * kChunk, 0, std::min(kChunk, bytes - chunk * kChunk));
   });
 }

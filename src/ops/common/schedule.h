@@ -43,7 +43,7 @@ class Schedule {
   Schedule(int64_t tasks, int64_t task_bytes)
       : tasks_(tasks),
         tasks_per_chunk_(std::max<int64_t>(tuning.chunk_bytes / std::max<int64_t>(task_bytes, 1), 1)),
-        workers_(static_cast<int>(std::min<int64_t>(thread_count(), chunks()))) {}
+        workers_(static_cast<int>(std::min<int64_t>(threads_here(), chunks()))) {}
 
   int workers() const { return workers_; }
 

@@ -283,7 +283,7 @@ Plan finish_pre_backward(const Layout& layout, const Parameters& parameters, con
 
   const int64_t budget = workspace_budget(planner.total_bytes()) - job.scratch_offset();
   const int64_t threads =
-      std::clamp<int64_t>(kCostOfAByte * planner.total_bytes() / tuning.chunk_bytes, 1, thread_count());
+      std::clamp<int64_t>(kCostOfAByte * planner.total_bytes() / tuning.chunk_bytes, 1, threads_here());
   const auto workers_for = [&](int64_t tasks, int64_t each_bytes) {
     return static_cast<int>(
         std::clamp<int64_t>(std::min(tasks, budget / std::max<int64_t>(each_bytes, 1)), 1, threads));

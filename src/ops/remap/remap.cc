@@ -130,7 +130,7 @@ Plan plan_remap(Planner& planner, const Operand& input, const Operand& output, D
 
   const int64_t tasks = all_rows * job.windows;
   const int64_t growth =
-      std::clamp<int64_t>(traffic / tuning.chunk_bytes / (kFewestChunks * thread_count()), 1, kMostGrowth);
+      std::clamp<int64_t>(traffic / tuning.chunk_bytes / (kFewestChunks * threads_here()), 1, kMostGrowth);
   const Schedule schedule(tasks, traffic / tasks / growth);
   const auto slot = [](const Operand& operand) {
     return operand.elements > 0 ? std::optional(operand.slot) : std::nullopt;
