@@ -24,10 +24,11 @@ void spread_tokens(const Fold& job, Addresses addresses, int64_t first, int64_t 
     const Row from = job.row.at(addresses, token).first;
     const std::byte* next = job.row.at(addresses, std::min(token + 1, job.tokens - 1)).first.data;
     const Matrix streams = job.streams.at(addresses, token);
+    const bool has_words = from.stride == sizeof(T) && reinterpret_cast<uintptr_t>(from.data) % sizeof(uint32_t) == 0;
     int64_t prefetched = 0;
     for (int64_t stream = 0; stream < job.count; ++stream) {
       const Row to = streams.row(stream);
-      if (job.streams_results && from.stride == sizeof(T) && writer.lets_stream<T>(to, job.columns)) {
+      if (job.streams_results && has_words && writer.lets_stream<T>(to, job.columns)) {
         // The next token's row arrives evenly, while all the copies of this one leave.
         const int64_t words = job.columns * sizeof(T) / sizeof(uint32_t);
         const auto lanes = static_cast<int64_t>(hn::Lanes(d));

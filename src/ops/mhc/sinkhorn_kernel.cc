@@ -139,8 +139,9 @@ class Steps {
       for (int64_t at = start; at < end; at += stride) {
         V shifted = hn::Sub(load(values_ + at), largest);
         if (!job_.takes_minus_infinity) shifted = hn::MulAdd(load(values_ + at), hn::Zero(d), shifted);
-        // Highway's exponential turns NaN into zero.
-        const V power = hn::IfThenElse(hn::Eq(shifted, shifted), hn::Exp(d, shifted), shifted);
+        // Highway's exponential converts its argument to an integer, which is undefined for NaN, and then gives zero.
+        const auto is_number = hn::Eq(shifted, shifted);
+        const V power = hn::IfThenElse(is_number, hn::Exp(d, hn::IfThenElseZero(is_number, shifted)), shifted);
         store(power, values_ + at);
         sum = hn::Add(sum, power);
       }
