@@ -13,7 +13,8 @@ namespace pullback {
 /// One whole number per axis, the outermost axis first.
 using Shape = std::vector<int64_t>;
 
-/// A strided view, of any rank, of memory that the caller owns. Nothing is checked until an operator is planned.
+/// A strided view, with up to 128 axes, of memory that the caller owns. Nothing is checked until an operator is
+/// planned.
 struct Tensor {
   /// A view of `const` memory is refused as an output.
   template <class T>

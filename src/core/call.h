@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/fail.h"
+#include "core/operand.h"
 #include "pullback/plan.h"
 
 namespace pullback {
@@ -34,8 +35,10 @@ class Call {
     fail("{}: {}", operator_name_, fmt::format(format, std::forward<Args>(args)...));
   }
 
-  /// Refuses a negative length.
-  void require_lengths(std::string_view name, const std::vector<int64_t>& shape) const {
+  /// Refuses too many axes, and a negative length.
+  void require_lengths(std::string_view name, const Shape& shape) const {
+    if (shape.size() > kMaxTensorRank)
+      refuse("{} has {} axes but may have {} at most", name, shape.size(), kMaxTensorRank);
     for (const int64_t length : shape) {
       if (length < 0) refuse("{} has shape {} but no length may be negative", name, shape);
     }

@@ -12,6 +12,9 @@ namespace pullback {
 /// multiply sizes by small factors without overflow.
 inline constexpr int64_t kMaxTensorBytes = int64_t{1} << 48;
 
+/// Twice NumPy's limit. Plans take a kilobyte for each axis, and messages print whole shapes.
+inline constexpr size_t kMaxTensorRank = 128;
+
 /// A tensor argument whose layout has been checked. Its address is kept apart, since a plan can be bound again.
 struct Operand {
   std::string name;  ///< As the user spells it.

@@ -70,6 +70,8 @@ TEST(Planner, RefusesBadLayouts) {
   for (const int64_t stride : {INT64_MIN, INT64_MAX, int64_t{1} << 45}) {
     EXPECT_THAT(message({2, 2}, {stride, stride}), HasSubstr("more than the 2^48 bytes that a tensor may span"));
   }
+  EXPECT_EQ(message(Shape(128, 1), {}), "(accepted)");
+  EXPECT_EQ(message(Shape(1'000'000, 1), {}), "copy: y has 1000000 axes but may have 128 at most");
   EXPECT_EQ(message({INT64_MAX, 0, INT64_MAX}, {}), "(accepted)");
   EXPECT_EQ(message({1, 2}, {INT64_MIN, 1}), "(accepted)");
 

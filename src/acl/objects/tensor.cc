@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "acl/objects/objects.h"
+#include "core/operand.h"
 
 using namespace pullback;
 using namespace pullback::acl;
@@ -10,9 +11,7 @@ namespace {
 Shape copy_lengths(const int64_t* values, uint64_t count, std::string_view name) {
   if (count == 0) return {};
   require_pointer(Api::Aclnn, values, name);
-  // Far above any rank in use. It catches a negative number that was converted on its way here.
-  constexpr uint64_t kMostAxes = 1 << 16;
-  if (count > kMostAxes) fail("{}Num is {} but must be at most {}", name, count, kMostAxes);
+  if (count > kMaxTensorRank) fail("{}Num is {} but must be at most {}", name, count, kMaxTensorRank);
   return {values, values + count};
 }
 
