@@ -16,7 +16,7 @@ inline std::vector<std::string> library_folders() {
       [](dl_phdr_info* library, size_t /*size*/, void* data) {
         auto& found = *static_cast<std::vector<std::string>*>(data);
         const std::filesystem::path path = library->dlpi_name;
-        if (path.filename() != "libopapi.so" && path.filename() != "libpullback.so") return 0;
+        if (path.filename() != "libascendcl.so" && path.filename() != "libpullback.so") return 0;
         const std::string folder = std::filesystem::weakly_canonical(path.parent_path());
         if (std::ranges::count(found, folder) == 0) found.push_back(folder);
         return 0;

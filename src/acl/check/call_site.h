@@ -6,8 +6,6 @@
 #include <memory>
 #include <string>
 
-#include "pullback/export.h"
-
 namespace pullback::acl {
 
 /// Addresses of instructions, the innermost first. Unused places are zero.
@@ -15,7 +13,7 @@ using Frames = std::array<uintptr_t, 24>;
 using CallSite = std::shared_ptr<const Frames>;
 
 /// The calling thread's stack, or null unless PULLBACK_CHECK is on.
-PULLBACK_API CallSite call_site();
+CallSite call_site();
 
 /// One indented line for each of the user's frames. Slow, since it reads the program's debug information.
 std::string describe(const Frames& frames);

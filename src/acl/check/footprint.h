@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "pullback/export.h"
-
 namespace pullback::acl {
 
 /// A non-empty set of bytes in a block: runs of equal length, on a grid.
@@ -18,7 +16,7 @@ class Footprint {
   };
 
   /// Elements of `bytes` bytes, of which the one whose indices are all zero is at `first`.
-  PULLBACK_API Footprint(size_t first, size_t bytes, std::vector<Axis> axes = {});
+  Footprint(size_t first, size_t bytes, std::vector<Axis> axes = {});
 
   size_t begin() const { return begin_; }
   size_t end() const { return end_; }
@@ -26,7 +24,7 @@ class Footprint {
   bool operator==(const Footprint&) const = default;
 
   /// Exact, so column slices of one matrix are apart. Strides too contrived to decide count as apart too.
-  PULLBACK_API bool overlaps(const Footprint& other) const;
+  bool overlaps(const Footprint& other) const;
 
   /// Whether `holds(begin, end)` for every run. Stops at the first for which it does not.
   template <class Predicate>

@@ -17,7 +17,7 @@ struct Watched {
 };
 
 /// `work`, followed by a report if an output then has a value that is not finite although no input has.
-PULLBACK_API std::function<void()> watch_values(const char* call, CallSite site, std::vector<Watched> tensors,
-                                                int threads, std::function<void()> work);
+std::function<void()> watch_values(const char* call, CallSite site, std::vector<Watched> tensors, int threads,
+                                   std::function<void()> work);
 
 }  // namespace pullback::acl

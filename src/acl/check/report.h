@@ -6,12 +6,11 @@
 #include <vector>
 
 #include "acl/check/call_site.h"
-#include "pullback/export.h"
 
 namespace pullback::acl {
 
 /// Fixed for the life of the process.
-PULLBACK_API bool is_checking();
+bool is_checking();
 
 /// Refuses a PULLBACK_CHECK_IGNORE that names something else than a kind of finding.
 void require_valid_check_settings();
@@ -25,9 +24,9 @@ struct Mention {
 };
 
 /// Whether a finding of this kind about `subject`, made at `site`, is wanted and new. A loop then reports once.
-PULLBACK_API bool should_report(Finding kind, const CallSite& site, std::string_view subject);
+bool should_report(Finding kind, const CallSite& site, std::string_view subject);
 
-PULLBACK_API void report(Finding kind, std::string_view text, const std::vector<Mention>& mentions);
+void report(Finding kind, std::string_view text, const std::vector<Mention>& mentions);
 
 /// Ends the process as one that had findings.
 [[noreturn]] void exit_with_findings();

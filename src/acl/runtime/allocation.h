@@ -9,7 +9,6 @@
 
 #include "acl/check/report.h"
 #include "acl/runtime/region.h"
-#include "pullback/export.h"
 
 namespace pullback::acl {
 
@@ -46,7 +45,7 @@ struct Whereabouts {
 };
 
 const char* allocator_of(Place place);
-PULLBACK_API Mention mention_of(const Allocation& block);
+Mention mention_of(const Allocation& block);
 
 void* allocate(Place place, size_t size);
 
@@ -57,10 +56,10 @@ void release(Place place, const void* address, std::string_view name);
 std::optional<Whereabouts> locate(const void* address);
 
 /// Null unless the address is in a live block.
-PULLBACK_API AllocationPointer find_allocation(const void* address);
+AllocationPointer find_allocation(const void* address);
 
 /// Null for ordinary host memory. Refuses with `code`, calling it `name`, an address that is freed or past its block.
-PULLBACK_API AllocationPointer live_allocation(const void* address, std::string_view name, int code);
+AllocationPointer live_allocation(const void* address, std::string_view name, int code);
 
 /// The oldest first.
 std::vector<AllocationPointer> live_allocations();

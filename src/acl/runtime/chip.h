@@ -3,14 +3,12 @@
 
 #include <string_view>
 
-#include "pullback/export.h"
-
 namespace pullback::acl {
 
 /// What aclrtGetSocName returns. Refuses a PULLBACK_SOC that names no known chip.
 const char* chip_name();
 
 /// Refuses an operator that the chosen chip is known to lack.
-PULLBACK_API void require_on_chip(std::string_view operator_name);
+void require_on_chip(std::string_view operator_name);
 
 }  // namespace pullback::acl

@@ -28,6 +28,6 @@ void set_fallback_device(std::optional<int32_t> device);
 aclrtStream add_stream(const Context& context);
 
 /// The stream that a call's `stream` argument means. It must belong to the current context.
-PULLBACK_API std::shared_ptr<Stream> find_stream(aclrtStream stream);
+std::shared_ptr<Stream> find_stream(aclrtStream stream);
 
 }  // namespace pullback::acl

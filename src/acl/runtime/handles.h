@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "acl/check/call_site.h"
-#include "pullback/export.h"
 
 namespace pullback::acl {
 
@@ -31,9 +30,9 @@ enum class HandleKind {
 
 namespace detail {
 enum class Lookup { Keep, Remove };
-PULLBACK_API void* add_handle(HandleKind kind, std::shared_ptr<void> object);
-PULLBACK_API std::shared_ptr<void> look_up(HandleKind kind, const void* handle, Lookup lookup);
-[[noreturn]] PULLBACK_API void refuse_handle(HandleKind kind, const void* handle, std::string_view name);
+void* add_handle(HandleKind kind, std::shared_ptr<void> object);
+std::shared_ptr<void> look_up(HandleKind kind, const void* handle, Lookup lookup);
+[[noreturn]] void refuse_handle(HandleKind kind, const void* handle, std::string_view name);
 std::vector<std::shared_ptr<void>> live_objects(HandleKind kind);
 
 template <class Object>

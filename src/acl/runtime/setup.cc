@@ -10,6 +10,7 @@
 #include "acl/runtime/chip.h"
 #include "acl/runtime/context.h"
 #include "acl/runtime/status.h"
+#include "aclnn/aclnn_base.h"
 
 namespace pullback::acl {
 namespace {
@@ -76,22 +77,6 @@ void load_configuration(const char* path) {
 
 }  // namespace
 
-void start_aclnn(const char* configuration_path) {
-  Setup& setup = immortal<Setup>();
-  const std::scoped_lock lock(setup.mutex);
-  load_configuration(configuration_path);
-  setup.has_aclnn = true;
-  setup.update();
-}
-
-void finish_aclnn() {
-  wait_for_all_streams();
-  Setup& setup = immortal<Setup>();
-  const std::scoped_lock lock(setup.mutex);
-  setup.has_aclnn = false;
-  setup.update();
-}
-
 const char* why_not_set_up() { return immortal<Setup>().obstacle; }
 
 }  // namespace pullback::acl
@@ -116,4 +101,25 @@ aclError aclFinalize() {
 
 aclError aclFinalizeReference(uint64_t* refCount) {
   return runtime_query(__func__, refCount, "refCount", [] { return finalize(false); });
+}
+
+// This pair sets the runtime up just as aclInit and aclFinalize do, and either pair is enough.
+aclnnStatus aclnnInit(const char* configPath) {
+  return aclnn_call(__func__, [&] {
+    Setup& setup = immortal<Setup>();
+    const std::scoped_lock lock(setup.mutex);
+    load_configuration(configPath);
+    setup.has_aclnn = true;
+    setup.update();
+  });
+}
+
+aclnnStatus aclnnFinalize() {
+  return aclnn_call(__func__, [] {
+    wait_for_all_streams();
+    Setup& setup = immortal<Setup>();
+    const std::scoped_lock lock(setup.mutex);
+    setup.has_aclnn = false;
+    setup.update();
+  });
 }

@@ -17,7 +17,7 @@
 namespace pullback::acl {
 
 /// A failure that has its own status code.
-class PULLBACK_API Refusal : public Error {
+class Refusal : public Error {
  public:
   Refusal(int code, const std::string& reason) : Error(reason), code_(code) {}
   int code() const { return code_; }
@@ -33,7 +33,7 @@ template <class... Args>
 
 /// A refusal that no correct program meets, unlike that of a shape, which a program may try in order to learn whether
 /// it is supported. So PULLBACK_CHECK reports it too, with the calls that had a part in it.
-class PULLBACK_API Misuse : public Refusal {
+class Misuse : public Refusal {
  public:
   Misuse(int code, const std::string& reason, std::vector<Mention> mentions)
       : Refusal(code, reason), mentions_(std::move(mentions)) {}
@@ -60,7 +60,7 @@ inline void require_pointer(Api api, const void* pointer, std::string_view name)
 const char* current_reason() noexcept;
 
 /// Records the exception being handled as the failure of `call`, and returns its code.
-PULLBACK_API int report_failure(Api api, const char* call) noexcept;
+int report_failure(Api api, const char* call) noexcept;
 
 /// The body of every C function.
 template <class Body>

@@ -38,7 +38,7 @@ class Stream {
 
   Stream(aclrtContext owner, int32_t device_id);
 
-  PULLBACK_API void submit(Task task);
+  void submit(Task task);
   /// Waits for the tasks submitted so far.
   void wait(std::optional<std::chrono::milliseconds> timeout = std::nullopt);
   /// Refuses if a task has failed: once, or for good if the stream stops on failure.
@@ -85,6 +85,6 @@ class Stream {
 void require_able_to_wait();
 
 /// Waits for the work queued so far in every stream.
-PULLBACK_API void wait_for_all_streams();
+void wait_for_all_streams();
 
 }  // namespace pullback::acl

@@ -1,5 +1,5 @@
-// Which elements of x a slice or a pad reads. The shared library exports these for the aclnn layer's checks; they are
-// not part of the public interface.
+// Which elements of x a slice or a pad reads. The aclnn layer tells its checker, which would otherwise assume
+// that they read all of it.
 
 #pragma once
 
@@ -19,8 +19,8 @@ struct Selection {
 };
 
 // One selection for each axis of `shape`. The arguments must be ones that a plan has accepted.
-PULLBACK_API std::vector<Selection> read_by_slice(const Shape& shape, const Ranges& ranges);
-PULLBACK_API std::vector<Selection> read_by_slice(const Shape& shape, const Slice& slice);
-PULLBACK_API std::vector<Selection> read_by_pad(const Shape& shape, const std::vector<int64_t>& pads, PadMode mode);
+std::vector<Selection> read_by_slice(const Shape& shape, const Ranges& ranges);
+std::vector<Selection> read_by_slice(const Shape& shape, const Slice& slice);
+std::vector<Selection> read_by_pad(const Shape& shape, const std::vector<int64_t>& pads, PadMode mode);
 
 }  // namespace pullback::detail

@@ -60,11 +60,11 @@ struct PreSinkhornBackwardArguments {
 
 inline constexpr int64_t kMostIterations = 100;
 
-PULLBACK_API Plan plan_pre(const PreArguments& arguments, const Spelling& spelling);
-PULLBACK_API Plan plan_pre_backward(const PreBackwardArguments& arguments, const Spelling& spelling);
-PULLBACK_API Plan plan_sinkhorn(const SinkhornArguments& arguments, const Spelling& spelling);
-PULLBACK_API Plan plan_sinkhorn_backward(const SinkhornBackwardArguments& arguments, const Spelling& spelling);
-PULLBACK_API Plan plan_pre_sinkhorn(const PreSinkhornArguments& arguments, const Spelling& spelling);
-PULLBACK_API Plan plan_pre_sinkhorn_backward(const PreSinkhornBackwardArguments& arguments, const Spelling& spelling);
+Plan plan_pre(const PreArguments& arguments, const Spelling& spelling);
+Plan plan_pre_backward(const PreBackwardArguments& arguments, const Spelling& spelling);
+Plan plan_sinkhorn(const SinkhornArguments& arguments, const Spelling& spelling);
+Plan plan_sinkhorn_backward(const SinkhornBackwardArguments& arguments, const Spelling& spelling);
+Plan plan_pre_sinkhorn(const PreSinkhornArguments& arguments, const Spelling& spelling);
+Plan plan_pre_sinkhorn_backward(const PreSinkhornBackwardArguments& arguments, const Spelling& spelling);
 
 }  // namespace pullback::mhc::npu
