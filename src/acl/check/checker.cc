@@ -8,9 +8,9 @@
 #include <deque>
 #include <mutex>
 
-#include "acl/check/report.h"
+#include "acl/base/immortal.h"
+#include "acl/base/report.h"
 #include "acl/check/written.h"
-#include "acl/runtime/handles.h"
 #include "core/machine.h"
 
 namespace pullback::acl {

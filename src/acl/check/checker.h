@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "acl/check/call_site.h"
+#include "acl/base/allocation.h"
+#include "acl/base/call_site.h"
 #include "acl/check/footprint.h"
 #include "acl/check/order.h"
-#include "acl/runtime/allocation.h"
 
 namespace pullback::acl {
 

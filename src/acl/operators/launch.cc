@@ -7,6 +7,7 @@
 #include "acl/operators/view.h"
 #include "acl/runtime/context.h"
 #include "acl/runtime/data_types.h"
+#include "acl/runtime/heap.h"
 #include "pullback/threads.h"
 
 namespace pullback::acl {

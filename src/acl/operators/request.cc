@@ -8,6 +8,7 @@
 #include "acl/operators/view.h"
 #include "acl/runtime/chip.h"
 #include "acl/runtime/data_types.h"
+#include "acl/runtime/heap.h"
 
 namespace pullback::acl {
 

@@ -6,10 +6,11 @@
 #include <atomic>
 #include <chrono>
 #include <cstdio>
-#include <cstdlib>
 #include <filesystem>
 #include <string>
 
+#include "acl/base/environment.h"
+#include "acl/base/immortal.h"
 #include "acl/operators/trace_format.h"
 #include "acl/operators/view.h"
 #include "acl/runtime/data_types.h"
@@ -25,10 +26,8 @@ namespace fs = std::filesystem;
 
 struct Settings {
   Settings() {
-    const char* trace = std::getenv("PULLBACK_TRACE");
-    prints = trace != nullptr && trace != std::string_view() && trace != std::string_view("0");
-    const char* dump = std::getenv("PULLBACK_DUMP");
-    if (dump == nullptr || *dump == '\0') return;
+    const std::string_view dump = variable("PULLBACK_DUMP");
+    if (dump.empty()) return;
     // The program may change its directory later.
     std::error_code error;
     folder = fs::absolute(dump, error);
@@ -43,7 +42,7 @@ struct Settings {
     }
   }
 
-  bool prints = false;
+  const bool prints = is_switched_on("PULLBACK_TRACE");
   fs::path folder;
   std::atomic<int64_t> calls = 0;
   std::atomic<bool> dump_has_failed = false;

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "acl/runtime/data_types.h"
+#include "acl/runtime/heap.h"
 
 namespace pullback::acl {
 namespace {

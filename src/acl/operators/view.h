@@ -4,9 +4,9 @@
 #include <optional>
 #include <string_view>
 
+#include "acl/base/allocation.h"
 #include "acl/check/footprint.h"
 #include "acl/objects/objects.h"
-#include "acl/runtime/allocation.h"
 
 namespace pullback::acl {
 

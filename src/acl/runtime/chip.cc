@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "acl/runtime/environment.h"
+#include "acl/base/environment.h"
 #include "core/fail.h"
 
 namespace pullback::acl {

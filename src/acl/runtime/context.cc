@@ -4,8 +4,9 @@
 #include <mutex>
 
 #include "acl/acl_rt.h"
+#include "acl/base/environment.h"
+#include "acl/base/immortal.h"
 #include "acl/runtime/chip.h"
-#include "acl/runtime/environment.h"
 #include "acl/runtime/setup.h"
 #include "acl/runtime/status.h"
 

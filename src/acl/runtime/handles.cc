@@ -7,6 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "acl/base/immortal.h"
 #include "acl/runtime/status.h"
 
 namespace pullback::acl {

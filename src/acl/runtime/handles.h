@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "acl/check/call_site.h"
+#include "acl/base/call_site.h"
 
 namespace pullback::acl {
 
@@ -89,13 +89,5 @@ struct LiveHandle {
 
 /// By kind, and then the oldest first.
 std::vector<LiveHandle> live_handles();
-
-/// The process's one `State`. It is never destroyed, because static destructors and other threads may make calls
-/// while the process exits.
-template <class State>
-State& immortal() {
-  static State* const state = new State;
-  return *state;
-}
 
 }  // namespace pullback::acl

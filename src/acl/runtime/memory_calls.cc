@@ -1,8 +1,8 @@
 #include <cstring>
 
 #include "acl/acl_rt.h"
-#include "acl/runtime/allocation.h"
 #include "acl/runtime/context.h"
+#include "acl/runtime/heap.h"
 #include "acl/runtime/status.h"
 #include "core/machine.h"
 

@@ -9,8 +9,8 @@
 #include <cstdint>
 #include <cstring>
 
-#include "acl/check/host_access.h"
-#include "acl/check/report.h"
+#include "acl/base/report.h"
+#include "acl/runtime/host_access.h"
 #include "core/fail.h"
 #include "core/machine.h"
 #include "core/rounding.h"

@@ -2,11 +2,10 @@
 
 #include <cstddef>
 
+#include "acl/base/allocation.h"
 #include "core/memory.h"
 
 namespace pullback::acl {
-
-enum class Place { Device, PinnedHost };
 
 /// Addresses that belong to the runtime for good and hold one block after another, so that a stale pointer is never
 /// taken for ordinary host memory.

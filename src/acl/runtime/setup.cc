@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "acl/acl_rt.h"
+#include "acl/base/immortal.h"
 #include "acl/runtime/chip.h"
 #include "acl/runtime/context.h"
 #include "acl/runtime/status.h"

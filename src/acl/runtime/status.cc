@@ -7,7 +7,7 @@
 #include <new>
 
 #include "acl/acl_rt.h"
-#include "acl/runtime/environment.h"
+#include "acl/base/environment.h"
 
 namespace pullback::acl {
 namespace {

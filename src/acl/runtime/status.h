@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "acl/acl_base.h"
-#include "acl/check/report.h"
+#include "acl/base/report.h"
 #include "aclnn/opdev/op_errno.h"
 #include "core/fail.h"
 

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "acl/runtime/environment.h"
+#include "acl/base/environment.h"
 #include "acl/runtime/status.h"
 
 namespace pullback::acl {

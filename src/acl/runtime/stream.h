@@ -18,8 +18,8 @@
 
 #include "acl/acl_base.h"
 #include "acl/check/checker.h"
-#include "acl/runtime/allocation.h"
 #include "acl/runtime/handles.h"
+#include "acl/runtime/heap.h"
 
 namespace pullback::acl {
 

@@ -5,12 +5,15 @@
 #include <string_view>
 #include <vector>
 
-#include "acl/check/call_site.h"
+#include "acl/base/call_site.h"
 
 namespace pullback::acl {
 
 /// Fixed for the life of the process.
 bool is_checking();
+
+/// Whether this process was forked from one that is being checked, and so holds resources that are not its own.
+bool is_forked_child();
 
 /// Refuses a PULLBACK_CHECK_IGNORE that names something else than a kind of finding.
 void require_valid_check_settings();

@@ -1,6 +1,6 @@
 // Names come from addr2line, which is installed with the compiler. A process of its own keeps a reader of debug
 // information out of every program that links us, and out of the signal handler.
-#include "acl/check/call_site.h"
+#include "acl/base/call_site.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -20,8 +20,8 @@
 #include <sstream>
 #include <vector>
 
-#include "acl/check/report.h"
-#include "acl/runtime/handles.h"
+#include "acl/base/immortal.h"
+#include "acl/base/report.h"
 
 namespace pullback::acl {
 namespace {

@@ -1,4 +1,4 @@
-#include "acl/check/report.h"
+#include "acl/base/report.h"
 
 #include <fcntl.h>
 #include <fmt/ranges.h>
@@ -14,9 +14,8 @@
 #include <set>
 #include <tuple>
 
-#include "acl/check/leaks.h"
-#include "acl/runtime/environment.h"
-#include "acl/runtime/handles.h"
+#include "acl/base/environment.h"
+#include "acl/base/immortal.h"
 #include "core/fail.h"
 
 namespace pullback::acl {
@@ -76,11 +75,10 @@ struct Reports {
   });
 }
 
-// The program's static destructors have run by now, and may have released things. A handler that is registered this
-// late runs after every library's destructors too, so nothing is skipped if it has to change the status.
+// A handler that is registered this late runs after every destructor, the one that reports leaks included, so nothing
+// is skipped if it has to change the status.
 [[gnu::destructor]] void finish_checking() {
   if (!is_checking()) return;
-  if (!immortal<Reports>().is_forked_child) report_leaks();
   on_exit(
       [](int status, void* /*unused*/) {
         if (status == 0 && immortal<Reports>().count > 0) exit_with_findings();
@@ -91,9 +89,11 @@ struct Reports {
 }  // namespace
 
 bool is_checking() {
-  static const bool is_on = !variable("PULLBACK_CHECK").empty() && variable("PULLBACK_CHECK") != "0";
+  static const bool is_on = is_switched_on("PULLBACK_CHECK");
   return is_on;
 }
+
+bool is_forked_child() { return immortal<Reports>().is_forked_child; }
 
 void require_valid_check_settings() {
   if (!is_checking() || immortal<Reports>().unknown_name.empty()) return;

@@ -7,29 +7,10 @@
 #include <string_view>
 #include <vector>
 
-#include "acl/check/report.h"
-#include "acl/runtime/region.h"
+#include "acl/base/allocation.h"
+#include "acl/base/report.h"
 
 namespace pullback::acl {
-
-struct History;
-
-/// Queued work shares ownership of the blocks that it uses, so freeing one too early cannot crash a stream.
-struct Allocation {
-  Place place;
-  size_t requested;
-  size_t size;         ///< Larger than requested, by the slack that programs can count on with an NPU.
-  std::byte* address;  ///< What the program has. Only `translate` gives an address that is safe to use.
-  std::byte* storage;
-  CallSite allocated_at;
-  std::shared_ptr<History> history;
-
-  size_t offset_of(const void* inside) const { return static_cast<const std::byte*>(inside) - address; }
-  size_t bytes_from(const void* inside) const { return size - offset_of(inside); }
-  std::byte* translate(const void* inside) const { return storage + offset_of(inside); }
-};
-
-using AllocationPointer = std::shared_ptr<const Allocation>;
 
 /// An address of the runtime's, and the block that is there or was there last.
 struct Whereabouts {
@@ -43,9 +24,6 @@ struct Whereabouts {
 
   std::vector<Mention> mentions() const;
 };
-
-const char* allocator_of(Place place);
-Mention mention_of(const Allocation& block);
 
 void* allocate(Place place, size_t size);
 

@@ -1,4 +1,4 @@
-#include "acl/check/leaks.h"
+// Reports at exit the memory and the handles that are still live, once for each place that made some.
 
 #include <fmt/core.h>
 
@@ -6,10 +6,10 @@
 #include <set>
 #include <utility>
 
-#include "acl/check/report.h"
-#include "acl/runtime/allocation.h"
+#include "acl/base/report.h"
 #include "acl/runtime/context.h"
 #include "acl/runtime/handles.h"
+#include "acl/runtime/heap.h"
 
 namespace pullback::acl {
 namespace {
@@ -37,9 +37,9 @@ class Groups {
   std::vector<Group> groups_;
 };
 
-}  // namespace
-
-void report_leaks() {
+// The program's static destructors have run by now, and may have released things.
+[[gnu::destructor]] void report_leaks() {
+  if (!is_checking() || is_forked_child()) return;
   Groups groups;
   for (const AllocationPointer& block : live_allocations()) {
     groups.add(allocator_of(block->place), block->allocated_at, block->requested);
@@ -68,4 +68,5 @@ void report_leaks() {
   }
 }
 
+}  // namespace
 }  // namespace pullback::acl

@@ -1,4 +1,4 @@
-#include "acl/runtime/allocation.h"
+#include "acl/runtime/heap.h"
 
 #include <algorithm>
 #include <deque>
@@ -6,8 +6,10 @@
 #include <map>
 #include <mutex>
 
+#include "acl/base/immortal.h"
 #include "acl/check/checker.h"
 #include "acl/runtime/handles.h"
+#include "acl/runtime/region.h"
 #include "acl/runtime/status.h"
 #include "core/machine.h"
 #include "core/rounding.h"
@@ -70,10 +72,6 @@ Whereabouts whereabouts_of(const Entry& entry, const void* address) {
   return found;
 }
 
-Mention allocation_mention(size_t requested, const CallSite& site) {
-  return {site ? fmt::format("the block of {} bytes was allocated at", requested) : "", site};
-}
-
 void require_releasable(Place place, const Whereabouts& found, std::string_view name) {
   constexpr int kCode = ACL_ERROR_RT_PARAM_INVALID;
   if (!found.block)
@@ -92,10 +90,6 @@ void require_releasable(Place place, const Whereabouts& found, std::string_view 
 std::vector<Mention> Whereabouts::mentions() const {
   return {allocation_mention(requested, allocated_at), {"and freed at", freed_at}};
 }
-
-const char* allocator_of(Place place) { return place == Place::Device ? "aclrtMalloc" : "aclrtMallocHost"; }
-
-Mention mention_of(const Allocation& block) { return allocation_mention(block.requested, block.allocated_at); }
 
 void* allocate(Place place, size_t size) {
   if (const size_t available = free_bytes(); size > available) {

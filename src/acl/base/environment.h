@@ -9,6 +9,9 @@ namespace pullback::acl {
 /// Empty if it is not set.
 std::string_view variable(const char* name);
 
+/// Whether it is set to anything but nothing or 0.
+bool is_switched_on(const char* name);
+
 bool launches_block();
 
 /// One, unless ASCEND_RT_VISIBLE_DEVICES lists another number of ids. They all share the host's CPUs and memory.

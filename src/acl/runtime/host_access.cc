@@ -1,7 +1,7 @@
 // The handler takes locks and allocates. That is sound for the faults that it reports, which are raised by the thread's
 // own instruction, in the user's code or in a function such as memcpy, and never inside the allocator or the runtime's
 // locks.
-#include "acl/check/host_access.h"
+#include "acl/runtime/host_access.h"
 
 #include <fmt/core.h>
 
@@ -9,9 +9,9 @@
 #include <csignal>
 #include <mutex>
 
+#include "acl/base/report.h"
 #include "acl/check/checker.h"
-#include "acl/check/report.h"
-#include "acl/runtime/allocation.h"
+#include "acl/runtime/heap.h"
 
 namespace pullback::acl {
 namespace {

@@ -1,4 +1,4 @@
-#include "acl/runtime/environment.h"
+#include "acl/base/environment.h"
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -34,6 +34,8 @@ std::string_view variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
+
+bool is_switched_on(const char* name) { return !variable(name).empty() && variable(name) != "0"; }
 
 bool launches_block() { return variable("ASCEND_LAUNCH_BLOCKING") == "1"; }
 
