@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "acl/operators/request.h"
+#include "acl/operators/view.h"
 #include "aclnnop/aclnn_mhc_post.h"
 #include "aclnnop/aclnn_mhc_post_backward.h"
 #include "aclnnop/aclnn_mhc_pre.h"
@@ -50,15 +51,9 @@ void check_fused_limits(Request& request, const TensorArgument& streams) {
 // Call it after the plan, which has checked that the sizes cannot overflow.
 void require_dense(std::initializer_list<std::optional<TensorArgument>> arguments) {
   for (const auto& argument : arguments) {
-    if (!argument || argument->is_empty()) continue;
-    const Shape& shape = argument->shape();
-    const Shape& strides = argument->tensor.layout.strides;
-    int64_t dense = 1;
-    for (size_t axis = strides.size(); axis-- > 0; dense *= shape[axis]) {
-      if (shape[axis] != 1 && strides[axis] != dense) {
-        fail("{} has shape {} and strides {} but must be dense", argument->name, shape, strides);
-      }
-    }
+    if (!argument || argument->is_empty() || is_dense(argument->tensor.layout)) continue;
+    fail("{} has shape {} and strides {} but must be dense", argument->name, argument->shape(),
+         argument->tensor.layout.strides);
   }
 }
 

@@ -7,7 +7,6 @@
 
 #include "acl/operators/data_type_sets.h"
 #include "acl/operators/request.h"
-#include "acl/runtime/data_types.h"
 #include "aclnnop/aclnn_ada_layer_norm.h"
 #include "aclnnop/aclnn_ada_layer_norm_backward.h"
 #include "aclnnop/aclnn_ada_layer_norm_v2.h"
@@ -21,27 +20,16 @@ namespace {
 
 using Optional = std::optional<TensorArgument>;
 
-int type_of(const TensorArgument& argument) { return argument.tensor.layout.data_type; }
-
-// The C++ operators let each coefficient have a dtype of its own.
-void require_type_of(const TensorArgument& model, std::initializer_list<Optional> arguments) {
-  for (const Optional& argument : arguments) {
-    if (!argument || type_of(*argument) == type_of(model)) continue;
-    fail("{} has dtype {} but must have {}, like {}", argument->name, data_type_name(type_of(*argument)),
-         data_type_name(type_of(model)), model.name);
-  }
-}
-
 // The weight, the bias and their gradients all have the dtype of `x`, or are all FLOAT.
 void require_affine_type(const TensorArgument& x, std::initializer_list<Optional> arguments) {
   for (const Optional& first : arguments) {
-    if (first) return require_type_of(type_of(*first) == ACL_FLOAT ? *first : x, arguments);
+    if (first) return require_type_of(first->data_type() == ACL_FLOAT ? *first : x, arguments);
   }
 }
 
 void check_norm_input(const Request& request, const TensorArgument& x) {
   request.require_nd_format();
-  require_rank(x, 2, 8);
+  require_rank(x, 2, kMostAxes);
   if (x.is_empty()) fail("{} has shape {} but must not be empty", x.name, x.shape());
 }
 

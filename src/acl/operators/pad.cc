@@ -48,16 +48,7 @@ constexpr Family kReplication = {PadMode::Replicate, kMovableTypes, kSummableTyp
 constexpr Family kReflection = {PadMode::Reflect, kMovableTypes, kSummableTypes};
 constexpr Family kCircular = {PadMode::Circular, kCircularTypes, kFloats};
 
-constexpr size_t kMostAxes = 8;
 constexpr int64_t kWidestBFloat16Gradient = 7;
-
-int type_of(const TensorArgument& argument) { return argument.tensor.layout.data_type; }
-
-void require_same_type(const TensorArgument& argument, const TensorArgument& model) {
-  if (type_of(argument) == type_of(model)) return;
-  fail("{} has dtype {} but {} has {}", argument.name, data_type_name(type_of(argument)), model.name,
-       data_type_name(type_of(model)));
-}
 
 std::vector<int64_t> declare_padding(Request& request, const aclIntArray* padding) {
   request.spell("padding", "pads");
@@ -95,9 +86,9 @@ Plan plan_backward(Request& request, const Family& family, size_t axes, const ac
   const auto pads = declare_padding(request, padding);
   const auto grad_x = request.output(grad_input, "gradInput", "grad_x");
   require_data_type(grad_y, family.backward_types);
-  require_same_type(x, grad_y);
+  require_type_of(grad_y, {x});
   check_limits(request, axes, x, pads, family.mode != PadMode::Replicate && axes < 3);
-  if (axes == 2 && family.mode != PadMode::Circular && type_of(x) == ACL_BF16 &&
+  if (axes == 2 && family.mode != PadMode::Circular && x.data_type() == ACL_BF16 &&
       std::ranges::max(pads) > kWidestBFloat16Gradient) {
     fail("padding is {} but no amount may exceed {} in ACL_BF16", pads, kWidestBFloat16Gradient);
   }
@@ -108,26 +99,26 @@ Plan plan_backward(Request& request, const Family& family, size_t axes, const ac
 void check_constant_limits(const Request& request, const TensorArgument& x, const std::vector<int64_t>& pads,
                            const TensorArgument& y) {
   require_data_type(x, kConstantTypes);
-  require_same_type(y, x);
+  require_type_of(x, {y});
   request.require_one_plain_format();
   require_rank(x, 0, kMostAxes);
-  const bool is_small_float = is_packed(type_of(x)) || std::ranges::count(kByteFloats, type_of(x)) != 0;
+  const bool is_small_float = is_packed(x.data_type()) || std::ranges::count(kByteFloats, x.data_type()) != 0;
   if (is_small_float && std::ranges::any_of(pads, [](int64_t amount) { return amount < 0; }))
-    fail("pad is {} but self has dtype {}, which may not be cropped", pads, data_type_name(type_of(x)));
+    fail("pad is {} but self has dtype {}, which may not be cropped", pads, data_type_name(x.data_type()));
 
   const Shape padded = padded_shape(x.shape(), pads, PadMode::Constant, request.spelling());
   if (std::ranges::count(std::span(padded).last(pads.size() / 2), 0) != 0 && std::ranges::max(pads) > 0)
     fail("pad is {}, which gives the shape {}, but no padded axis may end empty if any amount is positive", pads,
          padded);
   // The plan of a packed call sees bytes, so its messages would show other lengths than the caller's.
-  if (is_packed(type_of(x)) && y.shape() != padded)
+  if (is_packed(x.data_type()) && y.shape() != padded)
     fail("out has shape {} but must be {}, since self has shape {} and pad is {}", y.shape(), padded, x.shape(), pads);
 }
 
 PadArguments packed_arguments(const TensorArgument& x, std::vector<int64_t> pads, const TensorArgument& y) {
   if (!pads.empty() && (pads[0] % 2 != 0 || pads[1] % 2 != 0)) {
     fail("pad is {} but its first two amounts must be even, since {} has two elements in a byte", pads,
-         data_type_name(type_of(x)));
+         data_type_name(x.data_type()));
   }
   for (size_t side = 0; side < std::min<size_t>(pads.size(), 2); ++side) pads[side] /= 2;
   return {.x = bytes_of_packed(x.tensor, x.name), .pads = std::move(pads), .y = bytes_of_packed(y.tensor, y.name)};
@@ -146,10 +137,11 @@ aclnnStatus aclnnConstantPadNdGetWorkspaceSize(const aclTensor* self, const aclI
     const auto y = request.output(out, "out", "y");
     check_constant_limits(request, x, pads, y);
     PadArguments arguments =
-        is_packed(type_of(x)) ? packed_arguments(x, pads, y) : PadArguments{.x = x, .pads = pads, .y = y};
-    arguments.value = request.fill_field(value_field, arguments.x.dtype, convert_scalar(scalar, "value", type_of(x)));
+        is_packed(x.data_type()) ? packed_arguments(x, pads, y) : PadArguments{.x = x, .pads = pads, .y = y};
+    arguments.value =
+        request.fill_field(value_field, arguments.x.dtype, convert_scalar(scalar, "value", x.data_type()));
     Plan plan = plan_pad(arguments, request.spelling());
-    if (is_packed(type_of(x))) {
+    if (is_packed(x.data_type())) {
       request.only_copies();
     } else {
       declare_copy(request, x, pullback::detail::read_by_pad(x.shape(), pads, PadMode::Constant));

@@ -126,11 +126,19 @@ void Request::finish(const Plan& plan, uint64_t* workspace_size, aclOpExecutor**
 }
 
 void require_data_type(const TensorArgument& argument, std::span<const aclDataType> allowed) {
-  const int type = argument.tensor.layout.data_type;
+  const int type = argument.data_type();
   if (std::ranges::count(allowed, type) != 0) return;
   std::vector<std::string> names(allowed.size());
   std::ranges::transform(allowed, names.begin(), data_type_name);
   fail("{} has dtype {} but must have one of {}", argument.name, data_type_name(type), fmt::join(names, ", "));
+}
+
+void require_type_of(const TensorArgument& model, std::initializer_list<std::optional<TensorArgument>> arguments) {
+  for (const auto& argument : arguments) {
+    if (!argument || argument->data_type() == model.data_type()) continue;
+    fail("{} has dtype {} but must have {}, like {}", argument->name, data_type_name(argument->data_type()),
+         data_type_name(model.data_type()), model.name);
+  }
 }
 
 void require_rank(const TensorArgument& argument, size_t lowest, size_t highest) {

@@ -4,6 +4,7 @@
 // returns the C++ operator's plan. Shape rules stay in the plan, whose messages use the names declared here.
 #pragma once
 
+#include <initializer_list>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -15,11 +16,15 @@
 
 namespace pullback::acl {
 
+/// The most axes that the operators' documents allow.
+inline constexpr size_t kMostAxes = 8;
+
 /// A tensor argument that was given.
 struct TensorArgument {
   std::string_view name;
   TensorObject tensor;
 
+  int data_type() const { return tensor.layout.data_type; }
   const Shape& shape() const { return tensor.layout.shape; }
   bool is_empty() const;
   /// Lets it fill a field of the operator's arguments.
@@ -88,6 +93,8 @@ class Request {
 };
 
 void require_data_type(const TensorArgument& argument, std::span<const aclDataType> allowed);
+/// Passes over the arguments that are absent.
+void require_type_of(const TensorArgument& model, std::initializer_list<std::optional<TensorArgument>> arguments);
 void require_rank(const TensorArgument& argument, size_t lowest, size_t highest);
 
 /// The body of aclnnXxxGetWorkspaceSize. `make_plan` takes a `Request&`.

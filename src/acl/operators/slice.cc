@@ -18,7 +18,6 @@ using namespace pullback::acl;
 
 namespace {
 
-constexpr size_t kMostAxes = 8;
 constexpr auto kRangeTypes = combine(kFloats, std::array{ACL_INT8, ACL_UINT8, ACL_INT32, ACL_INT64, ACL_BOOL});
 constexpr auto kForwardTypes =
     combine(kFloats, kIntegers,

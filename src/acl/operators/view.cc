@@ -30,6 +30,10 @@ Extent extent_of(const TensorObject& tensor) {
   return extent;
 }
 
+}  // namespace
+
+bool is_empty(const TensorObject& tensor) { return std::ranges::count(tensor.layout.shape, 0) != 0; }
+
 bool is_dense(const TensorObject::Layout& layout) {
   int64_t step = 1;
   for (size_t axis = layout.shape.size(); axis-- > 0;) {
@@ -38,10 +42,6 @@ bool is_dense(const TensorObject::Layout& layout) {
   }
   return true;
 }
-
-}  // namespace
-
-bool is_empty(const TensorObject& tensor) { return std::ranges::count(tensor.layout.shape, 0) != 0; }
 
 bool is_packed(int data_type) { return data_type == ACL_FLOAT4_E2M1 || data_type == ACL_FLOAT4_E1M2; }
 

@@ -12,6 +12,9 @@ namespace pullback::acl {
 
 bool is_empty(const TensorObject& tensor);
 
+/// Whether the elements follow one another in row-major order.
+bool is_dense(const TensorObject::Layout& layout);
+
 /// Whether two neighbouring elements share each byte.
 bool is_packed(int data_type);
 
