@@ -69,7 +69,7 @@ aclnnStatus aclnnMhcPostGetWorkspaceSize(const aclTensor* x, const aclTensor* hR
     const auto h_post = request.input(hPost, "hPost", "h_post");
     const auto y = request.output(out, "out", "y");
     check_limits(request, streams);
-    return plan_mhc_post({streams, h_res, h_out, h_post, y}, request.spelling());
+    return plan_mhc_post({.x = streams, .h_res = h_res, .h_out = h_out, .h_post = h_post, .y = y}, request.spelling());
   });
 }
 PULLBACK_SECOND_PHASE(aclnnMhcPost)
@@ -89,7 +89,15 @@ aclnnStatus aclnnMhcPostBackwardGetWorkspaceSize(const aclTensor* gradOutput, co
     const auto grad_h_out = request.output(gradHout, "gradHout", "grad_h_out");
     const auto grad_h_post = request.output(gradHpost, "gradHpost", "grad_h_post");
     check_limits(request, grad_y);
-    return plan_mhc_post_backward({grad_y, streams, h_res, h_out, h_post, grad_x, grad_h_res, grad_h_out, grad_h_post},
+    return plan_mhc_post_backward({.grad_y = grad_y,
+                                   .x = streams,
+                                   .h_res = h_res,
+                                   .h_out = h_out,
+                                   .h_post = h_post,
+                                   .grad_x = grad_x,
+                                   .grad_h_res = grad_h_res,
+                                   .grad_h_out = grad_h_out,
+                                   .grad_h_post = grad_h_post},
                                   request.spelling());
   });
 }

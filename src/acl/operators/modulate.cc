@@ -99,7 +99,16 @@ Plan plan_norm(Request& request, bool is_v2, const aclTensor* x_handle, const ac
   for (const Optional* statistic : {&mean, &rstd}) {
     if (*statistic) require_rank(**statistic, x.shape().size(), x.shape().size());
   }
-  return plan_ada_norm({x, scale, shift, weight, bias, y, mean, rstd, epsilon}, request.spelling());
+  return plan_ada_norm({.x = x,
+                        .scale = scale,
+                        .shift = shift,
+                        .weight = weight,
+                        .bias = bias,
+                        .y = y,
+                        .mean = mean,
+                        .rstd = rstd,
+                        .eps = epsilon},
+                       request.spelling());
 }
 
 void check_limits(const Request& request, const TensorArgument& x, const Optional& scale, const Optional& shift) {
@@ -125,7 +134,7 @@ aclnnStatus aclnnModulateGetWorkspaceSize(const aclTensor* self, const aclTensor
     const auto shift = request.optional_input(shiftOptional, "shiftOptional", "shift");
     const auto y = request.output(out, "out", "y");
     check_limits(request, x, scale, shift);
-    return plan_modulate({x, scale, shift, y}, request.spelling());
+    return plan_modulate({.x = x, .scale = scale, .shift = shift, .y = y}, request.spelling());
   });
 }
 PULLBACK_SECOND_PHASE(aclnnModulate)
@@ -152,7 +161,14 @@ aclnnStatus aclnnModulateBackwardGetWorkspaceSize(const aclTensor* grad_output, 
     }
     request.leaves_alone("shift");
     if (!grad_factor) request.leaves_alone("input");
-    return plan_modulate_backward({grad_y, x, factor, addend, grad_x, grad_factor, grad_addend, ModulateFactor::Scale},
+    return plan_modulate_backward({.grad_y = grad_y,
+                                   .x = x,
+                                   .scale = factor,
+                                   .shift = addend,
+                                   .grad_x = grad_x,
+                                   .grad_scale = grad_factor,
+                                   .grad_shift = grad_addend,
+                                   .factor = ModulateFactor::Scale},
                                   request.spelling());
   });
 }
@@ -210,10 +226,20 @@ aclnnStatus aclnnAdaLayerNormBackwardGetWorkspaceSize(
     }
     request.leaves_alone("shift");
     if (!grad_scale) request.leaves_alone("biasOptional");
-    return plan_ada_norm_backward(
-        {grad_y, x, one_for_each_row(saved_rstd, x), one_for_each_row(saved_mean, x), factor, addend, weight, bias,
-         std::nullopt, grad_x, grad_scale, grad_shift, grad_weight, grad_bias},
-        request.spelling());
+    return plan_ada_norm_backward({.grad_y = grad_y,
+                                   .x = x,
+                                   .rstd = one_for_each_row(saved_rstd, x),
+                                   .mean = one_for_each_row(saved_mean, x),
+                                   .scale = factor,
+                                   .shift = addend,
+                                   .weight = weight,
+                                   .bias = bias,
+                                   .grad_x = grad_x,
+                                   .grad_scale = grad_scale,
+                                   .grad_shift = grad_shift,
+                                   .grad_weight = grad_weight,
+                                   .grad_bias = grad_bias},
+                                  request.spelling());
   });
 }
 PULLBACK_SECOND_PHASE(aclnnAdaLayerNormBackward)

@@ -93,7 +93,7 @@ Plan plan_backward(Request& request, const Family& family, size_t axes, const ac
     fail("padding is {} but no amount may exceed {} in ACL_BF16", pads, kWidestBFloat16Gradient);
   }
   if (grad_x.shape() != x.shape()) fail("gradInput has shape {} but self has shape {}", grad_x.shape(), x.shape());
-  return plan_pad_backward({grad_y, pads, family.mode, grad_x}, request.spelling());
+  return plan_pad_backward({.grad_y = grad_y, .pads = pads, .mode = family.mode, .grad_x = grad_x}, request.spelling());
 }
 
 void check_constant_limits(const Request& request, const TensorArgument& x, const std::vector<int64_t>& pads,

@@ -85,7 +85,7 @@ void check_range_limits(const Request& request, const TensorArgument& x) {
 }
 
 Plan plan_ranges(Request& request, const TensorArgument& x, const Ranges& ranges, const TensorArgument& y) {
-  Plan plan = plan_slice({x, ranges, y}, request.spelling());
+  Plan plan = plan_slice({.x = x, .ranges = ranges, .y = y}, request.spelling());
   declare_copy(request, x, pullback::detail::read_by_slice(x.shape(), ranges));
   return plan;
 }
@@ -170,7 +170,7 @@ aclnnStatus aclnnStridedSliceGradGetWorkspaceSize(const aclIntArray* shape, cons
     if (grad_x.shape() != lengths) fail("out has shape {} but shape is {}", grad_x.shape(), lengths);
     check_gradient_entries(lengths, slice);
     request.only_copies();
-    return plan_strided_slice_backward({grad_y, slice, grad_x}, request.spelling());
+    return plan_strided_slice_backward({.grad_y = grad_y, .slice = slice, .grad_x = grad_x}, request.spelling());
   });
 }
 PULLBACK_SECOND_PHASE(aclnnStridedSliceGrad)
