@@ -59,7 +59,7 @@ class EntryRunner : public Runner {
     require_success<Refused>(phases.first(arguments));
     require_success(aclSetAclOpExecutorRepeatable(cleanup_.own(executor_, aclDestroyAclOpExecutor)));
 
-    problem.allocate();
+    problem.allocate(/*copies=*/2, workspace_size_);
     workspace_ = allocate(workspace_size_);
     for (size_t i = 0; i < parameters.size(); ++i) {
       if (!parameters[i].is_tensor() || arguments[i].pointer == nullptr) continue;

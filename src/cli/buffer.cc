@@ -40,11 +40,15 @@ Extent extent_of(const Tensor& view) {
 
 int64_t Buffer::origin() const { return extent_of(view).before; }
 
+size_t Buffer::bytes() const {
+  const Extent extent = extent_of(view);
+  return (extent.before + extent.after) * size_of(view.dtype);
+}
+
 void Buffer::allocate() {
   if (has_values) return;
-  const Extent extent = extent_of(view);
-  memory = Memory((extent.before + extent.after) * size_of(view.dtype));
-  view.data = memory.data() + extent.before * size_of(view.dtype);
+  memory = Memory(bytes());
+  view.data = memory.data() + origin() * size_of(view.dtype);
 }
 
 void Buffer::fill_at_random(const Parameter& parameter, uint64_t seed) const {

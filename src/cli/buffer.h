@@ -13,6 +13,8 @@ struct Buffer {
   explicit Buffer(Tensor layout) : view(std::move(layout)) {}
   explicit Buffer(npy::Array array) : view(array.view()), memory(std::move(array.memory)), has_values(true) {}
 
+  /// The size that `memory` has, or will have.
+  size_t bytes() const;
   void allocate();
   void fill_at_random(const Parameter& parameter, uint64_t seed) const;
   /// The elements between the start of `memory` and the one whose indices are all zero.

@@ -21,12 +21,13 @@ class PlanRunner : public Runner {
 struct Table {
   void add(const char* name, Description description, MakePlan make_plan) {
     operators.emplace_back(name, std::move(description), [=](Problem& problem) {
+      size_t workspace_bytes = 0;
       try {
-        make_plan(problem);
+        workspace_bytes = make_plan(problem).workspace_size();
       } catch (const InvalidArgument& error) {
         throw Refused(error.what());
       }
-      problem.allocate();
+      problem.allocate(/*copies=*/1, workspace_bytes);
       return std::make_unique<PlanRunner>(make_plan(problem));
     });
   }

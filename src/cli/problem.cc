@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/fail.h"
+#include "core/machine.h"
 
 namespace pullback::cli {
 namespace {
@@ -216,14 +217,24 @@ const TensorText* Problem::file(const std::string& name) const {
   return found == tensor_texts_.end() || found->second.path.empty() ? nullptr : &found->second;
 }
 
-void Problem::allocate() {
-  for (auto& [name, tensor] : tensors_) {
-    try {
-      tensor.allocate();
-    } catch (const Error& error) {
-      fail("{}={}: {}", name, tensor.layout(), error.what());
+void Problem::allocate(size_t copies, size_t workspace_bytes) {
+  const auto for_each_tensor = [&](const auto& visit) {
+    for (auto& [name, tensor] : tensors_) {
+      try {
+        visit(tensor);
+      } catch (const Error& error) {
+        fail("{}={}: {}", name, tensor.layout(), error.what());
+      }
     }
+  };
+  // The system would grant each block, and then kill the process as it filled them.
+  size_t bytes = 0;
+  for_each_tensor([&](const Buffer& tensor) { bytes += copies * tensor.bytes(); });
+  if (bytes + workspace_bytes > physical_memory()) {
+    fail("{} needs {} bytes for its tensors and {} for its workspace, but this machine has {} bytes of memory",
+         callee_->name, bytes, workspace_bytes, physical_memory());
   }
+  for_each_tensor([](Buffer& tensor) { tensor.allocate(); });
   for (const Parameter* input : random_inputs()) buffer(input->name).fill_at_random(*input, options_.seed);
 }
 

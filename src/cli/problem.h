@@ -54,8 +54,9 @@ class Problem {
   /// The file that was named for a tensor, if any.
   const TensorText* file(const std::string& name) const;
 
-  /// Gives memory to every tensor, and values to the random inputs.
-  void allocate();
+  /// Gives memory to every tensor, and values to the random inputs. It first refuses a call for which the machine has
+  /// no room, given that its runner holds each tensor `copies` times.
+  void allocate(size_t copies, size_t workspace_bytes);
 
   /// The operator and every argument, with layouts in place of files.
   std::vector<std::string> words() const;

@@ -1,6 +1,8 @@
 """Every operator through `pullback run`, against NumPy, with no word about its outputs."""
 
+import os
 import re
+import resource
 from random import Random
 from types import SimpleNamespace
 
@@ -198,11 +200,36 @@ def test_one_layout_makes_a_whole_case(pullback, name):
         ("strided_slice x=fp32:4 slice=7", "strided_slice: "),
         ("modulate x=int32:2x3x4", "x has dtype int32 but must be"),
         ("modulate x=fp32:99999999x99999999x99999999", "more than the 2^48 bytes"),
+        (f"pad x=fp32:{'1x' * 128}1 pads=1,1", "x has 129 axes but may have 128 at most"),
+        ("sinkhorn logits=fp32:4x4 iters=1000000000", "iters is 1000000000 but must be from 1 to 10000"),
+        ("sinkhorn logits=fp32:65537x65537", "may have 65536 streams at most"),
+        ("mhc_pre x=fp32:1000000x1", "fn has shape [1000002000000, 1000000], which is more than the 2^48 bytes"),
     ],
 )
 def test_a_refusal_is_the_operators_own(pullback, call, message):
     assert message in pullback("run", *call.split(), "-o", "case", status=3)
     assert pullback.names() == []
+
+
+MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        f"modulate x=fp32:1x{2**20}x{2**25}",
+        # Each tensor alone would fit.
+        f"slice x=int8:{MEMORY * 2 // 3} starts=0 ends={MEMORY}",
+        f"aclnnSlice self=int8:{MEMORY // 3} dim=0 start=0 end={MEMORY}",
+        "sinkhorn_backward logits=fp64:65536x65536@0,0",
+    ],
+)
+def test_a_call_too_large_for_the_machine_is_refused_before_any_memory_is_used(pullback, call):
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (2**29, 2**29))
+
+    output = pullback("run", *call.split(), "-o", "case", status=2, preexec_fn=limit_memory)
+    assert f"but this machine has {MEMORY} bytes of memory" in output
 
 
 @pytest.mark.parametrize(

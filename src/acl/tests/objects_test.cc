@@ -64,6 +64,10 @@ TEST(Tensor, NeedsTheLengthsThatItIsPromised) {
   EXPECT_TRUE(newest_message().starts_with("aclCreateTensor: storageDims must not be null"));
   EXPECT_EQ(aclCreateTensor(&length, -1, ACL_FLOAT, nullptr, 0, ACL_FORMAT_ND, &length, 1, nullptr), nullptr);
   EXPECT_TRUE(newest_message().starts_with("aclCreateTensor: viewDimsNum is 18446744073709551615"));
+  const std::vector<int64_t> ones(129, 1);
+  EXPECT_EQ(aclCreateTensor(ones.data(), ones.size(), ACL_FLOAT, nullptr, 0, ACL_FORMAT_ND, nullptr, 0, nullptr),
+            nullptr);
+  EXPECT_TRUE(newest_message().starts_with("aclCreateTensor: viewDimsNum is 129 but must be at most 128"));
 }
 
 TEST(Tensor, BadHandlesAreNamed) {
