@@ -14,7 +14,7 @@ from support import run_python
 
 import pullback
 import pullback.taichi as ti
-from pullback.taichi._frames import MOST_FRAMES
+from pullback.taichi._display._frames import MOST_FRAMES
 
 RED, GREEN, BLUE = 0xFF0000, 0x00FF00, 0x0000FF
 

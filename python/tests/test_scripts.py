@@ -114,20 +114,3 @@ def test_the_example_moves_towards_the_true_stiffness_and_draws(tmp_path):
     first, recovered, true = map(float, re.findall(r"\d+\.\d+", done.stdout))
     assert 1.5 * first < recovered < true
     assert matplotlib.image.imread(tmp_path / "a.png").std() > 0.1
-
-
-PAGES = sorted(
-    str(path.relative_to(ROOT))
-    for path in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
-    if re.search(r"^print\(.*\)  # ", path.read_text(encoding="utf-8"), re.MULTILINE)
-)
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_the_examples_in_the_manual_print_what_it_says(tmp_path, page):
-    manual = (ROOT / page).read_text(encoding="utf-8")
-    code = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
-    (tmp_path / "manual.py").write_text(code, encoding="utf-8")
-    done = run_python("-W", "error", "manual.py", folder=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines() == re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE) != []

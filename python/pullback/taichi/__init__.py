@@ -5,15 +5,37 @@ import typing as _typing
 
 from pullback._core import Error as TaichiRuntimeError
 from pullback._core import FailedAssertion as TaichiAssertionError
-from pullback.taichi import _errors, ad, types
-from pullback.taichi._annotations import Template as template
-from pullback.taichi._annotations import dataclass
-from pullback.taichi._arrays import MatrixNdarray, Ndarray, ScalarNdarray, VectorNdarray, ndarray
-from pullback.taichi._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
-from pullback.taichi._errors import TaichiCompilationError, TaichiNameError, TaichiSyntaxError, TaichiTypeError
-from pullback.taichi._field import Field, MatrixField, ScalarField, stop_grad
-from pullback.taichi._function import func, pyfunc, real_func
-from pullback.taichi._functions import (
+from pullback.taichi import ad, types
+from pullback.taichi._base import _errors
+from pullback.taichi._base._errors import TaichiCompilationError, TaichiNameError, TaichiSyntaxError, TaichiTypeError
+from pullback.taichi._custom_gradients import stop_grad
+from pullback.taichi._fields._creation import Layout, field
+from pullback.taichi._fields._field import Field, MatrixField, ScalarField
+from pullback.taichi._fields._layout import FieldsBuilder, SNode, axes, root
+from pullback.taichi._fields._ndarray import MatrixNdarray, Ndarray, ScalarNdarray, VectorNdarray, ndarray
+from pullback.taichi._fields._struct_field import StructField
+from pullback.taichi._kernels._func import func, pyfunc, real_func
+from pullback.taichi._kernels._ignored_hints import (
+    CRITICAL,
+    DEBUG,
+    ERROR,
+    INFO,
+    TRACE,
+    WARN,
+    assume_in_range,
+    block_local,
+    cache_read_only,
+    no_activate,
+    set_logging_level,
+)
+from pullback.taichi._kernels._kernel import data_oriented, kernel
+from pullback.taichi._kernels._loops import grouped, loop_config, ndrange, static, static_assert, static_print
+from pullback.taichi._setup import Arch as _Arch
+from pullback.taichi._setup import init, reset, sync
+from pullback.taichi._values._annotations import Template as template
+from pullback.taichi._values._annotations import dataclass
+from pullback.taichi._values._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
+from pullback.taichi._values._intrinsics import (
     abs,
     acos,
     asin,
@@ -52,27 +74,8 @@ from pullback.taichi._functions import (
     tanh,
     zero,
 )
-from pullback.taichi._hints import (
-    CRITICAL,
-    DEBUG,
-    ERROR,
-    INFO,
-    TRACE,
-    WARN,
-    assume_in_range,
-    block_local,
-    cache_read_only,
-    no_activate,
-    set_logging_level,
-)
-from pullback.taichi._kernel import data_oriented, kernel
-from pullback.taichi._layout import FieldsBuilder, Layout, SNode, axes, field, root
-from pullback.taichi._loops import grouped, loop_config, ndrange, static, static_assert, static_print
-from pullback.taichi._matrix import Matrix, Vector
-from pullback.taichi._setup import Arch as _Arch
-from pullback.taichi._setup import init, reset, sync
-from pullback.taichi._struct_field import StructField
-from pullback.taichi._structs import Struct
+from pullback.taichi._values._matrix import Matrix, Vector
+from pullback.taichi._values._structs import Struct
 from pullback.taichi.ad import clear_all_gradients
 from pullback.taichi.types import ref
 
@@ -95,10 +98,10 @@ ijk, ijl, ikl, jkl, ijkl = ij + k, ij + l, ik + l, jk + l, ij + kl
 # Imported at their first use, so that importing the package stays quick.
 _SUBMODULES = ("_lib", "lang", "math", "profiler", "tools")
 _LAZY = {
-    **dict.fromkeys(("eig", "polar_decompose", "solve", "svd", "sym_eig"), "_decompositions"),
-    "GUI": "_gui",
-    "hex_to_rgb": "_images",
-    "rgb_to_hex": "_images",
+    **dict.fromkeys(("eig", "polar_decompose", "solve", "svd", "sym_eig"), "_values._decompositions"),
+    "GUI": "_display._gui",
+    "hex_to_rgb": "_display._images",
+    "rgb_to_hex": "_display._images",
     "TaichiRuntimeTypeError": "lang.exception",
     "extension": "lang.misc",
 }

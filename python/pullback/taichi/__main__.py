@@ -9,7 +9,7 @@ import sys
 import types
 from typing import NoReturn
 
-from pullback.taichi import _alias
+from pullback.taichi import _import_hook
 
 _USAGE = "usage: python -m pullback.taichi (SCRIPT | -m MODULE | -) [ARGUMENTS...]"
 _STDIN = "<stdin>"
@@ -66,7 +66,7 @@ def main() -> None:
     del sys.argv[: 1 + is_module]
     if not sys.argv:
         _refuse(f"no {'module' if is_module else 'script'} was given")
-    _alias.install()
+    _import_hook.install()
     (_run_module if is_module else _run_script)(sys.argv[0])
 
 

@@ -1,4 +1,4 @@
-"""Functions whose gradient the user writes, or that have none."""
+"""Gradients that the user writes, or stops."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pullback import _core
-from pullback.taichi import _state
+from pullback.taichi._base import _state
+from pullback.taichi._fields._field import Field
+from pullback.taichi._fields._struct_field import StructField
+from pullback.taichi._values import _scalars
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -112,3 +115,14 @@ def grad_for(primal: Any) -> Callable[[_Function], _Function]:
         return partner
 
     return attach
+
+
+def stop_grad(x: Any) -> None:
+    """In the block of a kernel where this stands, what is read from the field `x` is a constant."""
+    build = _state.build()
+    for field in x._leaves() if isinstance(x, StructField) else [x]:
+        if not isinstance(field, Field):
+            raise TypeError(f"stop_grad takes a field but got {_scalars.describe(field)}")
+        core = field._storage.core
+        build.stopped_late |= core in build.buffers and not build.is_stopped(core)
+        build.stopped.setdefault(build.blocks[-1], set()).add(core)

@@ -10,7 +10,8 @@ import sys
 from typing import Any
 
 from pullback import _core
-from pullback.taichi import _dtypes, _state
+from pullback.taichi._base import _state
+from pullback.taichi._values import _dtypes
 
 Arch = enum.Enum("Arch", "cpu cuda vulkan metal opengl amdgpu gles dx11 dx12")
 

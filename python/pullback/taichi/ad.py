@@ -11,8 +11,11 @@ import numpy.typing as npt
 
 from pullback import _core
 from pullback._warnings import warn
-from pullback.taichi import _arrays, _dtypes, _errors, _field, _loans, _state
+from pullback.taichi._base import _errors, _external_arrays, _state
 from pullback.taichi._custom_gradients import grad_for, grad_replaced, no_grad
+from pullback.taichi._fields import _field, _ndarray
+from pullback.taichi._fields._storage import Storage
+from pullback.taichi._values import _dtypes
 
 __all__ = ["Explanation", "FwdMode", "Tape", "clear_all_gradients", "grad_for", "grad_replaced", "gradcheck", "no_grad"]
 
@@ -20,13 +23,13 @@ __all__ = ["Explanation", "FwdMode", "Tape", "clear_all_gradients", "grad_for", 
 _GRAD_CHECK_TOLERANCE = 1e-2
 
 
-def _storage_of(argument: str, field: object) -> _field.Storage:
+def _storage_of(argument: str, field: object) -> Storage:
     if not isinstance(field, _field.Field) or field._plane is not _core.Plane.primal:
         raise TypeError(f"{argument} is {field!r} but must be a field or a ti.ndarray, not an element or a gradient")
     return field._storage
 
 
-def _storages_of(argument: str, fields: object) -> list[_field.Storage]:
+def _storages_of(argument: str, fields: object) -> list[Storage]:
     return [_storage_of(argument, field) for field in (fields if isinstance(fields, list | tuple) else [fields])]
 
 
@@ -76,9 +79,9 @@ class Tape:
         memory_limit: float | None = None,
     ) -> None:
         self._loss = loss
-        is_tensor = _loans.is_tensor(loss)
+        is_tensor = _external_arrays.is_tensor(loss)
         self._context = _state.context() if is_tensor else _storage_of("loss", loss).context
-        is_array = is_tensor or isinstance(loss, _arrays.Ndarray)
+        is_array = is_tensor or isinstance(loss, _ndarray.Ndarray)
         self._clear_gradients = not is_array if clear_gradients is None else bool(clear_gradients)
         self._validate = bool(validation) and self._context.debug
         if validation and not self._validate:
@@ -92,7 +95,7 @@ class Tape:
         self._memory_limit = _byte_count(memory_limit)
         self._recording: _core.Tape | None = None
 
-    def _loss_field(self, lender: _loans.Lender) -> _core.Field:
+    def _loss_field(self, lender: _external_arrays.Lender) -> _core.Field:
         if isinstance(self._loss, _field.Field):
             self._loss._storage.suggest_name("loss")
             return self._loss._storage.use()
@@ -105,7 +108,7 @@ class Tape:
         if self._recording is not None:
             raise _core.Error("a Tape can be entered only once; make a new one for each step")
         context = self._context
-        lender = _loans.TapeLender(context.runtime)
+        lender = _external_arrays.TapeLender(context.runtime)
         with context.runtime as runtime:
             self._recording = runtime.begin_tape(
                 self._loss_field(lender), self._clear_gradients, self._retain_grad, self._memory_limit, self._validate
@@ -124,7 +127,7 @@ class Tape:
     ) -> None:
         with self._context.runtime as runtime:
             lender = self._context.lender
-            assert isinstance(lender, _loans.TapeLender)
+            assert isinstance(lender, _external_arrays.TapeLender)
             differentiate = False
             try:
                 if kind is None:
@@ -192,7 +195,7 @@ class FwdMode:
         self._dual.from_numpy(self._seed)
         # A tensor has nowhere to keep a dual.
         context = self._storage.context
-        self._outer_lender, context.lender = context.lender, _loans.Lender(with_gradients=False)
+        self._outer_lender, context.lender = context.lender, _external_arrays.Lender(with_gradients=False)
         return self
 
     def __exit__(
@@ -228,7 +231,7 @@ def gradcheck(
     fields = [each.use() for each in _storages_of("inputs", inputs)]
     context = storage.context
     with context.runtime as runtime:
-        outer, context.lender = context.lender, _loans.TapeLender(runtime, warns=False)
+        outer, context.lender = context.lender, _external_arrays.TapeLender(runtime, warns=False)
         try:
             runtime.gradcheck(compute, storage.use(), fields, step, tolerance)
         finally:

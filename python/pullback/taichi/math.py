@@ -10,8 +10,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from pullback.taichi import _dtypes, _errors, _scalars, types
-from pullback.taichi._functions import (
+from pullback.taichi import types
+from pullback.taichi._base import _errors
+from pullback.taichi._values import _dtypes, _scalars
+from pullback.taichi._values._intrinsics import (
     acos,
     asin,
     atan2,
@@ -31,7 +33,8 @@ from pullback.taichi._functions import (
     tan,
     tanh,
 )
-from pullback.taichi._matrix import Matrix, Vector, as_tensor, describe_shape, elementwise, shape_of
+from pullback.taichi._values._matrix import Matrix, Vector, as_tensor, elementwise, shape_of
+from pullback.taichi._values._shapes import describe_shape
 
 __all__ = [
     "acos", "asin", "atan2", "cconj", "cdiv", "ceil", "cexp", "cinv", "clamp", "clog", "clz", "cmul", "cos", "cpow",
@@ -151,7 +154,7 @@ def _bits(function: str, x: Any) -> tuple[Any, int, Callable[[Any], Any]]:
     core = _scalars.type_of(x)
     if _dtypes.is_float(core):
         raise TypeError(f"{function}: x is a float but must be an integer")
-    dtype = _dtypes._BY_CORE[core]
+    dtype = _dtypes.of(core)
     width = 8 * np.dtype(dtype._numpy).itemsize
     if not isinstance(x, _scalars.Expr):
         return int(x) % 2**width, width, dtype
@@ -162,7 +165,7 @@ def _bits(function: str, x: Any) -> tuple[Any, int, Callable[[Any], Any]]:
 def _count_ones(bits: Any, width: int) -> Any:
     if not isinstance(bits, _scalars.Expr):
         return bits.bit_count()
-    word = _dtypes._BY_CORE[_scalars.type_of(bits)]
+    word = _dtypes.of(_scalars.type_of(bits))
     # Each round adds neighbouring groups of bits, which doubles the groups' size.
     for size in (2**k for k in range(width.bit_length() - 1)):
         mask = word((2**width - 1) // (2**size + 1))

@@ -6,7 +6,7 @@ import dataclasses as _dataclasses
 import typing as _typing
 
 from pullback import _warnings
-from pullback.taichi import _errors, _state
+from pullback.taichi._base import _errors, _state
 
 
 @_dataclasses.dataclass(frozen=True)

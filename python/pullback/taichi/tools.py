@@ -2,11 +2,11 @@
 
 import typing as _typing
 
-from pullback.taichi import _errors
-from pullback.taichi._gui import imshow
-from pullback.taichi._images import imread, imresize, imwrite
-from pullback.taichi._ply import PLYWriter
-from pullback.taichi._video import VideoManager
+from pullback.taichi._base import _errors
+from pullback.taichi._display._gui import imshow
+from pullback.taichi._display._images import imread, imresize, imwrite
+from pullback.taichi._display._ply import PLYWriter
+from pullback.taichi._display._video import VideoManager
 
 __all__ = ["PLYWriter", "VideoManager", "imread", "imresize", "imshow", "imwrite"]
 

@@ -4,9 +4,10 @@ import operator as _operator
 import typing as _typing
 
 from pullback import _core
-from pullback.taichi import _annotations, _dtypes, _errors
-from pullback.taichi._annotations import Template as template
-from pullback.taichi._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
+from pullback.taichi._base import _errors
+from pullback.taichi._values import _annotations, _dtypes
+from pullback.taichi._values._annotations import Template as template
+from pullback.taichi._values._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 
 float32, float64 = f32, f64
 int8, int16, int32, int64 = i8, i16, i32, i64

@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("pullback.torch needs PyTorch: pip install torch", name="torch") from None
 
+from pullback.torch._differentiable import differentiable
 from pullback.torch._functions import (
     ada_norm,
     gated_residual,
@@ -23,7 +24,6 @@ from pullback.torch._functions import (
     sinkhorn,
     strided_slice,
 )
-from pullback.torch._kernels import differentiable
 from pullback.torch._modules import MHC, AdaLNZero, MHCHead
 
 __all__ = [

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from pullback.taichi import _errors
+from pullback.taichi._base import _errors
 from pullback.taichi._setup import Arch
 from pullback.taichi.lang.misc import is_extension_supported as is_extension_supported
 

@@ -3,6 +3,7 @@
 import typing as _typing
 
 import pullback.taichi as _ti
+from pullback.taichi._base import _errors
 from pullback.taichi.lang import enums, exception, impl, misc, util
 from pullback.taichi.lang.misc import is_extension_supported
 
@@ -11,5 +12,5 @@ __all__ = ["enums", "exception", "impl", "is_extension_supported", "misc", "util
 
 def __getattr__(name: str) -> _typing.Any:
     if name.startswith("_") or not hasattr(_ti, name):
-        raise _ti._errors.missing_attribute("ti.lang", name)
+        raise _errors.missing_attribute("ti.lang", name)
     return getattr(_ti, name)

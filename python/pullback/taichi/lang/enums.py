@@ -2,7 +2,7 @@
 
 import enum
 
-from pullback.taichi._layout import Layout
+from pullback.taichi._fields._creation import Layout
 
 AutodiffMode = enum.Enum("AutodiffMode", "NONE VALIDATION FORWARD REVERSE")
 

@@ -2,7 +2,7 @@
 
 from pullback._core import Error as TaichiRuntimeError
 from pullback._core import FailedAssertion as TaichiAssertionError
-from pullback.taichi._errors import (
+from pullback.taichi._base._errors import (
     TaichiCompilationError,
     TaichiIndexError,
     TaichiNameError,

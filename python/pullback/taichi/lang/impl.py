@@ -3,7 +3,9 @@
 import types as _types
 import typing as _typing
 
-from pullback.taichi import _dtypes, _errors, _setup, _state
+from pullback.taichi import _setup
+from pullback.taichi._base import _errors, _state
+from pullback.taichi._values import _dtypes
 
 
 def current_cfg() -> _types.SimpleNamespace:

@@ -5,7 +5,7 @@ import importlib.util as _importlib
 import numpy as _np
 import numpy.typing as _npt
 
-from pullback.taichi import _dtypes
+from pullback.taichi._values import _dtypes
 
 
 def has_pytorch() -> bool:

@@ -1,0 +1,1 @@
+"""Errors and global state, which everything else may use."""

@@ -1,0 +1,168 @@
+"""What `ti.init` sets up, and the kernel that is being built."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from pullback import _core
+from pullback.taichi._base._external_arrays import Lender
+
+if TYPE_CHECKING:
+    from pullback.taichi._fields._storage import Storage
+    from pullback.taichi._kernels._kernel import Instance
+
+
+@dataclasses.dataclass(eq=False)
+class Context:
+    """Everything between one `ti.init` and the next."""
+
+    runtime: _core.Runtime
+    default_float: _core.Type
+    default_integer: _core.Type
+    retain_grad: bool
+    debug: bool
+    # What `ti.init` was given.
+    config: dict[str, Any]
+    # With `kernel_profiler=True`, the seconds that each launch took, by kernel name.
+    timings: dict[str, list[float]] | None = None
+    compile_seconds: float = 0.0
+    storages: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
+    instances: dict[Hashable, Instance] = dataclasses.field(default_factory=dict)
+    lender: Lender = dataclasses.field(default_factory=Lender)
+    # What the last `pullback.torch.differentiable` call computed in fields.
+    leftovers: _core.Leftovers | None = None
+    _newly_placed: list[Storage] = dataclasses.field(default_factory=list)
+
+    @property
+    def newly_placed(self) -> list[Storage]:
+        """What was placed on `ti.root` since the last launch or element access: what its `lazy_grad` applies to."""
+        if self.runtime.used:
+            self.runtime.used = False
+            self._newly_placed.clear()
+        return self._newly_placed
+
+    def forget_instances(self, field: _core.Field | None = None) -> None:
+        """The kernels that use `field`, or else all, compile again at their next call."""
+        self.runtime.epoch += 1
+        for key, instance in list(self.instances.items()):
+            if field is None or field in instance.fields:
+                self.instances.pop(key, None)
+                instance.bound.clear()
+
+
+_context: Context | None = None
+
+
+def context_if_any() -> Context | None:
+    return _context
+
+
+def context() -> Context:
+    if _context is None:
+        raise _core.Error("Pullback is not initialised; call ti.init() first")
+    return _context
+
+
+def replace_context(new: Context | None) -> None:
+    global _context
+    if current.build is not None:
+        raise _core.Error("ti.init and ti.reset cannot be called inside a kernel")
+    if _context is not None:
+        for storage in _context.storages:
+            storage.release()
+        _context.forget_instances()
+        _context.leftovers = None
+    _context = new
+
+
+@dataclasses.dataclass
+class Build:
+    """One kernel instance under construction."""
+
+    builder: _core.Builder
+    buffers: dict[_core.Field, int] = dataclasses.field(default_factory=dict)
+    # Of those buffers that are the user's.
+    storages: dict[_core.Field, Storage] = dataclasses.field(default_factory=dict)
+    position: tuple[str, int] = ("", 0)
+    # In order and without repeats, which unrolling would give. Each is a message, a file and a line.
+    warnings: dict[tuple[str, str, int], None] = dataclasses.field(default_factory=dict)
+    # A token for each reason why the current code may not run exactly once: a branch, a loop or an earlier jump.
+    doubts: tuple[object, ...] = ()
+    # A token for the loop around the current code whose iterations run at the same time, if there is one.
+    parallel_loop: object = None
+    next_loop_is_serial: bool = False
+    inlining_depth: int = 0
+    real_func_depth: int = 0
+    static_depth: int = 0
+    unrolled_trips: int = 0
+    # The numbers of the blocks around the current code, and how many have begun.
+    blocks: list[int] = dataclasses.field(default_factory=lambda: [0])
+    block_count: int = 0
+    # By block, the fields that `stop_grad` names there.
+    stopped: dict[int, set[_core.Field]] = dataclasses.field(default_factory=dict)
+    # Whether one came too late for a read, so that the kernel must be translated again.
+    stopped_late: bool = False
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        self.block_count += 1
+        self.blocks.append(self.block_count)
+        yield
+        self.blocks.pop()
+
+    def is_stopped(self, field: _core.Field) -> bool:
+        return bool(self.stopped) and any(field in self.stopped.get(block, ()) for block in self.blocks)
+
+    def buffer(self, field: _core.Field) -> int:
+        if field not in self.buffers:
+            self.buffers[field] = self.builder.add_field(field)
+        return self.buffers[field]
+
+    def warn(self, message: str) -> None:
+        self.warnings[(message, *self.position)] = None
+
+    def doubt(self, token: object) -> None:
+        self.doubts = (*self.doubts, token)
+
+    def settle(self, token: object) -> None:
+        self.doubts = tuple(other for other in self.doubts if other is not token)
+
+    @contextlib.contextmanager
+    def run_time_control(self) -> Iterator[None]:
+        token = object()
+        self.doubt(token)
+        yield
+        self.settle(token)
+
+
+class _Current(threading.local):
+    build: Build | None = None
+
+
+current = _Current()
+
+
+def build() -> Build:
+    if current.build is None:
+        raise _core.Error("this can only be used inside a kernel or a ti.func")
+    return current.build
+
+
+def builder() -> _core.Builder:
+    return build().builder
+
+
+@contextlib.contextmanager
+def building(name: str) -> Iterator[Build]:
+    current.build = Build(_core.Builder(name, context().default_float))
+    try:
+        _core.set_building(True)
+        yield current.build
+    finally:
+        _core.set_building(False)
+        current.build = None

@@ -1,0 +1,371 @@
+"""Taichi's classic GUI: a window where there is a display, and frames in files where there is none."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from pullback import _warnings
+from pullback._core import Error, InvalidArgument
+from pullback.taichi._display import _events, _frames, _images
+from pullback.taichi._display._canvas import Canvas
+from pullback.taichi._display._events import EventType
+from pullback.taichi._display._images import FileName, Pixels, as_array
+
+if TYPE_CHECKING:
+    from pullback.taichi._display._window import Window
+
+WHITE = 0xFFFFFF
+MAX_SIDE = 8192
+# How many more frames a program may show after its window was closed, to finish its loop.
+_FRAMES_OF_GRACE = 5
+_CONTOUR_COLOURS = np.array([0x100C84, 0x7C06A6, 0xCA4878, 0xF69442, 0xF0F624])
+
+
+def _points(name: str, value: Any) -> Pixels:
+    points = np.array(as_array(value), float)
+    if points.ndim == 3 and points.shape[2] == 1:
+        points = points[..., 0]
+    if points.size and (points.ndim != 2 or points.shape[1] != 2):
+        raise InvalidArgument(f"{name} has shape {points.shape} but must be (n, 2)")
+    return points.reshape(-1, 2)
+
+
+def _point(name: str, value: Any) -> Pixels:
+    """As in Taichi, coordinates after the second are ignored."""
+    point = np.array(as_array(value), float).ravel()
+    if len(point) < 2:
+        raise InvalidArgument(f"{name} is {value!r} but must have two coordinates")
+    return point[None, :2]
+
+
+def _corners(**arrays: Any) -> Pixels:
+    points = [_points(name, value) for name, value in arrays.items()]
+    if len({len(part) for part in points}) > 1:
+        raise InvalidArgument(f"{', '.join(arrays)} have {[len(part) for part in points]} points but must be alike")
+    return np.stack(points, 1)
+
+
+def _for_each(name: str, value: Any, count: int, dtype: type) -> Pixels:
+    values = as_array(value)
+    if values.dtype.kind not in "fiu" or values.shape not in ((), (count,)):
+        given = f"has shape {values.shape}" if values.shape else f"is {value!r}"
+        raise InvalidArgument(f"{name} {given} but must be a number, or one for each of the {count} shapes")
+    return np.full(count, values.astype(dtype))
+
+
+def _radii(radius: Any, count: int) -> Pixels:
+    return _for_each("radius", radius, count, float)
+
+
+def _colours(color: Any, count: int) -> Pixels:
+    return _for_each("color", color, count, np.int64)
+
+
+def _grid(name: str, values: Pixels, tail: tuple[int, ...], bound: float) -> Pixels:
+    """A point for each cell, leaving a margin of `bound` cells."""
+    if values.ndim < 2 or values.shape[2:] != tail or not values.size:
+        raise InvalidArgument(f"{name} has shape {values.shape} but must be ({', '.join(map(str, ('m', 'n', *tail)))})")
+    axes = [np.linspace(bound / n, 1 - bound / n, n) for n in values.shape[:2]]
+    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 2)
+
+
+def _frame_limit() -> float:
+    text = os.environ.get("PULLBACK_GUI_FRAMES")
+    if text and not (text.isdecimal() and int(text) > 0):
+        raise InvalidArgument(f"PULLBACK_GUI_FRAMES is {text!r} but must be a positive integer")
+    return int(text) if text else math.inf
+
+
+class GUI:
+    """A picture to draw on and show. Positions run from (0, 0) at the bottom left to (1, 1); radii are in pixels.
+
+    Without a display, or if PULLBACK_GUI_DIR names a folder, a sample of the frames goes to files. PULLBACK_GUI_FRAMES
+    closes the window after so many frames. `fast_gui` changes nothing.
+    """
+
+    Event, EventFilter, WidgetValue = _events.Event, _events.EventFilter, _events.WidgetValue
+    MOTION, PRESS, RELEASE = EventType.Move, EventType.Press, EventType.Release
+    EXIT, MOVE, WHEEL = _events.EXIT, _events.MOVE, _events.WHEEL
+    LMB, MMB, RMB = _events.MOUSE_BUTTONS
+    SHIFT, CTRL, ALT = _events.MODIFIERS
+    UP, DOWN, LEFT, RIGHT = "Up", "Down", "Left", "Right"
+    ESCAPE, RETURN, TAB, BACKSPACE, SPACE, CAPSLOCK = "Escape", "Return", "Tab", "BackSpace", " ", "Caps_Lock"
+
+    def __init__(
+        self,
+        name: str = "Taichi",
+        res: Any = 512,
+        background_color: int = 0,
+        show_gui: bool = True,
+        fullscreen: bool = False,
+        fast_gui: bool = False,
+    ) -> None:
+        sides = (res, res) if np.ndim(res) == 0 else tuple(res)
+        if len(sides) != 2 or not all(hasattr(side, "__index__") and 1 <= side <= MAX_SIDE for side in sides):
+            raise InvalidArgument(f"res is {res!r} but must be an integer from 1 to {MAX_SIDE}, or two of them")
+        self.name, self.res = str(name), (int(sides[0]), int(sides[1]))
+        self.background_color, self.fast_gui = background_color, fast_gui
+        self.running = True
+        self.fps_limit: float | None = 60
+        self.frame = 0
+        self.event: _events.Event | None = None
+        self.key_pressed: set[str] = set()
+        self._input = _events.Input()
+        self._canvas = Canvas(self.res, 0)
+        self._frame_limit = _frame_limit()
+        self._closed_at: int | None = None
+        self._window: Window | None = None
+        self._recorder: _frames.Recorder | None = None
+        self._notice = ""
+        self.clear()
+        if show_gui and os.environ.get("TI_GUI_SHOW") != "0":
+            self._open(fullscreen)
+
+    def _open(self, fullscreen: bool) -> None:
+        folder = os.environ.get("PULLBACK_GUI_DIR")
+        if folder is None:
+            try:
+                from pullback.taichi._display._window import Window
+
+                # Tk must not keep the GUI alive: as in Taichi, the window goes when the program drops it.
+                gui = weakref.proxy(self)
+                self._window = Window(self.name, self.res, fullscreen, self._input, lambda: gui._on_close())
+                weakref.finalize(self, self._window.close)
+            except (ImportError, OSError) as error:
+                self._recorder = _frames.recorder_for("pullback-frames", self.name)
+                self._notice = (
+                    f"there is no window ({error}), so up to {_frames.MOST_FRAMES} frames go to "
+                    f"{self._recorder.folder}; PULLBACK_GUI_FRAMES=N ends the run after N frames"
+                )
+        elif folder:
+            self._recorder = _frames.recorder_for(folder, self.name)
+
+    def _on_close(self) -> None:
+        self._input.post(EventType.Press, self.EXIT)
+        self.running = False
+        self._closed_at = self.frame
+
+    def __enter__(self) -> GUI:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the window, or writes the last frame."""
+        window, recorder = self._window, self._recorder
+        self.running, self._window, self._recorder = False, None, None
+        if window:
+            window.close()
+        if recorder:
+            recorder.flush()
+
+    def show(self, file: FileName | None = None) -> None:
+        """Shows the picture, saves it if given a file name, and clears it."""
+        if self.running:
+            self._closed_at = None
+        elif self._closed_at is not None and self.frame >= self._closed_at + _FRAMES_OF_GRACE:
+            print(f"The window {self.name!r} was closed, so the program ends.", file=sys.stderr)
+            raise SystemExit
+        if file:
+            _images.save(self._canvas.picture(), file)
+        elif self._recorder:
+            if notice := self._notice:
+                self._notice = ""
+                _warnings.warn(notice)
+            self._recorder.record(self._canvas)
+        if self._window:
+            self._window.show(self._canvas, self.fps_limit)
+        self.frame += 1
+        self.clear()
+        if self.frame >= self._frame_limit and self._closed_at is None:
+            self._on_close()
+
+    def clear(self, color: int | None = None) -> None:
+        self._canvas.reset(int(_colours(self.background_color if color is None else color, 1)[0]))
+
+    def set_image(self, img: Any) -> None:
+        """Replaces the picture with a field or an array of its size: grey, red and green, RGB or RGBA."""
+        pixels = _images.require_image("set_image", img)
+        if pixels.shape[:2] != self.res:
+            raise InvalidArgument(
+                f"set_image: img is {pixels.shape[:2]} but the GUI is {self.res}; ti.tools.imresize can resize it"
+            )
+        self._canvas.reset(pixels if hasattr(img, "to_numpy") else pixels.copy())
+
+    def get_image(self) -> Pixels:
+        """The picture so far, as floats of shape (width, height, 4)."""
+        return self._canvas.rgba()
+
+    img = property(get_image)
+
+    def contour(self, scalar_field: Any, normalize: bool = False) -> None:
+        """Replaces the picture with a field of any size, coloured from blue at 0 to yellow at 1."""
+        values = as_array(scalar_field).astype(np.float32)
+        _grid("scalar_field", values, (), 0)
+        if normalize:
+            values = (values - np.nanmin(values)) / ((np.nanmax(values) - np.nanmin(values)) or 1)
+        values = np.asarray(Image.fromarray(values).resize(self.res[::-1], Image.Resampling.BILINEAR))
+        stops = np.linspace(0, 1, len(_CONTOUR_COLOURS))
+        self.set_image(np.dstack([np.interp(values, stops, ramp) for ramp in _images.hex_to_rgb(_CONTOUR_COLOURS)]))
+
+    def circle(self, pos: Any, color: int = WHITE, radius: float = 1) -> None:
+        self.circles(_point("pos", pos), radius, color)
+
+    def circles(
+        self, pos: Any, radius: Any = 1, color: Any = WHITE, palette: Any = None, palette_indices: Any = None
+    ) -> None:
+        """`radius` and `color` may be arrays. With a palette, circle k has the colour `palette[palette_indices[k]]`."""
+        centres = _points("pos", pos)
+        if palette is not None:
+            indices = _for_each("palette_indices", palette_indices, len(centres), np.int64)
+            if (outside := indices[(indices < 0) | (indices >= len(palette))]).size:
+                raise InvalidArgument(f"palette_indices has {outside[0]} but the palette has {len(palette)} colours")
+            color = as_array(palette)[indices]
+        self._canvas.circles(centres, _radii(radius, len(centres)), _colours(color, len(centres)))
+
+    def line(self, begin: Any, end: Any, radius: float = 1, color: int = WHITE) -> None:
+        self.lines(_point("begin", begin), _point("end", end), radius, color)
+
+    def lines(self, begin: Any, end: Any, radius: Any = 1, color: Any = WHITE) -> None:
+        ends = _corners(begin=begin, end=end)
+        self._canvas.lines(ends, _radii(radius, len(ends)), _colours(color, len(ends)))
+
+    def triangle(self, a: Any, b: Any, c: Any, color: int = WHITE) -> None:
+        self.triangles(_point("a", a), _point("b", b), _point("c", c), color)
+
+    def triangles(self, a: Any, b: Any, c: Any, color: Any = WHITE) -> None:
+        corners = _corners(a=a, b=b, c=c)
+        self._canvas.triangles(corners, _colours(color, len(corners)))
+
+    def rect(self, topleft: Any, bottomright: Any, radius: float = 1, color: int = WHITE) -> None:
+        """An outline."""
+        (left, top), (right, bottom) = _point("topleft", topleft)[0], _point("bottomright", bottomright)[0]
+        corners = np.array([[left, top], [right, top], [right, bottom], [left, bottom]])
+        self.lines(corners, np.roll(corners, 1, 0), radius, color)
+
+    def arrow(self, orig: Any, direction: Any, radius: float = 1, color: int = WHITE, **kwargs: float) -> None:
+        self.arrows(_point("orig", orig), _point("direction", direction), radius, color, **kwargs)
+
+    def arrows(
+        self,
+        orig: Any,
+        direction: Any,
+        radius: Any = 1,
+        color: Any = WHITE,
+        *,
+        tip_scale: float = 0.2,
+        angle: float = 45,
+    ) -> None:
+        """From `orig` to `orig + direction`. The barbs are `tip_scale` of that long, at `angle` degrees."""
+        tails, shafts = _corners(orig=orig, direction=direction).swapaxes(0, 1)
+        tips = tails + shafts
+        self.lines(tails, tips, radius, color)
+        c, s = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+        for side in (s, -s):
+            self.lines(tips, tips - tip_scale * shafts @ [[c, side], [-side, c]], radius, color)
+
+    def arrow_field(
+        self, direction: Any, radius: Any = 1, color: Any = WHITE, bound: float = 0.5, **kwargs: float
+    ) -> None:
+        """A grid of arrows over the whole picture, from an array of shape (m, n, 2)."""
+        direction = as_array(direction)
+        self.arrows(_grid("direction", direction, (2,), bound), direction.reshape(-1, 2), radius, color, **kwargs)
+
+    def point_field(self, radius: Any, color: Any = WHITE, bound: float = 0.5) -> None:
+        """A grid of circles over the whole picture, from radii of shape (m, n)."""
+        radius = as_array(radius)
+        self.circles(_grid("radius", radius, (), bound), radius.ravel(), color)
+
+    def vector_field(self, vector_field: Any, arrow_spacing: int = 5, color: int = WHITE) -> None:
+        """An arrow for every `arrow_spacing` cells, scaled so that the longest is a tenth of the picture."""
+        vectors = as_array(vector_field)
+        tails = _grid("vector_field", vectors, (2,), 0.5).reshape(vectors.shape)
+        sample = (slice(None, None, _images.require_size("arrow_spacing", arrow_spacing)),) * 2
+        longest = np.nanmax(np.linalg.norm(vectors, axis=2)) or 1
+        self.arrows(tails[sample].reshape(-1, 2), vectors[sample].reshape(-1, 2) / (10 * longest), 1, color)
+
+    def text(self, content: str, pos: Any, font_size: float = 15, color: int = WHITE) -> None:
+        """`pos` is the top left corner."""
+        self._canvas.text(
+            str(content), _point("pos", pos), _for_each("font_size", font_size, 1, float), _colours(color, 1)
+        )
+
+    def slider(self, text: str, minimum: float, maximum: float, step: float = 1) -> _events.WidgetValue:
+        """Adds a slider beside the picture. Its `value` starts at the minimum, and can be read and set."""
+        widget = _events.WidgetValue(float(minimum))
+        if self._window:
+            self._window.add_slider(text, widget, minimum, maximum, step)
+        return widget
+
+    def label(self, text: str) -> _events.WidgetValue:
+        """Adds a label beside the picture, which shows its `value`."""
+        widget = _events.WidgetValue(0.0)
+        if self._window:
+            self._window.add_label(text, widget)
+        return widget
+
+    def button(self, text: str, event_name: str | None = None) -> str:
+        """Adds a button beside the picture, and gives the key of its events."""
+        key = event_name or f"WidgetButton_{text}"
+        if self._window:
+            self._window.add_button(text, key)
+        return key
+
+    def has_key_event(self) -> bool:
+        if self._window and not self._input.events:
+            self._window.poll()
+        return bool(self._input.events)
+
+    def get_key_event(self) -> _events.Event:
+        """Takes the next event, and waits for one if need be."""
+        while not self.has_key_event():
+            if not self._window:
+                raise Error("get_key_event would wait for ever, since there is no window; use get_event")
+            time.sleep(0.005)
+        event = self._input.events.popleft()
+        if event.type is EventType.Press and event.key:
+            self.key_pressed.add(event.key)
+        elif event.type is EventType.Release:
+            self.key_pressed.discard(event.key or "")
+        event.modifier = [key for key in _events.MODIFIERS if self.is_pressed(key)]
+        return event
+
+    def get_events(self, *e_filter: Any) -> Iterator[_events.Event]:
+        """Takes all waiting events, and gives those with one of these keys, types, or pairs of type and key."""
+        wanted = _events.EventFilter(*e_filter)
+        while self.has_key_event():
+            if wanted.match(event := self.get_key_event()):
+                yield event
+
+    def get_event(self, *e_filter: Any) -> bool:
+        """Takes events until one matches, which it leaves in `event`."""
+        event = next(self.get_events(*e_filter), None)
+        self.event = event or self.event
+        return event is not None
+
+    def is_pressed(self, *keys: str) -> bool:
+        """Whether one of the keys is down, going by the events that were taken."""
+        return any(f"{key}{side}" in self.key_pressed for key in keys for side in ("", "_L", "_R"))
+
+    def get_cursor_pos(self) -> tuple[float, float]:
+        return self._input.cursor
+
+
+def imshow(img: Any, title: str = "imshow") -> None:
+    """Shows an image until Escape is pressed or its window is closed. Without a display, writes it as one frame."""
+    pixels = _images.require_image("imshow", img)
+    with GUI(title, pixels.shape[:2]) as gui:
+        while gui.running and not gui.get_event(gui.ESCAPE):
+            gui.set_image(pixels)
+            gui.show()
+            gui.running &= gui._window is not None

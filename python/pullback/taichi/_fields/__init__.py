@@ -1,0 +1,1 @@
+"""Fields and ndarrays, and their layout. It builds on `_values`."""

@@ -1,0 +1,340 @@
+"""Fields: their elements from Python and from kernels, and copies to and from NumPy."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, MutableSequence
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+import numpy as np
+import numpy.typing as npt
+
+from pullback import _core
+from pullback._core import Plane
+from pullback.taichi._base import _external_arrays, _state
+from pullback.taichi._base._errors import missing_attribute, unsupported
+from pullback.taichi._fields._storage import Component, Storage
+from pullback.taichi._values import _matrix, _references, _scalars, _shapes
+from pullback.taichi._values._dtypes import DataType
+
+if TYPE_CHECKING:
+    from pullback.taichi._fields._layout import SNode
+
+_SUFFIXES = {"primal": "", "gradient": ".grad", "dual": ".dual"}
+
+
+class _LiveEntries(MutableSequence[Any]):
+    """The components of one element, read from and written to the field at each use."""
+
+    __slots__ = ("_cell", "_field")
+
+    def __init__(self, field: Field, cell: int) -> None:
+        self._field = field
+        self._cell = cell
+
+    @property
+    def dtype(self) -> type[np.generic]:
+        return self._field.dtype._numpy
+
+    def __len__(self) -> int:
+        return self._field._width
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(self._field._width))
+
+    def __getitem__(self, component: Any) -> Any:
+        field = self._field
+        if not 0 <= component < field._width:
+            raise IndexError(component)
+        build = _state.current.build
+        if build is not None and not build.static_depth:
+            build.warn(
+                "an element that was looked up outside the kernel is a constant inside it, without a gradient; index "
+                "the field in the kernel"
+            )
+        value = field._elements.read(self._cell, component)
+        if value is None:
+            raise field._storage._gone()
+        return value
+
+    def __setitem__(self, component: Any, value: Any) -> None:
+        self._field._on_host("assigning to an element").write(self._cell, component, [value])
+
+    def __delitem__(self, component: Any) -> NoReturn:
+        raise TypeError("an element has a fixed number of components")
+
+    def insert(self, index: int, value: Any) -> NoReturn:
+        raise TypeError("an element has a fixed number of components")
+
+
+def _flatten_indices(key: Any) -> list[Any]:
+    indices: list[Any] = []
+    for part in key if isinstance(key, tuple | list) else () if key is None else (key,):
+        if isinstance(part, slice):
+            unsupported("slices of a field", "index one element, or use to_numpy()")
+        if isinstance(part, (*_matrix.SEQUENCES, _matrix.Matrix)):
+            indices.extend(part)
+        else:
+            indices.append(part)
+    return indices
+
+
+class Field:
+    """A dense array that kernels read and write. It starts as zeros."""
+
+    def __init__(self, storage: Storage, plane: Plane = Plane.primal) -> None:
+        self._storage = storage
+        self._plane = plane
+        self._width = math.prod(storage.element_shape)
+        # Until the first access this declines them all.
+        self._elements = _core.Elements()
+
+    def _derivative(self, plane: Plane) -> Field:
+        if self._plane is not Plane.primal:
+            unsupported("the derivative of a derivative")
+        return type(self)(self._storage, plane)
+
+    @functools.cached_property
+    def grad(self) -> Field:
+        """The gradient, a field of the same shape."""
+        return self._derivative(Plane.gradient)
+
+    @functools.cached_property
+    def dual(self) -> Field:
+        """The tangent in forward mode, a field of the same shape. Every field with a gradient has one."""
+        return self._derivative(Plane.dual)
+
+    @property
+    def dtype(self) -> DataType:
+        return self._storage.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self._storage.shape is None:
+            self._storage.use()
+        assert self._storage.shape is not None
+        return self._storage.shape
+
+    @property
+    def snode(self) -> SNode:
+        """The leaf of the layout that holds this field."""
+        node = self._storage.node
+        if node is None:
+            raise _core.Error(f"{self!r} has not been placed on a node")
+        return node._leaf()
+
+    def parent(self, n: int = 1) -> SNode | None:
+        """The node that it is placed on, or the nth above its leaf."""
+        return self.snode.parent(n)
+
+    def __repr__(self) -> str:
+        return self._storage.name + _SUFFIXES[self._plane.name]
+
+    def __str__(self) -> str:
+        return repr(self) if self._storage._core is None else str(self.to_numpy())
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a field can be looped over only by a `for` in a kernel; in Python use to_numpy()")
+
+    def __bool__(self) -> bool:
+        if _state.current.build is not None and not _state.current.build.static_depth:
+            raise TypeError(f"{self!r} is a whole field; index it, with [None] if it has no axes")
+        return True
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise missing_attribute("field", name)
+
+    def _in_kernel(self) -> None:
+        """Raises if a kernel cannot use this."""
+        self._storage.use().require_plane(self._plane)
+
+    def _component(self, indices: list[_core.Value], component: int) -> _references.Element:
+        build, core = _state.build(), self._storage.core
+        build.storages[core] = self._storage
+        place = _core.Place(build.buffer(core), max(component, self._storage.component), self._plane)
+        return (_references.Stopped if build.is_stopped(core) else _references.Element)(
+            place, indices, self.dtype._core
+        )
+
+    def _reference(self, key: Any) -> _references.Reference:
+        self._in_kernel()
+        indices = [_scalars.lower(index) for index in _flatten_indices(key)]
+        shape = self._storage.element_shape
+        entries: list[_references.Reference] = [self._component(indices, k) for k in range(math.prod(shape))]
+        return _references.Tensor(shape, entries) if shape else entries[0]
+
+    def _on_host(self, action: str) -> _core.Elements:
+        if _state.current.build is not None:
+            unsupported(f"{action} inside a kernel", "write a loop over the field")
+        self._elements = self._storage.elements(self._plane, self._storage.component)
+        return self._elements
+
+    def _locate(self, key: Any) -> int:
+        elements = self._on_host("assigning to a field from a plain Python function")
+        try:
+            indices = tuple(operator.index(index) for index in _flatten_indices(key))
+        except TypeError:
+            raise TypeError(f"the index of {self!r} is {key!r} but must be made of integers") from None
+        cell = elements.locate(indices)
+        if cell is None:
+            raise _core.OutOfRange(f"{self!r} has {len(self.shape)} axes but got {len(indices)} indices")
+        return cell
+
+    def __getitem__(self, key: Any) -> Any:
+        value = self._elements.get(key)
+        if value is not None:
+            return value
+        if _state.current.build is not None:
+            return self._reference(key).load()
+        cell = self._locate(key)
+        return self._elements.read(cell, 0)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not self._elements.set(key, value):
+            cell = self._locate(key)
+            self._elements.write(cell, 0, self._components(value))
+
+    def _components(self, value: Any) -> list[Any]:
+        return list(_matrix.entries_for(self._storage.element_shape, value))
+
+    def fill(self, val: Any) -> None:
+        """Sets every element to `val`. A scalar sets every component."""
+        if _state.current.build is not None:
+            self._fill_in_kernel(val)
+        else:
+            self._on_host("fill").fill(self._components(val))
+
+    def _fill_in_kernel(self, value: Any) -> None:
+        self._in_kernel()
+        build = _state.build()
+        ranges = [(_scalars.lower(begin), _scalars.lower(end)) for begin, end in self._bounds()]
+        indices = build.builder.begin_for(ranges, build.real_func_depth > 0)
+        self._reference(tuple(map(_scalars.Expr, indices))).store(value)
+        build.builder.end_loop()
+
+    def _bounds(self) -> list[tuple[int, int]]:
+        return [(first, first + length) for length, first in zip(self.shape, self._storage.offset, strict=True)]
+
+    def _array_shape(self, keep_dims: bool) -> tuple[int, ...]:
+        element = self._storage.element_shape
+        return self.shape + (element[:1] if element[1:] == (1,) and not keep_dims else element)
+
+    def _require_shape(self, action: str, shape: tuple[int, ...]) -> None:
+        if shape not in (self._array_shape(False), self._array_shape(True)):
+            raise _core.InvalidArgument(f"{action} has shape {shape} but {self!r} needs {self._array_shape(False)}")
+
+    def _is_differentiable(self) -> bool:
+        return self._plane is Plane.primal and self._storage.core.has_gradient
+
+    def to_numpy(self, dtype: npt.DTypeLike | DataType | None = None, *, keep_dims: bool = False) -> npt.NDArray[Any]:
+        """A copy, with the field's axes and then the element's."""
+        elements = self._on_host("to_numpy")
+        array = np.empty(self._array_shape(keep_dims), self.dtype._numpy)
+        elements.copy_out(array)
+        return array if dtype is None else array.astype(dtype._numpy if isinstance(dtype, DataType) else dtype)
+
+    def from_numpy(self, arr: npt.ArrayLike) -> None:
+        """Copies from an array of the shape that `to_numpy` gives, converting its type."""
+        elements = self._on_host("from_numpy")
+        array = np.asarray(arr)
+        self._require_shape("from_numpy: the array", array.shape)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"from_numpy: the array holds {array.dtype} but must hold real numbers")
+        elements.copy_in(np.ascontiguousarray(array, self.dtype._numpy))
+
+    def to_torch(self, device: Any = None, keep_dims: bool = False) -> Any:
+        """As `to_numpy`, but a tensor. In a `pullback.torch.differentiable` function it carries the gradient."""
+        import torch
+
+        from pullback.taichi._kernels import _copy_kernel
+
+        self._on_host("to_torch")
+        if self._storage.context.lender.differentiates_copies and self._is_differentiable():
+            tensor = torch.from_numpy(np.empty(self._array_shape(True), self.dtype._numpy))
+            _copy_kernel.copy(tensor, self)
+            tensor = tensor if keep_dims or tensor.shape == self._array_shape(False) else tensor.squeeze(-1)
+        else:
+            tensor = torch.from_numpy(self.to_numpy(keep_dims=keep_dims))
+        return tensor if device is None else tensor.to(device)
+
+    def from_torch(self, arr: Any) -> None:
+        """As `from_numpy`, from a tensor. In a `pullback.torch.differentiable` function it carries the gradient."""
+        if not _external_arrays.is_tensor(arr):
+            raise TypeError(f"from_torch: the argument is of type {type(arr).__name__} but must be a tensor")
+        import torch
+
+        from pullback.taichi._kernels import _copy_kernel
+
+        self._on_host("from_torch")
+        self._require_shape("from_torch: the tensor", tuple(arr.shape))
+        tensor = arr if arr.is_cpu else arr.cpu()
+        if tensor.dtype.is_floating_point and tensor.dtype not in (torch.float32, torch.float64):
+            tensor = tensor.float()
+        floats = tensor.dtype.is_floating_point and np.issubdtype(self.dtype._numpy, np.floating)
+        if self._storage.context.lender.differentiates_copies and floats and self._plane is Plane.primal:
+            _copy_kernel.copy(self, tensor if tensor.shape == self._array_shape(True) else tensor.unsqueeze(-1))
+        else:
+            self.from_numpy(tensor.numpy(force=True))
+
+    def copy_from(self, other: Field) -> None:
+        """Copies from a field of the same shape, converting its type. Gradients flow through the copy."""
+        from pullback.taichi._kernels import _copy_kernel
+
+        self._on_host("copy_from")
+        if not isinstance(other, Field):
+            raise TypeError(f"copy_from: the source is of type {type(other).__name__} but must be a field or ndarray")
+        ours, theirs = ((field.shape, field._storage.element_shape) for field in (self, other))
+        if ours != theirs:
+            raise _core.InvalidArgument(
+                f"copy_from: {other!r} has shape {other._array_shape(True)} with elements of shape {theirs[1]}, but "
+                f"{self!r} has {self._array_shape(True)} and {ours[1]}"
+            )
+        if other._is_differentiable() and self._plane is Plane.primal and np.issubdtype(self.dtype._numpy, np.floating):
+            _copy_kernel.copy(self, other)
+        else:
+            self.from_numpy(other.to_numpy())
+
+
+class ScalarField(Field):
+    """A field of scalars. From Python, an element is a number."""
+
+
+class MatrixField(Field):
+    """A field of vectors or matrices. From Python, an element is a live view."""
+
+    def __init__(self, storage: Storage, plane: Plane = Plane.primal) -> None:
+        super().__init__(storage, plane)
+        self._scalar_fields: dict[int, ScalarField] = {}
+
+    @property
+    def n(self) -> int:
+        return self._storage.element_shape[0]
+
+    @property
+    def m(self) -> int:
+        return math.prod(self._storage.element_shape[1:])
+
+    @property
+    def ndim(self) -> int:
+        """The axes of an element: 1 for vectors and 2 for matrices."""
+        return len(self._storage.element_shape)
+
+    def __getitem__(self, key: Any) -> Any:
+        cell = self._elements.locate(key)
+        if cell is None:
+            if _state.current.build is not None:
+                return self._reference(key).load()
+            cell = self._locate(key)
+        return _matrix.Matrix._of(self._storage.element_shape, _LiveEntries(self, cell))
+
+    def get_scalar_field(self, *indices: int) -> ScalarField:
+        """One entry of all the elements, as a field that shares their memory. It can be placed, read and written."""
+        component = _shapes.flat_index(self._storage.element_shape if len(indices) < 2 else (self.n, self.m), indices)
+        if not isinstance(component, int | np.integer):
+            raise TypeError("the indices of get_scalar_field must be known when the kernel compiles; use ti.static")
+        if component not in self._scalar_fields:
+            storage = cast(Storage, Component(self._storage, int(component)))
+            self._scalar_fields[int(component)] = ScalarField(storage, self._plane)
+        return self._scalar_fields[int(component)]

@@ -1,0 +1,50 @@
+"""`ti.ndarray`: an array that reaches kernels only as an argument."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from pullback.taichi._fields import _layout
+from pullback.taichi._fields._field import Field, MatrixField
+from pullback.taichi._fields._storage import declare
+from pullback.taichi._values._annotations import MatrixType
+
+
+class Ndarray(Field):
+    """An array that is passed to kernels as an argument. From Python it is used like a field."""
+
+    @property
+    def element_shape(self) -> tuple[int, ...]:
+        return self._storage.element_shape
+
+    @property
+    def element_type(self) -> object:
+        return MatrixType(self.element_shape, self.dtype) if self.element_shape else self.dtype
+
+    def __deepcopy__(self, memo: object) -> Ndarray:
+        twin = ndarray(self.element_type, self.shape, self._is_differentiable())
+        twin.from_numpy(self.to_numpy())
+        return twin
+
+    def _in_kernel(self) -> NoReturn:
+        raise TypeError("an ndarray can reach a kernel only as an argument annotated with ti.types.ndarray()")
+
+
+class ScalarNdarray(Ndarray):
+    """An ndarray of scalars."""
+
+
+class MatrixNdarray(Ndarray, MatrixField):
+    """An ndarray of matrices."""
+
+
+class VectorNdarray(Ndarray, MatrixField):
+    """An ndarray of vectors."""
+
+
+def ndarray(dtype: object, shape: Any, needs_grad: bool = False) -> Ndarray:
+    """An array of zeros, to pass to kernels. `dtype` may be a vector or matrix type."""
+    storage = declare(dtype, needs_grad=needs_grad)
+    storage.allocate(_layout.integers("shape", shape))
+    storage.core.is_array = True
+    return (ScalarNdarray, VectorNdarray, MatrixNdarray)[len(storage.element_shape)](storage)

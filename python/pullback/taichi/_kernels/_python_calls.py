@@ -1,0 +1,72 @@
+"""Calls of Python's own functions from a kernel. They run once, while it compiles."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pullback.taichi._base import _state
+from pullback.taichi._base._errors import TaichiSyntaxError
+from pullback.taichi._kernels import _loops, _printing
+from pullback.taichi._values import _intrinsics
+from pullback.taichi._values._matrix import Matrix
+from pullback.taichi._values._scalars import Expr
+
+
+def _operands(values: tuple[Any, ...]) -> Any:
+    return values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values
+
+
+# What these builtins mean when an argument is a run-time value or a vector.
+_BUILTINS: dict[Any, Callable[..., Any]] = {
+    int: functools.partial(_intrinsics.cast, dtype=int),
+    float: functools.partial(_intrinsics.cast, dtype=float),
+    bool: functools.partial(_intrinsics.cast, dtype=bool),
+    min: lambda *values: _intrinsics.min(*_operands(values)),
+    max: lambda *values: _intrinsics.max(*_operands(values)),
+    str: _printing.formatted,
+    round: _intrinsics.round,
+    any: lambda value: Matrix([value] if isinstance(value, Expr) else value).any(),
+    all: lambda value: Matrix([value] if isinstance(value, Expr) else value).all(),
+}
+
+_PURE_PACKAGES = frozenset(["pullback", "builtins", "math", "_operator", "itertools", "_functools", "numpy"])
+_PURE_OWNERS = (int, float, str, tuple, range, list, dict, np.ndarray, np.generic)
+_EFFECTS = frozenset(
+    "append clear extend fill insert next pop popitem remove reverse setattr setdefault sort update".split()
+)
+
+
+def _is_pure(function: Any) -> bool:
+    """Whether it is known to give the same while compiling as it would at each launch."""
+    module = getattr(function, "__module__", None) or ""
+    if module.startswith("pullback.") or isinstance(function, np.ufunc):
+        return True
+    if getattr(function, "__name__", "") in _EFFECTS or module.startswith("numpy.random"):
+        return False
+    return module.partition(".")[0] in _PURE_PACKAGES or isinstance(getattr(function, "__self__", None), _PURE_OWNERS)
+
+
+def call(spelling: str, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if function is print:
+        return _printing.kernel_print(*args, **kwargs)
+    if function is range:
+        return _loops.kernel_range(*args, **kwargs)
+    meaning = _BUILTINS.get(function) if isinstance(function, type | types.BuiltinFunctionType) else None
+    if meaning or isinstance(function, np.ufunc):
+        if any(isinstance(argument, Matrix) or _printing.holds_run_time_value(argument) for argument in args):
+            if meaning is None:
+                raise TypeError(f"NumPy's {spelling} cannot take a run-time value or a vector; use the ti. function")
+            return meaning(*args, **kwargs)
+    result = function(*args, **kwargs)
+    build = _state.build()
+    if not build.static_depth and not _is_pure(function):
+        problem = f"{spelling} is plain Python, so it runs once, when the kernel compiles"
+        if result is None and build.doubts:
+            raise TaichiSyntaxError(f"{problem}, whatever the branch or loop around it does; make it a @ti.func")
+        build.warn(f"{problem}; make it a @ti.func, or call it inside ti.static(...) if that is meant")
+    return result

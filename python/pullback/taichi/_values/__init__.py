@@ -1,0 +1,1 @@
+"""Scalars, matrices and structs with their types, in Python and in kernels. It builds on `_base`."""

@@ -1,0 +1,79 @@
+"""Scalar types."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pullback._core import Error, Type
+from pullback.taichi._base import _state
+
+
+class DataType:
+    """A scalar type. Calling it converts, as in `ti.f64(0.1)`."""
+
+    def __init__(self, core: Type, numpy: type[np.generic]) -> None:
+        self._core = core
+        self._numpy = numpy
+
+    def __call__(self, value: Any) -> Any:
+        from pullback.taichi._values._intrinsics import cast
+
+        return cast(value, self)
+
+    def __repr__(self) -> str:
+        return self._core.name
+
+    def __reduce__(self) -> str:
+        """Types are compared by identity, so a copy is the type itself."""
+        return self._core.name
+
+
+u1 = DataType(Type.u1, np.bool_)
+i8 = DataType(Type.i8, np.int8)
+i16 = DataType(Type.i16, np.int16)
+i32 = DataType(Type.i32, np.int32)
+i64 = DataType(Type.i64, np.int64)
+u8 = DataType(Type.u8, np.uint8)
+u16 = DataType(Type.u16, np.uint16)
+u32 = DataType(Type.u32, np.uint32)
+u64 = DataType(Type.u64, np.uint64)
+f32 = DataType(Type.f32, np.float32)
+f64 = DataType(Type.f64, np.float64)
+
+_ALL = (u1, i8, i16, i32, i64, u8, u16, u32, u64, f32, f64)
+_BY_CORE = {dtype._core: dtype for dtype in _ALL}
+BY_NUMPY = {np.dtype(dtype._numpy): dtype for dtype in _ALL}
+
+
+def is_float(core: Type) -> bool:
+    return core is f32._core or core is f64._core
+
+
+def of(core: Type) -> DataType:
+    return _BY_CORE[core]
+
+
+def is_dtype(annotation: object) -> bool:
+    return isinstance(annotation, DataType) or annotation is float or annotation is int or annotation is bool
+
+
+def require_dtype(dtype: object) -> object:
+    if not is_dtype(dtype):
+        raise TypeError(f"dtype is {dtype!r} but must be a scalar type such as ti.f32, ti.i32, float or int")
+    return dtype
+
+
+def resolve(dtype: object) -> DataType:
+    """`float` and `int` stand for the defaults given to `ti.init`."""
+    if isinstance(dtype, DataType):
+        return dtype
+    if require_dtype(dtype) is bool:
+        return u1
+    try:
+        context = _state.context()
+    except Error:
+        # Scripts make vectors and structs before they call ti.init.
+        return f32 if dtype is float else i32
+    return _BY_CORE[context.default_float if dtype is float else context.default_integer]

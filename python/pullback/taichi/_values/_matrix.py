@@ -1,0 +1,392 @@
+"""Small vectors and matrices. They are lists of scalars, in a kernel as in Python."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from pullback.taichi._base import _state
+from pullback.taichi._base._errors import missing_attribute
+from pullback.taichi._values import _dtypes, _scalars
+from pullback.taichi._values._shapes import describe_shape, flat_index, slice_keys, swizzle
+
+if TYPE_CHECKING:
+    from pullback.taichi._fields._field import Field
+    from pullback.taichi._values._annotations import MatrixType
+
+SEQUENCES = (list, tuple, np.ndarray)
+# What NumPy turns `array + matrix` and the like into, and the matrix's own method for each.
+_REFLECTED = {
+    getattr(np, pair.partition(":")[0]): f"__{pair.partition(':')[2]}__"
+    for pair in """
+    add:radd subtract:rsub multiply:rmul divide:rtruediv floor_divide:rfloordiv remainder:rmod power:rpow
+    matmul:rmatmul bitwise_and:rand bitwise_or:ror bitwise_xor:rxor left_shift:rlshift right_shift:rrshift
+    equal:eq not_equal:ne less:gt less_equal:ge greater:lt greater_equal:le
+    """.split()
+}
+
+
+def _type_of(dtype: object, *shape: int) -> MatrixType:
+    # Imported late, since types and fields are built on matrices.
+    from pullback.taichi.types import matrix, vector
+
+    _dtypes.require_dtype(dtype)
+    found: MatrixType = vector(shape[0], dtype) if len(shape) == 1 else matrix(shape[0], shape[1], dtype)
+    return found
+
+
+_add = functools.partial(_scalars.binary, "add")
+_multiply = functools.partial(_scalars.binary, "mul")
+
+
+def _total(terms: Iterable[Any]) -> Any:
+    return functools.reduce(_add, terms)
+
+
+class Matrix(_scalars.Operators):
+    """A matrix, from a list of rows. `*` is elementwise and `@` is the matrix product."""
+
+    __slots__ = ("_entries", "_shape")
+    _entries: MutableSequence[Any]
+    _shape: tuple[int, ...]
+
+    def __init__(self, arr: Any, dt: object = None) -> None:
+        if not isinstance(arr, (*SEQUENCES, Matrix)) or len(arr) == 0:
+            raise TypeError(f"a vector or matrix is made from a list of entries or rows, not {_scalars.describe(arr)}")
+        if isinstance(arr[0] if not isinstance(arr, Matrix) else next(iter(arr)), (*SEQUENCES, Matrix)):
+            rows = [list(row) for row in arr]
+            if len({len(row) for row in rows}) != 1:
+                raise ValueError(f"the rows of a matrix have lengths {[len(row) for row in rows]} but must be alike")
+            entries, self._shape = [entry for row in rows for entry in row], (len(rows), len(rows[0]))
+        else:
+            entries, self._shape = list(arr), (len(arr),)
+        if dt is not None:
+            entries = [_scalars.convert(entry, _dtypes.resolve(dt)) for entry in entries]
+        self._entries = _scalars.unify(entries)
+
+    @staticmethod
+    def _of(shape: tuple[int, ...], entries: MutableSequence[Any]) -> Matrix:
+        matrix = object.__new__(Vector if len(shape) == 1 else Matrix)
+        _set_shape(matrix, shape)
+        _set_entries(matrix, entries)
+        return matrix
+
+    @staticmethod
+    def _build(shape: tuple[int, ...], entry: Callable[..., Any]) -> Matrix:
+        return Matrix._of(shape, _scalars.unify([entry(*index) for index in itertools.product(*map(range, shape))]))
+
+    @classmethod
+    def field(
+        cls, n: int, m: int, dtype: object, shape: Any = None, order: str | None = None, name: str = "", **options: Any
+    ) -> Field:
+        """A field of n x m matrices. The options are those of `ti.field`."""
+        return _type_of(dtype, n, m).field(shape, order=order, name=name, **options)
+
+    @classmethod
+    def ndarray(cls, n: int, m: int, dtype: object, shape: Any, needs_grad: bool = False) -> Field:
+        """An ndarray of n x m matrices."""
+        return _type_of(dtype, n, m).ndarray(shape, needs_grad)
+
+    @staticmethod
+    def rows(rows: Sequence[Any]) -> Matrix:
+        return Matrix([list(row) for row in rows])
+
+    @staticmethod
+    def cols(cols: Sequence[Any]) -> Matrix:
+        return Matrix.rows(cols).transpose()
+
+    @staticmethod
+    def zero(dt: object, n: int, m: int | None = None) -> Matrix:
+        return Matrix._build((n,) if m is None else (n, m), lambda *_: 0).cast(dt)
+
+    @staticmethod
+    def one(dt: object, n: int, m: int | None = None) -> Matrix:
+        return Matrix._build((n,) if m is None else (n, m), lambda *_: 1).cast(dt)
+
+    @staticmethod
+    def unit(n: int, i: Any, dt: object = None) -> Matrix:
+        return Matrix._build((n,), lambda k: k == i).cast(int if dt is None else dt)
+
+    @staticmethod
+    def diag(dim: int, val: Any) -> Matrix:
+        return Matrix._build((dim, dim), lambda i, j: val if i == j else 0)
+
+    @staticmethod
+    def identity(dt: object, n: int) -> Matrix:
+        return Matrix.diag(n, 1).cast(dt)
+
+    @property
+    def n(self) -> int:
+        return self._shape[0]
+
+    @property
+    def m(self) -> int:
+        return self._shape[1] if len(self._shape) == 2 else 1
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def entries(self) -> npt.NDArray[Any]:
+        return self.to_numpy()
+
+    def get_shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def fill(self, val: Any) -> None:
+        """Sets every entry."""
+        if _state.current.build is not None:
+            raise TypeError("fill needs a local or a field element; for a new value write `ti.one(v) * value`")
+        for position, entry in enumerate(entries_for(self._shape, val)):
+            self._entries[position] = entry
+
+    def __len__(self) -> int:
+        return self.n
+
+    def __iter__(self) -> Iterator[Any]:
+        if len(self._shape) == 1:
+            return iter(list(self._entries))
+        return iter([[self[i, j] for j in range(self.m)] for i in range(self.n)])
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is not int and (sliced := slice_keys(self._shape, key)):
+            return Matrix._of(sliced[0], [self[part] for part in sliced[1]])
+        return self._entries[flat_index(self._shape, key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if type(key) is int and type(value) is float:
+            self._entries[flat_index(self._shape, key)] = value
+            return
+        shape, keys = slice_keys(self._shape, key) or ((), [key])
+        for part, entry in zip(keys, entries_for(shape, value), strict=True):
+            self._entries[flat_index(self._shape, part)] = entry
+
+    def __getattr__(self, name: str) -> Any:
+        components = swizzle(name)
+        if components is None:
+            raise missing_attribute(type(self).__name__, name, dir(Matrix))
+        return self[components[0]] if len(components) == 1 else Vector([self[k] for k in components])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        components = swizzle(name)
+        if components is None:
+            return object.__setattr__(self, name, value)
+        for k, entry in zip(components, [value] if len(components) == 1 else list(value), strict=True):
+            self[k] = entry
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has entries of its own, also that of a live view."""
+        return Matrix._of, (self._shape, list(self._entries))
+
+    def __bool__(self) -> bool:
+        # Taichi's are always true in Python. Where a comparison does not bear that out, it is refused instead.
+        if _state.current.build is None and all(entry is not False for entry in self._entries):
+            return True
+        raise TypeError(f"{describe_shape(self._shape)} is not a condition; use .any() or .all()")
+
+    def __repr__(self) -> str:
+        if any(isinstance(entry, _scalars.Expr) for entry in self._entries):
+            return describe_shape(self._shape)
+        return str(self.to_numpy())
+
+    def to_numpy(self) -> npt.NDArray[Any]:
+        return np.array(list(self._entries), dtype=getattr(self._entries, "dtype", None)).reshape(self._shape)
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        return np.asarray(self.to_numpy(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        """In Python, NumPy sees an array. In a kernel, and after a NumPy scalar, operators keep their meaning here."""
+        in_kernel = _state.current.build is not None
+        is_operator = ufunc in _REFLECTED and method == "__call__" and not options and inputs[1] is self
+        if is_operator and (in_kernel or np.ndim(inputs[0]) == 0):
+            return getattr(self, _REFLECTED[ufunc])(inputs[0])
+        if in_kernel or any(isinstance(target, Matrix) for target in options.get("out", ())):
+            return NotImplemented
+        arrays = [operand.to_numpy() if isinstance(operand, Matrix) else operand for operand in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
+
+    def to_list(self) -> list[Any]:
+        return list(self)
+
+    def _unary(self, op: str) -> Any:
+        return elementwise(functools.partial(_scalars.unary, op), self)
+
+    def _binary(self, op: str, other: Any, reflected: bool) -> Any:
+        if not (_scalars.is_scalar(other) or isinstance(other, (*SEQUENCES, Matrix))):
+            return NotImplemented
+        return elementwise(functools.partial(_scalars.binary, op), *((other, self) if reflected else (self, other)))
+
+    def __matmul__(self, other: Any) -> Any:
+        other = as_tensor(other)
+        if not isinstance(other, Matrix) or self._shape[-1] != other.n:
+            raise ValueError(f"cannot multiply {describe_shape(self._shape)} by {describe_shape(shape_of(other))}")
+        inner, left, right = other.n, list(self._entries), list(other._entries)
+        rows = [left[k : k + inner] for k in range(0, len(left), inner)]
+        columns = [right[k :: other.m] for k in range(other.m)]
+        entries = [_total(map(_multiply, row, column)) for row in rows for column in columns]
+        shape = self._shape[:-1] + other._shape[1:]
+        return Matrix._of(shape, _scalars.unify(entries)) if shape else entries[0]
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return Matrix(other) @ self
+
+    def cast(self, dtype: object) -> Matrix:
+        target = _dtypes.resolve(dtype)
+        return Matrix._of(self._shape, [_scalars.convert(entry, target) for entry in self._entries])
+
+    def sum(self) -> Any:
+        return _total(self._entries)
+
+    def min(self) -> Any:
+        return functools.reduce(functools.partial(_scalars.binary, "min"), self._entries)
+
+    def max(self) -> Any:
+        return functools.reduce(functools.partial(_scalars.binary, "max"), self._entries)
+
+    def any(self) -> Any:
+        return functools.reduce(operator.or_, (entry != 0 for entry in self._entries))
+
+    def all(self) -> Any:
+        return functools.reduce(operator.and_, (entry != 0 for entry in self._entries))
+
+    def dot(self, other: Any) -> Any:
+        other = as_tensor(other)
+        if shape_of(other) != self._shape:
+            raise ValueError(f"dot of {describe_shape(self._shape)} and {describe_shape(shape_of(other))}")
+        return (other * self).sum()
+
+    def norm_sqr(self) -> Any:
+        return self.dot(self)
+
+    def norm(self, eps: Any = 0) -> Any:
+        """sqrt(norm_sqr + eps). Its gradient at the zero vector is zero."""
+        return _scalars.unary("norm_root", self.norm_sqr() + eps)
+
+    def norm_inv(self, eps: Any = 0) -> Any:
+        """1 / sqrt(norm_sqr + eps)."""
+        return _scalars.binary("div", 1, self.norm(eps))
+
+    def normalized(self, eps: Any = 0) -> Any:
+        """self / (norm + eps)."""
+        return _scalars.binary("div", 1, self.norm() + eps) * self
+
+    def cross(self, other: Any) -> Any:
+        """A scalar for vectors of 2, a vector for vectors of 3."""
+        other = as_tensor(other)
+        if shape_of(other) != self._shape or self._shape not in ((2,), (3,)):
+            raise ValueError(
+                f"cross needs two vectors of 2 or of 3 but got {describe_shape(self._shape)} and "
+                f"{describe_shape(shape_of(other))}"
+            )
+
+        def wedge(i: int, j: int) -> Any:
+            return self[i] * other[j] - self[j] * other[i]
+
+        return wedge(0, 1) if self.n == 2 else Vector([wedge(1, 2), wedge(2, 0), wedge(0, 1)])
+
+    def outer_product(self, other: Any) -> Matrix:
+        other = as_tensor(other)
+        if self.m != 1 or not isinstance(other, Matrix) or other.m != 1:
+            raise ValueError(
+                f"outer_product needs two vectors but got {describe_shape(self._shape)} and "
+                f"{describe_shape(shape_of(other))}"
+            )
+        products = [_multiply(a, b) for a in self._entries for b in other._entries]
+        return Matrix._of((self.n, other.n), _scalars.unify(products))
+
+    def transpose(self) -> Matrix:
+        if len(self._shape) == 1:
+            raise ValueError("a vector cannot be transposed; use outer_product or dot")
+        entries, (n, m) = list(self._entries), self._shape
+        return Matrix._of((m, n), [entry for column in range(m) for entry in entries[column::m]])
+
+    def _require_square(self, what: str, largest: float = math.inf) -> None:
+        if self._shape != (self.n, self.n) or self.n > largest:
+            limit = f" of at most {largest} rows" if largest < math.inf else ""
+            raise ValueError(f"{what} needs a square matrix{limit} but got {describe_shape(self._shape)}")
+
+    def trace(self) -> Any:
+        self._require_square("trace")
+        return _total(self[i, i] for i in range(self.n))
+
+    def _cofactor(self, row: int, column: int) -> Any:
+        if self.n == 1:
+            return 1
+        minor = Matrix._build((self.n - 1,) * 2, lambda i, j: self[i + (i >= row), j + (j >= column)]).determinant()
+        return -minor if (row + column) % 2 else minor
+
+    def determinant(self) -> Any:
+        self._require_square("determinant", 4)
+        if self.n == 2:
+            a, b, c, d = self._entries
+            return a * d - b * c
+        return _total(self[0, j] * self._cofactor(0, j) for j in range(self.n))
+
+    def inverse(self) -> Any:
+        self._require_square("inverse", 4)
+        adjugate = Matrix._build(self._shape, lambda i, j: self._cofactor(j, i))
+        return _scalars.binary("div", 1, self.determinant()) * adjugate
+
+
+# The slots' own setters, which are quicker than a `__setattr__` that looks for swizzles.
+_set_shape, _set_entries = vars(Matrix)["_shape"].__set__, vars(Matrix)["_entries"].__set__
+
+
+class Vector(Matrix):
+    """A vector, from a list of entries."""
+
+    __slots__ = ()
+
+    @classmethod
+    def field(  # type: ignore[override]
+        cls, n: int, dtype: object, shape: Any = None, order: str | None = None, name: str = "", **options: Any
+    ) -> Field:
+        """A field of vectors of n. The options are those of `ti.field`."""
+        return _type_of(dtype, n).field(shape, order=order, name=name, **options)
+
+    @classmethod
+    def ndarray(cls, n: int, dtype: object, shape: Any, needs_grad: bool = False) -> Field:  # type: ignore[override]
+        """An ndarray of vectors of n."""
+        return _type_of(dtype, n).ndarray(shape, needs_grad)
+
+
+def as_tensor(value: Any) -> Any:
+    """Lists, tuples and arrays count as vectors and matrices."""
+    if not isinstance(value, SEQUENCES):
+        return value
+    return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else Matrix(value)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return value._shape if isinstance(value, Matrix) else ()
+
+
+def entries_for(shape: tuple[int, ...], value: Any) -> Sequence[Any]:
+    """The entries of `value` as one of `shape`. A scalar is repeated, and a vector fits a one-column matrix."""
+    value = as_tensor(value)
+    if not isinstance(value, Matrix):
+        if not _scalars.is_scalar(value):
+            raise TypeError(f"expected {describe_shape(shape)} but got {_scalars.describe(value)}")
+        return [value] * math.prod(shape)
+    if shape != value._shape and shape != (*value._shape, 1) and value._shape != (*shape, 1):
+        raise ValueError(f"expected {describe_shape(shape)} but got {describe_shape(value._shape)}")
+    return list(value._entries)
+
+
+def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
+    tensors = [as_tensor(argument) for argument in arguments]
+    shapes = [tensor._shape for tensor in tensors if isinstance(tensor, Matrix)]
+    if not shapes:
+        return function(*tensors)
+    columns = [entries_for(shapes[0], tensor) for tensor in tensors]
+    return Matrix._of(shapes[0], _scalars.unify(list(map(function, *columns))))

@@ -1,0 +1,155 @@
+"""A segment, which is launches that follow one another, as one node of PyTorch's graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pullback import _core, _native
+from pullback._warnings import warn
+from pullback.taichi._base import _external_arrays, _state
+from pullback.taichi._base._external_arrays import Lender, Loan
+
+
+@dataclasses.dataclass(eq=False)
+class Argument:
+    """A tensor that a segment's kernels were given."""
+
+    # Weak, since the tensor's history may come to own the segment.
+    original: weakref.ref[Tensor]
+    # Its `tensor` has no history. It is the original's memory if kernels can use that, and otherwise a copy.
+    loan: Loan
+    written: bool = False
+
+
+class Segment(Lender):
+    """As a lender, it serves the custom gradients of its backward pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By the id of the original, and of the loan's tensor.
+        self._by_id: dict[int, Argument] = {}
+        self.arguments: list[Argument] = []
+
+    def find(self, tensor: Tensor) -> Argument | None:
+        found = self._by_id.get(id(tensor))
+        return found if found and (found.original() is tensor or found.loan.tensor is tensor) else None
+
+    def add(self, label: str, tensor: Tensor) -> Argument:
+        narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
+        dense = tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype)
+        _external_arrays.check_tensor(label, dense)
+        dense = dense.resolve_neg().contiguous()
+        argument = Argument(weakref.ref(tensor), Loan(dense.numpy(), dense, dense.is_floating_point(), exclusive=True))
+        self._by_id[id(tensor)] = self._by_id[id(dense)] = argument
+        self.arguments.append(argument)
+        return argument
+
+    def _admit_tensor(self, label: str, tensor: Tensor) -> Loan:
+        found = self.find(tensor)
+        return found.loan if found else super()._admit_tensor(label, tensor)
+
+    def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
+        if not loan.exclusive:
+            return super().lend(name, scalar_type, loan, written)
+        if loan.core is None:
+            loan.core = loan.borrow(name, scalar_type)
+            if loan.has_gradient:
+                loan.core.borrow_gradient(np.zeros(loan.values.shape, loan.values.dtype))
+        return loan.core
+
+
+@dataclasses.dataclass
+class Chain:
+    """What the nodes of one call share."""
+
+    context: _state.Context
+    # Of the call before, if its backward pass was still to come.
+    inherited: _core.Leftovers | None
+    # While a backward pass is among them.
+    adjoints: _core.Adjoints | None = None
+
+
+@dataclasses.dataclass
+class Recording:
+    chain: Chain
+    tape: _core.DeferredTape
+    segment: Segment
+    inputs: list[Argument]
+
+    def reverse(self, is_last: bool, is_first: bool, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+        """From the gradients of the written tensors to those of all."""
+        seeds = iter(gradients)
+        results = []
+        context = self.chain.context
+        with context.runtime as runtime:
+            for argument in self.inputs:
+                loan, seed = argument.loan, next(seeds) if argument.written else None
+                assert loan.core is not None
+                plane = np.zeros(loan.values.shape, loan.values.dtype)
+                results.append(torch.from_numpy(plane))
+                if seed is not None:
+                    results[-1].copy_(seed)
+                loan.core.borrow_gradient(plane)
+            adjoints = _core.Adjoints() if is_last or self.chain.adjoints is None else self.chain.adjoints
+            self.chain.adjoints = None if is_first else adjoints
+            outer, context.lender = context.lender, self.segment
+            try:
+                _native.call_with_threads(torch.get_num_threads(), runtime.reverse, self.tape, adjoints)
+            finally:
+                context.lender = outer
+            context.leftovers = None
+            if is_first and self.chain.inherited and (name := self.chain.inherited.find_dependence(adjoints)):
+                warn(
+                    f"the result depends on what an earlier call left in {name}. To a differentiable function that is "
+                    "a constant, so no gradient flows back into the earlier call; reset the field, pass the state as "
+                    "a tensor, or put all the calls inside one differentiable function"
+                )
+        return results
+
+
+class _Final(torch.autograd.Function):
+    """Ties gradients to all that they depend on, so that differentiating them is an error and not zero."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise _core.GradientError("kernels cannot be differentiated twice")
+
+
+class Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, link: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.recording = recording
+        ctx.devices = [tensor.device for tensor in tensors]
+        ctx.set_materialize_grads(False)
+        link = torch.empty(0)
+        ctx.save_for_backward(link)
+        return link, *(argument.loan.tensor.detach() for argument in recording.inputs if argument.written)
+
+    @staticmethod
+    def backward(ctx: Any, link: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        recording = ctx.recording
+        if recording is None:
+            _ = ctx.saved_tensors  # Freed too, so this raises PyTorch's usual error.
+            raise RuntimeError("these kernels have had their backward pass; give the first one retain_graph=True")
+        # Freed now, it spares the next call a copy of the fields that it needed.
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.recording = None
+        with torch.no_grad():
+            results = recording.reverse(link is None, not ctx.needs_input_grad[1], gradients)
+        link_gradient = torch.empty(0)
+        if torch.is_grad_enabled():
+            sources = [each for each in (*ctx.saved_tensors, link, *gradients) if each is not None]
+            link_gradient, *results = _Final.apply([link_gradient, *results], *sources)
+        triples = zip(results, ctx.devices, ctx.needs_input_grad[2:], strict=True)
+        return None, link_gradient, *(result.to(device) if wanted else None for result, device, wanted in triples)
