@@ -1,5 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(Pullback VERSION 0.1.0 DESCRIPTION "Backward passes that can be trusted" LANGUAGES NONE)
+
+# The version is written once, where the Python package has it.
+file(STRINGS python/pullback/__init__.py version REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(Pullback VERSION ${version} DESCRIPTION "Backward passes that can be trusted" LANGUAGES NONE)
 
 option(PULLBACK_BUILD_ACL "Build the AscendCL runtime and the aclnn entry points" ON)
 option(PULLBACK_BUILD_COMPILER "Build the kernel compiler and the tape (needs LLVM)" ON)
@@ -7,6 +11,7 @@ option(PULLBACK_BUILD_PYTHON "Build the Python module (needs the compiler and na
 option(PULLBACK_BUILD_TESTS "Build the C++ tests" OFF)
 option(PULLBACK_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(PULLBACK_STATIC_LLVM "Link the parts of LLVM that are used, so that none is needed at run time" OFF)
+option(PULLBACK_PORTABLE_WHEEL "Under pip, prepare a wheel for other machines; see scripts/build-wheel.sh" OFF)
 option(PULLBACK_WERROR "Treat warnings as errors" OFF)
 
 if(PULLBACK_BUILD_PYTHON AND NOT PULLBACK_BUILD_COMPILER)

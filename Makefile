@@ -15,7 +15,8 @@ CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DPULLBACK_WERROR=$(WERROR)
 WITH_KERNELS := $(filter-out 0 OFF off no,$(KERNELS))
 ON_CPP_FILES := find include src python bench examples tests \( -name '*.h' -o -name '*.cc' \) -print0 | xargs -0
 
-.PHONY: help demo test bench lint format install clean build configure development-packages lint-packages
+.PHONY: help demo test bench lint format install wheel clean build configure development-packages lint-packages
+.PHONY: test-wheel test-old-cpu test-arm test-sanitizers
 .NOTPARALLEL:
 
 help:
@@ -26,7 +27,9 @@ help:
 	@echo "make format    reformat the code"
 	@echo "make install   install the libraries and the pullback command in PREFIX ($$PREFIX)"
 	@echo "               with KERNELS=1, also the library for kernels in C++, which needs LLVM"
+	@echo "make wheel     build a wheel in dist/ whose user needs no LLVM or compiler"
 	@echo "make clean     remove what was built"
+	@echo "CONTRIBUTING.md describes test-wheel, test-old-cpu, test-arm and test-sanitizers."
 
 demo: configure
 	cmake --build build --target pullback_python modulate_gradient
@@ -36,6 +39,18 @@ demo: configure
 test: build .venv/has-test
 	PULLBACK_CACHE_DIR= ctest --test-dir build --parallel "$$(nproc)" --output-on-failure --no-tests=error --progress --timeout 600
 	PULLBACK_BUILD_DIR="$$PWD/build" $(VENV)/python -m pytest
+
+test-wheel: wheel .venv/has-test-wheel
+	$(VENV)/python -m pytest tests/wheel_checks.py
+
+test-old-cpu: build
+	scripts/test-old-cpu.sh
+
+test-arm:
+	scripts/test-arm.sh
+
+test-sanitizers:
+	scripts/test-sanitizers.sh
 
 bench: configure .venv/has-test .venv/has-bench
 	cmake --build build --target pullback_python pullback_bench_operators pullback_command
@@ -52,6 +67,7 @@ lint: lint-packages configure .venv/has-test .venv/has-lint
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
+	$(VENV)/python scripts/check_layers.py
 	$(VENV)/python scripts/tidy.py build
 
 format: lint-packages development-packages .venv/has-lint
@@ -67,8 +83,11 @@ install:
 	case "$$PREFIX" in "~/"*) PREFIX="$$HOME/$${PREFIX#??}" ;; esac; \
 	cmake --install build-install --component sdk --prefix "$$(realpath -ms -- "$$PREFIX")"
 
+wheel: development-packages .venv/has-wheel
+	WERROR=$(WERROR) scripts/build-wheel.sh
+
 clean:
-	rm -rf build build-install build-wheel python/pullback/*.so
+	rm -rf build build-*/ dist python/pullback/*.so
 
 build: configure
 	cmake --build build

@@ -1,12 +1,17 @@
 # Finds all that the chosen parts need, and names everything that is missing in one message.
 
 set(missing_packages "")
+set(notes "")
 
 # pullback_find("DEBIAN PACKAGES" arguments of find_package...)
 macro(pullback_find packages name)
   find_package(${name} ${ARGN} QUIET)
   if(NOT ${name}_FOUND)
     string(APPEND missing_packages " ${packages}")
+    if(${name}_CONSIDERED_VERSIONS)
+      list(GET ${name}_CONSIDERED_VERSIONS 0 installed)
+      string(APPEND notes "${name} ${installed} is installed, but ${ARGV2} is needed.\n")
+    endif()
   endif()
 endmacro()
 
@@ -14,7 +19,7 @@ function(pullback_report_missing_packages)
   if(missing_packages)
     # A line that starts with a space is printed as it is, so that the command can be copied.
     message(FATAL_ERROR "Pullback needs packages that are not installed. On Debian or Ubuntu, run:\n"
-                        " sudo apt-get install${missing_packages}\n" ${ARGN})
+                        " sudo apt-get install${missing_packages}\n${notes}")
   endif()
 endfunction()
 
@@ -65,7 +70,7 @@ if(PULLBACK_BUILD_COMPILER)
     string(APPEND missing_packages " llvm-19-dev")
   endif()
   if(NOT LLVM_FOUND AND NOT PULLBACK_BUILD_PYTHON)
-    set(way_around "The operators and the aclnn layer need no LLVM: -DPULLBACK_BUILD_COMPILER=OFF builds them alone.")
+    string(APPEND notes "With -DPULLBACK_BUILD_COMPILER=OFF, the operators and the aclnn layer build without LLVM.")
   endif()
 endif()
 
@@ -80,7 +85,7 @@ if(PULLBACK_BUILD_PYTHON)
   pullback_find(python3-dev Python 3.10 COMPONENTS Interpreter Development.Module)
 endif()
 
-pullback_report_missing_packages(${way_around})
+pullback_report_missing_packages()
 
 if(PULLBACK_BUILD_PYTHON)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
