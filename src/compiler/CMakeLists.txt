@@ -3,6 +3,7 @@ add_library(pullback_llvm OBJECT
   backends/llvm/addresses.cc
   backends/llvm/arithmetic.cc
   backends/llvm/codegen.cc
+  backends/llvm/frame.cc
   backends/llvm/jit.cc
   backends/llvm/lane_builder.cc
   backends/llvm/loads.cc
@@ -10,6 +11,7 @@ add_library(pullback_llvm OBJECT
   backends/llvm/object_cache.cc
   backends/llvm/scratch.cc
   backends/llvm/symbols.cc
+  backends/llvm/target.cc
   backends/llvm/writes.cc)
 pullback_configure(pullback_llvm)
 target_include_directories(pullback_llvm SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
@@ -19,9 +21,10 @@ add_library(pullback_compiler STATIC
   analysis/affine.cc
   analysis/cost.cc
   analysis/flat.cc
-  analysis/lanes.cc
+  analysis/overwrites.cc
   analysis/ranges.cc
   analysis/sharing.cc
+  analysis/spreads.cc
   analysis/stencils.cc
   autodiff/activity.cc
   autodiff/atomics.cc
@@ -46,6 +49,8 @@ add_library(pullback_compiler STATIC
   ir/printer.cc
   ir/type.cc
   ir/verifier.cc
+  lower.cc
+  passes/drop_grafts.cc
   passes/fuse_branches.cc
   passes/hoist.cc
   passes/merge_additions.cc
@@ -64,3 +69,8 @@ endif()
 target_link_libraries(pullback_compiler PRIVATE ${llvm_libraries} pullback_core)
 
 pullback_add_test(pullback_compiler_test SOURCES compiler_test.cc LIBRARIES pullback_compiler)
+# A static build has only this CPU's back end.
+if(PULLBACK_BUILD_TESTS AND NOT PULLBACK_STATIC_LLVM)
+  pullback_add_test(pullback_llvm_test SOURCES backends/llvm/target_test.cc LIBRARIES pullback_compiler LLVM)
+  target_include_directories(pullback_llvm_test SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
+endif()

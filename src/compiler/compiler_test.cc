@@ -2,14 +2,13 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <numeric>
 
 #include "compiler/analysis/analysed_task.h"
+#include "compiler/analysis/overwrites.h"
 #include "compiler/autodiff/prepare.h"
-#include "compiler/ir/builder.h"
-#include "compiler/ir/printer.h"
 #include "compiler/ir/verifier.h"
 #include "compiler/passes/pipeline.h"
+#include "compiler/testing.h"
 #include "pullback/error.h"
 
 namespace pullback::compiler {
@@ -20,41 +19,7 @@ using testing::HasSubstr;
 using testing::Not;
 using testing::ThrowsMessage;
 
-// A kernel with a time step `t` and float fields x[16], y[16], path[8, 16] and loss[], open in a loop over 16.
-class Compiler : public testing::Test {
- protected:
-  Place field(const char* name, const std::vector<int64_t>& shape) {
-    std::vector<int> nesting(shape.size());
-    std::iota(nesting.begin(), nesting.end(), 0);
-    return {b.add_buffer({name, Type::F32, Layout(shape, std::vector<int64_t>(shape.size()), nesting, 1), true})};
-  }
-  Value whole(int number) { return b.constant(Type::I32, Scalar::of_int(Type::I32, number)); }
-  Value real(double number) { return b.constant(Type::F32, Scalar::of_float(Type::F32, number)); }
-  Value plus(Value value, int number) { return b.binary(Op::Add, value, whole(number)); }
-  Value begin_for(int end) { return b.begin_for(std::array{Builder::Range(whole(0), whole(end))})[0]; }
-  Value load(Place place, const std::vector<Value>& indices) { return b.load(place, indices); }
-  void store(Place place, const std::vector<Value>& indices, Value value) { b.store(place, indices, value); }
-  Value add(Place place, const std::vector<Value>& indices, Value value) {
-    return b.atomic(Op::Add, place, indices, value);
-  }
-
-  Task& lowered() {
-    b.end_loop();
-    kernel = b.finish();
-    lower(kernel);
-    return kernel.tasks.back();
-  }
-  std::string show(const Task& task) const { return print(kernel.signature, task); }
-
-  Builder b{"test"};
-  Value t = b.add_parameter(Type::I32);
-  Place x = field("x", {16});
-  Place y = field("y", {16});
-  Place path = field("path", {8, 16});
-  Place loss = field("loss", {});
-  Value i = begin_for(16);
-  Kernel kernel;
-};
+using Compiler = KernelTest;
 
 TEST_F(Compiler, TurnsVariablesAndJumpsIntoValues) {
   const Variable sum = b.declare(real(0));
@@ -120,6 +85,46 @@ TEST_F(Compiler, KnowsThatNeighboursMeetAndThatBlocksDoNot) {
   EXPECT_THAT(task.sharing, ElementsAre(Sharing::Scatter, Sharing::Scatter, Sharing::Owned, Sharing::Owned));
 }
 
+constexpr int kMany = 2 * Accesses::kMostComparisons;
+
+TEST_F(Compiler, StaysExactAboutManyAccessesThatDifferByConstants) {
+  for (int k = 0; k < kMany; ++k) {
+    store(path, {whole(k), i}, load(path, {whole(k + 1), i}));
+    add(y, {plus(b.binary(Op::Mul, i, whole(kMany)), k)}, real(1));
+  }
+  const AnalysedTask task(kernel.signature, lowered());
+  EXPECT_THAT(task.sharing, testing::Each(Sharing::Owned));
+  EXPECT_EQ(find_overwrites(task.task, task.accesses).size(), kMany - 1);
+  for (const Access& access : task.accesses.all()) {
+    int comparisons = 0;
+    EXPECT_FALSE(task.accesses.any_rival(access, Within::Iteration, kAllAccesses,
+                                         [&](const Access&) { return ++comparisons > 2; }));
+  }
+}
+
+TEST_F(Compiler, SeesThatManyAdditionsReachTheNextIterationByOne) {
+  for (int k = 0; k <= kMany; ++k) add(y, {plus(b.binary(Op::Mul, i, whole(kMany)), k)}, real(1));
+  const AnalysedTask task(kernel.signature, lowered());
+  EXPECT_EQ(task.sharing.front(), Sharing::Scatter);
+  EXPECT_EQ(task.sharing.back(), Sharing::Scatter);
+}
+
+TEST_F(Compiler, GivesUpOnTheSafeSideAmongTooManyRivals) {
+  for (int k = 0; k < kMany; ++k) store(y, {b.cast(load(path, {whole(k), i}), Type::I32)}, real(1));
+  const AnalysedTask task(kernel.signature, lowered());
+  const auto pairs = find_overwrites(task.task, task.accesses);
+  EXPECT_EQ(pairs.size(), kMany);
+  for (const auto& [access, overwriter] : pairs) EXPECT_EQ(access, overwriter);
+}
+
+TEST_F(Compiler, NumbersTheValuesOfEachTaskAfresh) {
+  for (int k = 0; k < 100; ++k) {
+    b.end_loop();
+    store(y, {begin_for(16)}, real(k));
+  }
+  EXPECT_LT(lowered().value_count, 20);
+}
+
 TEST_F(Compiler, BoundsIndicesAtLaunch) {
   store(path, {b.binary(Op::Mod, t, whole(2)), plus(i, -1)}, real(1));
   const AnalysedTask task(kernel.signature, lowered());
@@ -178,6 +183,24 @@ TEST_F(Compiler, BuilderNamesTheMistake) {
   EXPECT_THAT([&] { load(x, {real(1)}); }, ThrowsMessage<InvalidArgument>(HasSubstr("index of x is f32")));
   EXPECT_THAT([&] { b.begin_if(real(1)); }, ThrowsMessage<InvalidArgument>(HasSubstr("a condition is f32")));
   EXPECT_THAT([&] { b.break_loop(); }, ThrowsMessage<InvalidArgument>(HasSubstr("cannot end a parallel loop")));
+}
+
+TEST_F(Compiler, BuilderRefusesTooManyOperationsEvenIfTheyMakeNoValues) {
+  const Value one = real(1);
+  const auto store_often = [&](int times) {
+    for (int k = 0; k < times; ++k) store(loss, {}, one);
+  };
+  store_often(999'000);
+  EXPECT_THAT([&] { store_often(1001); }, ThrowsMessage<Unsupported>(HasSubstr("more than 1000000 operations")));
+}
+
+TEST_F(Compiler, BuilderRefusesNestingThatIsTooDeep) {
+  for (int depth = 0; depth < 64; ++depth) begin_for(2);
+  EXPECT_THAT([&] { begin_for(2); }, ThrowsMessage<Unsupported>(HasSubstr("serial loops nest more than 64 deep")));
+  const auto nest = [&] {
+    for (int depth = 0; depth < 1000; ++depth) b.begin_if(t);
+  };
+  EXPECT_THAT(nest, ThrowsMessage<Unsupported>(HasSubstr("early exits nest more than 1000 deep")));
 }
 
 TEST_F(Compiler, VerifierRejectsBrokenCode) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "compiler/analysis/overwrites.h"
 #include "compiler/autodiff/activity.h"
 #include "compiler/autodiff/prepare.h"
 #include "compiler/autodiff/tangent.h"
@@ -12,21 +13,13 @@
 namespace pullback::tape {
 namespace {
 
-using compiler::Access;
 using compiler::Instruction;
 using compiler::Op;
 
 std::vector<std::pair<int, int>> find_possible_overwrites(const Runnable& forward) {
-  const compiler::Accesses& accesses = forward.analysed().accesses;
   std::set<std::pair<int, int>> pairs;
-  for (const Access& store : accesses.all()) {
-    if (store.instruction->op != Op::Store) continue;
-    for (const int number : accesses.to(store.place())) {
-      const Access& other = accesses.all()[number];
-      if (accesses.may_follow(other, store) || (forward.analysed().task.ordered && accesses.may_meet(other, store))) {
-        pairs.emplace(forward.footprint_of(number), forward.footprint_of(store.number));
-      }
-    }
+  for (const auto& [access, store] : find_overwrites(forward.analysed().task, forward.analysed().accesses)) {
+    pairs.emplace(forward.footprint_of(access), forward.footprint_of(store));
   }
   return {pairs.begin(), pairs.end()};
 }

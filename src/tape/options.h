@@ -12,7 +12,8 @@ namespace pullback::tape {
 struct Options {
   bool interpret = false;  ///< Use the interpreter rather than machine code.
   int lanes = 0;           ///< As for `make_llvm_backend`.
-  int threads = 0;         ///< Zero for `thread_count()`.
+  size_t piece_size = 0;   ///< Likewise. Tests lower it.
+  int threads = 0;         ///< Zero for `threads_here()`.
   bool debug = false;      ///< Interpret, and make errors of bad indices, races and non-finite gradients.
   /// The same bits on every run and at every thread count. Loops whose iterations add into each other's elements then
   /// run on one thread.

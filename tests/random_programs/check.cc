@@ -79,8 +79,10 @@ class Checker {
   // Each rule for stores is compiled apart, so one program takes one of them. Gives the gradients on entry.
   Arrays check_compiled() {
     const bool deterministic = dice_.chance(25);
-    Instance compiled(built_,
-                      {.lanes = dice_.pick({4, 8, 8, 16}), .deterministic = deterministic, .work_per_thread = 1});
+    Instance compiled(built_, {.lanes = dice_.pick({4, 8, 8, 16}),
+                               .piece_size = dice_.pick<size_t>({0, 0, 30, 300}),
+                               .deterministic = deterministic,
+                               .work_per_thread = 1});
     const bool retain_grad = dice_.chance(50);
     const ScopeExit default_threads([] { set_thread_count(0); });
     Arrays first;

@@ -24,7 +24,7 @@ std::optional<double> trips_of(const Instruction& loop, const ValueMap<const Ins
 void add_cost(const Block& block, Cost times, const ValueMap<const Instruction*>& definitions, Cost& cost) {
   for (const Instruction& instruction : block.instructions) {
     cost.operations += times.operations * info(instruction.op).cost;
-    if (instruction.op == Op::Store || instruction.op == Op::Atomic) cost.writes += times.writes;
+    if (is_write(instruction.op)) cost.writes += times.writes;
     Cost inner = times;
     if (instruction.op == Op::Loop) {
       const std::optional<double> trips = trips_of(instruction, definitions);

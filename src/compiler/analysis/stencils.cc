@@ -7,8 +7,9 @@
 namespace pullback::compiler {
 namespace {
 
-// This bounds the code that one stencil's accesses make together, too.
 constexpr int32_t kFurthestShift = 16;
+// Bounds the code that one stencil's accesses make together, and the searches among them.
+constexpr size_t kMostAccesses = 512;
 
 // Empty if `access` is too far from `first`.
 std::optional<std::vector<int32_t>> shift_between(const Access& first, const Access& access) {
@@ -22,10 +23,8 @@ std::optional<std::vector<int32_t>> shift_between(const Access& first, const Acc
 
 bool is_movable(const Accesses& accesses, const Access& access) {
   if (access.writes() && !access.only_adds()) return false;
-  return std::ranges::all_of(accesses.to(access.place()), [&](int number) {
-    const Access& other = accesses.all()[number];
-    return (access.writes() ? other.only_adds() : !other.writes()) || !accesses.may_alias(access, other);
-  });
+  return !accesses.any_rival(access, Within::Iteration, access.writes() ? kAllButAdditions : kWrites,
+                             [&](const Access& other) { return accesses.may_alias(access, other); });
 }
 
 }  // namespace
@@ -39,7 +38,7 @@ Stencils::Stencils(const AnalysedTask& task) {
     Stencil*& stencil = open[{access.block, access.place().array(), access.instruction->op, task.sharing[access.number],
                               std::move(terms)}];
     std::optional<std::vector<int32_t>> shift;
-    if (stencil != nullptr) shift = shift_between(stencil->first(), access);
+    if (stencil != nullptr && stencil->size < kMostAccesses) shift = shift_between(stencil->first(), access);
     if (!shift) {
       stencil = &stencils_.emplace_back(Stencil{.reach = std::vector<Stencil::Reach>(access.indices.size())});
       shift.emplace(access.indices.size());
@@ -59,6 +58,7 @@ Stencils::Stencils(const AnalysedTask& task) {
     point->accesses.push_back(&access);
     homes_.push_back({stencil, static_cast<size_t>(point - points.begin())});
     stencil->last = &access;
+    ++stencil->size;
     stencil->movable = stencil->movable && is_movable(task.accesses, access);
   }
 }

@@ -25,6 +25,7 @@ struct Stencil {
 
   std::vector<Point> points;
   std::vector<Reach> reach;  ///< By axis.
+  size_t size = 0;           ///< In accesses.
   const Access* last = nullptr;
   /// Whether the accesses may all be made at any one place in their block: they are loads of what the iteration does
   /// not write, or additions to what it does not otherwise touch.

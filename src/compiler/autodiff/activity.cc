@@ -58,7 +58,7 @@ void find_local_gradients(Kernel& kernel) {
     for (const Task& task : kernel.tasks) {
       const ValueMap<bool> varied = find_varied(kernel.signature, task);
       walk(task.body, [&](const Instruction& instruction) {
-        if (instruction.op != Op::Store && instruction.op != Op::Atomic) return;
+        if (!is_write(instruction.op)) return;
         Buffer& buffer = kernel.signature.buffers[instruction.place.buffer];
         if (buffer.is_local && !buffer.has_gradient && varied.at(instruction.operands.back())) {
           buffer.has_gradient = changed = true;

@@ -78,11 +78,9 @@ std::vector<Value> find_unrepeatable(const Signature& signature, const Task& tas
   std::vector<Value> values;
   for (const Access& access : accesses.all()) {
     if (access.instruction->results.empty()) continue;
-    const bool overwritten = std::ranges::any_of(accesses.to(access.place()), [&](int number) {
-      const Access& other = accesses.all()[number];
-      return other.writes() &&
-             (accesses.may_follow(access, other) || (task.ordered && accesses.may_meet(access, other)));
-    });
+    const auto follows = [&](const Access& write) { return accesses.may_follow(access, write); };
+    const bool overwritten = accesses.any_rival(access, Within::Iteration, kWrites, follows) ||
+                             (task.ordered && accesses.may_meet_any(access, kWrites));
     if (overwritten || access.writes() || access.place().plane != Plane::Primal ||
         signature.buffers[access.place().buffer].is_borrowed) {
       values.push_back(access.instruction->result());

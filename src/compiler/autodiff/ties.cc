@@ -107,12 +107,4 @@ bool resolve_ties(Task& task) {
   return marked;
 }
 
-void drop_grafts(Task& task) {
-  walk(task.body, [](Instruction& instruction) {
-    if (instruction.op != Op::Graft) return;
-    instruction.op = Op::Cast;
-    instruction.operands.pop_back();
-  });
-}
-
 }  // namespace pullback::compiler

@@ -11,7 +11,4 @@ namespace pullback::compiler {
 /// `x + t / h`, as the gap `h` closes.
 bool resolve_ties(Task& task);
 
-/// Replaces each `Graft` with its value. Only for a task that will not be differentiated.
-void drop_grafts(Task& task);
-
 }  // namespace pullback::compiler

@@ -23,10 +23,8 @@ bool surely_follows(const Task& task, const Accesses& accesses, const Access& lo
   if (load.number <= write.number) return in_load == load.arms.end() || in_write == write.arms.end();
   if (!write.arms.empty()) return false;
   if (task.ordered && !task.axes.empty() && accesses.is_invariant(load)) return true;
-  const AffineForms forms(task);
-  const auto common_loops = std::ranges::mismatch(load.loops, write.loops).in1 - load.loops.begin();
-  return common_loops != 0 &&
-         std::ranges::all_of(load.indices, [&](const Affine& index) { return forms.level(index) < common_loops; });
+  const size_t loops = common_loops(load, write);
+  return loops != 0 && std::cmp_less(accesses.level(load), loops);
 }
 
 class Planner {
@@ -71,9 +69,8 @@ class Planner {
 
   Task rehearsal_of(Task task) const {
     rewrite_nested(task, task.body, [&](Emitter& emitter, Instruction& instruction) {
-      const bool writes = instruction.op == Op::Store || instruction.op == Op::Atomic;
       if (instruction.op == Op::Report) return;
-      if (writes && !wanted_locals_.contains(instruction.place.buffer)) {
+      if (is_write(instruction.op) && !wanted_locals_.contains(instruction.place.buffer)) {
         if (instruction.results.empty()) return;
         instruction.operands.pop_back();
         instruction.op = Op::Load;
@@ -113,8 +110,10 @@ class Planner {
         continue;
       const size_t before = found.size();
       for (size_t later = task; later < accesses_.size(); ++later) {
-        for (const Access& write : accesses_[later].all()) {
-          if (!write.writes() || write.place() != load.place()) continue;
+        if (!accesses_[later].is_written(load.place())) continue;
+        for (const int number : accesses_[later].to(load.place())) {
+          const Access& write = accesses_[later].all()[number];
+          if (!write.writes()) continue;
           const bool sure = later == task && surely_follows(forward, accesses, load, write);
           // Without a race, an element that a loop both reads and writes belongs to one iteration.
           const bool in_order = later != task || (load.loops.empty() && write.loops.empty() && !forward.ordered &&
@@ -127,10 +126,12 @@ class Planner {
     if (suspects.empty()) return;
 
     keep_needed(signature_, forward, suspects);
+    ValueMap<bool> needed;
+    for (const Value value : suspects) needed[value] = true;
     const ValueMap<const Instruction*> rehearsed = find_definitions(plan_.tasks[task].rehearsal);
     for (const auto& [hazard, sure] : found) {
       const Value value = accesses.all()[hazard.load].instruction->result();
-      if (rehearsed.at(value) == nullptr && std::ranges::count(suspects, value) == 0) continue;
+      if (rehearsed.at(value) == nullptr && !needed.at(value)) continue;
       if (sure) refuse_lost_value(signature_, *accesses.all()[hazard.write].instruction);
       plan_.hazards.push_back(hazard);
     }

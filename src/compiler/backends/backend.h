@@ -106,7 +106,8 @@ class Backend {
 /// With `inspect` it throws `DataRace` for a race, and `GradientError` when a gradient becomes NaN or infinite.
 std::unique_ptr<Backend> make_interpreter(bool inspect = false);
 
-/// Machine code with iterations in vector lanes. `lanes` is 1, 2, 4, 8 or 16, or 0 for what suits this CPU.
-std::unique_ptr<Backend> make_llvm_backend(int lanes = 0, const std::optional<CacheOptions>& cache = {});
+/// Machine code with iterations in vector lanes. `lanes` is 1, 2, 4, 8 or 16, or 0 for what suits this CPU. A task
+/// is cut into functions of about `piece_size` LLVM instructions, or for 0 as many as suit LLVM.
+std::unique_ptr<Backend> make_llvm_backend(int lanes, size_t piece_size, const std::optional<CacheOptions>& cache);
 
 }  // namespace pullback::compiler

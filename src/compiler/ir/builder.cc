@@ -3,13 +3,10 @@
 #include <cmath>
 #include <limits>
 
-#include "compiler/ir/verifier.h"
 #include "core/fail.h"
 
 namespace pullback::compiler {
 namespace {
-
-constexpr int32_t kMaxValues = 4'000'000;
 
 // An exponent up to this size becomes multiplications.
 constexpr double kLargestUnrolledExponent = 64;
@@ -44,9 +41,6 @@ Builder::Builder(std::string name, Type default_float) : default_float_(default_
 }
 
 void Builder::set_position(const SourcePosition& position) {
-  if (task_.value_count > kMaxValues) {
-    fail<Unsupported>("the kernel unrolls to more than {} operations, the limit; use a run-time loop", kMaxValues);
-  }
   const auto [entry, is_new] = positions_.try_emplace({position.file, position.line}, signature_.positions.size());
   if (is_new) signature_.positions.push_back(position);
   emitter().set_position(entry->second);

@@ -11,6 +11,11 @@ std::vector<Value> followed_by(std::span<const Value> indices, Value value) {
 
 }  // namespace
 
+void Emitter::append(Instruction instruction) {
+  block_->instructions.push_back(std::move(instruction));
+  ++count_;
+}
+
 void Emitter::emit(Instruction instruction) {
   instruction.position = position_;
   append(std::move(instruction));

@@ -16,11 +16,13 @@ class Emitter {
   Task& task() const { return *task_; }
   Block& block() const { return *block_; }
   void move_to(Block& block) { block_ = &block; }
+  /// How many instructions it has appended, to whichever block.
+  size_t count() const { return count_; }
   int32_t position() const { return position_; }
   void set_position(int32_t position) { position_ = position; }
 
   /// Appends an instruction that already has its position.
-  void append(Instruction instruction) { block_->instructions.push_back(std::move(instruction)); }
+  void append(Instruction instruction);
   /// Appends an instruction at the current position.
   void emit(Instruction instruction);
   /// The same, giving it one result.
@@ -67,6 +69,7 @@ class Emitter {
   Task* task_;
   Block* block_;
   int32_t position_ = 0;
+  size_t count_ = 0;
 };
 
 /// Empties `block` and passes each of its instructions to `rewrite`, which emits what should stand in its place.

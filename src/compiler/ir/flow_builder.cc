@@ -7,18 +7,34 @@
 namespace pullback::compiler {
 namespace {
 
+// Time and memory for compiling grow in proportion to this.
+constexpr size_t kMaxOperations = 1'000'000;
 // Passes recurse once per level.
 constexpr size_t kMaxNesting = 1000;
+// A reverse task has a copy of a loop for each loop around it.
+constexpr int kMaxLoopNesting = 64;
 
 }  // namespace
 
 FlowBuilder::FlowBuilder(Task& task) : emitter_(task, task.body) {}
+
+void FlowBuilder::check_size() const {
+  if (emitter_.count() > kMaxOperations) {
+    fail<Unsupported>("the kernel unrolls to more than {} operations, the limit; use a run-time loop", kMaxOperations);
+  }
+}
+
+Emitter& FlowBuilder::emitter() {
+  check_size();
+  return emitter_;
+}
 
 bool FlowBuilder::at_top_level() const {
   return std::ranges::all_of(frames_, [](const Frame& frame) { return frame.kind == Kind::Scope; });
 }
 
 FlowBuilder::Frame& FlowBuilder::open(Kind kind, std::vector<Value> operands) {
+  check_size();
   if (frames_.size() >= kMaxNesting) {
     fail<Unsupported>("branches, loops and early exits nest more than {} deep, the limit", kMaxNesting);
   }
@@ -108,6 +124,9 @@ std::vector<Value> FlowBuilder::end_if(std::span<const Value> from_then, std::sp
 }
 
 Value FlowBuilder::begin_loop(Value begin, Value end) {
+  if (std::ranges::count(frames_, Kind::Loop, &Frame::kind) >= kMaxLoopNesting) {
+    fail<Unsupported>("serial loops nest more than {} deep, the limit; each axis of a loop counts", kMaxLoopNesting);
+  }
   return open(Kind::Loop, {begin, end}).block.arguments.emplace_back(emitter_.task().new_value(begin.type));
 }
 

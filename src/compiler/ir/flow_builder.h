@@ -13,6 +13,8 @@ namespace pullback::compiler {
 ///
 /// The IR has no jumps. `break`, `continue` and `return` all *leave a scope*: that sets the scope's flag, loops on the
 /// way out stop, and the rest of each enclosing block is wrapped in a branch on the flag.
+///
+/// It also holds the limits on a kernel's size and depth, and throws `Unsupported` beyond them.
 class FlowBuilder {
  public:
   struct Scope {
@@ -21,7 +23,7 @@ class FlowBuilder {
 
   explicit FlowBuilder(Task& task);
 
-  Emitter& emitter() { return emitter_; }
+  Emitter& emitter();
   /// Whether code emitted now runs exactly once per launch.
   bool at_top_level() const;
 
@@ -55,6 +57,7 @@ class FlowBuilder {
     std::set<size_t> exits;  ///< The scopes that code within may have left.
   };
 
+  void check_size() const;
   Frame& open(Kind kind, std::vector<Value> operands);
   Frame close();
   void close_guards();

@@ -76,6 +76,16 @@ static_assert(table_follows_enum());
 
 }  // namespace
 
+bool accepts(Domain domain, Type type) {
+  switch (domain) {
+    case Domain::Numbers: return type != Type::Bool;
+    case Domain::Floats: return is_float(type);
+    case Domain::Integers: return !is_float(type) && type != Type::Bool;
+    case Domain::Bits: return !is_float(type);
+    default: return true;
+  }
+}
+
 const OpInfo& info(Op op) { return kOps[static_cast<int>(op)]; }
 
 std::optional<Op> find_op(std::string_view name) {

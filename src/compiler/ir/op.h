@@ -4,6 +4,8 @@
 #include <optional>
 #include <string_view>
 
+#include "compiler/ir/type.h"
+
 namespace pullback::compiler {
 
 /// Every instruction. `evaluate` defines the arithmetic ones, all of which are total: none can trap.
@@ -84,6 +86,8 @@ enum class Op : uint8_t {
 /// The types that an arithmetic op accepts.
 enum class Domain : uint8_t { Any, Numbers, Floats, Integers, Bits };
 
+bool accepts(Domain domain, Type type);
+
 struct OpInfo {
   Op op;
   std::string_view name;
@@ -101,6 +105,7 @@ constexpr bool is_comparison(Op op) { return op >= Op::Eq && op <= Op::Le; }
 /// Depends on its operands alone, so it may be moved, repeated or run needlessly.
 constexpr bool is_pure(Op op) { return op <= Op::Select; }
 constexpr bool is_access(Op op) { return op >= Op::Load && op <= Op::Atomic; }
+constexpr bool is_write(Op op) { return op == Op::Store || op == Op::Atomic; }
 /// Back ends may differ in the last bits of these.
 constexpr bool is_approximate(Op op) { return (op >= Op::Exp && op <= Op::Acos) || op == Op::Pow || op == Op::Atan2; }
 

@@ -161,16 +161,6 @@ class Verifier {
 
 }  // namespace
 
-bool accepts(Domain domain, Type type) {
-  switch (domain) {
-    case Domain::Numbers: return type != Type::Bool;
-    case Domain::Floats: return is_float(type);
-    case Domain::Integers: return !is_float(type) && type != Type::Bool;
-    case Domain::Bits: return !is_float(type);
-    default: return true;
-  }
-}
-
 void verify(const Signature& signature, const Task& task) { Verifier(signature, task).run(); }
 
 }  // namespace pullback::compiler

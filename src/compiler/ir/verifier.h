@@ -7,6 +7,4 @@ namespace pullback::compiler {
 /// Checks visibility, types and the form of each instruction. A failure is our bug, so it throws `InternalError`.
 void verify(const Signature& signature, const Task& task);
 
-bool accepts(Domain domain, Type type);
-
 }  // namespace pullback::compiler

@@ -90,19 +90,22 @@ class Merger {
 
   std::vector<Run> find_runs(const Block& block, size_t loop_depth) {
     std::vector<Run> runs;
-    std::map<Place, std::map<std::vector<int32_t>, size_t>> open;
+    std::map<size_t, std::map<std::vector<int32_t>, size_t>> open;  // By bucket and indices.
     for (size_t statement = 0; statement < block.instructions.size(); ++statement) {
       const std::vector<const Access*> touched = accesses_in(block.instructions[statement]);
-      const auto interrupts = [&](const Access& addition) {
-        return std::ranges::any_of(touched, [&](const Access* other) {
-          return !other->only_adds() && accesses_.may_alias(addition, *other, loop_depth);
-        });
-      };
+      std::map<size_t, std::vector<const Access*>> observers;  // By bucket.
       for (const Access* access : touched) {
-        if (access->only_adds()) continue;
-        std::erase_if(open[access->place()], [&](const auto& entry) {
-          return accesses_.may_alias(*runs[entry.second].additions[0], *access, loop_depth);
-        });
+        if (!access->only_adds()) observers[accesses_.bucket_of(*access)].push_back(access);
+      }
+      const auto interrupts = [&](const Access& addition) {
+        const auto found = observers.find(accesses_.bucket_of(addition));
+        const auto aliases = [&](const Access* other) { return accesses_.may_alias(addition, *other, loop_depth); };
+        return found != observers.end() &&
+               (found->second.size() > Accesses::kMostComparisons || std::ranges::any_of(found->second, aliases));
+      };
+      for (const auto& [bucket, accesses] : observers) {
+        if (open[bucket].size() > Accesses::kMostComparisons) open[bucket].clear();
+        std::erase_if(open[bucket], [&](const auto& entry) { return interrupts(*runs[entry.second].additions[0]); });
       }
       for (const Access* access : touched) {
         const std::span<const Value> indices = access->instruction->indices();
@@ -112,7 +115,7 @@ class Merger {
         }
         std::vector<int32_t> key;
         for (const Value index : indices) key.push_back(index.id);
-        const auto [entry, is_new] = open[access->place()].try_emplace(std::move(key), runs.size());
+        const auto [entry, is_new] = open[accesses_.bucket_of(*access)].try_emplace(std::move(key), runs.size());
         if (is_new) runs.push_back({.first = statement});
         runs[entry->second].additions.push_back(access);
         runs[entry->second].last = statement;

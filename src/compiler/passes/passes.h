@@ -25,6 +25,9 @@ void fuse_branches(Task& task);
 /// buffers.
 void split_tasks(Kernel& kernel);
 
+/// Replaces each `Graft` with its value. Only for a task that will not be differentiated.
+void drop_grafts(Task& task);
+
 /// Sums repeated additions to one element in a register, and adds to memory once.
 void merge_additions(Task& task);
 

@@ -2,9 +2,6 @@
 
 #include <initializer_list>
 
-#include "compiler/analysis/flat.h"
-#include "compiler/autodiff/activity.h"
-#include "compiler/autodiff/ties.h"
 #include "compiler/ir/verifier.h"
 #include "compiler/passes/passes.h"
 
@@ -21,15 +18,10 @@ void run(const Signature& signature, Task& task, std::initializer_list<void (*)(
 
 }  // namespace
 
-void lower(Kernel& kernel) {
+void cut_into_tasks(Kernel& kernel) {
   run(kernel.signature, kernel.tasks.front(), {promote_variables, simplify, remove_dead_code});
   split_tasks(kernel);
-  for (Task& task : kernel.tasks) {
-    clean_up(kernel.signature, task);
-    if (resolve_ties(task)) clean_up(kernel.signature, task);
-    task.joins_rows = task.axes.size() > 1 && keeps_regular_across_rows(kernel.signature, task);
-  }
-  find_local_gradients(kernel);
+  for (Task& task : kernel.tasks) clean_up(kernel.signature, task);
 }
 
 void clean_up(const Signature& signature, Task& task) {

@@ -4,8 +4,8 @@
 
 namespace pullback::compiler {
 
-/// Takes a kernel from the builder to clean tasks, which can be differentiated or optimised.
-void lower(Kernel& kernel);
+/// Takes a kernel from the builder to clean tasks. It is the first step of `lower`.
+void cut_into_tasks(Kernel& kernel);
 
 /// The passes that keep a task's reads and writes as they are, so that its gradient stays the same.
 void clean_up(const Signature& signature, Task& task);

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -8,17 +7,13 @@
 namespace pullback::compiler {
 namespace {
 
-size_t position_of(const std::vector<Value>& values, Value value) {
-  return std::ranges::find(values, value) - values.begin();
-}
-
 class Liveness {
  public:
   explicit Liveness(const Task& task) : definitions_(find_definitions(task)) {
     link(task.body, nullptr);
     walk(task.body, [&](const Instruction& instruction) {
       const Op op = instruction.op;
-      if (op == Op::Store || op == Op::Atomic || op == Op::Keep || op == Op::Report) mark(instruction);
+      if (is_write(op) || op == Op::Keep || op == Op::Report) mark(instruction);
     });
     while (!pending_.empty()) {
       const Value value = pending_.back();
@@ -44,6 +39,11 @@ class Liveness {
       if (owner != nullptr) owners_[&instruction] = owner;
       if (instruction.op == Op::Push) pushes_[instruction.immediate] = &instruction;
       for (const Block& region : instruction.regions) link(region, &instruction);
+      if (instruction.regions.empty()) continue;
+      for (size_t i = 0; i < instruction.results.size(); ++i) {
+        positions_[instruction.results[i]] = i;
+        if (instruction.op == Op::Loop) positions_[instruction.regions[0].arguments[i + 1]] = i;
+      }
     }
   }
 
@@ -69,11 +69,11 @@ class Liveness {
     if (definition == nullptr) return;
     mark(*definition);
     if (definition->op == Op::If) {
-      for (const Block& arm : definition->regions) mark(arm.yields[position_of(definition->results, value)]);
+      for (const Block& arm : definition->regions) mark(arm.yields[positions_.at(value)]);
     } else if (definition->op == Op::Loop) {
       const Block& body = definition->regions[0];
       if (value == body.arguments[0]) return;
-      const size_t carried = std::min(position_of(definition->results, value), position_of(body.arguments, value) - 1);
+      const size_t carried = positions_.at(value);
       for (const Value link :
            {definition->results[carried], definition->initial()[carried], body.yields[carried + 1]}) {
         mark(link);
@@ -104,6 +104,7 @@ class Liveness {
   std::unordered_map<const Instruction*, const Instruction*> owners_;
   std::unordered_map<uint64_t, const Instruction*> pushes_;
   std::unordered_set<const Instruction*> instructions_;
+  ValueMap<size_t> positions_;  // Among a branch's results, or among what a loop carries.
   ValueMap<bool> values_;
   std::vector<Value> pending_;
 };

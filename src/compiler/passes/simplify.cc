@@ -89,7 +89,7 @@ class Simplifier {
   }
 
   void note_write(const Instruction& instruction) {
-    if (instruction.op == Op::Store || instruction.op == Op::Atomic) ++writes_[instruction.place];
+    if (is_write(instruction.op)) ++writes_[instruction.place];
   }
 
   // Gives the value of a pure instruction or a load, and emits it only if it is new.

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <iterator>
+#include <map>
 #include <optional>
 
 #include "compiler/ir/emitter.h"
@@ -7,6 +8,28 @@
 
 namespace pullback::compiler {
 namespace {
+
+template <class Visit>
+void for_each_value(Task& task, const Visit& visit) {
+  std::ranges::for_each(task.body.arguments, visit);
+  walk(task.body, [&](Instruction& instruction) {
+    std::ranges::for_each(instruction.results, visit);
+    std::ranges::for_each(instruction.operands, visit);
+    for (Block& region : instruction.regions) {
+      std::ranges::for_each(region.arguments, visit);
+      std::ranges::for_each(region.yields, visit);
+    }
+  });
+}
+
+// Closes the gaps between a task's ids, so that its tables by value are not as large as the whole kernel.
+void renumber(Task& task) {
+  std::map<int32_t, int32_t> ids;
+  for_each_value(task, [&](const Value& value) { ids[value.id]; });
+  task.value_count = 0;
+  for (auto& [old_id, new_id] : ids) new_id = task.value_count++;
+  for_each_value(task, [&](Value& value) { value.id = ids.at(value.id); });
+}
 
 class Splitter {
  public:
@@ -30,6 +53,7 @@ class Splitter {
       }
     }
     std::erase_if(tasks_, [](const Task& task) { return task.body.instructions.empty(); });
+    std::ranges::for_each(tasks_, renumber);
     return std::move(tasks_);
   }
 
@@ -41,7 +65,7 @@ class Splitter {
     std::optional<size_t> imported_by;
   };
 
-  void start_task() { tasks_.push_back({.value_count = whole_.value_count}); }
+  void start_task() { tasks_.emplace_back(); }
 
   void add_parallel_task(const Instruction& loop) {
     std::vector<Task::Axis> axes;

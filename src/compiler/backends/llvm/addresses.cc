@@ -153,7 +153,7 @@ void AddressEmitter::test_consecutive(Address& address) {
 llvm::Value* AddressEmitter::pointer(const Access& access, llvm::Value* cell, int64_t offset) {
   const Buffer& buffer = task_.buffer_of(access);
   const bool to_sink = task_.sharing[access.number] == Sharing::Scatter;
-  llvm::Value*& base = bases_[{access.place().array(), to_sink}];
+  llvm::Value*& base = bases_[{builder_.function(), access.place().array(), to_sink}];
   if (base == nullptr) {
     base = builder_.context_entry(to_sink ? offsetof(Context, sinks) : offsetof(Context, arrays), builder_.getPtrTy(),
                                   access.place().array(), sizeof(std::byte*));

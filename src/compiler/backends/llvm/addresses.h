@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <tuple>
 
 #include "compiler/analysis/stencils.h"
 #include "compiler/backends/backend.h"
@@ -65,7 +66,7 @@ class AddressEmitter {
   llvm::Value* position_ = nullptr;
   std::map<const Stencil*, Address> located_;
   std::map<const Stencil::Point*, Address> resolved_;
-  std::map<std::pair<int, bool>, llvm::Value*> bases_;
+  std::map<std::tuple<const llvm::Function*, int, bool>, llvm::Value*> bases_;
   std::set<std::pair<Place, int32_t>> prefetched_;
   llvm::AllocaInst* index_table_;
 };

@@ -2,6 +2,8 @@
 // ignores the mask, since no op can trap; memory obeys it. Values that are not varying stay scalar.
 #include "compiler/backends/llvm/codegen.h"
 
+#include <algorithm>
+
 #include "compiler/backends/llvm/arithmetic.h"
 #include "compiler/backends/llvm/loads.h"
 #include "compiler/backends/llvm/scratch.h"
@@ -10,6 +12,19 @@
 
 namespace pullback::compiler::llvm_backend {
 namespace {
+
+// About how many of LLVM's instructions one of ours becomes, if it touches memory.
+constexpr size_t kExpansion = 20;
+
+// Takes the size of `instruction`, with all that is in it, from `room`.
+bool fits(const Instruction& instruction, size_t& room) {
+  const size_t size = std::max<size_t>(1, instruction.results.size());
+  if (size > room) return false;
+  room -= size;
+  return std::ranges::all_of(instruction.regions, [&](const Block& region) {
+    return std::ranges::all_of(region.instructions, [&](const Instruction& inner) { return fits(inner, room); });
+  });
+}
 
 std::vector<Spread> index_spreads(const Task& task, Tiling tiling) {
   std::vector<Spread> spreads(task.axes.size());
@@ -22,24 +37,24 @@ std::vector<Spread> index_spreads(const Task& task, Tiling tiling) {
 class TaskEmitter {
  public:
   TaskEmitter(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises,
-              bool mask_registers)
+              bool mask_registers, size_t piece_size)
       : task_(task.task),
         accesses_(task.accesses),
         tiling_(tiling),
-        builder_(function, tiling.lanes, mask_registers),
+        builder_(function, tiling.lanes, mask_registers, piece_size),
         spreads_(task_, index_spreads(task_, tiling)),
         addresses_(builder_, task, promises, values_),
         loads_(builder_, task, spreads_, addresses_, values_),
         writes_(builder_, task, spreads_, promises, addresses_, values_),
         scratch_(builder_, task_.slot_size),
-        group_(builder_.slot_holding(function.getArg(1))),
-        end_group_(function.getArg(2)) {}
+        group_(builder_.slot_holding(function.getArg(kFirstGroupArgument))),
+        end_group_(function.getArg(kEndGroupArgument)) {}
 
   void emit() {
     builder_.repeat_while([&] { return builder_.CreateICmpSLT(builder_.read(group_), end_group_); },
                           [&] { tiling_.flat ? emit_flat_group() : emit_row(); });
     writes_.finish();
-    builder_.CreateRetVoid();
+    builder_.CreateRet(builder_.getInt32(1));
   }
 
  private:
@@ -130,36 +145,50 @@ class TaskEmitter {
                           });
   }
 
+  // Up to the last constant slot that is kept outside all branches and loops.
+  uint32_t count_sure_slots() const {
+    uint32_t count = 0;
+    for (const Instruction& keep : task_.body.instructions) {
+      if (keep.op != Op::Keep || !spreads_.is_constant(keep.operands[1])) continue;
+      count = std::max(count, static_cast<uint32_t>(definitions_.at(keep.operands[1])->immediate) + 1);
+    }
+    return count;
+  }
+
   void emit_group(llvm::Value* active) {
     llvm::Value* group = builder_.read(group_);
-    scratch_.begin_group(group);
+    scratch_.begin_group(group, count_sure_slots());
     emit_block(task_.body, active);
     scratch_.end_group();
     builder_.CreateStore(builder_.CreateAdd(group, builder_.getInt64(1)), group_);
   }
 
   void emit_block(const Block& block, llvm::Value* active) {
-    for (std::span<const Instruction> code = block.instructions; !code.empty();) {
-      const Instruction& instruction = code.front();
-      if (instruction.op == Op::Store || instruction.op == Op::Atomic) {
-        code = code.subspan(writes_.emit(code, active));
-        continue;
-      }
-      if (instruction.op == Op::Load) {
-        loads_.emit(accesses_.of(instruction), active);
-      } else if (instruction.op == Op::If) {
-        emit_branch(instruction, active);
-      } else if (instruction.op == Op::Loop) {
-        emit_loop(instruction, active);
-      } else if (instruction.op == Op::Report) {
-        emit_report(instruction, active);
-      } else if (instruction.op == Op::Push) {
-        scratch_.push(values_.at(instruction.operands[0]).value);
-      } else {
-        define(instruction.result(), compute(instruction, active));
-      }
-      code = code.subspan(1);
+    std::span<const Instruction> code = block.instructions;
+    builder_.in_pieces([&] { return !code.empty(); }, [&] { code = code.subspan(emit_first(code, active)); });
+  }
+
+  // Gives how many instructions that took care of.
+  size_t emit_first(std::span<const Instruction> code, llvm::Value* active) {
+    const Instruction& instruction = code.front();
+    switch (instruction.op) {
+      case Op::Store:
+      case Op::Atomic: return writes_.emit(code, active);
+      case Op::Load: loads_.emit(accesses_.of(instruction), active); break;
+      case Op::If:
+      case Op::Loop: emit_control(instruction, active); break;
+      case Op::Report: emit_report(instruction, active); break;
+      case Op::Push: scratch_.push(values_.at(instruction.operands[0]).value); break;
+      default: define(instruction.result(), compute(instruction, active));
     }
+    return 1;
+  }
+
+  // One that fits in a piece is not cut, since it would notice the calls.
+  void emit_control(const Instruction& owner, llvm::Value* active) {
+    const auto code = [&] { owner.op == Op::If ? emit_branch(owner, active) : emit_loop(owner, active); };
+    size_t room = builder_.piece_size() / kExpansion;
+    fits(owner, room) ? builder_.in_one_piece(code) : code();
   }
 
   llvm::Type* type_of(Value value) { return builder_.register_type(value.type, spreads_.of(value)); }
@@ -232,20 +261,20 @@ class TaskEmitter {
   void emit_branch(const Instruction& branch, llvm::Value* active) {
     const Lanes condition = values_.at(branch.operands[0]);
     std::vector<llvm::AllocaInst*> results;
-    results.reserve(branch.results.size());
-    for (const Value result : branch.results)
-      results.push_back(builder_.slot_holding(LaneBuilder::zero(type_of(result))));
+    builder_.for_each(branch.results.size(), [&](size_t i) {
+      results.push_back(builder_.slot_holding(LaneBuilder::zero(type_of(branch.results[i]))));
+    });
     const auto emit_arm = [&](size_t side, llvm::Value* mask) {
       const Block& arm = branch.regions[side];
       emit_block(arm, mask);
-      for (size_t i = 0; i < results.size(); ++i) {
-        if (spreads_.is_undefined(arm.yields[i])) continue;
+      builder_.for_each(results.size(), [&](size_t i) {
+        if (spreads_.is_undefined(arm.yields[i])) return;
         llvm::Value* value = builder_.as(spreads_.of(branch.results[i]), values_.at(arm.yields[i]));
         if (side == 1 && condition.spread.is_varying() && !spreads_.is_undefined(branch.regions[0].yields[i])) {
           value = builder_.blend(condition.value, builder_.read(results[i]), value);
         }
         builder_.CreateStore(value, results[i]);
-      }
+      });
     };
     if (condition.spread.is_uniform()) {
       builder_.branch(condition.value, [&] { emit_arm(0, active); }, [&] { emit_arm(1, active); });
@@ -260,7 +289,7 @@ class TaskEmitter {
         }
       }
     }
-    for (size_t i = 0; i < results.size(); ++i) define(branch.results[i], builder_.read(results[i]));
+    builder_.for_each(results.size(), [&](size_t i) { define(branch.results[i], builder_.read(results[i])); });
   }
 
   // What a loop carries. If lanes leave at different trips, `result` holds each one's last value; it is `current`
@@ -272,13 +301,13 @@ class TaskEmitter {
 
   std::vector<Carried> begin_carried(const Instruction& loop) {
     std::vector<Carried> carried;
-    for (size_t i = 0; i < loop.results.size(); ++i) {
+    builder_.for_each(loop.results.size(), [&](size_t i) {
       const Lanes initial = values_.at(loop.initial()[i]);
       const Spread spread = spreads_.of(loop.regions[0].arguments[i + 1]);
       llvm::AllocaInst* current = builder_.slot_holding(builder_.as(spread, initial));
       const bool same = spread == spreads_.of(loop.results[i]);
       carried.push_back({current, same ? current : builder_.slot_holding(builder_.widen(initial))});
-    }
+    });
     return carried;
   }
 
@@ -286,16 +315,17 @@ class TaskEmitter {
     const Block& body = loop.regions[0];
     const Lanes first = values_.at(loop.operands[0]);
     define(body.arguments[0], builder_.CreateAdd(first.value, first.spread.is_varying() ? builder_.splat(trip) : trip));
-    for (size_t i = 0; i < carried.size(); ++i) define(body.arguments[i + 1], builder_.read(carried[i].current));
+    builder_.for_each(carried.size(),
+                      [&](size_t i) { define(body.arguments[i + 1], builder_.read(carried[i].current)); });
     emit_block(body, mask);
-    for (size_t i = 0; i < carried.size(); ++i) {
+    builder_.for_each(carried.size(), [&](size_t i) {
       const Lanes next = values_.at(body.yields[i + 1]);
       const auto [current, result] = carried[i];
       llvm::Value* value = builder_.as(spreads_.of(loop.results[i]), next);
       if (spreads_.diverges(loop)) value = builder_.blend(mask, value, builder_.read(result));
       builder_.CreateStore(value, result);
       if (current != result) builder_.CreateStore(next.value, current);
-    }
+    });
   }
 
   // Trips are counted from zero for all lanes alike; in a descending loop, the lanes with fewer join later.
@@ -339,7 +369,7 @@ class TaskEmitter {
             builder_.CreateStore(builder_.CreateAnd(running, builder_.widen(go_on)), staying);
           builder_.CreateStore(builder_.CreateAdd(builder_.read(done), one), done);
         });
-    for (size_t i = 0; i < carried.size(); ++i) define(loop.results[i], builder_.read(carried[i].result));
+    builder_.for_each(carried.size(), [&](size_t i) { define(loop.results[i], builder_.read(carried[i].result)); });
   }
 
   const Task& task_;
@@ -361,8 +391,8 @@ class TaskEmitter {
 }  // namespace
 
 void emit_task(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises,
-               bool mask_registers) {
-  TaskEmitter(function, task, tiling, promises, mask_registers).emit();
+               bool mask_registers, size_t piece_size) {
+  TaskEmitter(function, task, tiling, promises, mask_registers, piece_size).emit();
 }
 
 }  // namespace pullback::compiler::llvm_backend

@@ -8,8 +8,9 @@ class Function;
 
 namespace pullback::compiler::llvm_backend {
 
-/// Fills `function`, which takes the arguments of `Executable::run`.
+/// Fills `function`, which is a `Target::Entry`. A large task adds pieces to its module, and then needs
+/// `share_through_frame`.
 void emit_task(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises,
-               bool mask_registers);
+               bool mask_registers, size_t piece_size);
 
 }  // namespace pullback::compiler::llvm_backend

@@ -1,10 +1,5 @@
-#include <llvm/Analysis/TargetTransformInfo.h>
-#include <llvm/Bitcode/BitcodeWriter.h>
-#include <llvm/Config/llvm-config.h>
-#include <llvm/ExecutionEngine/Orc/CompileUtils.h>
+// Loads the machine code of tasks into this process.
 #include <llvm/ExecutionEngine/Orc/LLJIT.h>
-#include <llvm/IR/Verifier.h>
-#include <llvm/Passes/PassBuilder.h>
 #include <llvm/Support/TargetSelect.h>
 
 #include <algorithm>
@@ -12,68 +7,43 @@
 #include <map>
 #include <mutex>
 
-#include "compiler/backends/llvm/codegen.h"
+#include "compiler/backends/llvm/check.h"
+#include "compiler/backends/llvm/frame.h"
 #include "compiler/backends/llvm/object_cache.h"
 #include "compiler/backends/llvm/symbols.h"
+#include "compiler/backends/llvm/target.h"
 #include "core/fail.h"
 
 namespace pullback::compiler {
 namespace {
 
 namespace orc = llvm::orc;
-
-constexpr int kMaxLanes = 16;
-constexpr int kAvx512Lanes = 16;
+using llvm_backend::check;
+using llvm_backend::kMaxLanes;
+using llvm_backend::Target;
 
 // In groups. The idle lanes of a longer row no longer matter.
 constexpr int64_t kLongRow = 16;
 
-// The time that LLVM takes to allocate registers well grows with the square of this, and is several seconds here.
-// Larger functions get its quick allocator, and run several times slower.
-constexpr size_t kMostOptimisedBlocks = 4000;
-
-// Our own passes have done the rest. The instruction combiner is left out since it would turn masks into `i1`.
-constexpr const char* kPipeline =
-    "function(mem2reg,early-cse,simplifycfg,loop-mssa(licm),early-cse<memssa>,instsimplify,adce,simplifycfg)";
-
-void check(llvm::Error error) {
-  if (error) fail<InternalError>("LLVM: {}", llvm::toString(std::move(error)));
-}
-
-template <class T>
-T check(llvm::Expected<T> outcome) {
-  check(outcome.takeError());
-  return std::move(*outcome);
-}
-
-// Part of the cache's keys: change it with the options below.
-constexpr const char* kTargetOptionsVersion = "1";
-
-orc::JITTargetMachineBuilder host_target() {
+orc::JITTargetMachineBuilder this_cpu() {
   static std::once_flag initialised;
   std::call_once(initialised, [] {
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
   });
-  orc::JITTargetMachineBuilder target = check(orc::JITTargetMachineBuilder::detectHost());
-  target.setRelocationModel(llvm::Reloc::PIC_).setCodeModel(llvm::CodeModel::Small);
-  target.getOptions().AllowFPOpFusion = llvm::FPOpFusion::Strict;
-  // Without this LLVM expands a masked gather into a branch per lane, which is worse than any CPU's instruction.
-  if (target.getTargetTriple().isX86()) target.addFeatures({"+fast-gather"});
-  return target;
+  return check(orc::JITTargetMachineBuilder::detectHost());
 }
 
 // Machine code in memory, which all tasks with the same LLVM IR share.
 struct Code {
-  using Entry = void (*)(Context*, int64_t, int64_t);
-
   explicit Code(orc::ResourceTrackerSP owned) : resources(std::move(owned)) {}
   Code(const Code&) = delete;
   Code& operator=(const Code&) = delete;
   ~Code() { llvm::consumeError(resources->remove()); }
 
   orc::ResourceTrackerSP resources;
-  Entry entry = nullptr;
+  Target::Entry entry = nullptr;
+  size_t frame_bytes = 0;
 };
 
 class CompiledTask final : public Executable {
@@ -81,7 +51,13 @@ class CompiledTask final : public Executable {
   explicit CompiledTask(std::shared_ptr<const Code> code) : code_(std::move(code)) {}
 
   void run(Context& context, int64_t first_group, int64_t end_group) const override {
-    code_->entry(&context, first_group, end_group);
+    // The frame of a huge task would not fit on a thread's stack.
+    struct alignas(llvm_backend::kFrameAlignment) Line {
+      std::byte bytes[llvm_backend::kFrameAlignment];
+    };
+    const size_t lines = llvm::divideCeil(code_->frame_bytes, sizeof(Line));
+    const std::unique_ptr<Line[]> frame = lines == 0 ? nullptr : std::make_unique_for_overwrite<Line[]>(lines);
+    code_->entry(&context, reinterpret_cast<std::byte*>(frame.get()), first_group, end_group);
   }
 
  private:
@@ -90,10 +66,10 @@ class CompiledTask final : public Executable {
 
 class LlvmBackend final : public Backend {
  public:
-  LlvmBackend(int lanes, const std::optional<CacheOptions>& cache)
-      : machine_(check(host_target().createTargetMachine())),
-        jit_(check(orc::LLJITBuilder().setJITTargetMachineBuilder(host_target()).create())),
-        lanes_(lanes != 0 ? lanes : native_lanes()) {
+  LlvmBackend(int lanes, size_t piece_size, const std::optional<CacheOptions>& cache)
+      : target_(this_cpu(), piece_size),
+        jit_(check(orc::LLJITBuilder().setJITTargetMachineBuilder(this_cpu()).create())),
+        lanes_(lanes != 0 ? lanes : target_.native_lanes()) {
     if (cache) cache_.emplace(*cache);
     orc::SymbolMap symbols;
     for (const auto& [name, address] : llvm_backend::runtime_symbols()) {
@@ -116,95 +92,27 @@ class LlvmBackend final : public Backend {
   }
 
   std::unique_ptr<Executable> compile(const AnalysedTask& task, const Promises& promises) override {
-    llvm::LLVMContext context;
-    llvm::Module module("pullback", context);
-    module.setDataLayout(machine_->createDataLayout());
-    module.setTargetTriple(machine_->getTargetTriple().str());
-    llvm::Function& function = declare(module, "task");
-    const Tiling groups = tiling(task.task);
-    llvm_backend::emit_task(function, task, groups, promises, has_avx512() && groups.lanes >= kAvx512Lanes);
-
-    const std::string key = key_of(module);
+    const std::unique_ptr<llvm_backend::TaskModule> emitted = target_.emit(task, tiling(task.task), promises);
+    const std::string key = target_.key_of(emitted->module);
     if (const auto found = loaded_.find(key); found != loaded_.end()) {
       if (std::shared_ptr<const Code> code = found->second.lock()) return std::make_unique<CompiledTask>(code);
     }
-    function.setName("task_" + key);
+    emitted->entry->setName("task_" + key);
     std::unique_ptr<llvm::MemoryBuffer> object = cache_ ? cache_->find(key) : nullptr;
     if (!object) {
-      object = generate(function, task.signature.name);
+      object = target_.compile(emitted->module, task.signature.name);
       if (cache_) cache_->add(key, object->getBuffer());
     }
     const auto code = std::make_shared<Code>(jit_->getMainJITDylib().createResourceTracker());
     check(jit_->addObjectFile(code->resources, std::move(object)));
-    code->entry = check(jit_->lookup(function.getName())).toPtr<Code::Entry>();
+    code->entry = check(jit_->lookup(emitted->entry->getName())).toPtr<Target::Entry>();
+    code->frame_bytes = emitted->frame_bytes;
     loaded_[key] = code;
     return std::make_unique<CompiledTask>(code);
   }
 
  private:
-  // The IR itself is hashed, so no change to a kernel or to our own compiler can be overlooked.
-  std::string key_of(const llvm::Module& module) const {
-    std::string bitcode;
-    llvm::raw_string_ostream stream(bitcode);
-    llvm::WriteBitcodeToFile(module, stream);
-    llvm::SmallVector<llvm::StringRef> parts;
-    machine_->getTargetFeatureString().split(parts, ',');
-    llvm::sort(parts);
-    parts.append({machine_->getTargetCPU(), LLVM_VERSION_STRING, kPipeline, kTargetOptionsVersion, bitcode});
-    return llvm_backend::digest(parts);
-  }
-
-  std::unique_ptr<llvm::MemoryBuffer> generate(llvm::Function& function, const std::string& kernel) const {
-    std::string problems;
-    llvm::raw_string_ostream stream(problems);
-    if (llvm::verifyFunction(function, &stream))
-      fail<InternalError>("invalid LLVM IR for kernel {}: {}", kernel, problems);
-    optimise(*function.getParent());
-    if (function.size() <= kMostOptimisedBlocks) return check(orc::SimpleCompiler(*machine_)(*function.getParent()));
-    const auto hasty = check(host_target().setCodeGenOptLevel(llvm::CodeGenOptLevel::None).createTargetMachine());
-    return check(orc::SimpleCompiler(*hasty)(*function.getParent()));
-  }
-
-  llvm::Function& declare(llvm::Module& module, const std::string& name) const {
-    llvm::LLVMContext& context = module.getContext();
-    llvm::Type* group = llvm::Type::getInt64Ty(context);
-    llvm::FunctionType* type = llvm::FunctionType::get(
-        llvm::Type::getVoidTy(context), {llvm::PointerType::getUnqual(context), group, group}, /*isVarArg=*/false);
-    llvm::Function& function = *llvm::Function::Create(type, llvm::Function::ExternalLinkage, name, module);
-    function.setDoesNotThrow();
-    function.addParamAttr(0, llvm::Attribute::NoAlias);
-    return function;
-  }
-
-  bool has_avx512() const { return machine_->getTargetFeatureString().contains("+avx512bw"); }
-
-  // As many floats as the vectors that LLVM prefers on this CPU hold.
-  int native_lanes() const {
-    if (has_avx512()) return kAvx512Lanes;
-    llvm::LLVMContext context;
-    llvm::Module module("probe", context);
-    const llvm::TypeSize bits = machine_->getTargetTransformInfo(declare(module, "probe"))
-                                    .getRegisterBitWidth(llvm::TargetTransformInfo::RGK_FixedWidthVector);
-    return std::clamp(static_cast<int>(bits.getFixedValue() / 32), 1, kMaxLanes);
-  }
-
-  void optimise(llvm::Module& module) const {
-    llvm::LoopAnalysisManager loops;
-    llvm::FunctionAnalysisManager functions;
-    llvm::CGSCCAnalysisManager components;
-    llvm::ModuleAnalysisManager modules;
-    llvm::PassBuilder builder(machine_.get());
-    builder.registerModuleAnalyses(modules);
-    builder.registerCGSCCAnalyses(components);
-    builder.registerFunctionAnalyses(functions);
-    builder.registerLoopAnalyses(loops);
-    builder.crossRegisterProxies(loops, functions, components, modules);
-    llvm::ModulePassManager passes;
-    check(builder.parsePassPipeline(passes, kPipeline));
-    passes.run(module, modules);
-  }
-
-  std::unique_ptr<llvm::TargetMachine> machine_;
+  Target target_;
   std::unique_ptr<orc::LLJIT> jit_;
   int lanes_;
   std::optional<llvm_backend::ObjectCache> cache_;
@@ -213,11 +121,11 @@ class LlvmBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_llvm_backend(int lanes, const std::optional<CacheOptions>& cache) {
+std::unique_ptr<Backend> make_llvm_backend(int lanes, size_t piece_size, const std::optional<CacheOptions>& cache) {
   if (lanes != 0 && (lanes < 0 || lanes > kMaxLanes || !std::has_single_bit(static_cast<unsigned>(lanes)))) {
     fail("lanes is {} but must be a power of two up to {}, or 0 for this CPU's width", lanes, kMaxLanes);
   }
-  return std::make_unique<LlvmBackend>(lanes, cache);
+  return std::make_unique<LlvmBackend>(lanes, piece_size != 0 ? piece_size : llvm_backend::kPieceSize, cache);
 }
 
 }  // namespace pullback::compiler

@@ -2,11 +2,27 @@
 
 #include <llvm/IR/MDBuilder.h>
 #include <llvm/IR/Module.h>
+#include <llvm/Support/SaveAndRestore.h>
 
 namespace pullback::compiler::llvm_backend {
+namespace {
 
-LaneBuilder::LaneBuilder(llvm::Function& function, int lanes, bool mask_registers)
-    : IRBuilder(function.getContext()), function_(function), lanes_(lanes), mask_registers_(mask_registers) {
+// About how many instructions one entry of a list takes, with room to spare.
+constexpr size_t kEntrySize = 64;
+
+}  // namespace
+
+LaneBuilder::LaneBuilder(llvm::Function& function, int lanes, bool mask_registers, size_t piece_size)
+    : IRBuilder(function.getContext(), llvm::ConstantFolder(),
+                llvm::IRBuilderCallbackInserter([this](llvm::Instruction*) { ++size_; })),
+      function_(&function),
+      lanes_(lanes),
+      mask_registers_(mask_registers),
+      piece_size_(piece_size) {
+  begin_function();
+}
+
+void LaneBuilder::begin_function() {
   SetInsertPoint(new_block());
   llvm::BasicBlock* body = new_block();
   CreateBr(body);
@@ -97,7 +113,7 @@ llvm::AllocaInst* LaneBuilder::slot_holding(llvm::Value* value) {
 
 llvm::Value* LaneBuilder::at_entry(llvm::function_ref<llvm::Value*()> emit) {
   const InsertPointGuard guard(*this);
-  SetInsertPoint(function_.getEntryBlock().getTerminator());
+  SetInsertPoint(function_->getEntryBlock().getTerminator());
   return emit();
 }
 
@@ -112,7 +128,7 @@ llvm::CallInst* LaneBuilder::call(llvm::StringRef name, llvm::Type* result, llvm
   llvm::SmallVector<llvm::Type*> types;
   for (const llvm::Value* argument : arguments) types.push_back(argument->getType());
   llvm::FunctionType* type = llvm::FunctionType::get(result, types, /*isVarArg=*/false);
-  llvm::CallInst* instruction = CreateCall(function_.getParent()->getOrInsertFunction(name, type), arguments);
+  llvm::CallInst* instruction = CreateCall(function_->getParent()->getOrInsertFunction(name, type), arguments);
   instruction->getCalledFunction()->setDoesNotThrow();
   return instruction;
 }
@@ -158,8 +174,42 @@ void LaneBuilder::return_unless(llvm::Value* condition) {
   llvm::BasicBlock* go_on = new_block();
   CreateCondBr(condition, go_on, stop);
   SetInsertPoint(stop);
-  CreateRetVoid();
+  CreateRet(getInt32(0));
   SetInsertPoint(go_on);
+}
+
+void LaneBuilder::call_piece(Code code) {
+  llvm::FunctionType* type = llvm::FunctionType::get(getInt32Ty(), {getPtrTy(), getPtrTy()}, /*isVarArg=*/false);
+  llvm::Function* piece = llvm::Function::Create(type, llvm::Function::PrivateLinkage, "piece", function_->getParent());
+  piece->setAttributes(function_->getAttributes());
+  {
+    const InsertPointGuard guard(*this);
+    const llvm::SaveAndRestore in_piece(function_, piece);
+    const llvm::SaveAndRestore empty(size_, size_t{0});
+    begin_function();
+    code();
+    CreateRet(getInt32(1));
+  }
+  return_unless(CreateIsNotNull(CreateCall(piece, {context(), function_->getArg(kFrameArgument)})));
+}
+
+void LaneBuilder::in_pieces(llvm::function_ref<bool()> more, Code step) {
+  const auto fill = [&] {
+    while (more() && !is_full()) step();
+  };
+  fill();
+  while (more()) call_piece(fill);
+}
+
+void LaneBuilder::for_each(size_t count, llvm::function_ref<void(size_t)> step) {
+  const llvm::SaveAndRestore if_long(may_cut_, may_cut_ && count * kEntrySize > piece_size_);
+  size_t next = 0;
+  in_pieces([&] { return next < count; }, [&] { step(next++); });
+}
+
+void LaneBuilder::in_one_piece(Code code) {
+  const llvm::SaveAndRestore never(may_cut_, false);
+  code();
 }
 
 }  // namespace pullback::compiler::llvm_backend

@@ -5,7 +5,8 @@
 
 #include <cstddef>
 
-#include "compiler/analysis/lanes.h"
+#include "compiler/analysis/spreads.h"
+#include "compiler/backends/llvm/frame.h"
 
 namespace pullback::compiler::llvm_backend {
 
@@ -21,9 +22,12 @@ enum class Odds : uint8_t { Even, Rare };
 ///
 /// A *mask* is also how a varying `Bool` is held. With mask registers it is a vector of `i1`. Without them that would
 /// be packed and unpacked at each basic block, so it has 32-bit lanes of all ones or all zeros.
-class LaneBuilder : public llvm::IRBuilder<> {
+///
+/// LLVM takes time in the square of a function's size, so once one is full, code goes into further functions called
+/// *pieces*. A piece may use any value or slot that it could use if it stood where it is called.
+class LaneBuilder : public llvm::IRBuilder<llvm::ConstantFolder, llvm::IRBuilderCallbackInserter> {
  public:
-  LaneBuilder(llvm::Function& function, int lanes, bool mask_registers);
+  LaneBuilder(llvm::Function& function, int lanes, bool mask_registers, size_t piece_size);
 
   int lanes() const { return lanes_; }
   bool has_mask_registers() const { return mask_registers_; }
@@ -66,9 +70,10 @@ class LaneBuilder : public llvm::IRBuilder<> {
   llvm::AllocaInst* slot(llvm::Type* type);
   llvm::AllocaInst* slot_holding(llvm::Value* value);
   llvm::Value* read(llvm::AllocaInst* slot) { return CreateLoad(slot->getAllocatedType(), slot); }
-  /// Emits code that runs once per call, before everything else.
+  /// Emits code that runs once per call of the current function, before everything else in it.
   llvm::Value* at_entry(llvm::function_ref<llvm::Value*()> emit);
-  llvm::Value* context() const { return function_.getArg(0); }
+  llvm::Function* function() const { return function_; }
+  llvm::Value* context() const { return function_->getArg(kContextArgument); }
   llvm::Value* context_field(size_t offset) { return CreateConstGEP1_64(getInt8Ty(), context(), offset); }
   /// Entry `index` of the table that a field of the context points to, read once per call.
   llvm::Value* context_entry(size_t offset, llvm::Type* type, size_t index, size_t entry_size);
@@ -78,14 +83,28 @@ class LaneBuilder : public llvm::IRBuilder<> {
   void branch(llvm::Value* condition, Code then_code, Code else_code = {}, Odds odds = Odds::Even);
   void repeat_while(llvm::function_ref<llvm::Value*()> condition, Code body);
   void for_each_lane(llvm::Value* mask, llvm::function_ref<void(llvm::Value* lane)> body);
+  /// Ends the whole task, from any piece.
   void return_unless(llvm::Value* condition);
 
- private:
-  llvm::BasicBlock* new_block() { return llvm::BasicBlock::Create(getContext(), "", &function_); }
+  size_t piece_size() const { return piece_size_; }
+  /// Emits `step` for as long as there is `more`, in as many pieces as that takes.
+  void in_pieces(llvm::function_ref<bool()> more, Code step);
+  /// The same for a list, which stays in one piece if it is short.
+  void for_each(size_t count, llvm::function_ref<void(size_t)> step);
+  void in_one_piece(Code code);
 
-  llvm::Function& function_;
+ private:
+  llvm::BasicBlock* new_block() { return llvm::BasicBlock::Create(getContext(), "", function_); }
+  void begin_function();
+  void call_piece(Code code);
+  bool is_full() const { return may_cut_ && size_ >= piece_size_; }
+
+  llvm::Function* function_;
+  size_t size_ = 0;  ///< Of `function_`, in instructions.
+  bool may_cut_ = true;
   int lanes_;
   bool mask_registers_;
+  size_t piece_size_;
 };
 
 }  // namespace pullback::compiler::llvm_backend

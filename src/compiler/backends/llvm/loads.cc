@@ -167,9 +167,7 @@ llvm::Value* LoadEmitter::load_uniform(const Access& load, const Address& addres
   const Buffer& buffer = task_.buffer_of(load);
   llvm::Type* type = builder_.memory_type(buffer.type);
   const auto read = [&](llvm::Value* cell) { return builder_.CreateLoad(type, addresses_.pointer(load, cell)); };
-  const auto writes = [&](int number) { return task_.accesses.all()[number].writes(); };
-  if (!address.checked && llvm::isa<llvm::Constant>(address.cell.value) &&
-      std::ranges::none_of(task_.accesses.to(load.place()), writes)) {
+  if (!address.checked && llvm::isa<llvm::Constant>(address.cell.value) && !task_.accesses.is_written(load.place())) {
     return builder_.at_entry([&] { return read(address.cell.value); });
   }
   if (!address.checked) return read(address.cell.value);

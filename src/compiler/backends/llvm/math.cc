@@ -242,7 +242,7 @@ llvm::Value* emit_math(LaneBuilder& builder, Op op, Type type, llvm::Value* a, l
     if (op == Op::Pow) return pow(x, y).value;
     if (op == Op::Atan2) return narrowed(atan2(widened(x), widened(y))).value;
     if (op == Op::Asin || op == Op::Acos) return narrowed(arcsine_or_arccosine(op, widened(x))).value;
-    return trigonometric(op, x).value;
+    if (op == Op::Sin || op == Op::Cos || op == Op::Tan) return trigonometric(op, x).value;
   }
   return call_library(builder, op, type, a, b);
 }

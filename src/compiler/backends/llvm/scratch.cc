@@ -33,9 +33,11 @@ llvm::Value* ScratchEmitter::group_entry() {
   return builder_.CreateGEP(builder_.getPtrTy(), field(offsetof(Context, kept_groups)), group_);
 }
 
-void ScratchEmitter::begin_group(llvm::Value* group) {
+void ScratchEmitter::begin_group(llvm::Value* group, uint32_t sure_slots) {
   group_ = group;
   builder_.CreateStore(builder_.getInt64(0), kept_bytes_);
+  if (sure_slots != 0) reserve_kept(builder_.getInt32(sure_slots - 1));
+  sure_slots_ = sure_slots;
 }
 
 void ScratchEmitter::end_group() {
@@ -67,6 +69,8 @@ llvm::Value* ScratchEmitter::pop(llvm::Type* type) {
 }
 
 void ScratchEmitter::reserve_kept(llvm::Value* last_slot) {
+  const auto* known = llvm::dyn_cast<llvm::ConstantInt>(last_slot);
+  if (known != nullptr && known->getZExtValue() < sure_slots_) return;
   llvm::Value* rows = builder_.CreateAdd(builder_.CreateZExt(last_slot, builder_.getInt64Ty()), builder_.getInt64(1));
   llvm::Value* needed = builder_.CreateMul(rows, builder_.getInt64(int64_t{slot_size_} * builder_.lanes()));
   llvm::Value* used = builder_.read(kept_bytes_);

@@ -12,7 +12,8 @@ class ScratchEmitter {
  public:
   ScratchEmitter(LaneBuilder& builder, int slot_size);
 
-  void begin_group(llvm::Value* group);
+  /// `sure_slots` is how many slots the group is sure to need, which saves a test for each of them.
+  void begin_group(llvm::Value* group, uint32_t sure_slots);
   void end_group();
 
   void push(llvm::Value* value);
@@ -33,6 +34,7 @@ class ScratchEmitter {
   llvm::AllocaInst* top_;
   llvm::AllocaInst* kept_bytes_;
   llvm::Value* group_ = nullptr;
+  uint32_t sure_slots_ = 0;
   bool keeps_ = false;
 };
 

@@ -41,6 +41,16 @@ void add_math(Symbols& symbols, Type type) {
   for (const auto& [op, function] : functions) symbols[math_symbol(op, type)] = reinterpret_cast<uintptr_t>(function);
 }
 
+// LLVM calls these by their C names on a CPU without such instructions, as x86 is before SSE4.1. They are given here
+// since a host program need not have loaded the C library's where all can see them.
+template <class T>
+void add_rounding(Symbols& symbols, const std::string& suffix) {
+  const std::pair<const char*, T (*)(T)> functions[] = {{"floor", [](T x) { return std::floor(x); }},
+                                                        {"ceil", [](T x) { return std::ceil(x); }},
+                                                        {"round", [](T x) { return std::round(x); }}};
+  for (const auto& [name, function] : functions) symbols[name + suffix] = reinterpret_cast<uintptr_t>(function);
+}
+
 }  // namespace
 
 std::string math_symbol(Op op, Type type) { return fmt::format("pullback.{}.{}", info(op).name, name_of(type)); }
@@ -53,6 +63,8 @@ Symbols runtime_symbols() {
                      {kPollSymbol, reinterpret_cast<uintptr_t>(&poll)}};
   add_math<float>(symbols, Type::F32);
   add_math<double>(symbols, Type::F64);
+  add_rounding<float>(symbols, "f");
+  add_rounding<double>(symbols, "");
   return symbols;
 }
 

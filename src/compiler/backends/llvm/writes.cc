@@ -19,14 +19,15 @@ bool only_keeps_extreme(const Access& write) {
 WriteEmitter::WriteEmitter(LaneBuilder& builder, const AnalysedTask& task, const Spreads& spreads,
                            const Promises& promises, AddressEmitter& addresses, ValueMap<Lanes>& values)
     : builder_(builder), task_(task), spreads_(spreads), promises_(promises), addresses_(addresses), values_(values) {
-  for (const int number : task.reductions) {
+  builder.for_each(task.reductions.size(), [&](size_t i) {
+    const int number = task.reductions[i];
     llvm::Type* type = builder.register_type(task.buffer_of(task.accesses.all()[number]).type, Spread::varying());
     sums_[number] = {builder.slot_holding(LaneBuilder::zero(type)), builder.slot_holding(builder.getInt32(-1))};
-  }
+  });
 }
 
 void WriteEmitter::finish() {
-  for (size_t i = 0; i < task_.reductions.size(); ++i) {
+  builder_.for_each(task_.reductions.size(), [&](size_t i) {
     llvm::Value* sums = builder_.CreateLoad(builder_.getPtrTy(), builder_.context_field(offsetof(Context, sums)));
     const auto field = [&](size_t offset) {
       return builder_.CreatePtrAdd(sums, builder_.getInt64(i * sizeof(PartialSum) + offset));
@@ -34,7 +35,7 @@ void WriteEmitter::finish() {
     const auto [sum, cell] = sums_.at(task_.reductions[i]);
     builder_.CreateStore(builder_.sum_lanes(builder_.read(sum)), field(offsetof(PartialSum, sum)));
     builder_.CreateStore(builder_.read(cell), field(offsetof(PartialSum, cell)));
-  }
+  });
 }
 
 size_t WriteEmitter::emit(std::span<const Instruction> code, llvm::Value* active) {

@@ -37,6 +37,7 @@ class Spreads {
   void visit(const Block& block);
   void visit_branch(const Instruction& branch);
   void visit_loop(const Instruction& loop);
+  bool widen_carried(const Instruction& loop, bool all);
   Spread derive(const Instruction& instruction) const;
   bool is(Value value, Op op) const;
   bool all_uniform(std::span<const Value> values) const;
@@ -44,8 +45,6 @@ class Spreads {
   ValueMap<const Instruction*> definitions_;
   ValueMap<Spread> spreads_;
   ValueMap<Spread> pushed_;
-  bool scalar_;
-  bool changed_ = false;
 };
 
 }  // namespace pullback::compiler

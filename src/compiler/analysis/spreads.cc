@@ -1,23 +1,20 @@
-#include "compiler/analysis/lanes.h"
+#include "compiler/analysis/spreads.h"
 
 #include <algorithm>
 
 namespace pullback::compiler {
 namespace {
 
+// A loop that hands values down a long chain of variables would need a visit for each.
+constexpr int kMostVisits = 16;
+
 Value stack_key(const Instruction& push_or_pop) { return {static_cast<int32_t>(push_or_pop.immediate)}; }
 
 }  // namespace
 
-// Carried values start out uniform, and the task is visited again until none of them turns out to vary.
-Spreads::Spreads(const Task& task, std::span<const Spread> indices)
-    : definitions_(find_definitions(task)), scalar_(std::ranges::all_of(indices, &Spread::is_uniform)) {
+Spreads::Spreads(const Task& task, std::span<const Spread> indices) : definitions_(find_definitions(task)) {
   for (size_t axis = 0; axis < indices.size(); ++axis) spreads_[task.body.arguments[axis]] = indices[axis];
-  if (scalar_) return;
-  do {
-    changed_ = false;
-    visit(task.body);
-  } while (changed_);
+  if (!std::ranges::all_of(indices, &Spread::is_uniform)) visit(task.body);
 }
 
 bool Spreads::is(Value value, Op op) const {
@@ -61,22 +58,33 @@ void Spreads::visit_branch(const Instruction& branch) {
   }
 }
 
-// The lanes still in an ascending loop have all made the same trips, so what it carries can be uniform although its
-// results are not. Lanes join a descending loop at different trips.
+// Carried values start out uniform, and the body is visited again until none of them turns out to vary.
 void Spreads::visit_loop(const Instruction& loop) {
   const Block& body = loop.regions[0];
   spreads_[body.arguments[0]] = of(loop.operands[0]);
-  visit(body);
+  int visits = 0;
+  do {
+    visit(body);
+  } while (widen_carried(loop, /*all=*/++visits > kMostVisits));
+  for (size_t i = 0; i < loop.results.size(); ++i) {
+    spreads_[loop.results[i]] = diverges(loop) ? Spread::varying() : of(body.arguments[i + 1]);
+  }
+}
+
+// The lanes still in an ascending loop have all made the same trips, so what it carries can be uniform although its
+// results are not. Lanes join a descending loop at different trips. Gives whether anything changed.
+bool Spreads::widen_carried(const Instruction& loop, bool all) {
+  const Block& body = loop.regions[0];
+  all = all || (loop.descending && diverges(loop));
+  bool changed = false;
   for (size_t i = 0; i < loop.results.size(); ++i) {
     const Value carried = body.arguments[i + 1];
-    const bool uniform = of(loop.initial()[i]).is_uniform() && of(body.yields[i + 1]).is_uniform() &&
-                         !(loop.descending && diverges(loop));
-    if (!uniform && !of(carried).is_varying()) {
-      spreads_[carried] = Spread::varying();
-      changed_ = true;
-    }
-    spreads_[loop.results[i]] = diverges(loop) ? Spread::varying() : of(carried);
+    const bool uniform = !all && of(loop.initial()[i]).is_uniform() && of(body.yields[i + 1]).is_uniform();
+    if (uniform || of(carried).is_varying()) continue;
+    spreads_[carried] = Spread::varying();
+    changed = true;
   }
+  return changed;
 }
 
 Spread Spreads::derive(const Instruction& instruction) const {

@@ -1,0 +1,19 @@
+#include "compiler/lower.h"
+
+#include "compiler/analysis/flat.h"
+#include "compiler/autodiff/activity.h"
+#include "compiler/autodiff/ties.h"
+#include "compiler/passes/pipeline.h"
+
+namespace pullback::compiler {
+
+void lower(Kernel& kernel) {
+  cut_into_tasks(kernel);
+  for (Task& task : kernel.tasks) {
+    if (resolve_ties(task)) clean_up(kernel.signature, task);
+    task.joins_rows = task.axes.size() > 1 && keeps_regular_across_rows(kernel.signature, task);
+  }
+  find_local_gradients(kernel);
+}
+
+}  // namespace pullback::compiler
