@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/operator.h"
 #include "core/fail.h"
+#include "core/parallel.h"
 #include "pullback/threads.h"
 
 namespace pullback::cli {
@@ -106,7 +107,7 @@ class CommandLine {
   CLI::App* add_with_call(const char* name, Command command, const char* description, const char* examples) {
     CLI::App* it = add(name, command, description)->footer(std::string(kCalls) + examples);
     it->add_option("call", options_.words, "See below")->required(command != bench);
-    it->add_option("--threads", threads_, "In place of PULLBACK_THREADS")->check(CLI::Range(1, 1024));
+    it->add_option("--threads", threads_, "In place of PULLBACK_THREADS")->check(CLI::Range(1, kMaxThreads));
     return it;
   }
 

@@ -3,16 +3,15 @@
 #include <cstdio>
 
 #include "core/fail.h"
+#include "core/parallel.h"
 #include "dsl/trace.h"
 
 namespace pullback::kernels::detail {
 namespace {
 
-constexpr int kMostThreads = 1024;
-
 tape::Options translate(const RuntimeOptions& options) {
-  if (options.threads < 0 || options.threads > kMostThreads) {
-    fail("threads is {} but must be from 1 to {}, or 0 for the default", options.threads, kMostThreads);
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    fail("threads is {} but must be from 1 to {}, or 0 for the default", options.threads, kMaxThreads);
   }
   return {.threads = options.threads,
           .debug = options.debug,

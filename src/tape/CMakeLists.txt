@@ -14,9 +14,11 @@ add_library(pullback_tape STATIC
   program.cc
   runnable.cc
   runtime.cc
+  seeds.cc
   snapshot.cc
   sweep.cc
   tape.cc
+  thread_copies.cc
   trail.cc
   undo_log.cc)
 pullback_configure(pullback_tape)

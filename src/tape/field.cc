@@ -61,7 +61,7 @@ void clear_in_parallel(std::byte* start, size_t bytes) {
 
 Field::Field(std::string name, Type type, compiler::Layout layout)
     : buffer_{.name = std::move(name), .type = type, .layout = std::move(layout)} {
-  memory(Plane::Primal) = Memory(plane_bytes());
+  allocate(Plane::Primal);
 }
 
 Field::Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<std::byte> memory, bool exclusive)
@@ -70,10 +70,20 @@ Field::Field(std::string name, Type type, compiler::Layout layout, std::shared_p
       borrowed_{std::move(memory)},
       is_external_(true) {}
 
+void Field::allocate(Plane plane) {
+  try {
+    memory(plane) = Memory(plane_bytes());
+  } catch (const OutOfMemory& error) {
+    fail<OutOfMemory>("{} for {}{}, with {} elements of {} x {}", error.what(),
+                      plane == Plane::Primal ? "" : "the derivatives of ", name(), layout().cells(),
+                      layout().components(), name_of(type()));
+  }
+}
+
 void Field::add_gradient() {
   if (!is_float(type())) fail("{} is {} but only a float field can have a gradient", name(), name_of(type()));
   if (has_gradient()) return;
-  memory(Plane::Gradient) = Memory(plane_bytes());
+  allocate(Plane::Gradient);
   buffer_.has_gradient = true;
 }
 
@@ -138,7 +148,7 @@ void Field::require_plane(Plane plane) {
   if (plane != Plane::Primal && !has_gradient()) {
     fail("{} has no gradient; create it with needs_grad=True, or call ti.root.lazy_grad() after placing it", name());
   }
-  if (plane > Plane::Gradient && data(plane) == nullptr) memory(plane) = Memory(plane_bytes());
+  if (plane > Plane::Gradient && data(plane) == nullptr) allocate(plane);
 }
 
 int64_t Field::locate(std::span<const int64_t> indices, bool strict) const {

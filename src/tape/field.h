@@ -93,6 +93,7 @@ class Field {
   bool is_array = false;
 
  private:
+  void allocate(Plane plane);
   void release_dependants();
 
   compiler::Buffer buffer_;

@@ -11,7 +11,7 @@
 
 #include "core/fail.h"
 #include "core/parallel.h"
-#include "pullback/threads.h"
+#include "core/rounding.h"
 
 namespace pullback::tape {
 namespace {
@@ -32,11 +32,6 @@ constexpr double kWorkPerPoll = 2e6;
 
 // Merging this many elements of a copy costs about as much as one atomic addition.
 constexpr double kMergesPerAtomic = 16;
-
-// Fewer elements are merged sooner than threads can be started on them.
-constexpr double kSmallestSharedMerge = 8192;
-
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace
 
@@ -217,7 +212,7 @@ class Launcher::Run final : public compiler::Monitor {
       return 1;
     }
     const double most =
-        std::min<double>(options.threads != 0 ? options.threads : thread_count(), static_cast<double>(chunks_));
+        std::min<double>(options.threads != 0 ? options.threads : threads_here(), static_cast<double>(chunks_));
     return static_cast<int>(std::clamp(work / options.work_per_thread, 1.0, most));
   }
 
@@ -239,61 +234,24 @@ class Launcher::Run final : public compiler::Monitor {
 
   // Threads add into copies of their own where those are small beside the work, and otherwise atomically.
   Concurrency plan_sharing() {
-    std::vector<Sink>& sinks = launcher_.sinks_;
-    sinks.clear();
+    ThreadCopies& copies = launcher_.copies_;
+    copies.drop();
     if (workers_ == 1) return Concurrency::Exclusive;
     if (runnable_.has(Sharing::Contended)) return Concurrency::Shared;
     if (!runnable_.has(Sharing::Scatter)) return Concurrency::Exclusive;
-    const std::span<const Box> boxes = runnable_.find_boxes(launch_.parameters, launch_.range);
-    for (size_t i = 0; i < boxes.size(); ++i) {
-      const Footprint& footprint = runnable_.footprints()[i];
-      if (!footprint.scatters) continue;
-      const auto same = std::ranges::find_if(
-          sinks, [&](const Sink& sink) { return sink.buffer == footprint.buffer && sink.plane == footprint.plane; });
-      if (same == sinks.end()) {
-        sinks.push_back({footprint.buffer, footprint.plane, boxes[i]});
-      } else {
-        same->box = same->box.hull(boxes[i]);
-      }
-    }
-    for (const Sink& sink : sinks) {
-      sink_elements_ += static_cast<double>(sink.box.cells()) * launch_.fields[sink.buffer]->layout().components();
-    }
-    if (sink_elements_ * (workers_ - 1) <=
+    copies.choose(runnable_, runnable_.find_boxes(launch_.parameters, launch_.range), launch_.fields);
+    if (copies.elements() * (workers_ - 1) <=
         launch_.range.iterations() * std::max(kMergesPerAtomic * task_.cost.writes, task_.cost.operations)) {
       return Concurrency::Exclusive;
     }
-    sinks.clear();
+    copies.drop();
     return Concurrency::Shared;
   }
 
-  // A copy is laid out like its field, within a reservation of twice the size. It is placed so that the box starts
-  // at the middle: runs on successive time steps then use the same few pages, and a stray still lands inside.
-  std::byte* place_copy(Memory& reservation, const Sink& sink) const {
-    const Field& field = *launch_.fields[sink.buffer];
-    const size_t middle = (field.plane_bytes() + 63) / 64 * 64;
-    if (reservation.size() < 2 * middle) reservation = Memory(2 * middle, Memory::Use::Sparse);
-    int64_t first_cell = 0;
-    for (int axis = 0; axis < sink.box.rank && !sink.box.empty(); ++axis) {
-      first_cell += int64_t{sink.box.sides[axis].begin} * field.layout().axes()[axis].stride;
-    }
-    return reservation.data() + middle - first_cell * size_of(field.type());
-  }
-
-  static int array_of(const Sink& sink) { return compiler::Place{sink.buffer, 0, sink.plane}.array(); }
-
   void prepare(int number) {
-    Worker& worker = launcher_.workers_[number];
-    Context& context = worker.context;
-    context.arrays = context.sinks = launcher_.arrays_.data();
-    if (number != 0 && !launcher_.sinks_.empty()) {
-      worker.sinks = launcher_.arrays_;
-      worker.copies.resize(std::max(worker.copies.size(), launcher_.sinks_.size()));
-      for (size_t i = 0; i < launcher_.sinks_.size(); ++i) {
-        worker.sinks[array_of(launcher_.sinks_[i])] = place_copy(worker.copies[i], launcher_.sinks_[i]);
-      }
-      context.sinks = worker.sinks.data();
-    }
+    Context& context = launcher_.workers_[number].context;
+    context.arrays = launcher_.arrays_.data();
+    context.sinks = launcher_.copies_.sinks_for(number, launcher_.arrays_);
     context.watched = launch_.watched.empty() ? launcher_.unwatched_.data() : launch_.watched.data();
     context.parameters = launch_.parameters.data();
     for (int axis = 0; axis < launch_.range.rank; ++axis) {
@@ -338,12 +296,7 @@ class Launcher::Run final : public compiler::Monitor {
         },
         [&] { poll_user(); });
     add_sums();
-    if (launcher_.sinks_.empty()) return;
-    // In shares like those of the iterations, so that each thread mostly finds what it added in its own cache.
-    const int64_t shares = sink_elements_ * (workers_ - 1) > kSmallestSharedMerge ? workers_ : 1;
-    parallel_for(shares, workers_, [&](int64_t share, int) {
-      for (const Sink& sink : launcher_.sinks_) merge_copies(sink, share, shares);
-    });
+    launcher_.copies_.merge(workers_, /*anywhere=*/strayed_);
   }
 
   void add_sums() const {
@@ -362,28 +315,6 @@ class Launcher::Run final : public compiler::Monitor {
     }
   }
 
-  void merge_copies(const Sink& sink, int64_t share, int64_t shares) const {
-    const Field& field = *launch_.fields[sink.buffer];
-    const compiler::Layout& layout = field.layout();
-    const int array = array_of(sink);
-    const Box box = strayed_ ? Box::whole(layout) : sink.box;
-    int64_t skipped = box.cells() * share / shares;
-    int64_t wanted = box.cells() * (share + 1) / shares - skipped;
-    box.for_each_run(layout, [&](int64_t first, int64_t length) {
-      const int64_t cell = first + std::min(skipped, length);
-      const int64_t count = std::min(first + length - cell, wanted);
-      skipped -= cell - first;
-      wanted -= count;
-      for (int component = 0; component < layout.components(); ++component) {
-        const int64_t offset = (component * layout.plane() + cell) * size_of(field.type());
-        for (int worker = 1; worker < workers_; ++worker) {
-          drain_into(field.type(), launcher_.workers_[worker].sinks[array] + offset, launcher_.arrays_[array] + offset,
-                     count);
-        }
-      }
-    });
-  }
-
   Launcher& launcher_;
   Runnable& runnable_;
   const compiler::AnalysedTask& task_;
@@ -392,7 +323,6 @@ class Launcher::Run final : public compiler::Monitor {
   int64_t groups_per_chunk_ = 1;
   int64_t chunks_ = 1;
   double work_per_chunk_ = 0;
-  double sink_elements_ = 0;
   int workers_ = 1;
 
   std::mutex mutex_;

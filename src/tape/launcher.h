@@ -8,6 +8,7 @@
 #include "tape/arena.h"
 #include "tape/options.h"
 #include "tape/runnable.h"
+#include "tape/thread_copies.h"
 #include "tape/warnings.h"
 
 namespace pullback::tape {
@@ -52,15 +53,6 @@ class Launcher {
   struct alignas(64) Worker {
     compiler::Context context{};
     Memory stack;
-    std::vector<std::byte*> sinks;
-    std::vector<Memory> copies;  ///< All zero between runs.
-  };
-
-  /// An array that workers other than the first add into copies of.
-  struct Sink {
-    int buffer;
-    Plane plane;
-    Box box;
   };
 
   const Options& options_;
@@ -69,7 +61,7 @@ class Launcher {
   std::vector<std::byte*> arrays_;
   std::vector<uint8_t> unwatched_;
   std::vector<compiler::PartialSum> sums_;
-  std::vector<Sink> sinks_;
+  ThreadCopies copies_;
   double work_since_poll_ = 0;
 };
 

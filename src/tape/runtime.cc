@@ -3,64 +3,19 @@
 #include <algorithm>
 #include <cstring>
 
-#include "compiler/passes/pipeline.h"
+#include "compiler/lower.h"
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "core/scope_exit.h"
 #include "pullback/threads.h"
-#include "tape/coverage.h"
 #include "tape/journal.h"
+#include "tape/seeds.h"
 
 namespace pullback::tape {
 namespace {
 
 // The multiplier spreads consecutive seeds apart, so that their launches share no key. Kernels hash it further.
 uint64_t random_key(uint64_t seed, uint64_t launch) { return seed * 0x9E3779B97F4A7C15 + launch; }
-
-// What earlier tapes left in the gradients, kept out of a backward pass so that it is not carried back a second time,
-// and added to the new gradients afterwards. What the user has written since stays, as a seed.
-class EarlierGradients {
- public:
-  EarlierGradients(const std::set<std::shared_ptr<Field>>& fields, const Field& loss) {
-    for (const std::shared_ptr<Field>& field : fields) {
-      if (field.get() != &loss && !field->gradient_state.computed.empty())
-        planes_.emplace_back(field, Memory(field->plane_bytes()));
-    }
-    for (auto& entry : planes_) {
-      Field& field = *entry.first;
-      if (field.is_external()) {
-        drain_into(field.type(), field.data(Plane::Gradient), entry.second.data(), field.layout().elements());
-      } else {
-        std::swap(field.memory(Plane::Gradient), entry.second);
-      }
-      for (const Box& box : field.gradient_state.seeds) {
-        for_each_stretch(field, Plane::Gradient, box, -1, [&](std::byte* address, int64_t bytes) {
-          drain_into(field.type(), entry.second.data() + (address - field.data(Plane::Gradient)), address,
-                     bytes / size_of(field.type()));
-        });
-      }
-    }
-  }
-  EarlierGradients(const EarlierGradients&) = delete;
-  EarlierGradients& operator=(const EarlierGradients&) = delete;
-  ~EarlierGradients() {
-    for (const auto& [field, plane] : planes_) {
-      drain_into(field->type(), plane.data(), field->data(Plane::Gradient), field->layout().elements());
-    }
-  }
-
- private:
-  std::vector<std::pair<std::shared_ptr<Field>, Memory>> planes_;
-};
-
-bool has_seed(const std::shared_ptr<Field>& field) {
-  bool found = false;
-  for (const Box& box : field->gradient_state.seeds) {
-    for_each_stretch(*field, Plane::Gradient, box, -1,
-                     [&](const std::byte* address, int64_t bytes) { found = found || !is_zero(address, bytes); });
-  }
-  return found;
-}
 
 }  // namespace
 
@@ -75,8 +30,9 @@ Runtime::~Runtime() = default;
 
 Runtime::Runtime(const Options& options)
     : options_(options),
-      backend_(options.interpret || options.debug ? compiler::make_interpreter(options.debug)
-                                                  : compiler::make_llvm_backend(options.lanes, options.cache)),
+      backend_(options.interpret || options.debug
+                   ? compiler::make_interpreter(options.debug)
+                   : compiler::make_llvm_backend(options.lanes, options.piece_size, options.cache)),
       repetition_{.deterministic = options.deterministic} {
   // A bad PULLBACK_THREADS should show now, not part of the way through a launch.
   thread_count();
@@ -87,6 +43,7 @@ std::shared_ptr<Field> Runtime::make_field(std::string name, Type type, compiler
     if (layout.axes()[axis].extent == 0) fail("axis {} of {} has length 0; each must be at least 1", axis, name);
   }
   auto field = std::make_shared<Field>(std::move(name), type, std::move(layout));
+  if (fields_.size() == fields_.capacity()) fields_.reserve(2 * live_fields().size());
   fields_.push_back(field);
   return field;
 }
@@ -152,21 +109,6 @@ void Runtime::note_seeds(const Program& program) {
       note_gradient_write(field, runnable.has_strayed ? Box::whole(field.layout()) : boxes[i], /*is_seed=*/true);
     }
     if (reversing_ == nullptr) note_doubtful_seeds(program, runnable, boxes);
-  }
-}
-
-void Runtime::note_doubtful_seeds(const Program& program, const Runnable& runnable, std::span<const Box> boxes) {
-  const compiler::AnalysedTask& task = runnable.analysed();
-  for (const compiler::Access& access : task.accesses.all()) {
-    if (!access.writes() || access.place().plane != Plane::Gradient) continue;
-    Field::GradientState& state = program.fields()[access.place().buffer]->gradient_state;
-    const Box& box = boxes[runnable.footprint_of(access.number)];
-    if (!state.doubt.empty() || !state.computed.meets(box) || Coverage(access, task.task).fills(box)) continue;
-    state.doubt = fmt::format(
-        "kernel {} seeds {}.grad under a branch or at an index that comes from data, so the gradients that an earlier "
-        "pass left there count as seeds too. Clear them before seeding.\n{}",
-        task.signature.name, task.buffer_of(access).name,
-        task.signature.positions[access.instruction->position].to_string());
   }
 }
 
@@ -342,7 +284,7 @@ void Runtime::copy_in(const std::shared_ptr<Field>& field, Plane plane, const st
 
 void Runtime::clear_gradients() {
   if (const std::shared_ptr<Tape> last = last_tape_.lock()) last->forget_gradients();
-  const ThreadCountScope threads(options_.threads != 0 ? options_.threads : thread_count());
+  const ThreadCountScope threads(options_.threads != 0 ? options_.threads : threads_here());
   for (const std::shared_ptr<Field>& field : live_fields()) {
     if (field->is_array) continue;
     Field::GradientState before = field->gradient_state;
@@ -353,8 +295,10 @@ void Runtime::clear_gradients() {
 }
 
 void Runtime::require_idle() const {
-  if (listener() != nullptr || forward_mode_)
-    fail<Unsupported>("{} is already open, and they cannot be nested", forward_mode_ ? "forward mode" : "a tape");
+  if (listener() != nullptr || forward_mode_) {
+    fail<Unsupported>("{} is already open, and they cannot be nested, even in different threads",
+                      forward_mode_ ? "forward mode" : "a tape");
+  }
   if (!shields_.empty()) fail<Unsupported>("a tape or forward mode cannot begin under grad_replaced or no_grad");
 }
 

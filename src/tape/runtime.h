@@ -95,7 +95,6 @@ class Runtime {
   void run_backward(Tape& tape);
   void run_untaped(const Program& program);
   void note_seeds(const Program& program);
-  static void note_doubtful_seeds(const Program& program, const Runnable& runnable, std::span<const Box> boxes);
   void warn_if_nothing_to_carry(const Tape& tape);
 
   Options options_;
