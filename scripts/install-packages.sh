@@ -8,6 +8,7 @@ declare -A groups=(
   [development]="ccache pkg-config libgtest-dev libgmock-dev python3-dev python3-venv python3-tk xvfb xauth"
   [clang]="clang-19 libclang-rt-19-dev libomp-19-dev"
   [emulator]="qemu-user"
+  [arm]="g++-aarch64-linux-gnu"
   [lint]="clang-format-19 clang-tidy-19"
 )
 

@@ -6,6 +6,11 @@ endif()
 add_library(pullback_vectors INTERFACE)
 target_link_libraries(pullback_vectors INTERFACE hwy::hwy)
 target_compile_definitions(pullback_vectors INTERFACE "HWY_DISABLED_TARGETS=(~(${targets}))")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # Every such CPU has NEON, so there is nothing to choose at run time, which this turns off. Highway would ask for the
+  # AES instructions function by function, and GCC then refuses the implicit constructor of a struct that holds vectors.
+  target_compile_definitions(pullback_vectors INTERFACE TOOLCHAIN_MISS_SYS_AUXV_H)
+endif()
 # Kernels see one buffer as several types.
 target_compile_options(pullback_vectors INTERFACE -fno-strict-aliasing)
 # A vector load of fields that were just stored one by one waits for every earlier store, streaming ones included.

@@ -15,8 +15,8 @@ set_tests_properties(Check.OperatorTestsAreClean PROPERTIES
   ENVIRONMENT "PULLBACK_CHECK=1;PULLBACK_CHECK_IGNORE=non-finite")
 
 pullback_add_test(acl_check_test
-  SOURCES check_test.cc footprint_test.cc ../check/written.cc
-  LIBRARIES acl_test_support)
+  SOURCES check_test.cc footprint_test.cc ../check/footprint.cc ../check/written.cc
+  LIBRARIES acl_test_support pullback_core)
 # Its reports are to name its lines, and each frame is to stay one.
 target_compile_options(acl_check_test PRIVATE -g1 -O0)
 

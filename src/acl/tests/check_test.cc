@@ -43,7 +43,8 @@ void must(int status) {
 void expect_output(const Program& program, const std::function<bool(int)>& ending, int reports, const Texts& texts) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const Variable checking("PULLBACK_CHECK", "1");
-  const std::string count = "(pullback: [^\n]*\n(  [^\n]*\n)*){" + std::to_string(reports) + "}";
+  // An emulator adds a line of its own to a crash.
+  const std::string count = "(pullback: [^\n]*\n(  [^\n]*\n)*){" + std::to_string(reports) + "}(qemu: [^\n]*\n)?";
   std::vector<testing::Matcher<const std::string&>> matchers = {testing::MatchesRegex(count)};
   for (const std::string& text : texts) matchers.emplace_back(testing::HasSubstr(text));
   for (const char* blocks : {"0", "1"}) {

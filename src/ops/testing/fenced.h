@@ -22,7 +22,7 @@ class Fenced {
     const int64_t usable = round_up(bytes, page);
     length_ = usable + 2 * page;
     mapping_ = static_cast<std::byte*>(mmap(nullptr, length_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    if (mapping_ == MAP_FAILED || mprotect(mapping_ + page, usable, PROT_READ | PROT_WRITE) != 0)
+    if (mapping_ == MAP_FAILED || (usable != 0 && mprotect(mapping_ + page, usable, PROT_READ | PROT_WRITE) != 0))
       fail<OutOfMemory>("cannot map {} bytes", length_);
     tensor_.data = mapping_ + page + (ends_at_fence ? usable - bytes : 0);
   }
