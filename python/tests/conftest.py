@@ -27,6 +27,13 @@ def interpreter(monkeypatch):
     ti.reset()
 
 
+@pytest.fixture
+def machine_code():
+    ti.init(default_fp=ti.f64)
+    yield
+    ti.reset()
+
+
 @pytest.fixture(autouse=True)
 def _default_environment(monkeypatch):
     monkeypatch.delenv("PULLBACK_RETAIN_GRAD", raising=False)

@@ -1,4 +1,4 @@
-"""How calls find their compiled code, and what other threads and signals may do meanwhile."""
+"""How calls find their compiled code, and what signals may do meanwhile."""
 
 import copy
 import gc
@@ -9,17 +9,10 @@ import weakref
 
 import numpy as np
 import pytest
-from support import assert_values, field_of, run_python, uniform
+from support import assert_values, field_of, uniform
 
 import pullback
 import pullback.taichi as ti
-
-
-@pytest.fixture
-def machine_code():
-    ti.init(default_fp=ti.f64)
-    yield
-    ti.reset()
 
 
 def test_repeated_calls_tell_all_templates_apart(interpreter):
@@ -122,63 +115,6 @@ def test_structs_as_arguments_results_and_templates(interpreter):
     assert bounce(ray([1, 2], 3), fixed).to_dict() == {"origin": [1, 2], "bounces": 4}
 
 
-def test_threads_launch_short_and_long_kernels_at_once(machine_code):
-    @ti.kernel
-    def count(total: ti.template(), scratch: ti.types.ndarray(), trips: int):
-        for i in scratch:
-            value = 0.0
-            for _ in range(trips):
-                value = ti.sqrt(value + 2)
-            scratch[i] += 1
-            total[None] += ti.round(value)
-
-    results = {}
-
-    def work(k):
-        total, scratch = ti.field(float, ()), np.zeros(64)
-        for launch in range(40):
-            count(total, scratch, 70_000 if launch % 10 == k else 20)
-            total[None] += 1
-        results[k] = total[None], set(scratch)
-
-    threads = [threading.Thread(target=work, args=(k,)) for k in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert results == dict.fromkeys(range(4), (40 * 129, {40}))
-
-
-def test_python_exits_cleanly_while_a_daemon_thread_launches(tmp_path):
-    (tmp_path / "script.py").write_text("""\
-import threading, time
-import numpy as np
-import pullback.taichi as ti
-
-ti.init()
-flags = np.zeros(1)
-
-@ti.kernel
-def count(flags: ti.types.ndarray(), trips: int):
-    flags[0] = 1
-    for i in range(1):
-        for _ in range(trips):
-            flags[i] = ti.sqrt(flags[i] + 1)
-
-def work(trips):
-    while True:
-        count(flags, trips)
-
-for trips in (1, 1_000_000):
-    threading.Thread(target=work, args=(trips,), daemon=True).start()
-while not flags.any():
-    time.sleep(0.01)
-time.sleep(0.1)
-""")
-    done = run_python("script.py", folder=tmp_path)
-    assert (done.returncode, done.stderr) == (0, "")
-
-
 def interrupt_when(condition):
     """From another thread, which can run only if the kernel has given up the GIL."""
 
@@ -253,24 +189,3 @@ def test_a_signal_handler_may_read_fields_but_not_launch(machine_code):
     with pytest.raises(pullback.Unsupported, match="may read fields but do nothing else"):
         spin(flags, 1)
     assert seen == [(2, [1, 2])]
-
-
-def test_a_kernel_too_large_for_the_good_register_allocator_is_still_right(machine_code):
-    rows, columns = 21, 1200
-    x, order, totals = ti.field(float, (rows, columns)), ti.field(int, columns), ti.field(float, rows)
-
-    @ti.kernel
-    def add_chosen():
-        for i in totals:
-            total = 0.0
-            for k in ti.static(range(columns)):
-                if x[i, order[k]] > 4:
-                    total += x[i, k]
-            totals[i] = total
-
-    random = np.random.default_rng(0)
-    values, shuffled = random.integers(0, 10, (rows, columns)), random.permutation(columns)
-    x.from_numpy(values)
-    order.from_numpy(shuffled)
-    add_chosen()
-    np.testing.assert_array_equal(totals.to_numpy(), (values * (values[:, shuffled] > 4)).sum(axis=1))

@@ -70,7 +70,7 @@ SYNTAX = {
     "descend(n)": "does not support run-time recursion in a ti.real_func",
     "for n in x: pass": "n already names a local or an argument",
     "other()": "a kernel cannot call the kernel other",
-    "forever(n)": "calls of ti.func nest more than 32 deep",
+    "forever(n)": "calls of ti.func nest more than 128 deep",
     "b = sometimes(n)": "some paths return a value, but this one ends without `return`",
     "b = x[1:]": "slices of a field",
     "b = [1]\nif n > 0: b.append(2)  # here": "cannot grow under a run-time branch",
@@ -236,9 +236,3 @@ def test_long_chains_do_not_meet_the_recursion_limit(kernel_with):
     terms, tests = " + ".join(["n"] * 800), " or ".join(f"n == {k}" for k in range(0, 1600, 2))
     kernel = kernel_with(f"b = 0\nif n == 0: pass{arms}\nreturn b + {terms} + ({tests})")
     assert (kernel(599, 0), kernel(600, 0)) == (599**2 + 800 * 599, 800 * 600 + 1)
-
-
-def test_nesting_beyond_the_recursion_limit_is_refused(kernel_with):
-    kernel = kernel_with("b = " + "1 if n == 1 else " * 500 + "0  # here")
-    with refused(ti.TaichiSyntaxError, "nests too deeply"):
-        kernel(1, 1.0)

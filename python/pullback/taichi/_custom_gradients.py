@@ -58,15 +58,17 @@ class CustomGradient:
         def partner() -> None:
             self._call_partner(args, kwargs)
 
-        context.runtime.begin_custom_call(self._name, self._file, self._line, partner if self._has_partner else None)
-        succeeded = False
-        try:
-            result = function(*args, **kwargs)
-            args = tuple(map(context.lender.keep, args))
-            kwargs = {name: context.lender.keep(value) for name, value in kwargs.items()}
-            succeeded = True
-        finally:
-            context.runtime.end_custom_call(succeeded)
+        # One turn for all of it, or what other threads launch meanwhile would count as its own, and lose its gradient.
+        with context.runtime as runtime:
+            runtime.begin_custom_call(self._name, self._file, self._line, partner if self._has_partner else None)
+            succeeded = False
+            try:
+                result = function(*args, **kwargs)
+                args = tuple(map(context.lender.keep, args))
+                kwargs = {name: context.lender.keep(value) for name, value in kwargs.items()}
+                succeeded = True
+            finally:
+                runtime.end_custom_call(succeeded)
         return result
 
     def _call_partner(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -191,20 +191,22 @@ class FwdMode:
         self._clear_gradients = bool(clear_gradients)
 
     def __enter__(self) -> "FwdMode":
-        self._storage.context.runtime.begin_forward_mode(self._storage.use(), self._clear_gradients)
-        self._dual.from_numpy(self._seed)
-        # A tensor has nowhere to keep a dual.
         context = self._storage.context
-        self._outer_lender, context.lender = context.lender, _external_arrays.Lender(with_gradients=False)
+        with context.runtime as runtime:
+            runtime.begin_forward_mode(self._storage.use(), self._clear_gradients)
+            self._dual.from_numpy(self._seed)
+            # A tensor has nowhere to keep a dual.
+            self._outer_lender, context.lender = context.lender, _external_arrays.Lender(with_gradients=False)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._storage.context.runtime.end_forward_mode()
-        self._storage.context.lender = self._outer_lender
-        if not self._keeps_dual:
-            self._dual.fill(0)
+        with self._storage.context.runtime as runtime:
+            runtime.end_forward_mode()
+            self._storage.context.lender = self._outer_lender
+            if not self._keeps_dual:
+                self._dual.fill(0)
 
 
 def gradcheck(
@@ -242,6 +244,10 @@ def gradcheck(
 def clear_all_gradients() -> None:
     """Zeroes the gradient of every field. Those of ndarrays and tensors stay, as in Taichi."""
     _state.context().runtime.clear_gradients()
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> NoReturn:

@@ -338,5 +338,9 @@ def csqrt(z: Any) -> Any:
     return select(z.any(), select(z[0] < 0, side * Vector([small, large]), Vector([large, small])), 0.0)
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> NoReturn:
     raise _errors.missing_attribute("ti.math", name)

@@ -1,7 +1,5 @@
 """Times of kernel launches, which `ti.init(kernel_profiler=True)` records: `ti.profiler`."""
 
-from __future__ import annotations
-
 import dataclasses as _dataclasses
 import typing as _typing
 

@@ -5,7 +5,7 @@ import typing as _typing
 
 from pullback import _core
 from pullback.taichi._base import _errors
-from pullback.taichi._values import _annotations, _dtypes
+from pullback.taichi._values import _annotations, _dtypes, _shapes
 from pullback.taichi._values._annotations import Template as template
 from pullback.taichi._values._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 
@@ -26,7 +26,7 @@ def _tensor(dtype: object, **lengths: int | None) -> _typing.Any:
         _dtypes.require_dtype(dtype)
     if dtype is None or len(shape) < len(lengths):
         return _annotations.MatrixPattern(tuple(lengths.values()), dtype)
-    return _annotations.MatrixType(shape, dtype)
+    return _annotations.MatrixType(_shapes.require_small(shape), dtype)
 
 
 def vector(n: int | None = None, dtype: object = None) -> _typing.Any:

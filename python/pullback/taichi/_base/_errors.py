@@ -6,6 +6,8 @@ from typing import NoReturn
 from pullback._core import Error, Unsupported
 from pullback.taichi._base import _missing_names
 
+_PLACES_AT_EACH_END = 4
+
 
 class TaichiCompilationError(Error):
     """A kernel cannot be compiled. The message shows the line, and the calls that led to it."""
@@ -15,7 +17,11 @@ class TaichiCompilationError(Error):
         self._places: list[str] = []
 
     def __str__(self) -> str:
-        return "\n".join([super().__str__(), *reversed(self._places)])
+        places = self._places[::-1]
+        if len(places) > 3 * _PLACES_AT_EACH_END:
+            hidden = slice(_PLACES_AT_EACH_END, -_PLACES_AT_EACH_END)
+            places[hidden] = [f"  ... {len(places[hidden])} more calls ..."]
+        return "\n".join([super().__str__(), *places])
 
 
 class TaichiSyntaxError(TaichiCompilationError):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from pullback import _core
+from pullback.taichi._base import _limits
 from pullback.taichi._base._external_arrays import Lender
 
 if TYPE_CHECKING:
@@ -72,12 +74,13 @@ def replace_context(new: Context | None) -> None:
     global _context
     if current.build is not None:
         raise _core.Error("ti.init and ti.reset cannot be called inside a kernel")
-    if _context is not None:
-        for storage in _context.storages:
-            storage.release()
-        _context.forget_instances()
-        _context.leftovers = None
-    _context = new
+    old, _context = _context, new
+    if old is not None:
+        with old.runtime:
+            for storage in old.storages:
+                storage.release()
+            old.forget_instances()
+            old.leftovers = None
 
 
 @dataclasses.dataclass
@@ -99,7 +102,7 @@ class Build:
     inlining_depth: int = 0
     real_func_depth: int = 0
     static_depth: int = 0
-    unrolled_trips: int = 0
+    unrolled: int = 0
     # The numbers of the blocks around the current code, and how many have begun.
     blocks: list[int] = dataclasses.field(default_factory=lambda: [0])
     block_count: int = 0
@@ -114,6 +117,14 @@ class Build:
         self.blocks.append(self.block_count)
         yield
         self.blocks.pop()
+
+    def count_unrolled(self, expected: int = 0) -> None:
+        """Counts a static trip or an inlined call. A loop that is `expected` to have too many is refused at once."""
+        self.unrolled += 1
+        if max(self.unrolled, expected) > _limits.MAX_UNROLLED:
+            raise ValueError(
+                f"the kernel unrolls more than {_limits.MAX_UNROLLED} trips and calls, the limit; use a run-time loop"
+            )
 
     def is_stopped(self, field: _core.Field) -> bool:
         return bool(self.stopped) and any(field in self.stopped.get(block, ()) for block in self.blocks)
@@ -160,9 +171,12 @@ def builder() -> _core.Builder:
 @contextlib.contextmanager
 def building(name: str) -> Iterator[Build]:
     current.build = Build(_core.Builder(name, context().default_float))
+    frames = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(frames, _limits.TRANSLATOR_FRAMES))
     try:
         _core.set_building(True)
         yield current.build
     finally:
+        sys.setrecursionlimit(frames)
         _core.set_building(False)
         current.build = None

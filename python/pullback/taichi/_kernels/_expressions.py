@@ -6,6 +6,7 @@ import ast
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,17 +23,17 @@ from pullback.taichi._values._matrix import Matrix
 from pullback.taichi._values._references import Inlined, Locals, Record, Reference, Tensor, load
 from pullback.taichi._values._scalars import Expr
 
-MAX_UNROLLED_TRIPS = 100_000
-
 _ATOMICS = frozenset(map(id, _intrinsics.ATOMICS))
 
 
 def unroll(iterable: Any) -> Iterator[Any]:
     build = _state.build()
+    try:
+        expected = operator.length_hint(iterable)
+    except OverflowError:
+        expected = sys.maxsize
     for item in iterable:
-        build.unrolled_trips += 1
-        if build.unrolled_trips > MAX_UNROLLED_TRIPS or operator.length_hint(iterable) > MAX_UNROLLED_TRIPS:
-            raise ValueError(f"the kernel unrolls more than {MAX_UNROLLED_TRIPS} trips, the limit; use a run-time loop")
+        build.count_unrolled(expected)
         yield item
 
 

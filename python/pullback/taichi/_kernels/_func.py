@@ -10,14 +10,13 @@ from typing import Any
 
 from pullback.taichi._base import _state
 from pullback.taichi._base._errors import TaichiNameError, TaichiSyntaxError, TaichiTypeError
+from pullback.taichi._base._limits import MAX_INLINING_DEPTH
 from pullback.taichi._kernels import _array_arguments
 from pullback.taichi._kernels._source import Source
 from pullback.taichi._kernels._statements import Body
 from pullback.taichi._values import _references
 from pullback.taichi._values._annotations import NdarrayType, conform, is_template
 from pullback.taichi._values._references import Inlined
-
-MAX_INLINING_DEPTH = 32
 
 
 class Definition:
@@ -108,6 +107,7 @@ class Func(Inlined):
         build, definition = _state.build(), self._definition
         if build.inlining_depth == MAX_INLINING_DEPTH:
             raise TaichiSyntaxError(self._too_deep())
+        build.count_unrolled()
         arguments = definition.bind(self._bound + args, kwargs)
         for name, parameter in definition.signature.parameters.items():
             annotation = parameter.annotation

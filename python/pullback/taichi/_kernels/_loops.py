@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,10 +29,15 @@ class IndexSpace:
         """As far as is known while compiling."""
         return all(isinstance(begin, int) and isinstance(end, int) and end - begin == 1 for begin, end in self.bounds)
 
+    def __length_hint__(self) -> int:
+        known = all(isinstance(bound, int) for bounds in self.bounds for bound in bounds)
+        return math.prod(max(end - begin, 0) for begin, end in self.bounds) if known else 0
+
     def __iter__(self) -> Iterator[Any]:
         if self.stride is not None:
             raise TypeError("this range is known only when the kernel runs, so it cannot be unrolled")
-        for indices in _product([range(begin, end) for begin, end in self.bounds]):
+        ranges = [range(begin, end) for begin, end in self.bounds]
+        for indices in _product(ranges) if all(ranges) else ():
             yield Vector._of((len(indices),), list(indices)) if self.grouped else indices
 
 

@@ -1,6 +1,6 @@
 """Which back ends there are."""
 
-from typing import NoReturn
+import typing as _typing
 
 from pullback.taichi._base import _errors
 from pullback.taichi._setup import Arch
@@ -28,5 +28,5 @@ def arch_from_name(name: str) -> Arch:
     return Arch.cpu if name in ("x64", "arm64") else Arch[name]
 
 
-def __getattr__(name: str) -> NoReturn:
+def __getattr__(name: str) -> _typing.NoReturn:
     raise _errors.missing_attribute("ti._lib.core", name)

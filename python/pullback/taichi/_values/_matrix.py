@@ -15,7 +15,7 @@ import numpy.typing as npt
 from pullback.taichi._base import _state
 from pullback.taichi._base._errors import missing_attribute
 from pullback.taichi._values import _dtypes, _scalars
-from pullback.taichi._values._shapes import describe_shape, flat_index, slice_keys, swizzle
+from pullback.taichi._values._shapes import describe_shape, flat_index, require_small, slice_keys, swizzle
 
 if TYPE_CHECKING:
     from pullback.taichi._fields._field import Field
@@ -61,12 +61,13 @@ class Matrix(_scalars.Operators):
         if not isinstance(arr, (*SEQUENCES, Matrix)) or len(arr) == 0:
             raise TypeError(f"a vector or matrix is made from a list of entries or rows, not {_scalars.describe(arr)}")
         if isinstance(arr[0] if not isinstance(arr, Matrix) else next(iter(arr)), (*SEQUENCES, Matrix)):
+            require_small((len(arr), max(map(operator.length_hint, arr))))
             rows = [list(row) for row in arr]
             if len({len(row) for row in rows}) != 1:
                 raise ValueError(f"the rows of a matrix have lengths {[len(row) for row in rows]} but must be alike")
             entries, self._shape = [entry for row in rows for entry in row], (len(rows), len(rows[0]))
         else:
-            entries, self._shape = list(arr), (len(arr),)
+            self._shape, entries = require_small((len(arr),)), list(arr)
         if dt is not None:
             entries = [_scalars.convert(entry, _dtypes.resolve(dt)) for entry in entries]
         self._entries = _scalars.unify(entries)
@@ -80,7 +81,8 @@ class Matrix(_scalars.Operators):
 
     @staticmethod
     def _build(shape: tuple[int, ...], entry: Callable[..., Any]) -> Matrix:
-        return Matrix._of(shape, _scalars.unify([entry(*index) for index in itertools.product(*map(range, shape))]))
+        indices = itertools.product(*map(range, require_small(shape)))
+        return Matrix._of(shape, _scalars.unify([entry(*index) for index in indices]))
 
     @classmethod
     def field(
@@ -230,6 +232,7 @@ class Matrix(_scalars.Operators):
         other = as_tensor(other)
         if not isinstance(other, Matrix) or self._shape[-1] != other.n:
             raise ValueError(f"cannot multiply {describe_shape(self._shape)} by {describe_shape(shape_of(other))}")
+        require_small((self.n if self.ndim == 2 else 1, other.m))
         inner, left, right = other.n, list(self._entries), list(other._entries)
         rows = [left[k : k + inner] for k in range(0, len(left), inner)]
         columns = [right[k :: other.m] for k in range(other.m)]
@@ -301,8 +304,8 @@ class Matrix(_scalars.Operators):
                 f"outer_product needs two vectors but got {describe_shape(self._shape)} and "
                 f"{describe_shape(shape_of(other))}"
             )
-        products = [_multiply(a, b) for a in self._entries for b in other._entries]
-        return Matrix._of((self.n, other.n), _scalars.unify(products))
+        shape = require_small((self.n, other.n))
+        return Matrix._of(shape, _scalars.unify([_multiply(a, b) for a in self._entries for b in other._entries]))
 
     def transpose(self) -> Matrix:
         if len(self._shape) == 1:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pullback._core import InvalidArgument
 from pullback.taichi._base import _state
+from pullback.taichi._base._limits import MAX_ENTRIES
 from pullback.taichi._values import _dtypes, _scalars
-
-if TYPE_CHECKING:
-    pass
-
 
 _COMPONENT_NAMES = ("xyzw", "rgba", "stpq")
 
@@ -30,6 +29,12 @@ def describe_shape(shape: tuple[object, ...]) -> str:
     if not shape:
         return "a scalar"
     return f"a vector of {shape[0]}" if len(shape) == 1 else f"a {shape[0]} x {shape[1]} matrix"
+
+
+def require_small(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(shape) > MAX_ENTRIES or max(shape) > MAX_ENTRIES:
+        raise InvalidArgument(f"{describe_shape(shape)} has more than {MAX_ENTRIES} entries, the limit; use a field")
+    return shape
 
 
 def flat_index(shape: tuple[int, ...], key: Any) -> Any:

@@ -1,9 +1,9 @@
 """Enumerations, where Taichi keeps them."""
 
-import enum
+import enum as _enum
 
 from pullback.taichi._fields._creation import Layout
 
-AutodiffMode = enum.Enum("AutodiffMode", "NONE VALIDATION FORWARD REVERSE")
+AutodiffMode = _enum.Enum("AutodiffMode", "NONE VALIDATION FORWARD REVERSE")
 
 __all__ = ["AutodiffMode", "Layout"]
