@@ -33,7 +33,10 @@ TREES = {
         "src/ops/y/b.cc": '#include "ops/x/a.h"',
         "src/ops/y/b.h": "",
     },
-    "these modules depend": {"python/pullback/a.py": "from pullback import b", "python/pullback/b.py": "import pullback.a"},
+    "these modules depend": {
+        "python/pullback/a.py": "from pullback import b",
+        "python/pullback/b.py": "import pullback.a",
+    },
     "only pullback.torch may need PyTorch": {"python/pullback/a.py": "import torch"},
 }
 

@@ -66,12 +66,10 @@ def test_the_command_is_on_the_path_and_finds_the_libraries_of_its_tree(shell: S
     assert "python" not in output
 
 
-def test_the_libraries_load_one_another_from_the_tree(shell: Shell, prefix: Path) -> None:
+def test_the_aclnn_library_needs_neither_llvm_nor_python(shell: Shell) -> None:
     output = shell('unset LD_LIBRARY_PATH; ldd "$ASCEND_HOME_PATH/lib64/libopapi.so"')
-    for name in ("libascendcl.so", "libpullback.so"):
-        assert f"{name} => {prefix}/lib64/{name}" in output
-    assert "LLVM" not in output
-    assert "python" not in output
+    assert "libc.so" in output
+    assert re.findall("LLVM|python|not found", output) == []
 
 
 @pytest.mark.parametrize(
@@ -111,17 +109,30 @@ def test_every_header_stands_alone_and_the_runtime_ones_are_c(shell: Shell) -> N
     )
 
 
-@pytest.mark.parametrize(
-    ("library", "headers"), [("ascendcl", "acl/*.h"), ("nnopbase", "aclnn/*.h"), ("opapi", "aclnnop/*.h")]
-)
-def test_a_library_exports_what_its_headers_declare(shell: Shell, prefix: Path, library: str, headers: str) -> None:
-    text = "".join(path.read_text() for path in (prefix / "include").glob(headers))
-    declared = set(re.findall(r"\b(acl\w+(?=\()|Acl\w+(?=[,;]))", text))
+def exports(shell: Shell, library: str) -> set[str]:
     listing = shell(f'nm --dynamic --defined-only --demangle "$ASCEND_HOME_PATH/lib64/lib{library}.so"')
-    exported = {line.split(maxsplit=2)[2] for line in listing.splitlines()}
-    shared = {name for name in exported if library == "ascendcl" and name.startswith("pullback::acl::")}
-    assert len(declared) > 10
-    assert exported - shared == declared
+    return {line.split(maxsplit=2)[2] for line in listing.splitlines()}
+
+
+@pytest.mark.parametrize("library", ["ascendcl", "nnopbase", "opapi"])
+def test_the_aclnn_library_exports_what_its_headers_declare(shell: Shell, prefix: Path, library: str) -> None:
+    text = "".join(path.read_text() for path in (prefix / "include").glob("acl*/*.h"))
+    declared = set(re.findall(r"\b(acl\w+(?=\()|Acl\w+(?=[,;]))", text))
+    assert len(declared) > 100
+    assert exports(shell, library) == declared
+
+
+@pytest.mark.parametrize(("library", "headers"), [("pullback", "*.h"), ("pullback_kernels", "**/*.h")])
+def test_a_cpp_library_exports_only_what_its_headers_declare(
+    shell: Shell, prefix: Path, library: str, headers: str
+) -> None:
+    text = "".join(path.read_text() for path in (prefix / "include/pullback").glob(headers))
+    declared = set(re.findall(r"\w+", re.sub("//.*", "", text)))
+    names = {re.sub(r"^[a-z ]+ for |[\[(].*", "", symbol) for symbol in exports(shell, library)}
+    assert len(names) > 30
+    assert {name for name in names if not name.startswith("pullback::")} == set()
+    assert {name for name in names if not declared.issuperset(re.findall(r"\w+", name))} == set()
+    assert set(re.findall(r'#include [<"](\w+)/', text)) == {"pullback"}
 
 
 def write_cmake_project(shell: Shell, library: str) -> None:
@@ -177,12 +188,3 @@ def test_kernels_through_both_packages(shell: Shell) -> None:
     script = f"""eval "g++ -std=c++20 {STRICT} source.cc $(pkg-config --cflags --libs pullback-kernels)"
         (cmake -B . -G Ninja && cmake --build .) >&2; ./a.out; unset LD_LIBRARY_PATH; ./user"""
     assert shell(script, source) == "43 12 10 refused;" * 2
-
-
-def test_the_kernel_library_shows_none_of_its_insides(shell: Shell, prefix: Path) -> None:
-    listing = shell('nm --dynamic --defined-only --demangle "$ASCEND_HOME_PATH/lib64/libpullback_kernels.so"')
-    names = [line.split(maxsplit=2)[2] for line in listing.splitlines()]
-    assert any(name.startswith("pullback::kernels::Runtime::tape(") for name in names)
-    assert [name for name in names if not re.match(r"([a-z ]+ for )?pullback::(?!compiler::|tape::)", name)] == []
-    text = "".join(path.read_text() for path in (prefix / "include" / "pullback").rglob("*.h"))
-    assert set(re.findall(r'#include [<"](\w+)/', text)) == {"pullback"}

@@ -1,7 +1,7 @@
 """The examples in the README and the manual, run against an installed tree, and their links.
 
 - A page's `python` blocks are one program, which prints what the comment after each `print` says.
-- A `cpp` block is a whole program, which succeeds and prints what its `// Prints:` comments say.
+- A `cpp` block is a whole program, which succeeds and prints what the comment at its end says.
 - A page's `sh` blocks are one script, which succeeds. A command marked `# fails` must fail.
 - CONTRIBUTING.md quotes the source instead, and its blocks must still be found there.
 """
@@ -70,10 +70,10 @@ def test_python_examples_print_what_they_say(shell, tmp_path, page):
 )
 def test_cpp_examples_are_programs_that_check_themselves(shell, tmp_path, code):
     (tmp_path / "program.cc").write_text(code, encoding="utf-8")
-    expected = re.findall(r"// Prints: (.*)", code)
+    expected = re.findall(r"^// (.*)", code.rpartition("}")[2], re.MULTILINE)
     assert expected or "assert(" in code
     build = "g++ -std=c++20 -Wall -Wextra -Werror program.cc $(pkg-config --cflags --libs pullback-{acl,kernels})"
-    assert shell(f"{build}; ./a.out").strip().splitlines() == expected
+    assert shell(f"{build}; ./a.out").split() == " ".join(expected).split()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])

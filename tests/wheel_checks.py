@@ -92,6 +92,8 @@ def test_it_works_beside_pytorch_and_jax(home, module, order):
 
 
 def test_a_type_checker_sees_its_types(home):
-    program = "import pullback\nimport pullback.taichi as ti\nreveal_type(pullback.thread_count())\nreveal_type(ti.sync)"
+    program = (
+        "import pullback\nimport pullback.taichi as ti\nreveal_type(pullback.thread_count())\nreveal_type(ti.sync)"
+    )
     output = run(sys.executable, "-m", "mypy", "--python-executable", "venv/bin/python", "-c", program, folder=home)
     assert re.findall(r'Revealed type is "(?:builtins\.)?(.*)"', output) == ["int", "def ()"]
