@@ -18,7 +18,7 @@ function(pullback_install_sdk)
   endif()
 
   if(PULLBACK_BUILD_ACL)
-    list(APPEND libraries ascendcl nnopbase opapi)
+    list(APPEND libraries ascendcl)
     install(DIRECTORY src/acl/include/ DESTINATION include)
     set_target_properties(pullback_command PROPERTIES INSTALL_RPATH "$ORIGIN/../lib64")
     install(TARGETS pullback_command RUNTIME DESTINATION bin)

@@ -19,10 +19,10 @@ LAYERS: dict[str, set[str]] = {
     PUBLIC: set(),
     "src/core": set(),
     "src/npy": {"src/core"},
-    "src/limit": {"src/core"},
+    "src/speed_limit": {"src/core"},
     "src/ops": {"src/core"},
     "src/acl": {"src/core", "src/ops", "src/npy"},
-    "src/cli": {"src/core", "src/ops", "src/acl", "src/npy", "src/limit"},
+    "src/cli": {"src/core", "src/ops", "src/acl", "src/npy", "src/speed_limit"},
     "src/compiler": {"src/core"},
     "src/tape": {"src/core", "src/compiler"},
     "src/dsl": {"src/core", "src/ops", "src/compiler", "src/tape"},
@@ -30,12 +30,14 @@ LAYERS: dict[str, set[str]] = {
 }
 LIBRARIES = {
     "llvm/": ("src/compiler/backends/llvm",),
-    "hwy/": ("src/ops", "src/limit"),
+    "hwy/": ("src/ops", "src/speed_limit"),
     "omp.h": ("src/core",),
     "nanobind/": ("python/bindings",),
     "CLI/": ("src/cli",),
     "fmt/": ("src", "python/bindings"),
 }
+# The folders of pullback.taichi. Each may import those before it.
+TAICHI_LAYERS = ("_base", "_values", "_fields", "_kernels", "_display")
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 TEST_CODE = re.compile(r"_test\.cc$|(^|/)(tests|testing)[/.]|test_support|/reference\.h$")
 
@@ -98,6 +100,11 @@ def imports_on_load(node: ast.AST) -> Iterator[str]:
             yield from imports_on_load(child)
 
 
+def taichi_depth(module: str) -> int | None:
+    folder = module.removeprefix("pullback.taichi.").partition(".")[0]
+    return TAICHI_LAYERS.index(folder) if folder in TAICHI_LAYERS else None
+
+
 def check_imports(root: Path) -> Iterator[str]:
     modules = {
         ".".join(path.relative_to(root / "python").with_suffix("").parts).removesuffix(".__init__"): path
@@ -110,6 +117,9 @@ def check_imports(root: Path) -> Iterator[str]:
             if name.startswith(("torch.", "pullback.torch.")) or name == "torch":
                 if not module.startswith("pullback.torch"):
                     yield f"{module} imports {name}, but only pullback.torch may need PyTorch"
+            own, other = taichi_depth(module), taichi_depth(name)
+            if own is not None and other is not None and other > own:
+                yield f"{module} imports {name}, but {TAICHI_LAYERS[own]} lies below {TAICHI_LAYERS[other]}"
             used = name if name in modules else name.rpartition(".")[0]
             if used in modules:
                 graph[module].add(used)

@@ -37,6 +37,7 @@ TREES = {
         "python/pullback/a.py": "from pullback import b",
         "python/pullback/b.py": "import pullback.a",
     },
+    "_base lies below _fields": {"python/pullback/taichi/_base/a.py": "from pullback.taichi._fields import b"},
     "only pullback.torch may need PyTorch": {"python/pullback/a.py": "import torch"},
 }
 

@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("PULLBACK_BUILD_DIR", ROOT / "build"))
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("[de]*/**/*.md"))]
 # These are steps of .ci/run, or take minutes.
-NOT_RUN = ("make ", "pip ", "cmake --build build ", ".venv/bin/python tests/")
+NOT_RUN = ("make ", "pip ", ".venv/bin/python tests/")
 
 
 def read(page):

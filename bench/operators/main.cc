@@ -13,9 +13,9 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "limit/limit.h"
 #include "problems.h"
 #include "pullback/pullback.h"
+#include "speed_limit/timing.h"
 
 namespace pullback::bench {
 namespace {

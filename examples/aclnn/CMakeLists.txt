@@ -8,4 +8,4 @@ endif()
 
 add_executable(modulate_gradient modulate_gradient.cc)
 target_compile_features(modulate_gradient PRIVATE cxx_std_17)
-target_link_libraries(modulate_gradient PRIVATE Pullback::opapi)
+target_link_libraries(modulate_gradient PRIVATE Pullback::ascendcl)

@@ -23,12 +23,6 @@ struct ModulateArguments {
   Tensor y;
 };
 
-/// What `modulate_backward` multiplies `grad_y` by. Without a scale it is 1 either way.
-enum class ModulateFactor {
-  OnePlusScale,  ///< The true gradient of `modulate`.
-  Scale,         ///< The gradient of `x * scale + shift`, which is the published formula of `aclnnModulateBackward`.
-};
-
 /// `grad_x = grad_y * (1 + scale)`, `grad_scale = sum over L of grad_y * x` and `grad_shift = sum over L of grad_y`.
 struct ModulateBackwardArguments {
   Tensor grad_y;
@@ -38,7 +32,6 @@ struct ModulateBackwardArguments {
   std::optional<Tensor> grad_x = {};
   std::optional<Tensor> grad_scale = {};
   std::optional<Tensor> grad_shift = {};
-  ModulateFactor factor = ModulateFactor::OnePlusScale;
 };
 
 /// How `ada_norm` normalises each row of D elements.

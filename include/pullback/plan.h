@@ -31,8 +31,8 @@ class PULLBACK_API Plan {
   size_t workspace_size() const;
 
   /// The same call on other memory. There is one address for each tensor field of the operator's arguments, in the
-  /// order of their declaration; that of an absent or empty tensor is ignored. Throws `InvalidArgument` if an address
-  /// is null or misaligned, or if an output would overlap another tensor.
+  /// order of their declaration; that of an absent or empty tensor is ignored, and absent ones at the end may be left
+  /// out. Throws `InvalidArgument` if an address is null or misaligned, or if an output would overlap another tensor.
   [[nodiscard]] Plan bind(std::span<void* const> addresses) const;
 
   /// Writes every element of every output. `workspace` has `workspace_size()` bytes, with any alignment and contents.

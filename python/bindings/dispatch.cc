@@ -14,14 +14,14 @@
 namespace pullback::python {
 namespace {
 
-constexpr size_t kMostArguments = 32;
-constexpr size_t kMostTemplates = 8;
+constexpr size_t kMaxArguments = 32;
+constexpr size_t kMaxTemplates = 8;
 
 using Arguments = std::span<PyObject* const>;
 
 // Of each template or array argument: its type, and its value if it is a number or else its address. Python keeps the
 // objects alive for as long as it keeps their program.
-using Key = std::array<std::pair<const PyTypeObject*, uint64_t>, kMostTemplates>;
+using Key = std::array<std::pair<const PyTypeObject*, uint64_t>, kMaxTemplates>;
 
 // The programs of a kernel, called either as a function or as a method.
 struct Routes {
@@ -70,7 +70,7 @@ class Dispatcher {
  public:
   void remember(const std::shared_ptr<const BoundProgram>& program, bool is_method, const nb::tuple& arguments,
                 std::vector<bool> is_template, bool lacks_gradients) {
-    if (arguments.size() > kMostArguments || std::cmp_greater(std::ranges::count(is_template, true), kMostTemplates))
+    if (arguments.size() > kMaxArguments || std::cmp_greater(std::ranges::count(is_template, true), kMaxTemplates))
       return;
     Routes& routes = routes_[is_method ? 1 : 0];
     routes.is_template = std::move(is_template);
@@ -78,7 +78,7 @@ class Dispatcher {
       std::erase_if(routes.by_key, [](const auto& entry) { return entry.second.program.expired(); });
     }
     Key key{};
-    std::array<PyObject*, kMostArguments> room{};
+    std::array<PyObject*, kMaxArguments> room{};
     std::span<PyObject*> values(room);
     if (routes.split({PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, key, values))
       routes.by_key[key] = {program, program->runtime->epoch, lacks_gradients};
@@ -89,7 +89,7 @@ class Dispatcher {
     const Routes& routes = routes_[is_method ? 1 : 0];
     if (arguments.size() != routes.is_template.size() || is_building()) return {};
     Key key{};
-    std::array<PyObject*, kMostArguments> room;  // NOLINT(*-member-init)
+    std::array<PyObject*, kMaxArguments> room;  // NOLINT(*-member-init)
     std::span<PyObject*> values(room);
     if (!routes.split(arguments, key, values)) return {};
     const auto found = routes.by_key.find(key);
@@ -137,8 +137,8 @@ PyObject* as_slot(const Action& action) noexcept {
 PyObject* call(nb::handle kernel, nb::handle owner, bool reverse, PyObject* args, PyObject* kwargs) {
   return as_slot([&] {
     const Arguments given(PySequence_Fast_ITEMS(args), PyTuple_GET_SIZE(args));
-    if ((kwargs == nullptr || PyDict_Size(kwargs) == 0) && given.size() < kMostArguments && nb::inst_ready(kernel)) {
-      std::array<PyObject*, kMostArguments> all;  // NOLINT(*-member-init)
+    if ((kwargs == nullptr || PyDict_Size(kwargs) == 0) && given.size() < kMaxArguments && nb::inst_ready(kernel)) {
+      std::array<PyObject*, kMaxArguments> all;  // NOLINT(*-member-init)
       all[0] = owner.ptr();
       std::ranges::copy(given, all.begin() + 1);
       const Arguments arguments = owner.is_valid() ? Arguments(all.data(), given.size() + 1) : given;

@@ -161,7 +161,7 @@ class Elements {
       return -1;
     }
     runtime_->used = true;
-    return field_->locate(std::span(indices).first(parts.size()), runtime_->debug);
+    return field_->locate(std::span(indices).first(parts.size()), runtime_->checks_indices);
   }
 
   std::shared_ptr<SharedRuntime> runtime_;

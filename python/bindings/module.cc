@@ -42,6 +42,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   python::bind_builder(module);
   python::bind_runtime(module);
   python::bind_operators();
+  module.attr("MAX_THREADS") = kMaxThreads;
   module.def("thread_count", &threads_here, "The most threads that one operator or kernel uses.");
   module.def("set_thread_count", &set_thread_count, nanobind::arg("count"),
              "Sets that number, from 1 to 1024. Zero goes back to PULLBACK_THREADS or else to all CPUs.");

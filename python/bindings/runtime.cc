@@ -51,6 +51,7 @@ void bind_options(nb::module_& module) {
       .def_rw("lanes", &Options::lanes)
       .def_rw("threads", &Options::threads)
       .def_rw("debug", &Options::debug)
+      .def_rw("check_indices", &Options::check_indices)
       .def_rw("deterministic", &Options::deterministic)
       .def_rw("random_seed", &Options::random_seed)
       .def_rw("work_per_thread", &Options::work_per_thread)

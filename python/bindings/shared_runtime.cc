@@ -45,7 +45,8 @@ bool& is_building() {
   return building;
 }
 
-SharedRuntime::SharedRuntime(const tape::Options& options) : debug(options.debug), runtime_(with_hooks(options)) {}
+SharedRuntime::SharedRuntime(const tape::Options& options)
+    : checks_indices(options.checks_indices()), runtime_(with_hooks(options)) {}
 
 tape::Options SharedRuntime::with_hooks(tape::Options options) {
   options.print = [this](std::string_view text) {

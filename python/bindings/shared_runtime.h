@@ -53,7 +53,7 @@ class SharedRuntime {
   /// A Python function in a form that the runtime may call, copy and destroy. Empty for None.
   std::function<void()> callback(nb::object function);
 
-  const bool debug;
+  const bool checks_indices;
   /// Whether a kernel has run or an element has been used since Python last cleared this.
   bool used = false;
   /// Programs from before its last change must not be launched.

@@ -14,6 +14,8 @@ class DataRace(Error, AssertionError): ...
 class FailedAssertion(Error, AssertionError): ...
 class OutOfRange(FailedAssertion, IndexError): ...
 
+MAX_THREADS: int
+
 def thread_count() -> int: ...
 def set_thread_count(count: int) -> None: ...
 
@@ -119,6 +121,7 @@ class Options:
     lanes: int
     threads: int
     debug: bool
+    check_indices: bool
     deterministic: bool
     random_seed: int
     work_per_thread: float

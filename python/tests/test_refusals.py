@@ -146,6 +146,7 @@ OTHERS = {
     "b = unplaced[0]": "unplaced has no shape yet",
     "b = ti.no_such_thing(a)": "Pullback does not support ti.no_such_thing yet, or there is no such name",
     "b = ti.atomicadd(x[0], a)": "ti has no attribute 'atomicadd'; did you mean atomic_add?",
+    "b = ti.math.clmp(a, 0, 1)": "did you mean clamp?",
     "b = ti.Vector([a]).normalize()": "did you mean normalized?",
     "b = ti.Tape": "ti.Tape is from an older Taichi; write ti.ad.Tape",
     "b = ti.is_active(x, n)": "Pullback does not support sparse fields (ti.is_active); use a dense field",

@@ -80,8 +80,9 @@ def test_a_local_vector_ignores_an_index_out_of_range(engine):
     assert (pick(1), pick(3), pick(-1)) == (1015, 7, 7)
 
 
-def test_debug_reports_indices_out_of_range():
-    ti.init(debug=True)
+@pytest.mark.parametrize("option", ["debug", "check_out_of_bound"])
+def test_indices_out_of_range_can_be_made_errors(option):
+    ti.init(**{option: True})
     grid = ti.field(ti.f32, (3, 4))
 
     @ti.kernel

@@ -16,11 +16,6 @@ foreach(name IN ITEMS acl_rt nnopbase opapi opapi_math opapi_nn opapi_transforme
   file(CREATE_LINK libascendcl.so "${CMAKE_CURRENT_BINARY_DIR}/lib${name}.so" SYMBOLIC)
   set_property(TARGET ascendcl APPEND PROPERTY PULLBACK_LINKS "${CMAKE_CURRENT_BINARY_DIR}/lib${name}.so")
 endforeach()
-foreach(name IN ITEMS nnopbase opapi)
-  add_library(${name} INTERFACE)
-  add_library(Pullback::${name} ALIAS ${name})
-  target_link_libraries(${name} INTERFACE ascendcl)
-endforeach()
 
 if(PULLBACK_BUILD_TESTS)
   add_subdirectory(tests)

@@ -15,4 +15,4 @@ target_include_directories(pullback_command PRIVATE "${CMAKE_CURRENT_BINARY_DIR}
 target_compile_definitions(pullback_command PRIVATE "PULLBACK_VERSION=\"${PROJECT_VERSION}\"")
 # The work is done in the libraries, so optimising this fully only slows the build.
 target_compile_options(pullback_command PRIVATE -O1)
-target_link_libraries(pullback_command PRIVATE ascendcl pullback pullback_limit pullback_npy CLI11::CLI11)
+target_link_libraries(pullback_command PRIVATE ascendcl pullback pullback_speed_limit pullback_npy CLI11::CLI11)

@@ -10,9 +10,9 @@
 #include "core/fail.h"
 #include "core/machine.h"
 #include "core/rounding.h"
-#include "limit/limit.h"
 #include "pullback/plan.h"
 #include "pullback/threads.h"
+#include "speed_limit/timing.h"
 
 namespace pullback::cli {
 namespace {

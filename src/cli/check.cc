@@ -1,7 +1,7 @@
-// Runs a program with the checks of the aclnn libraries on.
+// Runs a program with the checks of the aclnn library on.
 //
-// The libraries print what they find. They also note it in a log, which holds every process that the program starts, so
-// a script that drops a status cannot hide a fault, and a program that never loads them cannot pass.
+// The library prints what it finds. It also notes that in a log, which holds every process that the program starts, so
+// a script that drops a status cannot hide a fault, and a program that never loads it cannot pass.
 #include <fmt/ranges.h>
 #include <spawn.h>
 #include <sys/wait.h>

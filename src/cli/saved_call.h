@@ -1,4 +1,4 @@
-// Calls as the aclnn libraries record them: lines of a trace, and folders of a dump.
+// Calls as the aclnn library records them: lines of a trace, and folders of a dump.
 #pragma once
 
 #include <filesystem>

@@ -85,7 +85,7 @@ TEST_F(Compiler, KnowsThatNeighboursMeetAndThatBlocksDoNot) {
   EXPECT_THAT(task.sharing, ElementsAre(Sharing::Scatter, Sharing::Scatter, Sharing::Owned, Sharing::Owned));
 }
 
-constexpr int kMany = 2 * Accesses::kMostComparisons;
+constexpr int kMany = 2 * Accesses::kMaxComparisons;
 
 TEST_F(Compiler, StaysExactAboutManyAccessesThatDifferByConstants) {
   for (int k = 0; k < kMany; ++k) {

@@ -53,18 +53,21 @@ size_t Plan::workspace_size() const {
   return state_->workspace_bytes == 0 ? 0 : state_->workspace_bytes + kWorkspaceAlignment;
 }
 
-Plan Plan::bind(Addresses addresses) const {
+Plan Plan::bind(Addresses given) const {
+  std::vector<void*> addresses(given.begin(), given.end());
+  // A program that was written before the last tensors were added to the struct gives no address for them.
+  while (addresses.size() < addresses_.size() && !state_->operands[addresses.size()]) addresses.push_back(nullptr);
   if (addresses.size() != addresses_.size()) {
     std::vector<std::string_view> names;
     for (const Operand& operand : state_->operands) names.push_back(operand.name);
-    fail("{}: bind was given {} addresses but needs {}, for {}", state_->operator_name, addresses.size(), names.size(),
+    fail("{}: bind was given {} addresses but needs {}, for {}", state_->operator_name, given.size(), names.size(),
          fmt::join(names, ", "));
   }
   if (const Operand* missing = first_without_data(state_->operands, addresses)) {
     fail("{}: {} has shape {} but its address is null", state_->operator_name, missing->name, missing->shape);
   }
   state_->check(addresses);
-  return {state_, {addresses.begin(), addresses.end()}};
+  return {state_, std::move(addresses)};
 }
 
 void Plan::run(void* workspace) const {

@@ -108,7 +108,9 @@ void Planner::require_like(const Operand& operand, const Operand& model) const {
 }
 
 void Planner::require_with(const Operand& operand, const Operand& needed) const {
-  if (operand && !needed) refuse("{} is given, so {} must be given too", operand.name, needed.name);
+  if (!operand || needed) return;
+  const bool is_gradient = operand.is_output && !needed.is_output;
+  refuse("{} is {}, so {} must be given too", operand.name, is_gradient ? "wanted" : "given", needed.name);
 }
 
 int64_t Planner::total_bytes() const {

@@ -43,6 +43,18 @@ TEST(Plan, RunsOnTheAddressesItWasBoundTo) {
   EXPECT_THAT(y, ::testing::ElementsAre(1, 2));
 }
 
+TEST(Plan, NeedsNoAddressesForAbsentTensorsAtTheEnd) {
+  Planner planner("grown", {});
+  planner.output("y", kLayout);
+  planner.input("added", std::optional<Tensor>());
+  float y = 0;
+  const auto work = [](Addresses addresses, std::byte* /*workspace*/) {
+    *static_cast<float*>(addresses[0]) = static_cast<float>(addresses.size());
+  };
+  planner.finish(work).bind(std::array<void*, 1>{&y}).run();
+  EXPECT_EQ(y, 2);
+}
+
 TEST(Plan, ChecksNewAddressesUnderTheUsersNames) {
   const Plan plan = plan_copy(kLayout, kLayout, {std::string("mine"), {{"y", std::string("out")}}});
   float x[2] = {};

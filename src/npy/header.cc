@@ -13,7 +13,7 @@
 namespace pullback::npy {
 namespace {
 
-constexpr size_t kMostAxes = 64;  // NumPy's own limit.
+constexpr size_t kMaxAxes = 64;  // NumPy's own limit.
 constexpr size_t kDataAlignment = 64;
 constexpr bool kIsBigEndian = std::endian::native == std::endian::big;
 
@@ -129,7 +129,7 @@ class Parser {
   void shape() {
     expect("(");
     while (!accept(")")) {
-      if (header_.shape.size() == kMostAxes) fail("its shape has more than {} axes", kMostAxes);
+      if (header_.shape.size() == kMaxAxes) fail("its shape has more than {} axes", kMaxAxes);
       int64_t length = 0;
       const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), length);
       if (error != std::errc() || length < 0) refuse("a length from 0 to 2^63 - 1");
@@ -149,7 +149,7 @@ class Parser {
 Header parse_header(std::string_view text) { return Parser(text).dict(); }
 
 std::string format_preamble(DType dtype, const Shape& shape) {
-  if (shape.size() > kMostAxes) fail("it would have {} axes but a .npy file holds {} at most", shape.size(), kMostAxes);
+  if (shape.size() > kMaxAxes) fail("it would have {} axes but a .npy file holds {} at most", shape.size(), kMaxAxes);
   const auto* found = std::ranges::find(kCodes, dtype, &Code::dtype);
   const char order = size_of(dtype) == 1 ? '|' : kIsBigEndian ? '>' : '<';
   std::string dict =

@@ -21,7 +21,7 @@ using compiler::Op;
 // Why a chain ends, from the most to the least likely to be the user's question.
 enum class Cause : uint8_t { NoGradient, Skipped, Returned, CastToInteger, Overwritten, Rounded, Compared };
 
-constexpr size_t kMostEndings = 5;
+constexpr size_t kMaxEndings = 5;
 
 // What each load of a task leads to. Taken from the task as it was lowered, where each access has its own line.
 struct Flows {
@@ -72,7 +72,7 @@ class Tracer {
     std::string text;
     size_t count = 0;
     for (const auto& [cause, ending] : endings_) {
-      if (count++ < kMostEndings) text += "\n" + ending;
+      if (count++ < kMaxEndings) text += "\n" + ending;
     }
     return text;
   }

@@ -14,7 +14,7 @@
 namespace pullback::tape {
 namespace {
 
-constexpr size_t kMostSeedsToSearch = 64;
+constexpr size_t kMaxSeedsToSearch = 64;
 
 // Calls `visit(first cell)` for each row along the last axis, in the order of the indices.
 template <class Visit>
@@ -121,7 +121,7 @@ void Field::GradientState::add_seed(const Box& box) {
   if (box.empty()) return;
   Box joined = box;
   for (; !seeds.empty() && seeds.back().waste(joined) == 0; seeds.pop_back()) joined = joined.hull(seeds.back());
-  if (seeds.size() < kMostSeedsToSearch &&
+  if (seeds.size() < kMaxSeedsToSearch &&
       std::ranges::any_of(seeds, [&](const Box& old) { return old.contains(joined); }))
     return;
   seeds.push_back(joined);

@@ -18,7 +18,7 @@ namespace pullback::tape {
 namespace {
 
 // A field up to this size is checked number by number, and a larger one along a few random directions.
-constexpr int64_t kMostSingleNumbers = 24;
+constexpr int64_t kMaxSingleNumbers = 24;
 constexpr int kRandomDirections = 3;
 
 using Numbers = std::vector<double>;  // By element of a plane.
@@ -50,7 +50,7 @@ std::string name_element(const Field& field, int64_t cell, int component) {
 
 std::vector<Direction> directions_for(Field& field) {
   const compiler::Layout& layout = field.layout();
-  const bool singly = layout.cells() * layout.components() <= kMostSingleNumbers;
+  const bool singly = layout.cells() * layout.components() <= kMaxSingleNumbers;
   std::vector<Direction> directions;
   if (!singly)
     directions.assign(kRandomDirections,

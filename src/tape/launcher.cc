@@ -165,7 +165,7 @@ class Launcher::Run final : public compiler::Monitor {
     const compiler::Layout& layout = task_.buffer_of(access).layout;
     const std::optional<int64_t> cell = layout.cell(element);
     const bool stray = !layout.within_axes(element);
-    if (!cell || (stray && launcher_.options_.debug)) {
+    if (!cell || (stray && launcher_.options_.checks_indices())) {
       report_out_of_range(access, element);
       return false;
     }
@@ -196,7 +196,8 @@ class Launcher::Run final : public compiler::Monitor {
     std::ranges::copy(element, wide.begin());
     const std::string fault = launch_.fields[access.place().buffer]->describe_bad_index(wide);
     const std::string where = task_.signature.positions[access.instruction->position].to_string();
-    if (launcher_.options_.debug) fail<OutOfRange>("in kernel {}, {}\n{}", task_.signature.name, fault, where);
+    if (launcher_.options_.checks_indices())
+      fail<OutOfRange>("in kernel {}, {}\n{}", task_.signature.name, fault, where);
     launcher_.warnings_.add(
         where,
         fmt::format("in kernel {}, {}. Such a load gives zero and such a store is dropped; debug=True makes it an "

@@ -10,11 +10,12 @@
 namespace pullback::tape {
 
 struct Options {
-  bool interpret = false;  ///< Use the interpreter rather than machine code.
-  int lanes = 0;           ///< As for `make_llvm_backend`.
-  size_t piece_size = 0;   ///< Likewise. Tests lower it.
-  int threads = 0;         ///< Zero for `threads_here()`.
-  bool debug = false;      ///< Interpret, and make errors of bad indices, races and non-finite gradients.
+  bool interpret = false;      ///< Use the interpreter rather than machine code.
+  int lanes = 0;               ///< As for `make_llvm_backend`.
+  size_t piece_size = 0;       ///< Likewise. Tests lower it.
+  int threads = 0;             ///< Zero for `threads_here()`.
+  bool debug = false;          ///< Interpret, and make errors of bad indices, races and non-finite gradients.
+  bool check_indices = false;  ///< Only the first of those, in machine code.
   /// The same bits on every run and at every thread count. Loops whose iterations add into each other's elements then
   /// run on one thread.
   bool deterministic = false;
@@ -30,6 +31,8 @@ struct Options {
   std::function<void(std::string_view)> print;
   /// Called every millisecond or so of work, so that a user can stop a long run.
   std::function<void()> poll;
+
+  bool checks_indices() const { return debug || check_indices; }
 };
 
 }  // namespace pullback::tape

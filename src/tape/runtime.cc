@@ -202,7 +202,7 @@ std::vector<Scalar> Runtime::launch(const std::shared_ptr<Program>& program, std
 }
 
 int64_t Runtime::locate(const Field& field, std::span<const int64_t> indices) const {
-  return field.locate(indices, options_.debug);
+  return field.locate(indices, options_.checks_indices());
 }
 
 Scalar Runtime::read(const std::shared_ptr<Field>& field, Plane plane, int64_t cell, int component) {

@@ -77,7 +77,7 @@ from pullback.taichi._values._intrinsics import (
 from pullback.taichi._values._matrix import Matrix, Vector
 from pullback.taichi._values._structs import Struct
 from pullback.taichi.ad import clear_all_gradients
-from pullback.taichi.types import ref
+from pullback.taichi.types import float32, float64, int8, int16, int32, int64, ref, uint1, uint8, uint16, uint32, uint64
 
 # The version of Taichi whose language this is.
 __version__ = (1, 7, 4)
@@ -86,10 +86,6 @@ cpu = x64 = x86_64 = arm64 = _Arch.cpu
 cuda, vulkan, metal, opengl, amdgpu = _Arch.cuda, _Arch.vulkan, _Arch.metal, _Arch.opengl, _Arch.amdgpu
 gles, dx11, dx12 = _Arch.gles, _Arch.dx11, _Arch.dx12
 gpu = [cuda, vulkan, metal, opengl, amdgpu]
-
-float32, float64 = f32, f64
-int8, int16, int32, int64 = i8, i16, i32, i64
-uint1, uint8, uint16, uint32, uint64 = u1, u8, u16, u32, u64
 
 i, j, k, l = axes(0), axes(1), axes(2), axes(3)  # noqa: E741
 ij, ik, il, jk, jl, kl = i + j, i + k, i + l, j + k, j + l, k + l

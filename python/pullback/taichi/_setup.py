@@ -34,8 +34,6 @@ _IGNORED_OPTIONS = frozenset(
     """.split()
 )
 
-_MAX_THREADS = 1024
-
 
 @functools.cache
 def _announce_cpu() -> None:
@@ -131,7 +129,8 @@ def init(
 ) -> None:
     """Starts afresh: earlier fields are gone, and kernels compile again at their next call.
 
-    debug, check_out_of_bound: either makes an index outside its axis raise `TaichiAssertionError`.
+    check_out_of_bound: an index outside its axis raises `TaichiAssertionError`.
+    debug: the same, and so does a failed `assert`. Kernels are interpreted, slowly, and checked for races and NaN.
     kernel_profiler: time each launch, for `ti.profiler`.
     offline_cache: keep compiled kernels on disk, which is the default. The next two options say where and how much.
     deterministic: the same bits on every run and at every thread count.
@@ -144,16 +143,18 @@ def init(
         raise KeyError(f"ti.init has no option {key!r}")
     _check_arch(arch, enable_fallback)
     options = new_options()
-    options.debug = bool(_setting("debug", debug) or check_out_of_bound)
+    options.debug = bool(_setting("debug", debug))
+    options.check_indices = options.debug or bool(check_out_of_bound)
     options.deterministic = bool(deterministic)
     random_seed = _integer("random_seed", _setting("random_seed", random_seed, 0))
     options.random_seed = random_seed % 2**64
     threads = _setting("cpu_max_num_threads", cpu_max_num_threads)
     if threads is not None:
-        if not 1 <= _integer("cpu_max_num_threads", threads) <= _MAX_THREADS:
-            raise _core.InvalidArgument(f"cpu_max_num_threads is {threads} but must be from 1 to {_MAX_THREADS}")
+        if not 1 <= _integer("cpu_max_num_threads", threads) <= _core.MAX_THREADS:
+            raise _core.InvalidArgument(f"cpu_max_num_threads is {threads} but must be from 1 to {_core.MAX_THREADS}")
         options.threads = threads
     in_force = {
+        "check_out_of_bound": options.check_indices,
         "random_seed": random_seed,
         "cpu_max_num_threads": options.threads or _core.thread_count(),
         "kernel_profiler": bool(_setting("kernel_profiler", kernel_profiler)),

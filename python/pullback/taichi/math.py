@@ -343,4 +343,4 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> NoReturn:
-    raise _errors.missing_attribute("ti.math", name)
+    raise _errors.missing_attribute("ti.math", name, __all__)

@@ -12,4 +12,4 @@ __all__ = ["PLYWriter", "VideoManager", "imread", "imresize", "imshow", "imwrite
 
 
 def __getattr__(name: str) -> _typing.NoReturn:
-    raise _errors.missing_attribute("ti.tools", name)
+    raise _errors.missing_attribute("ti.tools", name, __all__)

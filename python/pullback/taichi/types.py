@@ -98,4 +98,4 @@ def ndarray(
 
 
 def __getattr__(name: str) -> _typing.NoReturn:
-    raise _errors.missing_attribute("ti.types", name)
+    raise _errors.missing_attribute("ti.types", name, globals())

@@ -26,7 +26,7 @@
 namespace pullback::acl {
 namespace {
 
-constexpr size_t kMostLines = 8;
+constexpr size_t kMaxLines = 8;
 
 // Their frames say nothing about the user's mistake.
 constexpr std::array<std::string_view, 10> kSkippedLibraries = {
@@ -154,7 +154,7 @@ std::string describe(const Frames& frames) {
   size_t count = 0;
   for (const uintptr_t instruction : frames) {
     for (const std::string& line : names.lines[instruction]) {
-      if (count++ < kMostLines) text += fmt::format("    {}\n", line);
+      if (count++ < kMaxLines) text += fmt::format("    {}\n", line);
     }
   }
   return text;

@@ -17,8 +17,8 @@ namespace pullback::acl {
 namespace {
 
 // These bound the memory and time of a program that never waits. Past them a fault may be missed, never invented.
-constexpr size_t kMostUses = 4096;
-constexpr size_t kMostGuards = 1024;
+constexpr size_t kMaxUses = 4096;
+constexpr size_t kMaxGuards = 1024;
 // A loop repeats its accesses, and only the latest of each matters. This many are searched for a repeat.
 constexpr size_t kRecentUses = 16;
 
@@ -70,7 +70,7 @@ struct History {
     const auto recent = uses.end() - static_cast<ptrdiff_t>(std::min(uses.size(), kRecentUses));
     const auto repeat = std::ranges::find(recent, uses.end(), use.footprint, &Use::footprint);
     if (repeat != uses.end()) uses.erase(repeat);
-    if (uses.size() == kMostUses) uses.pop_front();
+    if (uses.size() == kMaxUses) uses.pop_front();
     uses.push_back(std::move(use));
   }
 };
@@ -100,7 +100,7 @@ struct Checker {
     const size_t page = page_size();
     const size_t begin = (use.footprint.begin() + page - 1) / page * page;
     const size_t end = (use.footprint.end() + (use.footprint.end() >= block->requested ? page - 1 : 0)) / page * page;
-    if (begin >= end || has_seen_host_code || guards.size() == kMostGuards) return;
+    if (begin >= end || has_seen_host_code || guards.size() == kMaxGuards) return;
     const auto same = std::ranges::find_if(guards, [&](const Guard& it) {
       return it.block == block && it.use.footprint == use.footprint && it.use.writes == use.writes &&
              it.use.moment.awaited == use.moment.awaited;

@@ -186,8 +186,8 @@ aclnnStatus aclnnMhcSinkhornGetWorkspaceSize(const aclTensor* x, float eps, int6
     const auto matrices = request.optional_output(normOut, "normOut", "matrices");
     const auto sums = request.optional_output(sumOut, "sumOut", "sums");
     check_limits(request, logits, std::array{ACL_FLOAT});
-    if (numIters < 1 || numIters > mhc::npu::kMostIterations) {
-      fail("numIters is {} but must be from 1 to {}", numIters, mhc::npu::kMostIterations);
+    if (numIters < 1 || numIters > mhc::npu::kMaxIterations) {
+      fail("numIters is {} but must be from 1 to {}", numIters, mhc::npu::kMaxIterations);
     }
     return mhc::npu::plan_sinkhorn({logits, y, matrices, sums, numIters, eps}, request.spelling());
   });

@@ -12,6 +12,7 @@
 #include "aclnnop/aclnn_ada_layer_norm_v2.h"
 #include "aclnnop/aclnn_modulate.h"
 #include "aclnnop/aclnn_modulate_backward.h"
+#include "ops/modulate/npu.h"
 
 using namespace pullback;
 using namespace pullback::acl;
@@ -29,7 +30,7 @@ void require_affine_type(const TensorArgument& x, std::initializer_list<Optional
 
 void check_norm_input(const Request& request, const TensorArgument& x) {
   request.require_nd_format();
-  require_rank(x, 2, kMostAxes);
+  require_rank(x, 2, kMaxAxes);
   if (x.is_empty()) fail("{} has shape {} but must not be empty", x.name, x.shape());
 }
 
@@ -161,15 +162,14 @@ aclnnStatus aclnnModulateBackwardGetWorkspaceSize(const aclTensor* grad_output, 
     }
     request.leaves_alone("shift");
     if (!grad_factor) request.leaves_alone("input");
-    return plan_modulate_backward({.grad_y = grad_y,
-                                   .x = x,
-                                   .scale = factor,
-                                   .shift = addend,
-                                   .grad_x = grad_x,
-                                   .grad_scale = grad_factor,
-                                   .grad_shift = grad_addend,
-                                   .factor = ModulateFactor::Scale},
-                                  request.spelling());
+    return plan_npu_modulate_backward({.grad_y = grad_y,
+                                       .x = x,
+                                       .scale = factor,
+                                       .shift = addend,
+                                       .grad_x = grad_x,
+                                       .grad_scale = grad_factor,
+                                       .grad_shift = grad_addend},
+                                      request.spelling());
   });
 }
 PULLBACK_SECOND_PHASE(aclnnModulateBackward)

@@ -101,7 +101,7 @@ void check_constant_limits(const Request& request, const TensorArgument& x, cons
   require_data_type(x, kConstantTypes);
   require_type_of(x, {y});
   request.require_one_plain_format();
-  require_rank(x, 0, kMostAxes);
+  require_rank(x, 0, kMaxAxes);
   const bool is_small_float = is_packed(x.data_type()) || std::ranges::count(kByteFloats, x.data_type()) != 0;
   if (is_small_float && std::ranges::any_of(pads, [](int64_t amount) { return amount < 0; }))
     fail("pad is {} but self has dtype {}, which may not be cropped", pads, data_type_name(x.data_type()));

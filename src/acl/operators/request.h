@@ -17,7 +17,7 @@
 namespace pullback::acl {
 
 /// The most axes that the operators' documents allow.
-inline constexpr size_t kMostAxes = 8;
+inline constexpr size_t kMaxAxes = 8;
 
 /// A tensor argument that was given.
 struct TensorArgument {

@@ -51,7 +51,7 @@ void check_limits(const Request& request, const TensorArgument& input, std::span
                   const Slice& slice) {
   require_data_type(input, types);
   request.require_nd_format();
-  require_rank(input, 0, kMostAxes);
+  require_rank(input, 0, kMaxAxes);
   // Upstream counts the bits beyond the last entry too.
   if (std::popcount(static_cast<uint64_t>(slice.ellipsis_mask)) > 1) {
     fail("ellipsisMask is {} but may have at most one bit set", slice.ellipsis_mask);
@@ -81,7 +81,7 @@ void check_gradient_entries(const Shape& shape, const Slice& slice) {
 void check_range_limits(const Request& request, const TensorArgument& x) {
   require_data_type(x, kRangeTypes);
   request.require_nd_format();
-  require_rank(x, 1, kMostAxes);
+  require_rank(x, 1, kMaxAxes);
 }
 
 Plan plan_ranges(Request& request, const TensorArgument& x, const Ranges& ranges, const TensorArgument& y) {
@@ -140,7 +140,7 @@ aclnnStatus aclnnStridedSliceGetWorkspaceSize(const aclTensor* self, const aclIn
         declare_slice(request, begin, end, strides, {beginMask, endMask, ellipsisMask, newAxisMask, shrinkAxisMask});
     const auto y = request.output(out, "out", "y");
     check_limits(request, x, kForwardTypes, slice);
-    require_rank(y, 0, kMostAxes);
+    require_rank(y, 0, kMaxAxes);
     StridedSliceArguments arguments = {x, slice, y};
     // Upstream does not look at the shape of out when there is nothing to copy.
     if (x.is_empty() && y.is_empty()) arguments.y = Tensor(nullptr, arguments.y.dtype, sliced_shape(x.shape(), slice));
@@ -164,8 +164,8 @@ aclnnStatus aclnnStridedSliceGradGetWorkspaceSize(const aclIntArray* shape, cons
     const auto grad_y = request.input(dy, "dy", "grad_y");
     const auto grad_x = request.output(out, "out", "grad_x");
     check_limits(request, grad_y, kBackwardTypes, slice);
-    if (lengths.size() - std::ranges::count(lengths, 1) > kMostAxes) {
-      fail("shape is {} but may have at most {} entries other than 1", lengths, kMostAxes);
+    if (lengths.size() - std::ranges::count(lengths, 1) > kMaxAxes) {
+      fail("shape is {} but may have at most {} entries other than 1", lengths, kMaxAxes);
     }
     if (grad_x.shape() != lengths) fail("out has shape {} but shape is {}", grad_x.shape(), lengths);
     check_gradient_entries(lengths, slice);

@@ -12,7 +12,7 @@ namespace pullback::acl {
 namespace {
 
 // A host that runs this far ahead waits, as it does on an NPU, so that the queue's memory stays bounded.
-constexpr size_t kMostQueuedTasks = 8192;
+constexpr size_t kMaxQueuedTasks = 8192;
 
 thread_local bool inside_task = false;
 std::atomic<bool> exiting = false;
@@ -52,7 +52,7 @@ void Stream::submit(Task task) {
   // ASCEND_LAUNCH_BLOCKING does not count as waiting: a program must be right without it.
   const VectorClock awaited = task.caller_waits ? queued_work() : VectorClock();
   std::unique_lock lock(mutex_);
-  progress_.wait(lock, [&] { return queue_.size() < kMostQueuedTasks || inside_task; });
+  progress_.wait(lock, [&] { return queue_.size() < kMaxQueuedTasks || inside_task; });
   if (closing_) refuse(ACL_ERROR_RT_INVALID_HANDLE, "stream is being destroyed");
   if (has_halted()) refuse(ACL_ERROR_RT_INTERNAL_ERROR, "stream has stopped because {}", *failure_);
   if (run_here) {

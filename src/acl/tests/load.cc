@@ -210,6 +210,6 @@ int main(int count, char** words) {
   for (const size_t bytes : heap) fmt::print(" {}", bytes >> 10);
   fmt::print("\n");
   // Pools and the allocator's caches take this much to fill. The smallest leak in each of 40000 calls is more.
-  constexpr size_t kMostGrowth = 512 << 10;
-  if (heap.back() > heap.front() + kMostGrowth) give_up("memory grew");
+  constexpr size_t kMaxGrowth = 512 << 10;
+  if (heap.back() > heap.front() + kMaxGrowth) give_up("memory grew");
 }

@@ -115,7 +115,7 @@ bool Accesses::any_rival(const Access& access, Within within, AccessKinds kinds,
   for (size_t bit = 0; bit < bucket.by_kind.size(); ++bit) {
     if ((kinds >> bit & 1) == 0) continue;
     for (const int number : std::views::reverse(bucket.by_kind[bit])) {
-      if (++comparisons > kMostComparisons || holds(accesses_[number])) return true;
+      if (++comparisons > kMaxComparisons || holds(accesses_[number])) return true;
     }
   }
   return false;

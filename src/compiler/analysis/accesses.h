@@ -53,10 +53,10 @@ enum class Within : uint8_t { Iteration, Task };
 /// the launch as it happens, which is where it is dealt with.
 ///
 /// To compare all pairs would take quadratic time. So accesses that plainly differ by constants, as `x[i, 0]` and
-/// `x[i, 1]` do, are sorted into separate *buckets*, and a search within a bucket gives up after `kMostComparisons`.
+/// `x[i, 1]` do, are sorted into separate *buckets*, and a search within a bucket gives up after `kMaxComparisons`.
 class Accesses {
  public:
-  static constexpr size_t kMostComparisons = 256;
+  static constexpr size_t kMaxComparisons = 256;
 
   explicit Accesses(const Task& task);
   Accesses(const Accesses&) = delete;

@@ -9,7 +9,7 @@ namespace {
 
 // Guessing too many trips wastes microseconds on waking threads; guessing too few can waste seconds.
 constexpr double kUnknownTrips = 256;
-constexpr double kMostTimes = 1e12;
+constexpr double kMaxTimes = 1e12;
 
 std::optional<double> trips_of(const Instruction& loop, const ValueMap<const Instruction*>& definitions) {
   const Instruction* begin = definitions.at(loop.operands[0]);
@@ -29,8 +29,8 @@ void add_cost(const Block& block, Cost times, const ValueMap<const Instruction*>
     if (instruction.op == Op::Loop) {
       const std::optional<double> trips = trips_of(instruction, definitions);
       const bool runs_out = definitions.at(instruction.regions[0].yields[0])->op == Op::Const;
-      inner = {std::min(times.operations * trips.value_or(kUnknownTrips), kMostTimes),
-               std::min(times.writes * (runs_out ? trips.value_or(1) : 1), kMostTimes)};
+      inner = {std::min(times.operations * trips.value_or(kUnknownTrips), kMaxTimes),
+               std::min(times.writes * (runs_out ? trips.value_or(1) : 1), kMaxTimes)};
     }
     for (const Block& region : instruction.regions) add_cost(region, inner, definitions, cost);
   }

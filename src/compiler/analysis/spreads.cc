@@ -6,7 +6,7 @@ namespace pullback::compiler {
 namespace {
 
 // A loop that hands values down a long chain of variables would need a visit for each.
-constexpr int kMostVisits = 16;
+constexpr int kMaxVisits = 16;
 
 Value stack_key(const Instruction& push_or_pop) { return {static_cast<int32_t>(push_or_pop.immediate)}; }
 
@@ -65,7 +65,7 @@ void Spreads::visit_loop(const Instruction& loop) {
   int visits = 0;
   do {
     visit(body);
-  } while (widen_carried(loop, /*all=*/++visits > kMostVisits));
+  } while (widen_carried(loop, /*all=*/++visits > kMaxVisits));
   for (size_t i = 0; i < loop.results.size(); ++i) {
     spreads_[loop.results[i]] = diverges(loop) ? Spread::varying() : of(body.arguments[i + 1]);
   }

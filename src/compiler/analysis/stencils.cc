@@ -9,7 +9,7 @@ namespace {
 
 constexpr int32_t kFurthestShift = 16;
 // Bounds the code that one stencil's accesses make together, and the searches among them.
-constexpr size_t kMostAccesses = 512;
+constexpr size_t kMaxAccesses = 512;
 
 // Empty if `access` is too far from `first`.
 std::optional<std::vector<int32_t>> shift_between(const Access& first, const Access& access) {
@@ -38,7 +38,7 @@ Stencils::Stencils(const AnalysedTask& task) {
     Stencil*& stencil = open[{access.block, access.place().array(), access.instruction->op, task.sharing[access.number],
                               std::move(terms)}];
     std::optional<std::vector<int32_t>> shift;
-    if (stencil != nullptr && stencil->size < kMostAccesses) shift = shift_between(stencil->first(), access);
+    if (stencil != nullptr && stencil->size < kMaxAccesses) shift = shift_between(stencil->first(), access);
     if (!shift) {
       stencil = &stencils_.emplace_back(Stencil{.reach = std::vector<Stencil::Reach>(access.indices.size())});
       shift.emplace(access.indices.size());

@@ -101,10 +101,10 @@ class Merger {
         const auto found = observers.find(accesses_.bucket_of(addition));
         const auto aliases = [&](const Access* other) { return accesses_.may_alias(addition, *other, loop_depth); };
         return found != observers.end() &&
-               (found->second.size() > Accesses::kMostComparisons || std::ranges::any_of(found->second, aliases));
+               (found->second.size() > Accesses::kMaxComparisons || std::ranges::any_of(found->second, aliases));
       };
       for (const auto& [bucket, accesses] : observers) {
-        if (open[bucket].size() > Accesses::kMostComparisons) open[bucket].clear();
+        if (open[bucket].size() > Accesses::kMaxComparisons) open[bucket].clear();
         std::erase_if(open[bucket], [&](const auto& entry) { return interrupts(*runs[entry.second].additions[0]); });
       }
       for (const Access* access : touched) {

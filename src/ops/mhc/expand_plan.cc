@@ -24,6 +24,7 @@ Plan plan_mhc_expand(const MhcExpandArguments& arguments, const Spelling& spelli
   Planner planner("mhc_expand", spelling);
   const Operand& x = planner.input("x", arguments.x);
   const Operand& y = planner.output("y", arguments.y);
+  require_float(planner, x);
   return finish(planner, y, x, [](const mhc::Fold& fold, Addresses addresses, int64_t first, int64_t last) {
     fold.spread(addresses, first, last);
   });

@@ -106,9 +106,9 @@ inline void require_epsilon(const Planner& planner, std::string_view field, doub
 
 /// The backward pass keeps the sums of every iteration, so their number is bounded.
 inline void require_iterations(const Planner& planner, int64_t iters, int64_t fewest) {
-  constexpr int64_t kMost = 10000;
-  if (iters >= fewest && iters <= kMost) return;
-  planner.refuse("{} is {} but must be from {} to {}", planner.spell("iters"), iters, fewest, kMost);
+  constexpr int64_t kMaxIterations = 10000;
+  if (iters >= fewest && iters <= kMaxIterations) return;
+  planner.refuse("{} is {} but must be from {} to {}", planner.spell("iters"), iters, fewest, kMaxIterations);
 }
 
 }  // namespace pullback::mhc

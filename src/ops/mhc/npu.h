@@ -58,7 +58,7 @@ struct PreSinkhornBackwardArguments {
   double eps;
 };
 
-inline constexpr int64_t kMostIterations = 100;
+inline constexpr int64_t kMaxIterations = 100;
 
 Plan plan_pre(const PreArguments& arguments, const Spelling& spelling);
 Plan plan_pre_backward(const PreBackwardArguments& arguments, const Spelling& spelling);

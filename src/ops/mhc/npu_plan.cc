@@ -173,9 +173,9 @@ Plan plan_sinkhorn_backward(const SinkhornBackwardArguments& arguments, const Sp
   layout.check_streams(grad_logits);
   const int64_t each = std::max<int64_t>(2 * layout.tokens() * kPaddedRow, 1);
   const int64_t iters = sums.elements / each;
-  if (sums.elements % each != 0 || iters < 1 || iters > kMostIterations) {
+  if (sums.elements % each != 0 || iters < 1 || iters > kMaxIterations) {
     planner.refuse("{} has shape {} but must have {} elements for each of 1 to {} iterations, since {} has shape {}",
-                   sums.name, sums.shape, each, kMostIterations, grad_y.name, grad_y.shape);
+                   sums.name, sums.shape, each, kMaxIterations, grad_y.name, grad_y.shape);
   }
   return finish_sinkhorn(layout, {.iters = iters, .trace = flat_trace(layout, matrices, sums, iters)}, {},
                          layout.view(grad_y), layout.view(grad_logits));

@@ -19,8 +19,8 @@ HWY_BEFORE_NAMESPACE();
 namespace pullback::HWY_NAMESPACE {
 namespace {
 
-constexpr int kMostRows = kHasManyRegisters ? 5 : 4;
-constexpr int kMostSources = kHasManyRegisters ? 4 : 2;
+constexpr int kMaxRows = kHasManyRegisters ? 5 : 4;
+constexpr int kMaxSources = kHasManyRegisters ? 4 : 2;
 
 // What all sweeps of a tile share.
 template <class T>
@@ -84,7 +84,7 @@ struct Mixture {
   int64_t source_rows;
   const Wide<T>* weights;  // Those of one source are neighbours.
   int64_t pitch;
-  T* results[kMostRows];
+  T* results[kMaxRows];
   bool streams;
 };
 
@@ -114,13 +114,13 @@ HWY_NOINLINE void mix(const Sweep<T>& sweep, const Mixture<T>& given) {
   });
 }
 
-template <class T, class = std::make_integer_sequence<int, kMostRows>>
+template <class T, class = std::make_integer_sequence<int, kMaxRows>>
 struct Sweeps;
 
 // By the number of rows, less one.
 template <class T, int... kIndex>
 struct Sweeps<T, std::integer_sequence<int, kIndex...>> {
-  static constexpr std::array kWideDots = {dot<kIndex + 1, kMostSources, T>...};
+  static constexpr std::array kWideDots = {dot<kIndex + 1, kMaxSources, T>...};
   static constexpr std::array kNarrowDots = {dot<kIndex + 1, 2, T>...};
   static constexpr std::array kMixes = {mix<kIndex + 1, T>...};
 };
@@ -130,7 +130,7 @@ struct Groups {
   Groups(const Stacked& stacked, int64_t streams)
       : first(stacked.streams ? 0 : streams),
         last(stacked.block ? streams + 1 : streams),
-        count(divide_up(last - first, kMostRows)),
+        count(divide_up(last - first, kMaxRows)),
         height(divide_up(last - first, std::max<int64_t>(count, 1))) {}
 
   int64_t first, last, count, height;
@@ -269,13 +269,13 @@ class Mixer {
     const int64_t count = std::min(job_.tile_columns, job_.columns - column);
     const int64_t inputs = read_pieces(column, count);
     Shares shares(upcoming_, inputs,
-                  partner_groups_.count * divide_up(job_.streams, kMostSources) + result_groups_.count);
+                  partner_groups_.count * divide_up(job_.streams, kMaxSources) + result_groups_.count);
     const auto next_sweep = [&]() HWY_ATTR { return Sweep<T>{padded_count<T>(count), shares.next()}; };
 
     const T* const* partners = pieces_ + job_.source_rows + 1;
     for (int64_t row = partner_groups_.first; row < partner_groups_.last; row += partner_groups_.height) {
       const int64_t rows = std::min(partner_groups_.height, partner_groups_.last - row);
-      for (int64_t j = 0; j < job_.streams; j += kMostSources) {
+      for (int64_t j = 0; j < job_.streams; j += kMaxSources) {
         const auto& dots = job_.streams - j > 2 ? Sweeps<T>::kWideDots : Sweeps<T>::kNarrowDots;
         dots[rows - 1](next_sweep(), partners, pieces_ + j, sums_ + row * sum_pitch_ + j * kLanes<T>, sum_pitch_);
       }

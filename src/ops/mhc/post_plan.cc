@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kTileBytes = 2048;
 
 // With more, `h_res` would be too large to be a tensor, and the size of the scratch memory could overflow.
-constexpr int64_t kMostStreams = 1 << 23;
+constexpr int64_t kMaxPostStreams = 1 << 23;
 
 void check_operands(const mhc::Layout& layout, const Operand& x, const Operand& h_res, const Operand& h_out,
                     const Operand& h_post) {
@@ -25,7 +25,7 @@ void check_operands(const mhc::Layout& layout, const Operand& x, const Operand& 
 Plan finish(const mhc::Layout& layout, MhcPostJob job, bool has_block) {
   Planner& planner = layout.planner();
   if (!planner.has_work()) return planner.finish();
-  layout.require_at_most(kMostStreams);
+  layout.require_at_most(kMaxPostStreams);
   job.dtype = layout.streams().dtype;
   job.streams = job.source_rows = job.result_rows = layout.count();
   if (has_block) ++(job.is_forward ? job.source_rows : job.result_rows);

@@ -173,7 +173,7 @@ TEST(MhcPostPlan, SaysWhatIsWrong) {
   EXPECT_REFUSAL(plan_mhc_post({x, h_res, floats({5, 8}), floats({5, 4}), x}),
                  "mhc_post: h_out has dtype float32 but must be bfloat16, like x");
   EXPECT_REFUSAL(plan_mhc_post_backward({.grad_y = x, .grad_x = x}),
-                 "mhc_post_backward: grad_x is given, so h_res must be given too");
+                 "mhc_post_backward: grad_x is wanted, so h_res must be given too");
   EXPECT_REFUSAL(
       plan_mhc_post_backward({.grad_y = x, .h_out = h_out, .grad_h_post = floats({4, 5})}),
       "mhc_post_backward: grad_h_post has shape [4, 5] but must be [5, 4], since grad_y has shape [5, 4, 8]");

@@ -13,7 +13,7 @@ namespace pullback::mhc {
 namespace {
 
 // Waves are added up in the gradients themselves, so their number bounds the error.
-constexpr int64_t kMostWaves = 64;
+constexpr int64_t kMaxWaves = 64;
 
 struct Job : PreBackward {
   ProjectionBackward products;
@@ -199,7 +199,7 @@ void split_tokens(Job& job, int64_t token_bytes) {
   const int64_t efficient = std::max(kWaveBytes / token_bytes, 10 * outputs);
   const int64_t fitting = kRecordBytes / ((2 * outputs + 1) * wide_size(job.sinkhorn.dtype));
   job.wave = round_up(std::max({std::min({efficient, fitting, ProjectionBackward::kLongestSum}),
-                                divide_up(job.tokens, kMostWaves), int64_t{1}}),
+                                divide_up(job.tokens, kMaxWaves), int64_t{1}}),
                       ProjectionBackward::kTallestTile);
   job.wave = std::min(job.tokens, job.wave);
   job.group = std::clamp<int64_t>(kGroupBytes / token_bytes, 4, kGroup);

@@ -5,7 +5,7 @@ namespace pullback {
 namespace mhc {
 
 Parts Parts::of_head(const Layout& layout) {
-  layout.require_at_most(kMostStreams);
+  layout.require_at_most(kMaxStreams);
   if (layout.columns() > kMaxTensorBytes / std::max<int64_t>(layout.count(), 1)) {
     layout.planner().refuse("{} has shape {} but a token may have 2^48 elements at most", layout.streams().name,
                             layout.streams().shape);

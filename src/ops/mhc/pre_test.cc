@@ -342,7 +342,7 @@ TEST(MhcPrePlan, SaysWhatIsWrong) {
   EXPECT_REFUSAL(plan_mhc_pre(with(forward, &MhcPreArguments::x, floats({0, 4, 1LL << 62}))),
                  "mhc_pre: x has shape [0, 4, 4611686018427387904] but a token may have 2^48 elements at most");
   EXPECT_REFUSAL(plan_mhc_pre_backward(with(backward, &MhcPreBackwardArguments::grad_gamma, floats({4, 8}))),
-                 "mhc_pre_backward: grad_gamma is given, so gamma must be given too");
+                 "mhc_pre_backward: grad_gamma is wanted, so gamma must be given too");
   EXPECT_REFUSAL(plan_mhc_pre_backward(with(backward, &MhcPreBackwardArguments::h_res, forward.h_res)),
                  "mhc_pre_backward: h_res is given, so grad_residual must be given too");
   EXPECT_REFUSAL(plan_mhc_head({x, forward.fn, floats({1}), floats({4}), row}),

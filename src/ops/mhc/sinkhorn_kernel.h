@@ -12,7 +12,7 @@ namespace pullback::mhc {
 inline constexpr int64_t kGroup = 32;
 
 /// With more, the sizes of scratch memory could overflow, and `fn` would be too large to be a tensor.
-inline constexpr int64_t kMostStreams = 1 << 16;
+inline constexpr int64_t kMaxStreams = 1 << 16;
 
 /// The matrix and the sums of every step, as the NPU saves them for its backward pass.
 struct Trace {

@@ -19,7 +19,7 @@ Plan finish_sinkhorn(const Layout& layout, Sinkhorn sinkhorn, Matrices logits, M
   require_iterations(planner, sinkhorn.iters, 1);
   require_epsilon(planner, "eps", sinkhorn.eps);
   if (!planner.has_work()) return planner.finish();
-  layout.require_at_most(kMostStreams);
+  layout.require_at_most(kMaxStreams);
   const DType dtype = layout.streams().dtype;
   sinkhorn.dtype = wide_dtype(dtype);
   sinkhorn.size = layout.count();

@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "ops/modulate/job.h"
+#include "ops/modulate/npu.h"
 #include "ops/modulate/test_support.h"
 
 namespace pullback {
@@ -71,15 +72,15 @@ TEST(ModulateReference, MatchesFiniteDifferences) {
   expect_gradient(grad.shift, shift, grad_y, forward);
 }
 
-TEST_P(Modulate, ThePublishedFactorIsAnOption) {
+TEST_P(Modulate, TheNpuFormHasThePublishedFactor) {
   const Array grad_y = Array::of(DType::Float32, {2, 1, 1}, {10, 20});
   const Array scale = Array::of(DType::Float32, {2, 1}, {20, 30});
   const Array grad_x(DType::Float32, {2, 1, 1});
   modulate_backward({.grad_y = grad_y, .scale = scale, .grad_x = grad_x});
   EXPECT_THAT(grad_x.values(), ElementsAre(210, 620));
-  modulate_backward({.grad_y = grad_y, .scale = scale, .grad_x = grad_x, .factor = ModulateFactor::Scale});
+  plan_npu_modulate_backward({.grad_y = grad_y, .scale = scale, .grad_x = grad_x}).run();
   EXPECT_THAT(grad_x.values(), ElementsAre(200, 600));
-  modulate_backward({.grad_y = grad_y, .grad_x = grad_x, .factor = ModulateFactor::Scale});
+  plan_npu_modulate_backward({.grad_y = grad_y, .grad_x = grad_x}).run();
   EXPECT_THAT(grad_x.values(), ElementsAre(10, 20));
 }
 
@@ -179,7 +180,7 @@ TEST(ModulatePlan, SaysWhatIsWrong) {
   EXPECT_REFUSAL(plan_modulate({.x = doubles, .scale = floats({2, 4}), .y = doubles}),
                  "modulate: scale has dtype float32 but must be float64, like x");
   EXPECT_REFUSAL(plan_modulate_backward({.grad_y = x, .grad_scale = floats({2, 4})}),
-                 "modulate_backward: grad_scale is given, so x must be given too");
+                 "modulate_backward: grad_scale is wanted, so x must be given too");
   EXPECT_REFUSAL(plan_modulate_backward({.grad_y = x, .shift = floats({2, 4}), .grad_shift = floats({2, 1, 4})}),
                  "modulate_backward: grad_shift has shape [2, 1, 4] but must be [2, 4], like shift");
   EXPECT_REFUSAL(plan_modulate_backward({.grad_y = x, .x = floats({2, 5, 4})},
@@ -244,9 +245,9 @@ TEST(GatedResidualPlan, SaysWhatIsWrong) {
   EXPECT_REFUSAL(plan_gated_residual({x, gate, Tensor(nullptr, DType::BFloat16, {2, 3, 4}), x}),
                  "gated_residual: branch has dtype bfloat16 but must be float32, like x");
   EXPECT_REFUSAL(plan_gated_residual_backward({.grad_y = x, .grad_gate = gate}),
-                 "gated_residual_backward: grad_gate is given, so branch must be given too");
+                 "gated_residual_backward: grad_gate is wanted, so branch must be given too");
   EXPECT_REFUSAL(plan_gated_residual_backward({.grad_y = x, .grad_branch = x}),
-                 "gated_residual_backward: grad_branch is given, so gate must be given too");
+                 "gated_residual_backward: grad_branch is wanted, so gate must be given too");
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "core/planner.h"
 #include "ops/modulate/job.h"
+#include "ops/modulate/npu.h"
 #include "pullback/modulate.h"
 
 namespace pullback {
@@ -59,6 +60,34 @@ ModulateJob::Norm check_norm(const Planner& planner, Normalization kind, double 
           .rstd = {rstd, x.rank() - 2}};
 }
 
+Plan plan_backward(const ModulateBackwardArguments& arguments, const Spelling& spelling, float scale_offset) {
+  Planner planner("modulate_backward", spelling);
+  const Operand& grad_y = planner.input("grad_y", arguments.grad_y);
+  const Operand& x = planner.input("x", arguments.x);
+  const Operand& scale = planner.input("scale", arguments.scale);
+  const Operand& shift = planner.input("shift", arguments.shift);
+  const Operand& grad_x = planner.output("grad_x", arguments.grad_x);
+  const Operand& grad_scale = planner.output("grad_scale", arguments.grad_scale);
+  const Operand& grad_shift = planner.output("grad_shift", arguments.grad_shift);
+
+  const size_t batch_rank = check_rows(planner, grad_y);
+  planner.require_like(x, grad_y);
+  planner.require_like(grad_x, grad_y);
+  for (const Operand* operand : {&scale, &shift, &grad_scale, &grad_shift}) check_per_column(planner, *operand, grad_y);
+  planner.require_like(grad_scale, scale);
+  planner.require_like(grad_shift, shift);
+  planner.require_with(grad_scale, x);
+
+  return plan_job(planner, grad_y,
+                  {.source = {grad_y, batch_rank},
+                   .partner = grad_scale ? Matrices(x, batch_rank) : Matrices(),
+                   .result = {grad_x, batch_rank},
+                   .scale = {scale, batch_rank},
+                   .grad_scale = {grad_scale, batch_rank},
+                   .grad_shift = {grad_shift, batch_rank},
+                   .scale_offset = scale_offset});
+}
+
 }  // namespace
 
 Plan plan_modulate(const ModulateArguments& arguments, const Spelling& spelling) {
@@ -81,35 +110,11 @@ Plan plan_modulate(const ModulateArguments& arguments, const Spelling& spelling)
 }
 
 Plan plan_modulate_backward(const ModulateBackwardArguments& arguments, const Spelling& spelling) {
-  Planner planner("modulate_backward", spelling);
-  const Operand& grad_y = planner.input("grad_y", arguments.grad_y);
-  const Operand& x = planner.input("x", arguments.x);
-  const Operand& scale = planner.input("scale", arguments.scale);
-  const Operand& shift = planner.input("shift", arguments.shift);
-  const Operand& grad_x = planner.output("grad_x", arguments.grad_x);
-  const Operand& grad_scale = planner.output("grad_scale", arguments.grad_scale);
-  const Operand& grad_shift = planner.output("grad_shift", arguments.grad_shift);
+  return plan_backward(arguments, spelling, 1);
+}
 
-  const size_t batch_rank = check_rows(planner, grad_y);
-  planner.require_like(x, grad_y);
-  planner.require_like(grad_x, grad_y);
-  for (const Operand* operand : {&scale, &shift, &grad_scale, &grad_shift}) check_per_column(planner, *operand, grad_y);
-  planner.require_like(grad_scale, scale);
-  planner.require_like(grad_shift, shift);
-  planner.require_with(grad_scale, x);
-  if (arguments.factor != ModulateFactor::OnePlusScale && arguments.factor != ModulateFactor::Scale) {
-    planner.refuse("{} is {} but must be OnePlusScale or Scale", planner.spell("factor"),
-                   static_cast<int>(arguments.factor));
-  }
-
-  return plan_job(planner, grad_y,
-                  {.source = {grad_y, batch_rank},
-                   .partner = grad_scale ? Matrices(x, batch_rank) : Matrices(),
-                   .result = {grad_x, batch_rank},
-                   .scale = {scale, batch_rank},
-                   .grad_scale = {grad_scale, batch_rank},
-                   .grad_shift = {grad_shift, batch_rank},
-                   .scale_offset = arguments.factor == ModulateFactor::OnePlusScale ? 1.0F : 0.0F});
+Plan plan_npu_modulate_backward(const ModulateBackwardArguments& arguments, const Spelling& spelling) {
+  return plan_backward(arguments, spelling, 0);
 }
 
 Plan plan_ada_norm(const AdaNormArguments& arguments, const Spelling& spelling) {

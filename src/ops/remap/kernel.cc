@@ -58,7 +58,7 @@ class Remapper {
   }
 
  private:
-  static constexpr int64_t kMostEdgeRows = 4;
+  static constexpr int64_t kMaxEdgeRows = 4;
 
   void select_sheet() {
     sheet_ = memory_.output;
@@ -95,7 +95,7 @@ class Remapper {
     band_.first_element = 0;
     if (job_.band_rows == 0) return write_long_rows(recipe, span.spacing, skipped, top, bottom);
     if (span.spacing > 1) return write_spaced_rows(recipe.front().steps, span.spacing, skipped, top, bottom);
-    if (job_.sheet_pitch != 0 && span.length <= kMostEdgeRows) prefetch_next_edge(recipe.front().steps, bottom - top);
+    if (job_.sheet_pitch != 0 && span.length <= kMaxEdgeRows) prefetch_next_edge(recipe.front().steps, bottom - top);
     write_short_rows(recipe.front().steps, top, bottom);
   }
 
@@ -192,8 +192,8 @@ class Remapper {
   int64_t last_column_ = 0;
   std::byte* sheet_ = nullptr;
   int64_t sheet_addends_ = 0;
-  int64_t positions_[RemapJob::kMostAxes];
-  Place places_[RemapJob::kMostAxes];
+  int64_t positions_[RemapJob::kMaxAxes];
+  Place places_[RemapJob::kMaxAxes];
   Band band_{};
   Recipes recipes_;
   Writer writer_;

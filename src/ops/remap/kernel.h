@@ -29,7 +29,7 @@ enum class Order : uint8_t {
 /// The last axis gives the output's columns, the one before it the rows, and the others number sheets of rows.
 struct RemapJob {
   /// Each axis is longer than 1 in the input or the output, and neither has more than 2^48 elements.
-  static constexpr size_t kMostAxes = 96;
+  static constexpr size_t kMaxAxes = 96;
 
   std::vector<Axis> axes;
   DType dtype = {};

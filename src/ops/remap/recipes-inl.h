@@ -60,9 +60,9 @@ class Recipes {
 
  private:
   // A long span gives a leading gap, the repeats and what is left. A spaced one has four steps.
-  static constexpr int64_t kMostSegments = 3 * Axis::kMostSpans;
-  static constexpr int64_t kMostSteps = Axis::kMostSpans * 2 * 4;
-  static constexpr int64_t kMostSources = 2 * kShortSum * Axis::kMostSpans;
+  static constexpr int64_t kMaxSegments = 3 * Axis::kMaxSpans;
+  static constexpr int64_t kMaxSteps = Axis::kMaxSpans * 2 * 4;
+  static constexpr int64_t kMaxSources = 2 * kShortSum * Axis::kMaxSpans;
 
   void forget() {
     known_.fill({});
@@ -79,8 +79,8 @@ class Recipes {
   }
 
   HWY_NOINLINE std::span<const Segment> list(const Span& rows) {
-    if (next_segment_ > segments_ + kMostSegments || next_step_ > steps_ + kMostSteps ||
-        next_source_ > sources_ + kMostSources) {
+    if (next_segment_ > segments_ + kMaxSegments || next_step_ > steps_ + kMaxSteps ||
+        next_source_ > sources_ + kMaxSources) {
       forget();
     }
     rows_ = &rows;
@@ -194,18 +194,18 @@ class Recipes {
   int64_t sheet_offsets_[kShortSum];
   const Span* rows_ = nullptr;
 
-  std::array<std::span<const Segment>, Axis::kMostSpans> known_;
+  std::array<std::span<const Segment>, Axis::kMaxSpans> known_;
   Segment* next_segment_ = nullptr;
   Step* next_step_ = nullptr;
   Source* next_source_ = nullptr;
   // Each has room for the longest recipe twice. The unions leave them unconstructed, which a small call would notice.
   union {
-    Segment segments_[2 * kMostSegments];
+    Segment segments_[2 * kMaxSegments];
   };
   union {
-    Step steps_[2 * kMostSteps];
+    Step steps_[2 * kMaxSteps];
   };
-  Source sources_[2 * kMostSources];
+  Source sources_[2 * kMaxSources];
 };
 
 }  // namespace pullback::HWY_NAMESPACE::remap

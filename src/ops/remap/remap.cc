@@ -18,7 +18,7 @@ namespace {
 
 // Each chunk lists its steps afresh and ends with a fence, so chunks grow as long as each thread gets this many.
 constexpr int64_t kFewestChunks = 16;
-constexpr int64_t kMostGrowth = 4;
+constexpr int64_t kMaxGrowth = 4;
 
 // Each span of `outer` stays one span if the input, too, runs straight on from one block of `inner` to the next.
 std::optional<Axis> merge_runs(const Axis& outer, const Axis& inner) {
@@ -130,7 +130,7 @@ Plan plan_remap(Planner& planner, const Operand& input, const Operand& output, D
 
   const int64_t tasks = all_rows * job.windows;
   const int64_t growth =
-      std::clamp<int64_t>(traffic / tuning.chunk_bytes / (kFewestChunks * threads_here()), 1, kMostGrowth);
+      std::clamp<int64_t>(traffic / tuning.chunk_bytes / (kFewestChunks * threads_here()), 1, kMaxGrowth);
   const Schedule schedule(tasks, traffic / tasks / growth);
   const auto slot = [](const Operand& operand) {
     return operand.elements > 0 ? std::optional(operand.slot) : std::nullopt;

@@ -33,7 +33,7 @@ struct Span {
 
 /// One axis of the output, as spans from left to right.
 struct Axis {
-  static constexpr size_t kMostSpans = 7;  ///< The ends of three runs cut an axis into seven.
+  static constexpr size_t kMaxSpans = 7;  ///< The ends of three runs cut an axis into seven.
 
   /// The strides are in bytes.
   Axis(int64_t input_step, int64_t output_step) : input_stride(input_step), output_stride(output_step) {}
@@ -47,7 +47,7 @@ struct Axis {
   int64_t input_stride;
   int64_t output_stride;
   int64_t length = 0;
-  ShortList<Span, kMostSpans> spans;
+  ShortList<Span, kMaxSpans> spans;
 };
 
 /// Finishes the plan of an operator whose `output`, which is not empty, is `input` seen through `axes`. Elements are

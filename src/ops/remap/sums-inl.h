@@ -20,12 +20,12 @@ HWY_BEFORE_NAMESPACE();
 namespace pullback::HWY_NAMESPACE::remap {
 
 /// A narrower stand-in for `Pack`, for short rows.
-template <class T, size_t kMostLanes>
+template <class T, size_t kMaxLanes>
 struct Few {
-  static constexpr hn::CappedTag<Wide<T>, kMostLanes> d{};
+  static constexpr hn::CappedTag<Wide<T>, kMaxLanes> d{};
   static constexpr int64_t kSize = hn::MaxLanes(d);
 
-  hn::Vec<hn::CappedTag<Wide<T>, kMostLanes>> lanes;
+  hn::Vec<hn::CappedTag<Wide<T>, kMaxLanes>> lanes;
 
   static HWY_INLINE Few load(const T* from) { return {load_wide(d, from)}; }
   HWY_INLINE void store(T* to) const { store_narrow(d, lanes, to); }

@@ -207,7 +207,7 @@ def entry_of(tensor: Tensor | Matrix, key: Any) -> Any:
     position = _shapes.flat_index(shape, key)
     if not isinstance(position, Expr):
         return entries[position]
-    if _state.context().debug:
+    if _state.context().config["check_out_of_bound"]:
         _check_indices(shape, key)
     return Choice(position, entries)
 

@@ -45,4 +45,4 @@ def inside_kernel() -> bool:
 
 
 def __getattr__(name: str) -> _typing.NoReturn:
-    raise _errors.missing_attribute("ti.lang.impl", name)
+    raise _errors.missing_attribute("ti.lang.impl", name, globals())

@@ -10,7 +10,7 @@
 namespace pullback::compiler {
 
 // Of one element by one access. Two unlike stores are already enough to conflict with any later one.
-constexpr size_t kMostTouches = 8;
+constexpr size_t kMaxTouches = 8;
 
 Inspector::Inspector(const AnalysedTask& task)
     : task_(task),
@@ -55,7 +55,7 @@ void Inspector::accessing(const Instruction& access, std::span<const int32_t> in
           task_.signature.name, describe_element(access, indices), describe_touch(earlier, context),
           describe_touch(touch, context));
     }
-    is_new = is_new && conflicts && (earlier.access != &access || touches.count(element) < kMostTouches);
+    is_new = is_new && conflicts && (earlier.access != &access || touches.count(element) < kMaxTouches);
   }
   if (is_new) touches.emplace(element, touch);
 }

@@ -44,12 +44,12 @@ llvm::Function& declare_entry(llvm::Module& module) {
 
 // LLVM's schedulers compare all the memory accesses between two barriers in pairs, spills included.
 void add_barriers(llvm::BasicBlock& block) {
-  constexpr size_t kMostBetweenBarriers = 256;
+  constexpr size_t kMaxBetweenBarriers = 256;
   auto* nothing = llvm::InlineAsm::get(llvm::FunctionType::get(llvm::Type::getVoidTy(block.getContext()), false), "",
                                        "~{memory}", /*hasSideEffects=*/true);
   size_t count = 0;
   for (auto next = block.getFirstInsertionPt(); next != block.end(); ++next) {
-    if (++count % kMostBetweenBarriers == 0) llvm::CallInst::Create(nothing, "", next);
+    if (++count % kMaxBetweenBarriers == 0) llvm::CallInst::Create(nothing, "", next);
   }
 }
 

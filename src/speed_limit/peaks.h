@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/memory.h"
-#include "limit/limit.h"
+#include "speed_limit/timing.h"
 
 namespace pullback::bench {
 

@@ -1,4 +1,4 @@
-#include "limit/limit.h"
+#include "speed_limit/timing.h"
 
 #include <sched.h>
 
@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "core/parallel.h"
-#include "limit/peaks.h"
 #include "pullback/threads.h"
+#include "speed_limit/peaks.h"
 
 namespace pullback::bench {
 namespace {

@@ -1,4 +1,4 @@
-#include "limit/peaks.h"
+#include "speed_limit/peaks.h"
 
 #include <algorithm>
 #include <cstring>
@@ -11,7 +11,7 @@
 #include "pullback/threads.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "limit/peaks.cc"
+#define HWY_TARGET_INCLUDE "speed_limit/peaks.cc"
 #include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>

@@ -1,0 +1,3 @@
+add_library(pullback_speed_limit STATIC peaks.cc timing.cc)
+pullback_configure(pullback_speed_limit)
+target_link_libraries(pullback_speed_limit PUBLIC pullback_core PRIVATE pullback_vectors)
