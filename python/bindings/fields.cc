@@ -58,7 +58,11 @@ class Elements {
   Elements(std::shared_ptr<SharedRuntime> runtime, FieldPointer field, Plane plane, int component)
       : runtime_(std::move(runtime)), field_(std::move(field)), plane_(plane), component_(component) {}
 
-  void release() { *this = {}; }
+  // The plane and the component stay, for a call that is under way.
+  void release() {
+    runtime_.reset();
+    field_.reset();
+  }
 
   nb::object locate(nb::handle key) const {
     const int64_t cell = find(key);
@@ -109,7 +113,7 @@ class Elements {
   }
 
   void copy_out(const Array& target) const {
-    const Elements held = *this;
+    const Elements held = hold();
     held.runtime_->look([&](Runtime&) {
       held.field_->require_plane(plane_);
       require_fit(*held.field_, target.nbytes(), component_);
@@ -121,17 +125,21 @@ class Elements {
   int first() const { return std::max(component_, 0); }
   int width() const { return component_ < 0 ? field_->layout().components() : 1; }
 
-  // Another thread may release this while we wait for our turn.
+  // Another thread may release this at any call of Python, and while we wait for our turn.
+  Elements hold() const {
+    if (!field_) fail("the field is gone, since ti.init or ti.reset was called");
+    return *this;
+  }
+
   template <class Action>
   void use(const Action& action) const {
-    const Elements held = *this;
-    if (!held.field_) fail("the field is gone, since ti.init or ti.reset was called");
+    const Elements held = hold();
     held.runtime_->use([&](Runtime& core) { action(core, held.field_); });
   }
 
   template <class Numbers>
   std::vector<Scalar> scalars_of(const Numbers& numbers) const {
-    const Type type = field_->type();
+    const Type type = hold().field_->type();
     std::vector<Scalar> values;
     for (const nb::handle number : numbers) values.push_back(to_scalar(type, number));
     return values;
@@ -160,6 +168,7 @@ class Elements {
       PyErr_Clear();
       return -1;
     }
+    if (!field_) return -1;  // An index may have run Python code.
     runtime_->used = true;
     return field_->locate(std::span(indices).first(parts.size()), runtime_->checks_indices);
   }

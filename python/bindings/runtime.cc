@@ -49,6 +49,8 @@ void bind_options(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("interpret", &Options::interpret)
       .def_rw("lanes", &Options::lanes)
+      .def_rw("piece_size", &Options::piece_size)
+      .def_rw("max_branch_depth", &Options::max_branch_depth)
       .def_rw("threads", &Options::threads)
       .def_rw("debug", &Options::debug)
       .def_rw("check_indices", &Options::check_indices)
@@ -169,6 +171,7 @@ void bind_runtime(nb::module_& module) {
              return nb::borrow(self);
            })
       .def("__exit__", [](SharedRuntime& self, const nb::args&) { self.end_turn(); })
+      .def("forget_other_threads", &SharedRuntime::forget_other_threads)
       .def("make_field",
            [](SharedRuntime& self, std::string name, Type type, const std::vector<int64_t>& shape,
               const std::vector<int64_t>& first, const std::vector<int>& nesting, int components) {

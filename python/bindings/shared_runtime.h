@@ -50,6 +50,9 @@ class SharedRuntime {
     --depth_;
   }
 
+  /// In a forked child, the threads that were waiting no longer exist.
+  void forget_other_threads() { waiting_ = 0; }
+
   /// A Python function in a form that the runtime may call, copy and destroy. Empty for None.
   std::function<void()> callback(nb::object function);
 

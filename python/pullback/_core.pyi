@@ -119,6 +119,8 @@ class Elements:
 class Options:
     interpret: bool
     lanes: int
+    piece_size: int
+    max_branch_depth: int | None
     threads: int
     debug: bool
     check_indices: bool
@@ -175,6 +177,7 @@ class Runtime:
     def __init__(self, options: Options, /) -> None: ...
     def __enter__(self) -> Runtime: ...
     def __exit__(self, *exception: object) -> None: ...
+    def forget_other_threads(self) -> None: ...
     def make_field(
         self, name: str, type: Type, shape: Sequence[int], first: Sequence[int], nesting: Sequence[int], count: int, /
     ) -> Field: ...

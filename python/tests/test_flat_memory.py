@@ -17,6 +17,7 @@ libc = ctypes.CDLL(None)
 libc.mallinfo2.restype = Heap
 
 def held():
+    sys._clear_type_cache()  # It keeps up to 4096 names alive.
     gc.collect()
     heap = libc.mallinfo2()
     with open("/proc/self/statm") as sizes:

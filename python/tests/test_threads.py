@@ -142,6 +142,46 @@ def test_a_second_thread_is_refused_a_tape_and_the_first_is_unharmed(machine_cod
     assert_values(x.grad, 2 * uniform(5))
 
 
+def test_a_child_that_is_forked_during_another_threads_kernel_can_launch(tmp_path):
+    (tmp_path / "script.py").write_text("""\
+import os, signal, threading
+import numpy as np
+import pullback.taichi as ti
+
+ti.init()
+flags = np.zeros(2)
+
+@ti.kernel
+def count(flags: ti.types.ndarray(), trips: int):
+    flags[0] = 1
+    for _ in range(1):
+        for _ in range(trips):
+            flags[1] = ti.sqrt(flags[1] + 1)
+
+threads = [threading.Thread(target=count, args=(flags, 10_000_000)) for _ in range(3)]
+for thread in threads:
+    thread.start()
+while not flags[0]:
+    pass
+if os.fork() == 0:
+    signal.alarm(60)
+    count(flags, 1_000_000)
+    count(flags, 1)
+    os._exit(7)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+""")
+    assert run_python("script.py", folder=tmp_path).stdout == "7\n"
+
+
+def test_a_field_that_is_freed_in_the_middle_of_an_access_is_an_error(interpreter):
+    x = ti.field(float, 4)
+    elements = x._storage.elements(x._plane, -1)
+    ti.init()
+    for access in (lambda: elements.copy_out(np.zeros(4, np.float32)), lambda: elements.fill([1])):
+        with pytest.raises(pullback.Error, match="the field is gone"):
+            access()
+
+
 def test_a_new_start_in_one_thread_is_an_error_or_nothing_to_the_others(machine_code):
     def work(k):
         sums = set()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import sys
 import threading
 import weakref
@@ -81,6 +82,26 @@ def replace_context(new: Context | None) -> None:
                 storage.release()
             old.forget_instances()
             old.leftovers = None
+
+
+class _Fork(threading.local):
+    """A fork takes a turn, since the child would wait for ever for one that another thread had."""
+
+    runtime: _core.Runtime | None = None
+
+    def begin(self) -> None:
+        self.runtime = None if _context is None else _context.runtime.__enter__()
+
+    def end(self, in_child: bool = False) -> None:
+        runtime, self.runtime = self.runtime, None
+        if runtime is not None:
+            if in_child:
+                runtime.forget_other_threads()
+            runtime.__exit__()
+
+
+_fork = _Fork()
+os.register_at_fork(before=_fork.begin, after_in_parent=_fork.end, after_in_child=lambda: _fork.end(in_child=True))
 
 
 @dataclasses.dataclass

@@ -40,16 +40,17 @@ class Storage:
         self._placed_components: set[int] = set()
 
     def allocate(self, shape: tuple[int, ...], offset: tuple[int, ...] = (), nesting: Sequence[int] = ()) -> None:
-        if self.context is not _state.context():
-            raise self._gone()
-        if self.shape is not None:
-            raise _core.InvalidArgument(f"{self.name} is already placed, with shape {self.shape}")
         offset, nesting = offset or (0,) * len(shape), nesting or list(range(len(shape)))
         components = math.prod(self.element_shape)
-        core = self.context.runtime.make_field(self.name, self.dtype._core, shape, offset, nesting, components)
-        if self.needs_grad:
-            core.add_gradient()
-        self.adopt(core, shape, offset)
+        with self.context.runtime as runtime:
+            if self.context is not _state.context():
+                raise self._gone()
+            if self.shape is not None:
+                raise _core.InvalidArgument(f"{self.name} is already placed, with shape {self.shape}")
+            core = runtime.make_field(self.name, self.dtype._core, shape, offset, nesting, components)
+            if self.needs_grad:
+                core.add_gradient()
+            self.adopt(core, shape, offset)
 
     def adopt(self, core: _core.Field, shape: tuple[int, ...], offset: tuple[int, ...] = ()) -> None:
         self._core, self.shape, self.offset = core, shape, offset or (0,) * len(shape)
