@@ -72,6 +72,34 @@ def branches(size: int, x: Any, order: Any, y: Any) -> Kernel:
     return kernel
 
 
+def early_breaks(size: int, x: Any, order: Any, y: Any) -> Kernel:
+    def kernel():
+        for i in y:
+            value = 1.0
+            for k in ti.static(range(size // 2)):
+                if order[i, k] == 1:
+                    break
+                value *= x[i, k]
+            y[i] = value
+
+    return kernel
+
+
+def early_returns(size: int, x: Any, order: Any, y: Any) -> Kernel:
+    @ti.func
+    def search(i):
+        for k in ti.static(range(size // 2)):
+            if order[i, k] == 1:
+                return x[i, k] ** 2
+        return 0.0
+
+    def kernel():
+        for i in y:
+            y[i] = search(i)
+
+    return kernel
+
+
 def gathers(size: int, x: Any, order: Any, y: Any) -> Kernel:
     def kernel():
         for i in y:
@@ -162,8 +190,8 @@ def matrix_product(size: int, x: Any, order: Any, y: Any) -> Kernel:
 FAMILIES: dict[str, Family] = {
     family.__name__: family
     for family in (
-        *(arithmetic, loads, in_place, running_product, branches, gathers, scatters, inner_loops, carried_values),
-        *(top_level_loops, fields, inlining, matrix_product),
+        *(arithmetic, loads, in_place, running_product, branches, early_breaks, early_returns, gathers, scatters),
+        *(inner_loops, carried_values, top_level_loops, fields, inlining, matrix_product),
     )
 }
 

@@ -19,11 +19,11 @@ from pullback.taichi import _setup
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# With so little work per thread, even the tests' small loops are split.
+# With so little work per thread, even the tests' small loops are split. One engine treats them as large kernels.
 ENGINES = {
     "interpreter": {"interpret": True},
     "4_lanes": {"lanes": 4, "threads": 3, "work_per_thread": 1},
-    "8_lanes": {"lanes": 8, "threads": 1},
+    "8_lanes": {"lanes": 8, "threads": 1, "piece_size": 200, "max_branch_depth": 1},
     "16_lanes": {"lanes": 16, "threads": 2, "work_per_thread": 1},
 }
 

@@ -40,6 +40,33 @@ def test_gathers_in_unrolled_branches():
     np.testing.assert_allclose(x.grad.to_numpy(), 2 * counts * values)
 
 
+def test_hundreds_of_early_exits():
+    steps = 300
+    values, stops = uniform((ROWS, steps), low=0.99, high=1.01), choices(1, steps + 50)
+    x, stop, loss = field_of(values), integers_of(stops), field_of(0.0)
+
+    @ti.func
+    def product_until_stop(i):
+        product = 1.0
+        for k in ti.static(range(steps)):
+            if stop[i, 0] == k:
+                return 2 * product
+            product *= x[i, k]
+        return product
+
+    @ti.kernel
+    def add_products():
+        for i in range(ROWS):
+            loss[None] += product_until_stop(i)
+
+    with ti.ad.Tape(loss):
+        add_products()
+    used = np.arange(steps) < stops
+    products = np.where(used, values, 1).prod(axis=1, keepdims=True) * np.where(stops < steps, 2, 1)
+    assert loss[None] == pytest.approx(products.sum())
+    np.testing.assert_allclose(x.grad.to_numpy(), used * products / values)
+
+
 def test_updates_in_place(retain_grad):
     steps = 300
     starts, factors = uniform(ROWS), uniform((ROWS, steps), seed=1)

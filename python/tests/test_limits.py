@@ -3,6 +3,8 @@
 import json
 import sys
 import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import import_text, refused, run_python
@@ -155,6 +157,17 @@ def test_at_a_limit(kernel_with, body, n, expected):
 def test_deep_calls_of_deep_expressions_are_refused(kernel_with):
     with refused(ti.TaichiSyntaxError, "nests too deeply"):
         kernel_with("return negate(n)")(1)
+
+
+def test_nesting_that_a_small_stack_has_no_room_for_is_refused(kernel_with):
+    kernel = kernel_with("for k in ti.static(range(900)):\n    if n == k:\n        return k * k\nreturn -1")
+    usual = threading.stack_size(2**18)
+    try:
+        with ThreadPoolExecutor(1) as pool, pytest.raises(ti.TaichiSyntaxError, match="stack has no room"):
+            pool.submit(kernel, 30).result()
+    finally:
+        threading.stack_size(usual)
+    assert kernel(30) == 900
 
 
 def test_a_field_of_eight_axes_and_one_of_the_most_components(interpreter):

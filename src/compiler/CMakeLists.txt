@@ -51,6 +51,7 @@ add_library(pullback_compiler STATIC
   ir/verifier.cc
   lower.cc
   passes/drop_grafts.cc
+  passes/flatten_branches.cc
   passes/fuse_branches.cc
   passes/hoist.cc
   passes/merge_additions.cc

@@ -7,8 +7,8 @@
 
 namespace pullback::compiler {
 
-void lower(Kernel& kernel) {
-  cut_into_tasks(kernel);
+void lower(Kernel& kernel, int max_branch_depth) {
+  cut_into_tasks(kernel, max_branch_depth);
   for (Task& task : kernel.tasks) {
     if (resolve_ties(task)) clean_up(kernel.signature, task);
     task.joins_rows = task.axes.size() > 1 && keeps_regular_across_rows(kernel.signature, task);

@@ -4,7 +4,11 @@
 
 namespace pullback::compiler {
 
+/// Branches that nest deeper are flattened. That tests each one's flag even after an early exit, so it is kept for
+/// depths at which compile time would show.
+constexpr int kMaxBranchDepth = 12;
+
 /// Takes a kernel from the builder to tasks that can be differentiated or optimised.
-void lower(Kernel& kernel);
+void lower(Kernel& kernel, int max_branch_depth = kMaxBranchDepth);
 
 }  // namespace pullback::compiler

@@ -22,6 +22,8 @@ struct Options {
   uint64_t random_seed = 0;
   /// The least work that is worth waking a thread for, in the units of `Cost` times groups. Tests lower it.
   double work_per_thread = 30'000;
+  /// As for `lower`. Tests set it.
+  std::optional<int> max_branch_depth;
   /// Without it, nothing is read from the disk or written to it.
   std::optional<compiler::CacheOptions> cache;
 

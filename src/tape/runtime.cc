@@ -54,7 +54,7 @@ std::vector<std::shared_ptr<Field>> Runtime::live_fields() {
 }
 
 std::shared_ptr<Program> Runtime::make_program(compiler::Kernel kernel, std::vector<std::shared_ptr<Field>> fields) {
-  lower(kernel);
+  lower(kernel, options_.max_branch_depth.value_or(compiler::kMaxBranchDepth));
   return std::make_shared<Program>(std::make_shared<KernelCode>(backend_, std::move(kernel), !options_.debug),
                                    std::move(fields));
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.h"
+#include "core/stack.h"
 
 namespace pullback::compiler {
 namespace {
@@ -11,6 +12,7 @@ namespace {
 constexpr size_t kMaxOperations = 1'000'000;
 // Passes recurse once per level.
 constexpr size_t kMaxNesting = 1000;
+constexpr size_t kStackPerLevel = 1024;
 // A reverse task has a copy of a loop for each loop around it.
 constexpr int kMaxLoopNesting = 64;
 
@@ -37,6 +39,12 @@ FlowBuilder::Frame& FlowBuilder::open(Kind kind, std::vector<Value> operands) {
   check_size();
   if (frames_.size() >= kMaxNesting) {
     fail<Unsupported>("branches, loops and early exits nest more than {} deep, the limit", kMaxNesting);
+  }
+  if (stack_room() < (frames_.size() + 1) * kStackPerLevel) {
+    fail<Unsupported>(
+        "branches, loops and early exits nest more than {} deep, which this thread's stack has no room for; give the "
+        "thread 2 MiB",
+        frames_.size());
   }
   frames_.push_back({.kind = kind, .parent = &emitter_.block(), .operands = std::move(operands)});
   if (kind != Kind::Scope) emitter_.move_to(frames_.back().block);

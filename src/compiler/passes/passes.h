@@ -5,7 +5,10 @@
 
 namespace pullback::compiler {
 
-/// Turns variables into values, results of branches and carried values of loops. Every other pass needs this first.
+/// Lays branches that nest more than `max_depth` deep out one after another. It works on variables, so it comes first.
+void flatten_branches(Task& task, int max_depth);
+
+/// Turns variables into values, results of branches and carried values of loops. All the passes below need this first.
 void promote_variables(Task& task);
 
 /// Folds constants and identities, shares repeated computations and loads, and turns small branches into selects.

@@ -18,7 +18,8 @@ void run(const Signature& signature, Task& task, std::initializer_list<void (*)(
 
 }  // namespace
 
-void cut_into_tasks(Kernel& kernel) {
+void cut_into_tasks(Kernel& kernel, int max_branch_depth) {
+  flatten_branches(kernel.tasks.front(), max_branch_depth);
   run(kernel.signature, kernel.tasks.front(), {promote_variables, simplify, remove_dead_code});
   split_tasks(kernel);
   for (Task& task : kernel.tasks) clean_up(kernel.signature, task);
