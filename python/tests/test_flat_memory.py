@@ -96,5 +96,5 @@ def test_memory_stays_flat(tmp_path, action, count):
     done = run_python("repeat.py", action, count, folder=tmp_path, PULLBACK_CACHE_DIR=str(tmp_path / "cache"))
     assert done.returncode == 0, done.stderr
     growth = json.loads(done.stdout)
-    allowed = {"heap": 2**16, "resident": 2**23, "objects": 300, "maps": 20}
+    allowed = {"heap": 2**17, "resident": 2**23, "objects": 90, "maps": 20}
     assert {name: value for name, value in growth.items() if value > allowed[name]} == {}

@@ -8,7 +8,6 @@
 
 #include "core/fail.h"
 #include "core/machine.h"
-#include "core/rounding.h"
 
 namespace pullback {
 namespace {
@@ -20,12 +19,12 @@ bool is_mapped(size_t bytes) { return bytes >= kHugePage; }
 
 // Maps a huge page too much and trims both ends, since only aligned ranges get huge pages.
 std::byte* map_pages(size_t bytes, Memory::Use use) {
-  const size_t length = round_up(bytes, kHugePage);
+  const size_t length = align_up(bytes, kHugePage);
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (use == Memory::Use::Sparse ? MAP_NORESERVE : 0);
   void* mapping = mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
   const auto address = reinterpret_cast<uintptr_t>(mapping);
-  const size_t lead = round_up(address, kHugePage) - address;
+  const size_t lead = align_up(address, kHugePage) - address;
   std::byte* block = static_cast<std::byte*>(mapping) + lead;
   if (lead != 0) munmap(mapping, lead);
   munmap(block + length, kHugePage - lead);
@@ -34,7 +33,7 @@ std::byte* map_pages(size_t bytes, Memory::Use use) {
 }
 
 std::byte* allocate_zeroed(size_t bytes) {
-  const size_t length = round_up(bytes, kCacheLine);
+  const size_t length = align_up(bytes, kCacheLine);
   void* block = std::aligned_alloc(kCacheLine, length);
   return static_cast<std::byte*>(block == nullptr ? nullptr : std::memset(block, 0, length));
 }
@@ -49,7 +48,7 @@ Memory::Memory(size_t bytes, Use use) : block_(nullptr, Release{bytes}) {
 
 void Memory::Release::operator()(std::byte* block) const {
   if (is_mapped(bytes)) {
-    munmap(block, round_up(bytes, kHugePage));
+    munmap(block, align_up(bytes, kHugePage));
   } else {
     std::free(block);
   }

@@ -5,6 +5,8 @@
 
 namespace pullback {
 
+constexpr size_t align_up(size_t bytes, size_t alignment) { return (bytes + alignment - 1) / alignment * alignment; }
+
 /// An owned block of zeroed memory, aligned to a cache line. Large blocks come from the system a page at a time, as
 /// they are touched.
 class Memory {

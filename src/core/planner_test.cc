@@ -44,7 +44,8 @@ TEST(Plan, RunsOnTheAddressesItWasBoundTo) {
 }
 
 TEST(Plan, NeedsNoAddressesForAbsentTensorsAtTheEnd) {
-  Planner planner("grown", {});
+  const Spelling spelling;
+  Planner planner("grown", spelling);
   planner.output("y", kLayout);
   planner.input("added", std::optional<Tensor>());
   float y = 0;

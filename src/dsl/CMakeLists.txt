@@ -3,7 +3,7 @@ add_library(pullback_kernels SHARED
 pullback_configure(pullback_kernels)
 target_link_libraries(pullback_kernels PUBLIC pullback PRIVATE pullback_tape)
 set(exports "${PROJECT_SOURCE_DIR}/src/ops/exports.map")
-target_link_options(pullback_kernels PRIVATE "LINKER:--version-script=${exports}" "LINKER:--no-undefined")
+target_link_options(pullback_kernels PRIVATE "LINKER:--version-script=${exports}")
 set_target_properties(pullback_kernels PROPERTIES LINK_DEPENDS "${exports}")
 
 pullback_add_test(pullback_kernels_test

@@ -4,7 +4,6 @@
 
 #include "core/machine.h"
 #include "core/parallel.h"
-#include "core/rounding.h"
 
 namespace pullback::tape {
 namespace {
@@ -38,7 +37,7 @@ double ThreadCopies::elements() const {
 // the middle: runs on successive time steps then use the same few pages, and a stray still lands inside.
 std::byte* ThreadCopies::place_copy(Memory& reservation, const Sink& sink) {
   const Field& field = *sink.field;
-  const size_t middle = round_up(static_cast<int64_t>(field.plane_bytes()), kCacheLine);
+  const size_t middle = align_up(field.plane_bytes(), kCacheLine);
   if (reservation.size() < 2 * middle) reservation = Memory(2 * middle, Memory::Use::Sparse);
   int64_t first_cell = 0;
   for (int axis = 0; axis < sink.box.rank && !sink.box.empty(); ++axis) {

@@ -12,7 +12,7 @@
 #include "acl/runtime/region.h"
 #include "acl/runtime/status.h"
 #include "core/machine.h"
-#include "core/rounding.h"
+#include "core/memory.h"
 
 namespace pullback::acl {
 namespace {
@@ -95,7 +95,7 @@ void* allocate(Place place, size_t size) {
   if (const size_t available = free_bytes(); size > available) {
     fail<OutOfMemory>("size is {} but only {} bytes are free", size, available);
   }
-  const size_t padded = round_up(size, kSlackUnit) + kSlackUnit;
+  const size_t padded = align_up(size, kSlackUnit) + kSlackUnit;
   Heap& heap = immortal<Heap>();
   Entry& entry = heap.take_vacant(place, Region::capacity_for(padded));
   const Region& region = *entry.region;

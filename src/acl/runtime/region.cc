@@ -13,7 +13,7 @@
 #include "acl/runtime/host_access.h"
 #include "core/fail.h"
 #include "core/machine.h"
-#include "core/rounding.h"
+#include "core/memory.h"
 #include "core/scope_exit.h"
 
 namespace pullback::acl {
@@ -32,7 +32,7 @@ std::byte* map(size_t bytes, int rights, int flags, int descriptor) {
 
 // Four sizes to each doubling: few enough to be used again, and at most a quarter is wasted.
 size_t Region::capacity_for(size_t size) {
-  return round_up(size, std::max<size_t>(std::bit_floor(size) / 4, kCacheLine));
+  return align_up(size, std::max<size_t>(std::bit_floor(size) / 4, kCacheLine));
 }
 
 Region::Region(Place place, size_t capacity) : capacity_(capacity) {
@@ -56,7 +56,7 @@ void Region::clear(size_t size) {
   size_t pages = 0;
   if (capacity_ >= kLargeRegion) {
     const auto start = std::bit_cast<uintptr_t>(storage_);
-    head = round_up(start, page_size()) - start;
+    head = align_up(start, page_size()) - start;
     pages = (capacity_ - head) / page_size() * page_size();
     if (madvise(storage_ + head, pages, memory_.size() == 0 ? MADV_REMOVE : MADV_DONTNEED) != 0) pages = 0;
   }

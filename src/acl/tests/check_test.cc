@@ -32,6 +32,7 @@ void must(int status) {
 }
 
 [[noreturn]] void run_as_main(const Program& program) {
+  std::signal(SIGSEGV, SIG_DFL);  // In place of a sanitizer's.
   must(aclInit(nullptr));
   must(aclrtSetDevice(0));
   program();

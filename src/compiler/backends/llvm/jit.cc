@@ -50,6 +50,10 @@ class CompiledTask final : public Executable {
  public:
   explicit CompiledTask(std::shared_ptr<const Code> code) : code_(std::move(code)) {}
 
+#ifdef __clang__
+  // That check reads a tag from before the function, which machine code of ours does not have.
+  [[clang::no_sanitize("function")]]
+#endif
   void run(Context& context, int64_t first_group, int64_t end_group) const override {
     // The frame of a huge task would not fit on a thread's stack.
     struct alignas(llvm_backend::kFrameAlignment) Line {
