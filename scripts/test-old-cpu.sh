@@ -9,9 +9,10 @@ export PULLBACK_CACHE_DIR=
 oldest=(qemu-x86_64 -cpu Opteron_G1)
 "${oldest[@]}" build/bin/pullback info
 "${oldest[@]}" build/examples/aclnn/modulate_gradient
-for tests in src/ops/pullback_ops_test src/acl/tests/aclnn_test src/tape/pullback_tape_test src/dsl/pullback_kernels_test; do
-  "${oldest[@]}" "build/$tests" --gtest_brief=1
-done
+# Emulation is slow, so the programs run side by side.
+printf '%s\0' build/src/ops/{,*/}pullback_*_test \
+  build/src/{acl/tests/aclnn,tape/pullback_tape,dsl/pullback_kernels}_test |
+  GTEST_BRIEF=1 xargs -0 -n 1 -P "$(nproc)" "${oldest[@]}"
 
 # NumPy needs SSE4.2.
 qemu-x86_64 -cpu Nehalem "$PWD/.venv/bin/python" examples/cloth.py --iterations 1
