@@ -15,4 +15,4 @@ printf '%s\0' build/src/ops/{,*/}pullback_*_test \
   GTEST_BRIEF=1 xargs -0 -n 1 -P "$(nproc)" "${oldest[@]}"
 
 # NumPy needs SSE4.2.
-qemu-x86_64 -cpu Nehalem "$PWD/.venv/bin/python" examples/cloth.py --iterations 1
+qemu-x86_64 -cpu Nehalem "$PWD/.venv/bin/python" examples/cloth.py --iterations 1 --output build/cloth-old-cpu.png
