@@ -6,16 +6,18 @@ The simulation updates its state in place, as one would write it without a thoug
 import argparse
 import math
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
-from matplotlib.axes import Axes
-from matplotlib.colors import LightSource, to_rgb
-from matplotlib.figure import Figure
-from tqdm import trange
 
 import pullback.taichi as ti
+
+# Only the picture needs matplotlib, which a plain install of Pullback does not bring.
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Points = npt.NDArray[np.float32]
 
@@ -86,20 +88,21 @@ def recover(iterations: int) -> list[float]:
     """The stiffness before the first iteration and after each."""
     guesses = [FIRST_GUESS]
     log_stiffness[None] = math.log(FIRST_GUESS)
-    with trange(iterations, desc="Descending", unit="step") as progress:
-        for _ in progress:
-            with ti.ad.Tape(loss):
-                simulate()
-                compare()
-            if gradient := log_stiffness.grad[None]:
-                # Polyak's step size, which needs no tuning when the least loss is known to be zero.
-                log_stiffness[None] -= max(-0.5, min(0.5, loss[None] / gradient))
-            guesses.append(math.exp(log_stiffness[None]))
-            progress.set_postfix(loss=f"{loss[None]:.1e}", stiffness=f"{guesses[-1]:.2f}")
+    for step in range(1, iterations + 1):
+        with ti.ad.Tape(loss):
+            simulate()
+            compare()
+        if gradient := log_stiffness.grad[None]:
+            # Polyak's step size, which needs no tuning when the least loss is known to be zero.
+            log_stiffness[None] -= max(-0.5, min(0.5, loss[None] / gradient))
+        guesses.append(math.exp(log_stiffness[None]))
+        print(f"Step {step:2} of {iterations}: loss {loss[None]:.1e}, stiffness {guesses[-1]:.2f}", file=sys.stderr)
     return guesses
 
 
-def draw_curtain(axes: Axes, points: Points, hem: Points, colour: str, title: str) -> None:
+def draw_curtain(axes: "Axes", points: Points, hem: Points, colour: str, title: str) -> None:
+    from matplotlib.colors import LightSource, to_rgb
+
     x, y, z = np.moveaxis(points, -1, 0)
     stripes = np.where((np.arange(ROWS) // 2 % 8 == 6)[:, None, None], to_rgb("#f6efe0"), to_rgb(colour))
     axes.plot_surface(
@@ -116,6 +119,8 @@ def draw_curtain(axes: Axes, points: Points, hem: Points, colour: str, title: st
 
 
 def draw(guesses: list[float], target: Points, path: Path) -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(13, 3.9), layout="constrained")
     panels = [
         ("First guess", guesses[0], "#e08a4a"),
@@ -155,9 +160,12 @@ def main() -> None:
     target = snapshot(TRUE_STIFFNESS)
     observed.from_numpy(target)
     guesses = recover(arguments.iterations)
-    draw(guesses, target, arguments.output)
     print(f"Stiffness: first guess {FIRST_GUESS:.2f}, recovered {guesses[-1]:.2f}, true {TRUE_STIFFNESS:.2f}")
-    print(f"Picture: {arguments.output}")
+    if find_spec("matplotlib"):
+        draw(guesses, target, arguments.output)
+        print(f"Picture: {arguments.output}")
+    else:
+        print("For a picture, run this again after: pip install matplotlib")
     if arguments.iterations >= ITERATIONS and not math.isclose(guesses[-1], TRUE_STIFFNESS, rel_tol=TOLERANCE):
         sys.exit(f"error: the stiffness was not recovered to within {TOLERANCE:.0%}")
 

@@ -27,7 +27,7 @@ def home(tmp_path_factory):
     wheels = (ROOT / "dist").glob(f"pullback-*-cp3{sys.version_info.minor}-manylinux*.whl")
     wheel = max(wheels, key=lambda path: path.stat().st_mtime)
     venv.create(folder / "venv")
-    run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", f"{wheel}[examples]", folder=folder)
+    run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", wheel, folder=folder)
     return folder
 
 
@@ -42,6 +42,7 @@ def test_it_runs_the_cloth(home):
     output = run("venv/bin/python", "-I", "cloth.py", "--iterations", "2", folder=home)
     first, recovered, true = map(float, re.findall(r"\d+\.\d+", output))
     assert 1.5 * first < recovered < true
+    assert "pip install matplotlib" in output
 
 
 def test_it_carries_its_libraries_and_their_licences(home, module):
