@@ -11,4 +11,6 @@ cmake --build build-sanitizers
 
 # Tests ask for more memory than there is, and expect an error.
 export ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 PULLBACK_CACHE_DIR=
+# libomp 19 leaks its own memory when a team that it keeps between regions grows. This way no leak need be suppressed.
+export KMP_HOT_TEAMS_MAX_LEVEL=0
 ctest --test-dir build-sanitizers --parallel "$(nproc)" --output-on-failure --no-tests=error --timeout 1200 "$@"
