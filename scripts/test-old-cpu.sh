@@ -11,7 +11,7 @@ oldest=(qemu-x86_64 -cpu Opteron_G1)
 "${oldest[@]}" build/examples/aclnn/modulate_gradient
 # Emulation is slow, so the programs run side by side.
 printf '%s\0' build/src/ops/{,*/}pullback_*_test \
-  build/src/{acl/tests/aclnn,tape/pullback_tape,dsl/pullback_kernels}_test |
+  build/src/{acl/tests/aclnn,runtime/pullback_runtime,dsl/pullback_kernels}_test |
   GTEST_BRIEF=1 xargs -0 -n 1 -P "$(nproc)" "${oldest[@]}"
 
 # NumPy needs SSE4.2.

@@ -7,7 +7,7 @@
 
 #include "bindings.h"
 #include "core/fail.h"
-#include "tape/field.h"
+#include "runtime/storage/field.h"
 
 namespace pullback::python {
 namespace {
@@ -45,7 +45,7 @@ void bind_builder(nb::module_& module) {
       .def("set_position", [](Builder& self, std::string file, int line,
                               std::string text) { self.set_position({std::move(file), line, std::move(text)}); })
       .def("add_parameter", &Builder::add_parameter)
-      .def("add_field", [](Builder& self, const tape::Field& field) { return self.add_buffer(field.buffer()); })
+      .def("add_field", [](Builder& self, const runtime::Field& field) { return self.add_buffer(field.buffer()); })
       .def("set_results", [](Builder& self, const Values& values) { self.set_results(values); })
       .def("literal",
            [](Builder& self, Type type, nb::handle number) {

@@ -13,7 +13,7 @@
 namespace pullback::python {
 namespace {
 
-using namespace tape;
+using namespace runtime;
 using FieldPointer = std::shared_ptr<Field>;
 using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
 using ReadOnlyArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;

@@ -3,7 +3,7 @@
 #include "operators.h"
 #include "pullback/error.h"
 #include "pullback/threads.h"
-#include "tape/launcher.h"
+#include "runtime/launch/launcher.h"
 
 namespace pullback::python {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 void bind_errors(nb::module_& module) {
   const auto also = [](nb::handle base, PyObject* builtin) { return nb::make_tuple(base, nb::handle(builtin)); };
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
-  const nb::exception<tape::FailedAssertion> assertion(module, "FailedAssertion", also(error, PyExc_AssertionError));
+  const nb::exception<runtime::FailedAssertion> assertion(module, "FailedAssertion", also(error, PyExc_AssertionError));
   const nb::object errors[] = {
       assertion,
       nb::exception<InvalidArgument>(module, "InvalidArgument", also(error, PyExc_ValueError)),

@@ -8,14 +8,14 @@
 
 #include "compiler/ir/builder.h"
 #include "compiler/ir/printer.h"
+#include "runtime/diagnostics/explain.h"
+#include "runtime/diagnostics/gradcheck.h"
 #include "shared_runtime.h"
-#include "tape/explain.h"
-#include "tape/gradcheck.h"
 
 namespace pullback::python {
 namespace {
 
-using namespace tape;
+using namespace runtime;
 using FieldPointer = std::shared_ptr<Field>;
 using Fields = std::vector<FieldPointer>;
 

@@ -45,10 +45,10 @@ bool& is_building() {
   return building;
 }
 
-SharedRuntime::SharedRuntime(const tape::Options& options)
+SharedRuntime::SharedRuntime(const runtime::Options& options)
     : checks_indices(options.checks_indices()), runtime_(with_hooks(options)) {}
 
-tape::Options SharedRuntime::with_hooks(tape::Options options) {
+runtime::Options SharedRuntime::with_hooks(runtime::Options options) {
   options.print = [this](std::string_view text) {
     interrupt([&] {
       const nb::handle stream = PySys_GetObject("stdout");
@@ -115,7 +115,7 @@ nb::object BoundProgram::launch(std::span<PyObject* const> arguments, bool rever
     values[i] = to_argument(signature.parameters[i], arguments[i], (*labels)[i]);
   std::vector<Scalar> results;
   runtime->used = true;
-  runtime->use([&](tape::Runtime& core) {
+  runtime->use([&](runtime::Runtime& core) {
     if (reverse) return core.launch_reverse(*program, values);
     results = core.launch(program, values);
   });

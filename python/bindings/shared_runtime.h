@@ -7,7 +7,7 @@
 
 #include "bindings.h"
 #include "core/scope_exit.h"
-#include "tape/runtime.h"
+#include "runtime/session/runtime.h"
 
 namespace pullback::python {
 
@@ -22,7 +22,7 @@ void restore_thread(PyThreadState* thread);
 /// gives the GIL up: other threads then run, and wait here if they need the runtime.
 class SharedRuntime {
  public:
-  explicit SharedRuntime(const tape::Options& options);
+  explicit SharedRuntime(const runtime::Options& options);
 
   /// Calls `action(runtime)`, which may find the GIL gone and so must not touch Python, and then shows its warnings.
   template <class Action>
@@ -67,7 +67,7 @@ class SharedRuntime {
  private:
   static PyThreadState* this_thread() { return PyThreadState_Get(); }
   [[noreturn]] static void refuse_interruption();
-  tape::Options with_hooks(tape::Options options);
+  runtime::Options with_hooks(runtime::Options options);
   void interrupt(const std::function<void()>& action);
   void wait_for_turn();
   void take_gil() {
@@ -75,7 +75,7 @@ class SharedRuntime {
   }
   void show_warnings();
 
-  tape::Runtime runtime_;
+  runtime::Runtime runtime_;
   PyThreadState* owner_ = nullptr;  ///< Of the present turn, or else of the last.
   int depth_ = 0;
   int waiting_ = 0;
@@ -87,7 +87,7 @@ class SharedRuntime {
 /// A program with what it takes to call it from Python.
 struct BoundProgram : std::enable_shared_from_this<BoundProgram> {
   std::shared_ptr<SharedRuntime> runtime;
-  std::shared_ptr<tape::Program> program;
+  std::shared_ptr<runtime::Program> program;
   std::shared_ptr<const std::vector<std::string>> labels;  ///< Of the arguments, for messages.
 
   /// Gives None, or a list of what the kernel returns.

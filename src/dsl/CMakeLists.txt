@@ -1,7 +1,7 @@
 add_library(pullback_kernels SHARED
   control.cc expressions.cc field.cc operators.cc runtime.cc state.cc targets.cc trace.cc)
 pullback_configure(pullback_kernels)
-target_link_libraries(pullback_kernels PUBLIC pullback PRIVATE pullback_tape)
+target_link_libraries(pullback_kernels PUBLIC pullback PRIVATE pullback_runtime)
 set(exports "${PROJECT_SOURCE_DIR}/src/ops/exports.map")
 target_link_options(pullback_kernels PRIVATE "LINKER:--version-script=${exports}")
 set_target_properties(pullback_kernels PROPERTIES LINK_DEPENDS "${exports}")

@@ -49,8 +49,8 @@ detail::Target AnyField::locate(std::initializer_list<detail::Operand> indices, 
 }
 
 void AnyField::read(const Shape& indices, void* element) const {
-  tape::Runtime& runtime = state_->owner->host("get()");
-  tape::Field& field = *state_->field;
+  runtime::Runtime& runtime = state_->owner->host("get()");
+  runtime::Field& field = *state_->field;
   const int64_t cell = field.locate(indices, /*strict=*/true);
   auto* next = static_cast<std::byte*>(element);
   for (int component = 0; component < field.layout().components(); ++component, next += size_of(field.type())) {
@@ -59,8 +59,8 @@ void AnyField::read(const Shape& indices, void* element) const {
 }
 
 void AnyField::write(const Shape& indices, const void* element) const {
-  tape::Runtime& runtime = state_->owner->host("set()");
-  const tape::Field& field = *state_->field;
+  runtime::Runtime& runtime = state_->owner->host("set()");
+  const runtime::Field& field = *state_->field;
   const int64_t cell = field.locate(indices, /*strict=*/true);
   for (int component = 0; component < field.layout().components(); ++component) {
     runtime.write(state_->field, state_->plane, cell, component, detail::read_number(field.type(), element, component));

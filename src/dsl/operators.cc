@@ -21,7 +21,7 @@ class View {
 
   Tensor over(std::byte* data) const { return {data, dtype_, shape_, strides_}; }
   Tensor values() const { return over(field_->data(Plane::Primal)); }
-  tape::Field& field() const { return *field_; }
+  runtime::Field& field() const { return *field_; }
 
  private:
   explicit View(const detail::FieldState& state) : field_(state.field), dtype_(state.dtype), shape_(state.shape) {
@@ -33,7 +33,7 @@ class View {
     }
   }
 
-  std::shared_ptr<tape::Field> field_;
+  std::shared_ptr<runtime::Field> field_;
   DType dtype_;
   Shape shape_;
   Shape strides_;
@@ -54,12 +54,12 @@ class Gradients {
 
   void add_to_fields() {
     for (auto& [field, memory] : parts_) {
-      tape::drain_into(field->type(), memory.data(), field->data(Plane::Gradient), field->layout().elements());
+      runtime::drain_into(field->type(), memory.data(), field->data(Plane::Gradient), field->layout().elements());
     }
   }
 
  private:
-  std::deque<std::pair<tape::Field*, Memory>> parts_;
+  std::deque<std::pair<runtime::Field*, Memory>> parts_;
 };
 
 struct Call {
@@ -73,8 +73,8 @@ struct Call {
 
 void run(const Call& call, detail::Where where) {
   detail::RuntimeState& owner = *Access::state(call.y).owner;
-  tape::Runtime& runtime = owner.host(call.name);
-  tape::Operation operation{.name = call.name, .position = detail::position_of(where)};
+  runtime::Runtime& runtime = owner.host(call.name);
+  runtime::Operation operation{.name = call.name, .position = detail::position_of(where)};
   detail::naming_line(where, [&] {
     operation.outputs = {own_field(owner, call.name, "y", call.y)};
     for (const auto& [argument, field] : call.inputs) {
@@ -86,7 +86,7 @@ void run(const Call& call, detail::Where where) {
     }
     // `call.plan` may own memory that the plan points to.
     operation.forward = [plan = call.plan(), keep_alive = call.plan] { plan.run(); };
-    const bool wanted = call.y.needs_grad() && std::ranges::any_of(operation.inputs, &tape::Field::has_gradient);
+    const bool wanted = call.y.needs_grad() && std::ranges::any_of(operation.inputs, &runtime::Field::has_gradient);
     operation.backward = [wanted, y = View(call.y), backward = call.backward] {
       if (!wanted) return;
       Gradients gradients;

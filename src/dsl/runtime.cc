@@ -5,24 +5,24 @@
 #include "core/fail.h"
 #include "core/scope_exit.h"
 #include "dsl/trace.h"
-#include "tape/explain.h"
-#include "tape/gradcheck.h"
+#include "runtime/diagnostics/explain.h"
+#include "runtime/diagnostics/gradcheck.h"
 
 namespace pullback::kernels {
 namespace detail {
 
 struct KernelState {
   std::shared_ptr<RuntimeState> owner;
-  std::shared_ptr<tape::Program> program;
+  std::shared_ptr<runtime::Program> program;
 };
 
 struct TapeState {
   std::shared_ptr<RuntimeState> owner;
-  std::shared_ptr<const tape::Tape> tape;
+  std::shared_ptr<const runtime::Tape> tape;
 };
 
 void launch(const KernelState& kernel, std::initializer_list<Operand> arguments, void* result) {
-  tape::Runtime& runtime = kernel.owner->host("a launch");
+  runtime::Runtime& runtime = kernel.owner->host("a launch");
   std::vector<Scalar> numbers;
   for (const Operand& argument : arguments) {
     for (int i = 0; i < argument.kind.count; ++i) {
@@ -45,9 +45,9 @@ namespace {
 
 using detail::own_field;
 
-const std::shared_ptr<tape::Field>& differentiable(const detail::RuntimeState& owner, std::string_view caller,
-                                                   std::string_view argument, const AnyField& field) {
-  const std::shared_ptr<tape::Field>& found = own_field(owner, caller, argument, field);
+const std::shared_ptr<runtime::Field>& differentiable(const detail::RuntimeState& owner, std::string_view caller,
+                                                      std::string_view argument, const AnyField& field) {
+  const std::shared_ptr<runtime::Field>& found = own_field(owner, caller, argument, field);
   if (!found->has_gradient()) {
     fail("{}: {} is {}, which has no gradient; create it with {{.needs_grad = true}}", caller, argument, field.name());
   }
@@ -63,7 +63,7 @@ void require_callable(std::string_view caller, const std::function<void()>& comp
 size_t Tape::peak_bytes() const { return state_->tape->peak_bytes(); }
 
 Explanation Tape::explain(const AnyField& field) const {
-  auto [reaches_loss, text] = tape::explain(*state_->tape, *own_field(*state_->owner, "explain", "field", field));
+  auto [reaches_loss, text] = runtime::explain(*state_->tape, *own_field(*state_->owner, "explain", "field", field));
   return {reaches_loss, std::move(text)};
 }
 
@@ -74,7 +74,7 @@ AnyField Runtime::make_field(const std::string& name, const Shape& shape, DType 
   std::vector<int> nesting(shape.size());
   std::iota(nesting.begin(), nesting.end(), 0);
   const auto components = static_cast<int>(std::reduce(element.begin(), element.end(), int64_t{1}, std::multiplies()));
-  std::shared_ptr<tape::Field> field = state_->host("field()").make_field(
+  std::shared_ptr<runtime::Field> field = state_->host("field()").make_field(
       name, detail::type_of(dtype), compiler::Layout(shape, Shape(shape.size()), nesting, components));
   if (options.needs_grad) field->add_gradient();
   return detail::Access::make({state_, std::move(field), detail::Plane::Primal, dtype, shape, element});
@@ -100,7 +100,7 @@ std::shared_ptr<const detail::KernelState> Runtime::make_kernel(const std::strin
 }
 
 Tape Runtime::tape(const AnyField& loss, const std::function<void()>& compute, const TapeOptions& options) const {
-  tape::Runtime& runtime = state_->host("tape()");
+  runtime::Runtime& runtime = state_->host("tape()");
   require_callable("tape", compute);
   if (options.memory_limit == size_t{0}) fail("tape: memory_limit is 0 but must be at least one byte, or absent");
   const detail::TapeState recorded{state_, runtime.begin_tape(differentiable(*state_, "tape", "loss", loss),
@@ -120,9 +120,9 @@ Tape Runtime::tape(const AnyField& loss, const std::function<void()>& compute, c
 
 void Runtime::run_forward_mode(const AnyField& parameter, const void* seed, size_t count,
                                const std::function<void()>& compute) const {
-  tape::Runtime& runtime = state_->host("forward_mode()");
+  runtime::Runtime& runtime = state_->host("forward_mode()");
   require_callable("forward_mode", compute);
-  const std::shared_ptr<tape::Field>& field = differentiable(*state_, "forward_mode", "parameter", parameter);
+  const std::shared_ptr<runtime::Field>& field = differentiable(*state_, "forward_mode", "parameter", parameter);
   if (count != parameter.size()) {
     fail("forward_mode: seed has {} elements but must have one for each of the {} of {}", count, parameter.size(),
          parameter.name());
@@ -135,13 +135,13 @@ void Runtime::run_forward_mode(const AnyField& parameter, const void* seed, size
 
 void Runtime::gradcheck(const AnyField& loss, const std::function<void()>& compute,
                         const GradcheckOptions& options) const {
-  tape::Runtime& runtime = state_->host("gradcheck()");
+  runtime::Runtime& runtime = state_->host("gradcheck()");
   require_callable("gradcheck", compute);
-  tape::GradcheckOptions translated{.step = options.step, .tolerance = options.tolerance};
+  runtime::GradcheckOptions translated{.step = options.step, .tolerance = options.tolerance};
   for (const AnyField& input : options.inputs) {
     translated.inputs.push_back(differentiable(*state_, "gradcheck", "an input", input));
   }
-  tape::gradcheck(runtime, compute, differentiable(*state_, "gradcheck", "loss", loss), translated);
+  runtime::gradcheck(runtime, compute, differentiable(*state_, "gradcheck", "loss", loss), translated);
   state_->show_warnings();
 }
 

@@ -9,7 +9,7 @@
 namespace pullback::kernels::detail {
 namespace {
 
-tape::Options translate(const RuntimeOptions& options) {
+runtime::Options translate(const RuntimeOptions& options) {
   if (options.threads < 0 || options.threads > kMaxThreads) {
     fail("threads is {} but must be from 1 to {}, or 0 for the default", options.threads, kMaxThreads);
   }
@@ -30,7 +30,7 @@ template <class Exception>
 RuntimeState::RuntimeState(const RuntimeOptions& options)
     : runtime(translate(options)), on_warning(options.on_warning) {}
 
-tape::Runtime& RuntimeState::host(std::string_view action) {
+runtime::Runtime& RuntimeState::host(std::string_view action) {
   if (const Trace* trace = Trace::active()) {
     fail("{} is for the host, but was called inside kernel {}; there, index fields as x(i) and call plain functions",
          action, trace->name());
@@ -48,8 +48,8 @@ void RuntimeState::show_warnings() {
   }
 }
 
-const std::shared_ptr<tape::Field>& own_field(const RuntimeState& owner, std::string_view caller,
-                                              std::string_view argument, const AnyField& field) {
+const std::shared_ptr<runtime::Field>& own_field(const RuntimeState& owner, std::string_view caller,
+                                                 std::string_view argument, const AnyField& field) {
   const FieldState& state = Access::state(field);
   if (state.owner.get() != &owner) {
     fail("{}: {} is {}, a field of another runtime; make them all with one", caller, argument, field.name());

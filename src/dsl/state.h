@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "pullback/kernels/runtime.h"
-#include "tape/runtime.h"
+#include "runtime/session/runtime.h"
 
 namespace pullback::kernels::detail {
 
@@ -18,16 +18,16 @@ struct RuntimeState {
 
   /// The runtime, for something that only the host can do. Throws while a kernel is being built, where it would happen
   /// once and not at each launch.
-  tape::Runtime& host(std::string_view action);
+  runtime::Runtime& host(std::string_view action);
   void show_warnings();
 
-  tape::Runtime runtime;
+  runtime::Runtime runtime;
   std::function<void(const std::string&)> on_warning;
 };
 
 struct FieldState {
   std::shared_ptr<RuntimeState> owner;
-  std::shared_ptr<tape::Field> field;
+  std::shared_ptr<runtime::Field> field;
   Plane plane;
   DType dtype;
   Shape shape;
@@ -40,8 +40,8 @@ struct Access {
 };
 
 /// Refuses a field of another runtime, and a `grad()` or `dual()`.
-const std::shared_ptr<tape::Field>& own_field(const RuntimeState& owner, std::string_view caller,
-                                              std::string_view argument, const AnyField& field);
+const std::shared_ptr<runtime::Field>& own_field(const RuntimeState& owner, std::string_view caller,
+                                                 std::string_view argument, const AnyField& field);
 
 Type type_of(DType dtype);
 /// Number `index` of an array of `type`.

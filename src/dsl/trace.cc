@@ -129,9 +129,9 @@ int Trace::buffer_of(const FieldState& field) {
   return buffers_.emplace_back(field.field, builder_.add_buffer(field.field->buffer())).second;
 }
 
-std::shared_ptr<tape::Program> Trace::finish() {
+std::shared_ptr<runtime::Program> Trace::finish() {
   require_whole();
-  std::vector<std::shared_ptr<tape::Field>> fields;
+  std::vector<std::shared_ptr<runtime::Field>> fields;
   fields.reserve(buffers_.size());
   for (const auto& [field, buffer] : buffers_) fields.push_back(field);
   return owner_.runtime.make_program(builder_.finish(), std::move(fields));

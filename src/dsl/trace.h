@@ -49,7 +49,7 @@ class Trace {
   bool is_open(uint64_t region) const;
 
   int buffer_of(const FieldState& field);
-  std::shared_ptr<tape::Program> finish();
+  std::shared_ptr<runtime::Program> finish();
 
  private:
   void require_whole() const;
@@ -60,7 +60,7 @@ class Trace {
   Where position_;
   std::vector<uint64_t> regions_;
   std::vector<compiler::Variable> variables_;
-  std::vector<std::pair<std::shared_ptr<tape::Field>, int>> buffers_;
+  std::vector<std::pair<std::shared_ptr<runtime::Field>, int>> buffers_;
   bool broken_ = false;  ///< An exception left a construct half built.
 };
 

@@ -1,6 +1,6 @@
 add_library(pullback_random_checks STATIC check.cc generate.cc instance.cc neutral.cc print.cc reference.cc shrink.cc)
 pullback_configure(pullback_random_checks)
-target_link_libraries(pullback_random_checks PUBLIC pullback_tape)
+target_link_libraries(pullback_random_checks PUBLIC pullback_runtime)
 
 add_executable(pullback_random_programs main.cc)
 pullback_configure(pullback_random_programs)

@@ -15,7 +15,7 @@
 namespace pullback::random_programs {
 namespace {
 
-using tape::Plane;
+using runtime::Plane;
 
 class Mismatch : public std::runtime_error {
   using std::runtime_error::runtime_error;

@@ -16,7 +16,7 @@ using compiler::Scalar;
 using compiler::Type;
 using compiler::Value;
 using compiler::Variable;
-using tape::Plane;
+using runtime::Plane;
 
 Type type_of(const Program& program, Sort sort) {
   return sort != Sort::Real ? Type::I32 : program.single_precision ? Type::F32 : Type::F64;
@@ -25,12 +25,12 @@ Type type_of(const Program& program, Sort sort) {
 // Operands are translated in the order in which the reference evaluates them.
 class Translator {
  public:
-  Translator(const Program& program, const std::vector<std::shared_ptr<tape::Field>>& fields)
+  Translator(const Program& program, const std::vector<std::shared_ptr<runtime::Field>>& fields)
       : program_(program),
         builder_("random", type_of(program, Sort::Real)),
         time_(builder_.add_parameter(Type::I32)),
         factor_(builder_.add_parameter(type_of(program, Sort::Real))) {
-    for (const std::shared_ptr<tape::Field>& field : fields) builder_.add_buffer(field->buffer());
+    for (const std::shared_ptr<runtime::Field>& field : fields) builder_.add_buffer(field->buffer());
     declare_locals(0, 0);
   }
 
@@ -198,7 +198,7 @@ class Translator {
 };
 
 // The cell and component of an entry of `FieldSpec::initial`.
-std::pair<int64_t, int> locate(const tape::Field& field, int64_t entry) {
+std::pair<int64_t, int> locate(const runtime::Field& field, int64_t entry) {
   const compiler::Layout& layout = field.layout();
   int64_t cell = 0;
   int64_t rest = entry / layout.components();
@@ -210,7 +210,7 @@ std::pair<int64_t, int> locate(const tape::Field& field, int64_t entry) {
 
 }  // namespace
 
-Instance::Instance(const Program& program, const tape::Options& options) : program_(program), runtime_(options) {
+Instance::Instance(const Program& program, const runtime::Options& options) : program_(program), runtime_(options) {
   for (const FieldSpec& spec : program.fields) {
     std::vector<int> nesting(spec.shape.size());
     std::iota(nesting.begin(), nesting.end(), 0);
@@ -227,7 +227,7 @@ Instance::Instance(const Program& program, const tape::Options& options) : progr
 void Instance::set(Plane plane, const Arrays& arrays) {
   runtime_.set_repetition({.deterministic = runtime_.repetition().deterministic});
   for (size_t id = 0; id < fields_.size(); ++id) {
-    tape::Field& field = *fields_[id];
+    runtime::Field& field = *fields_[id];
     if (plane != Plane::Primal && !field.has_gradient()) continue;
     field.require_plane(plane);
     for (int64_t entry = 0; entry < std::ssize(arrays[id]); ++entry) {
@@ -240,7 +240,7 @@ void Instance::set(Plane plane, const Arrays& arrays) {
 Arrays Instance::get(Plane plane) const {
   Arrays arrays;
   for (size_t id = 0; id < fields_.size(); ++id) {
-    const tape::Field& field = *fields_[id];
+    const runtime::Field& field = *fields_[id];
     std::vector<double>& numbers = arrays.emplace_back(program_.fields[id].initial.size());
     for (int64_t entry = 0; field.data(plane) != nullptr && entry < std::ssize(numbers); ++entry) {
       const auto [cell, component] = locate(field, entry);
@@ -258,7 +258,7 @@ void Instance::run_actions() {
       runtime_.launch(kernels_[action.id], arguments);
       continue;
     }
-    const std::shared_ptr<tape::Field>& field = fields_[action.id];
+    const std::shared_ptr<runtime::Field>& field = fields_[action.id];
     const Scalar value = Scalar::of_float(field->type(), action.value);
     const auto [cell, component] = locate(*field, action.element);
     if (action.kind == Action::Kind::Write) runtime_.write(field, Plane::Primal, cell, component, value);

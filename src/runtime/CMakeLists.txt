@@ -1,0 +1,27 @@
+add_library(pullback_runtime STATIC
+  diagnostics/chain_watch.cc
+  diagnostics/explain.cc
+  diagnostics/gradcheck.cc
+  diagnostics/journal.cc
+  launch/cpu/thread_copies.cc
+  launch/launcher.cc
+  launch/runnable.cc
+  programs/coverage.cc
+  programs/hand_reverse.cc
+  programs/kernel_code.cc
+  programs/program.cc
+  session/runtime.cc
+  storage/box.cc
+  storage/field.cc
+  storage/snapshot.cc
+  storage/undo_log.cc
+  tape/checkpoints.cc
+  tape/deferred.cc
+  tape/seeds.cc
+  tape/sweep.cc
+  tape/tape.cc
+  tape/trail.cc)
+pullback_configure(pullback_runtime)
+target_link_libraries(pullback_runtime PUBLIC pullback_compiler pullback_core)
+
+pullback_add_test(pullback_runtime_test SOURCES session/arithmetic_test.cc storage/box_test.cc LIBRARIES pullback_runtime)

@@ -1,0 +1,283 @@
+#include "runtime/diagnostics/explain.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "compiler/autodiff/activity.h"
+#include "compiler/autodiff/rules.h"
+#include "runtime/programs/coverage.h"
+
+namespace pullback::runtime {
+namespace {
+
+using compiler::Access;
+using compiler::Instruction;
+using compiler::Op;
+
+// Why a chain ends, from the most to the least likely to be the user's question.
+enum class Cause : uint8_t { NoGradient, Skipped, Returned, CastToInteger, Overwritten, Rounded, Compared };
+
+constexpr size_t kMaxEndings = 5;
+
+// What each load of a task leads to. Taken from the task as it was lowered, where each access has its own line.
+struct Flows {
+  struct FromLoad {
+    std::vector<int> writes;
+    std::vector<const Instruction*> dead_ends;
+  };
+
+  Flows(const compiler::Signature& signature, const compiler::Task& task)
+      : runnable(*interpreter, signature, task, Runnable::Boxes::Apart),
+        from(runnable.analysed().accesses.all().size()) {
+    const compiler::AnalysedTask& analysed = runnable.analysed();
+    const auto dependents = find_dependents(analysed.task);
+    for (const Access& load : analysed.accesses.all()) {
+      if (load.instruction->results.empty()) continue;
+      const compiler::ValueMap<bool> reached = follow(dependents, load.instruction->results);
+      walk(analysed.task.body, [&](const Instruction& user) {
+        if (std::ranges::none_of(user.operands, [&](compiler::Value operand) { return reached.at(operand); })) return;
+        if (is_access(user.op)) {
+          from[load.number].writes.push_back(analysed.accesses.of(user).number);
+        } else if (is_arithmetic(user.op) && !reached.at(user.result())) {
+          from[load.number].dead_ends.push_back(&user);
+        }
+      });
+    }
+  }
+
+  std::unique_ptr<compiler::Backend> interpreter = compiler::make_interpreter();
+  Runnable runnable;
+  std::vector<FromLoad> from;
+};
+
+class Tracer {
+ public:
+  Tracer(const Tape& tape, const Field& source) : tape_(tape), source_(source) {
+    reach(source, Box::whole(source.layout()), -1);
+    for (const Step& step : tape.steps()) {
+      if (step.launch != launch_) reached_locals_.clear();
+      launch_ = step.launch;
+      std::visit([&](const auto& action) { trace(action); }, step.action);
+    }
+  }
+
+  bool reaches_loss() { return is_reached(*tape_.loss(), Box::whole(tape_.loss()->layout()), 0); }
+  const std::string& first_read() const { return first_read_; }
+
+  std::string describe_endings() const {
+    std::string text;
+    size_t count = 0;
+    for (const auto& [cause, ending] : endings_) {
+      if (count++ < kMaxEndings) text += "\n" + ending;
+    }
+    return text;
+  }
+
+  std::string describe_last_fields() const {
+    if (unread_.empty()) return "";
+    std::string text = "\nIt gets as far as fields that nothing then carries on to the loss:";
+    for (const auto& [name, where] : unread_) text += fmt::format("\n{} is written by {}", name, where);
+    return text;
+  }
+
+ private:
+  bool is_reached(const Field& field, const Box& box, int component) { return cells_[{&field, component}].meets(box); }
+
+  template <class Visit>
+  static void for_components(const Field& field, int only, const Visit& visit) {
+    for (int component = std::max(only, 0); component < (only < 0 ? field.layout().components() : only + 1);
+         ++component) {
+      visit(component);
+    }
+  }
+
+  void reach(const Field& field, const Box& box, int component) {
+    for_components(field, component, [&](int each) { cells_[{&field, each}].add(box); });
+  }
+
+  // `who` is a name, and `where` its line or nothing.
+  void note_read(const Field& field, const std::string& who, const std::string& where) {
+    if (first_read_.empty() && &field == &source_) first_read_ = fmt::format("{}:\n{}", who, where);
+    unread_.erase(field.name());
+  }
+
+  void note_write(const Field& field, const Box& box, int component, const std::string& who, const std::string& where) {
+    if (!field.has_gradient()) {
+      endings_.emplace(Cause::NoGradient,
+                       fmt::format("The chain ends in {}, at {}, a field without a gradient; create it "
+                                   "with needs_grad=True:\n{}",
+                                   who, field.name(), where));
+      return;
+    }
+    reach(field, box, component);
+    if (&field != tape_.loss().get()) unread_[field.name()] = fmt::format("{}:\n{}", who, where);
+  }
+
+  void note_overwrite(const Field& field, const Box& box, int component, const std::string& who,
+                      const std::string& where) {
+    // Its gradient is by the first value that is read, whoever stored that.
+    if (&field == &source_ && first_read_.empty() && tape_.retains_grad()) return;
+    for_components(field, component, [&](int each) {
+      BoxSet& cells = cells_[{&field, each}];
+      const size_t before = cells.boxes().size();
+      cells.remove_within(box);
+      if (cells.boxes().size() == before) return;
+      const bool was_wanted =
+          unread_.contains(field.name()) || &field == tape_.loss().get() || (&field == &source_ && first_read_.empty());
+      if (!was_wanted) return;
+      unread_.erase(field.name());
+      endings_.emplace(Cause::Overwritten,
+                       fmt::format("The chain ends where {} overwrites {} before anything reads it{}{}", who,
+                                   field.name(), where.empty() ? "." : ":\n", where));
+    });
+  }
+
+  void note_dead_end(const Instruction& instruction, const std::string& who, const std::string& where) {
+    const auto [cause, what] =
+        instruction.op == Op::Cast
+            ? std::pair(Cause::CastToInteger, std::string("a cast to integer, which has no derivative"))
+        : is_comparison(instruction.op)
+            ? std::pair(Cause::Compared, std::string("a comparison, which has no derivative"))
+            : std::pair(Cause::Rounded, fmt::format("{}, whose derivative is zero", info(instruction.op).name));
+    endings_.emplace(cause, fmt::format("The chain ends in {}, at {}:\n{}", who, what, where));
+  }
+
+  void trace(const TaskStep& step) {
+    const compiler::Signature& signature = step.program->signature();
+    const compiler::Task& lowered = step.program->code().kernel().tasks[step.task];
+    Flows& flows = flows_.try_emplace(&lowered, signature, lowered).first->second;
+    const std::span<const Box> boxes = flows.runnable.find_boxes(step.parameters, step.range);
+    const std::vector<Access>& accesses = flows.runnable.analysed().accesses.all();
+    const std::string who = "kernel " + signature.name;
+    const auto where = [&](const Instruction& instruction) {
+      return signature.positions[instruction.position].to_string();
+    };
+
+    // In a loop, a write can reach an earlier load on the next trip.
+    std::vector<bool> carries(accesses.size());
+    for (bool first_round = true, changed = true; std::exchange(changed, false); first_round = false) {
+      for (const Access& access : accesses) {
+        const auto [buffer, component, plane] = access.place();
+        if (plane != Plane::Primal ||
+            (!first_round && access.loops.empty() && !access.writes() && step.range.rank != 0))
+          continue;
+        const Field* field = step.program->fields()[buffer];
+        const Box& box = boxes[flows.runnable.footprint_of(access.number)];
+        const Instruction& instruction = *access.instruction;
+        if (!instruction.results.empty() &&
+            (field != nullptr ? is_reached(*field, box, component) : reached_locals_.contains(buffer))) {
+          if (field != nullptr) note_read(*field, who, where(instruction));
+          if (step.shield == Shield::NoGradient) {
+            endings_.emplace(Cause::Skipped, fmt::format("The chain ends in {}, which runs under no_grad:\n{}", who,
+                                                         where(instruction)));
+            continue;
+          }
+          for (const Instruction* end : flows.from[access.number].dead_ends) note_dead_end(*end, who, where(*end));
+          for (const int write : flows.from[access.number].writes) {
+            changed = changed || (!carries[write] && !accesses[write].loops.empty());
+            carries[write] = true;
+          }
+        }
+        if (!carries[access.number]) {
+          if (field != nullptr && first_round && instruction.op == Op::Store && step.shield == Shield::None &&
+              Coverage(access, flows.runnable.analysed().task).fills(box)) {
+            note_overwrite(*field, box, component, who, where(instruction));
+          }
+        } else if (field != nullptr) {
+          note_write(*field, box, component, who, where(instruction));
+        } else if (std::ranges::count(signature.results, buffer) != 0) {
+          endings_.emplace(Cause::Returned,
+                           fmt::format("The chain ends in the return value of {}, which is a plain number "
+                                       "to its caller; write it to a field instead:\n{}",
+                                       who, where(instruction)));
+        } else {
+          reached_locals_.insert(buffer);
+        }
+      }
+    }
+  }
+
+  void trace(const HostStep& step) {
+    if (!step.passes_gradient) note_overwrite(*step.field, step.box, step.component, "the host", "");
+  }
+
+  // A custom gradient is taken to follow the kernels of its call.
+  void trace(const PartnerStep& /*step*/) {}
+
+  void trace(const std::shared_ptr<const Operation>& recorded) {
+    const Operation& operation = *recorded;
+    const std::string where = operation.position.to_string();
+    bool carries = false;
+    for (const std::shared_ptr<Field>& input : operation.inputs) {
+      for_components(*input, -1, [&](int component) {
+        if (!is_reached(*input, Box::whole(input->layout()), component)) return;
+        carries = true;
+        note_read(*input, operation.name, where);
+      });
+    }
+    for (const std::shared_ptr<Field>& output : operation.outputs) {
+      (this->*(carries ? &Tracer::note_write : &Tracer::note_overwrite))(*output, Box::whole(output->layout()), -1,
+                                                                         operation.name, where);
+    }
+  }
+
+  const Tape& tape_;
+  const Field& source_;
+  int64_t launch_ = -1;
+  std::map<const compiler::Task*, Flows> flows_;
+  std::map<std::pair<const Field*, int>, BoxSet> cells_;  // Those that the source reaches, by component.
+  std::set<int> reached_locals_;
+  std::set<std::pair<Cause, std::string>> endings_;
+  std::map<std::string, std::string> unread_;  // Reached fields that nothing has read since, and who wrote them.
+  std::string first_read_;
+};
+
+std::string describe_gradient(const Field& field, const Tracer& tracer) {
+  int64_t nonzero = 0;
+  int64_t non_finite = 0;
+  for (int64_t element = 0; element < field.layout().elements(); ++element) {
+    const double value = Scalar::read(field.type(), field.address(Plane::Gradient, element, 0)).as_double(field.type());
+    nonzero += value != 0 ? 1 : 0;
+    non_finite += std::isfinite(value) ? 0 : 1;
+  }
+  if (non_finite != 0) {
+    return fmt::format(" {} numbers of its gradient are NaN or infinite; debug=True names the line where that begins.",
+                       non_finite);
+  }
+  if (nonzero != 0) {
+    return fmt::format(" {} of the {} numbers of its gradient are not zero.", nonzero,
+                       field.layout().cells() * field.layout().components());
+  }
+  return " Yet its gradient is zero here: a branch was not taken, a min, max or select chose the other side, a factor "
+         "is "
+         "zero, or the elements that matter were overwritten." +
+         tracer.describe_endings();
+}
+
+}  // namespace
+
+Explanation explain(const Tape& tape, const Field& field) {
+  Tracer tracer(tape, field);
+  const std::string heading = fmt::format("{} does not reach the loss", field.name());
+  if (!field.has_gradient()) {
+    const std::string reason = is_float(field.type())
+                                   ? "it is a field without a gradient; create it with needs_grad=True"
+                                   : "it is an integer field, which has no gradient";
+    return {false, fmt::format("{}: {}.{}{}", heading, reason,
+                               tracer.first_read().empty() ? "" : " It is first read by ", tracer.first_read())};
+  }
+  if (tracer.reaches_loss()) {
+    return {true, fmt::format("{} reaches the loss.{}", field.name(),
+                              tape.has_gradients() ? describe_gradient(field, tracer) : "")};
+  }
+  const std::string endings = tracer.describe_endings() + tracer.describe_last_fields();
+  if (!endings.empty()) return {false, heading + "." + endings};
+  if (tracer.first_read().empty()) return {false, heading + ": nothing on the tape reads it."};
+  return {false, heading + ": what is computed from it only feeds itself. It is first read by " + tracer.first_read()};
+}
+
+}  // namespace pullback::runtime

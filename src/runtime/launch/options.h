@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string_view>
+
+#include "compiler/backends/cache_options.h"
+
+namespace pullback::runtime {
+
+struct Options {
+  bool interpret = false;      ///< Use the interpreter rather than machine code.
+  int lanes = 0;               ///< As for `make_llvm_backend`.
+  size_t piece_size = 0;       ///< Likewise. Tests lower it.
+  int threads = 0;             ///< Zero for `threads_here()`.
+  bool debug = false;          ///< Interpret, and make errors of bad indices, races and non-finite gradients.
+  bool check_indices = false;  ///< Only the first of those, in machine code.
+  /// The same bits on every run and at every thread count. Loops whose iterations add into each other's elements then
+  /// run on one thread.
+  bool deterministic = false;
+  uint64_t random_seed = 0;
+  /// The least work that is worth waking a thread for, in the units of `Cost` times groups. Tests lower it.
+  double work_per_thread = 30'000;
+  /// As for `lower`. Tests set it.
+  std::optional<int> max_branch_depth;
+  /// Without it, nothing is read from the disk or written to it.
+  std::optional<compiler::CacheOptions> cache;
+
+  // These two are called on the thread that launched, and may throw to end the launch.
+
+  /// Takes what kernels print. Without it, that goes to the standard output.
+  std::function<void(std::string_view)> print;
+  /// Called every millisecond or so of work, so that a user can stop a long run.
+  std::function<void()> poll;
+
+  bool checks_indices() const { return debug || check_indices; }
+};
+
+}  // namespace pullback::runtime

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "compiler/backends/backend.h"
+#include "runtime/storage/box.h"
+#include "runtime/storage/field.h"
+
+namespace pullback::runtime {
+
+/// The iterations of one run of a task.
+struct Range {
+  struct Axis {
+    int32_t begin;
+    int32_t end;
+  };
+  std::array<Axis, compiler::kMaxAxes> axes{};
+  int rank = 0;
+
+  /// Zero if any axis is empty. Not exact beyond 2^53.
+  double iterations() const;
+};
+
+/// Accesses that together touch one box of cells in the same way: the components of a vector, or a row of neighbours.
+struct Footprint {
+  int buffer;
+  Plane plane;
+  bool writes;
+  bool scatters = false;  ///< Some are `Sharing::Scatter`.
+  const compiler::Instruction* example;
+};
+
+/// A task in its final form, compiled when it first runs.
+class Runnable {
+ public:
+  /// Whether accesses with different boxes may share a footprint.
+  enum class Boxes : uint8_t { Joined, Apart };
+
+  /// `backend` and `signature` must outlive it.
+  Runnable(compiler::Backend& backend, const compiler::Signature& signature, compiler::Task task,
+           Boxes boxes = Boxes::Joined);
+
+  const compiler::AnalysedTask& analysed() const { return analysed_; }
+  compiler::Tiling tiling() const { return tiling_; }
+  /// Code that can do this run, without the checks that its indices are known to pass.
+  const compiler::Executable& executable(std::span<const Scalar> parameters, const Range& range, bool watched,
+                                         compiler::Concurrency concurrency);
+  bool has(compiler::Sharing sharing) const { return has_[static_cast<int>(sharing)]; }
+  int64_t count_groups(const Range& range) const;
+
+  const std::vector<Footprint>& footprints() const { return footprints_; }
+  int footprint_of(int access) const { return footprint_numbers_[access]; }
+  /// For each footprint, a box around the cells that it can touch in this run, strays aside. Valid until the next call.
+  std::span<const Box> find_boxes(std::span<const Scalar> parameters, const Range& range);
+  /// An access that the analyses took to be apart from `stray` and that may not be, now that it has landed on `cell`.
+  const compiler::Access* find_stray_conflict(const compiler::Access& stray, int64_t cell,
+                                              std::span<const Scalar> parameters, const Range& range);
+
+  /// Once set, it runs on one thread.
+  bool has_strayed = false;
+
+ private:
+  struct Version {
+    std::vector<uint8_t> passes;  ///< By check.
+    bool unwatched;
+    std::unique_ptr<compiler::Executable> executable;
+  };
+
+  /// Whether an index stays within an extent, where that depends on the launch.
+  using Check = std::pair<int, int32_t>;
+  /// A side of a footprint's box that depends on the launch.
+  struct MovingSide {
+    int footprint;
+    int axis;
+    Check check;
+  };
+
+  void add_footprint(const compiler::Access& access, bool may_grow);
+  Check check_of(const compiler::Access& access, size_t axis) const;
+  void evaluate_bounds(std::span<const Scalar> parameters, const Range& range);
+  std::vector<uint8_t> find_axes_in_range(std::span<const uint8_t> passes) const;
+
+  compiler::Backend& backend_;
+  compiler::AnalysedTask analysed_;
+  compiler::Tiling tiling_;
+  std::vector<Version> versions_[2];  ///< By concurrency. Each promises less than the one before.
+  std::vector<Check> checks_;         ///< Sorted.
+  std::vector<uint8_t> passes_;
+  std::vector<MovingSide> moving_sides_;
+  bool has_[4] = {};
+  std::vector<Footprint> footprints_;
+  std::vector<int> footprint_numbers_;
+  std::vector<compiler::Interval> bounds_;
+  std::vector<Box> boxes_;
+};
+
+}  // namespace pullback::runtime

@@ -1,0 +1,77 @@
+#include "runtime/programs/hand_reverse.h"
+
+#include <ranges>
+
+#include "runtime/programs/kernel_code.h"
+
+namespace pullback::runtime {
+
+HandReverse::HandReverse(KernelCode& code) : code_(code), parts_(code.task_count()) {
+  compiler::UntapedReverse plan = reverse_without_tape(code.kernel());
+  const auto finish = [&](compiler::Task& task) {
+    return task.body.instructions.empty() ? nullptr : code.finish(std::move(task));
+  };
+  for (size_t task = 0; task < parts_.size(); ++task) {
+    parts_[task].rehearsal = finish(plan.tasks[task].rehearsal);
+    parts_[task].reverse = finish(plan.tasks[task].reverse);
+  }
+  const auto coverage_of = [&](size_t task, int number) {
+    std::unique_ptr<Runnable>& forward = parts_[task].forward;
+    if (!forward) forward = code.analyse(std::move(plan.tasks[task].forward), Runnable::Boxes::Apart);
+    return Coverage(access(task, number), forward->analysed().task);
+  };
+  for (const compiler::Hazard& hazard : plan.hazards) {
+    checks_.push_back(
+        {hazard, coverage_of(hazard.reading_task, hazard.load), coverage_of(hazard.writing_task, hazard.write)});
+  }
+}
+
+const compiler::Access& HandReverse::access(size_t task, int number) const {
+  return parts_[task].forward->analysed().accesses.all()[number];
+}
+
+void HandReverse::check(const Check& check, std::span<const Scalar> parameters) {
+  const auto& [reading_task, load, writing_task, write] = check.hazard;
+  if (parts_[reading_task].range.iterations() == 0 || parts_[writing_task].range.iterations() == 0) return;
+  const auto box_of = [&](Part& part, int number) {
+    return part.forward->find_boxes(parameters, part.range)[part.forward->footprint_of(number)];
+  };
+  const Box read = box_of(parts_[reading_task], load);
+  const Box written = box_of(parts_[writing_task], write);
+  if (written.meets(read) && check.write.fills(written) && (written.contains(read) || check.load.fills(read))) {
+    refuse_lost_value(code_.signature(), *access(writing_task, write).instruction);
+  }
+}
+
+void HandReverse::run(Launcher& launcher, std::span<Field* const> fields, std::span<const Scalar> parameters) {
+  std::vector<Arena> kept;
+  local_gradients_.assign(fields.size(), {});
+  const std::vector<Scalar>* locals = &local_gradients_;  // Zeros, to begin with.
+  for (size_t task = 0; task < parts_.size(); ++task) {
+    Part& part = parts_[task];
+    part.locals = *locals;
+    locals = &part.locals;
+    part.range = code_.range_of(task, parameters, part.locals.data());
+    if (!part.rehearsal) continue;
+    if (part.rehearsal->analysed().task.slot_size != 0)
+      part.kept_groups.resize(part.rehearsal->count_groups(part.range));
+    launcher.run(*part.rehearsal, {.fields = fields,
+                                   .parameters = parameters,
+                                   .locals = part.locals.data(),
+                                   .range = part.range,
+                                   .kept = &kept,
+                                   .kept_groups = part.kept_groups.data()});
+  }
+  for (const Check& each : checks_) check(each, parameters);
+  for (Part& part : std::views::reverse(parts_)) {
+    if (!part.reverse) continue;
+    launcher.run(*part.reverse, {.fields = fields,
+                                 .parameters = parameters,
+                                 .locals = part.locals.data(),
+                                 .local_gradients = local_gradients_.data(),
+                                 .range = part.range,
+                                 .kept_groups = part.kept_groups.data()});
+  }
+}
+
+}  // namespace pullback::runtime

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "compiler/autodiff/untaped.h"
+#include "runtime/launch/launcher.h"
+#include "runtime/programs/coverage.h"
+
+namespace pullback::runtime {
+
+class KernelCode;
+
+/// The reverse of one kernel, called by hand: on fields as they are, and with no tape.
+class HandReverse {
+ public:
+  /// Throws `GradientError` if the reverse provably needs a value that the kernel overwrites.
+  explicit HandReverse(KernelCode& code);
+
+  /// Where that depends on the arguments it throws here, before any gradient changes.
+  void run(Launcher& launcher, std::span<Field* const> fields, std::span<const Scalar> parameters);
+
+ private:
+  struct Part {
+    std::unique_ptr<Runnable> forward;    ///< For its boxes, if it has a hazard.
+    std::unique_ptr<Runnable> rehearsal;  ///< These two are null if they would do nothing.
+    std::unique_ptr<Runnable> reverse;
+
+    // Of the present run.
+    Range range;
+    std::vector<Scalar> locals;
+    std::vector<std::byte*> kept_groups;
+  };
+  struct Check {
+    compiler::Hazard hazard;
+    Coverage load;
+    Coverage write;
+  };
+
+  const compiler::Access& access(size_t task, int number) const;
+  void check(const Check& check, std::span<const Scalar> parameters);
+
+  KernelCode& code_;
+  std::vector<Part> parts_;
+  std::vector<Check> checks_;
+  std::vector<Scalar> local_gradients_;
+};
+
+}  // namespace pullback::runtime

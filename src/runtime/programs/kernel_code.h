@@ -1,0 +1,86 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "compiler/autodiff/reverse.h"
+#include "runtime/launch/runnable.h"
+#include "runtime/programs/hand_reverse.h"
+
+namespace pullback::runtime {
+
+/// What a tape needs to know about one task.
+struct TapedForm {
+  compiler::Task task;  ///< What reverses are made from.
+  Runnable* forward;    ///< The plain task, unless `own_forward` is needed.
+  std::unique_ptr<Runnable> own_forward;
+  std::unique_ptr<Runnable> widest_reverse;  ///< Never run: its loads are those that the tape must keep valid.
+  /// Pairs of footprints of `forward`: an access, and a store that may follow it on the same element.
+  std::vector<std::pair<int, int>> possible_overwrites;
+  std::map<std::vector<compiler::StoreRule>, std::unique_ptr<Runnable>> reverses;
+};
+
+/// A lowered kernel, with each form of each task made when it is first needed.
+class KernelCode {
+ public:
+  /// Something that matters to whether a chain of gradients is cut.
+  struct Link {
+    enum class Kind : uint8_t {
+      Read,         ///< Of a float field without a gradient.
+      VariedWrite,  ///< Of a field, with a value that depends on one with a gradient.
+      VariedResult,
+    };
+    Kind kind;
+    int buffer;
+    int32_t position;
+  };
+
+  /// `kernel` is lowered. Unless `optimised`, each access keeps its own source line.
+  KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised);
+  KernelCode(const KernelCode&) = delete;
+  KernelCode& operator=(const KernelCode&) = delete;
+
+  const compiler::Kernel& kernel() const { return kernel_; }
+  const compiler::Signature& signature() const { return kernel_.signature; }
+  size_t task_count() const { return kernel_.tasks.size(); }
+  /// The tasks in which the kernel itself writes gradients.
+  const std::vector<size_t>& seeding_tasks() const { return seeding_tasks_; }
+  /// The fields whose values it may change, by buffer.
+  const std::vector<int>& written_buffers() const { return written_buffers_; }
+  /// In program order, with repeats left out.
+  const std::vector<Link>& links() const { return links_; }
+
+  Range range_of(size_t task, std::span<const Scalar> parameters, const Scalar* locals) const;
+  Runnable& plain(size_t task);
+  Runnable& tangent(size_t task);
+  TapedForm& taped(size_t task);
+  Runnable& reverse(size_t task, const std::vector<compiler::StoreRule>& rules);
+  HandReverse& hand_reverse();
+  /// The same kernel with the checks of `add_access_checks`.
+  const std::shared_ptr<KernelCode>& validating();
+
+  /// For a task that is made from one of this kernel's: as it is, and ready to run.
+  std::unique_ptr<Runnable> analyse(compiler::Task task, Runnable::Boxes boxes = Runnable::Boxes::Joined);
+  std::unique_ptr<Runnable> finish(compiler::Task task);
+
+ private:
+  struct Forms {
+    std::unique_ptr<Runnable> plain;
+    std::unique_ptr<Runnable> tangent;
+    std::unique_ptr<TapedForm> taped;
+  };
+
+  std::shared_ptr<compiler::Backend> backend_;
+  compiler::Kernel kernel_;
+  bool optimised_;
+  std::vector<size_t> seeding_tasks_;
+  std::vector<int> written_buffers_;
+  std::vector<Link> links_;
+  std::vector<Forms> forms_;
+  std::unique_ptr<HandReverse> hand_reverse_;
+  std::shared_ptr<KernelCode> validating_;
+};
+
+}  // namespace pullback::runtime

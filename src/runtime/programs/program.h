@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/programs/kernel_code.h"
+
+namespace pullback::runtime {
+
+/// A kernel's code bound to fields. One code can serve many programs.
+class Program {
+ public:
+  /// `fields` has one for each buffer that is not a local, in order. They must be distinct and as the kernel declared.
+  Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<Field>> fields);
+
+  KernelCode& code() const { return *code_; }
+  const compiler::Signature& signature() const { return code_->signature(); }
+  /// By buffer; null for a local.
+  std::span<Field* const> fields() const { return fields_; }
+  const std::shared_ptr<Field>& field(int buffer) const { return owned_fields_[buffer]; }
+
+  std::shared_ptr<Program> rebind(std::vector<std::shared_ptr<Field>> fields) const {
+    return std::make_shared<Program>(code_, std::move(fields));
+  }
+  /// As `KernelCode::validating`.
+  const std::shared_ptr<Program>& validating();
+
+ private:
+  std::shared_ptr<KernelCode> code_;
+  std::vector<std::shared_ptr<Field>> owned_fields_;
+  std::vector<Field*> fields_;
+  std::shared_ptr<Program> validating_;
+};
+
+}  // namespace pullback::runtime

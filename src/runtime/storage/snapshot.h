@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "runtime/storage/box.h"
+#include "runtime/storage/field.h"
+
+namespace pullback::runtime {
+
+/// The contents that parts of fields had when each was first saved. Unlike the undo log, it can be restored any
+/// number of times.
+class Snapshot {
+ public:
+  /// Does nothing if it can tell that it has these cells already. It may also take in the rest of the field.
+  void save(Field& field, Plane plane, const Box& box);
+  /// Saves the present contents of all the cells that `other` has.
+  void save_cells_of(const Snapshot& other);
+  /// Takes over from a later snapshot the cells that this one lacks.
+  void absorb(Snapshot later);
+  void restore() const;
+
+  size_t bytes() const { return bytes_; }
+  bool operator==(const Snapshot& other) const;
+
+ private:
+  struct Part {
+    Field* field;
+    Plane plane;
+    Box box;
+    std::vector<std::byte> contents;
+  };
+  struct Coverage {
+    std::set<Box> boxes;
+    Box largest;
+    size_t bytes = 0;
+  };
+
+  static Part copy_of(Field& field, Plane plane, const Box& box);
+  static void put_back(const Part& part);
+  bool covers(Field* field, Plane plane, const Box& box) const;
+  void add(Part part);
+
+  std::vector<Part> parts_;
+  std::map<std::pair<Field*, Plane>, Coverage> coverage_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace pullback::runtime

@@ -1,0 +1,98 @@
+#include "runtime/tape/deferred.h"
+
+#include <algorithm>
+
+#include "core/scope_exit.h"
+
+namespace pullback::runtime {
+namespace {
+
+std::vector<Box> wanted_cells(const History& history) {
+  std::vector<Box> boxes(history.needed.boxes().begin(), history.needed.boxes().end());
+  std::ranges::copy(history.seen_by_partners.boxes(), std::back_inserter(boxes));
+  return boxes;
+}
+
+}  // namespace
+
+std::shared_ptr<DeferredTape> DeferredTape::make(std::shared_ptr<Tape> tape) {
+  auto deferred = std::make_shared<DeferredTape>();
+  deferred->has_partners_ = std::ranges::any_of(
+      tape->steps(), [](const Step& step) { return std::holds_alternative<PartnerStep>(step.action); });
+  deferred->tape_ = std::move(tape);
+  for (const auto& [field, history] : deferred->tape_->histories()) {
+    const std::vector<Box> boxes = wanted_cells(history);
+    if (field->is_external()) {
+      field->detach(deferred->has_partners_ ? std::vector{Box::whole(field->layout())} : boxes);
+    } else if (deferred->has_partners_) {
+      // A partner may be the first to change the field, and by then the backward pass has wound it back.
+      deferred->save(*field);
+    } else if (!boxes.empty()) {
+      field->add_dependant(deferred);
+    }
+  }
+  return deferred;
+}
+
+void DeferredTape::save(Field& field) {
+  for (const Box& box : wanted_cells(tape_->histories().at(&field))) saved_.save(field, Plane::Primal, box);
+}
+
+void DeferredTape::reverse(Adjoints& adjoints) {
+  std::vector<std::tuple<Field*, Memory*, Field::GradientState>> swapped;
+  for (const std::shared_ptr<Field>& field : tape_->fields()) {
+    if (has_partners_) field->prepare_to_change();
+    if (!field->has_gradient() || field->is_external()) continue;
+    Memory& plane = adjoints[field];
+    if (plane.size() == 0) plane = Memory(field->plane_bytes());
+    swapped.emplace_back(field.get(), &plane, Field::GradientState{});
+  }
+  const auto swap_gradients = [&] {
+    for (auto& [field, plane, state] : swapped) {
+      std::swap(field->memory(Plane::Gradient), *plane);
+      std::swap(field->gradient_state, state);
+    }
+  };
+  Snapshot present;
+  present.save_cells_of(saved_);
+  saved_.restore();
+  swap_gradients();
+  const ScopeExit put_back([&] {
+    swap_gradients();
+    present.restore();
+  });
+  tape_->backward();
+}
+
+void Leftovers::add(const DeferredTape& deferred) {
+  for (const std::shared_ptr<Field>& field : deferred.tape()->fields()) {
+    if (field->is_external() || !field->has_gradient()) continue;
+    for (const Box& box : deferred.tape()->histories().at(field.get()).written.boxes()) cells_[field].add(box);
+  }
+}
+
+void Leftovers::watch() {
+  for (const auto& [field, cells] : cells_) field->add_dependant(weak_from_this());
+}
+
+void Leftovers::save(Field& field) {
+  if (!frozen_) std::erase_if(cells_, [&](const auto& entry) { return entry.first.get() == &field; });
+}
+
+const Field* Leftovers::find_dependence(const Adjoints& adjoints) const {
+  for (const auto& entry : cells_) {
+    const Field& field = *entry.first;
+    const auto plane = adjoints.find(entry.first);
+    if (plane == adjoints.end()) continue;
+    bool found = false;
+    for (const Box& box : entry.second.boxes()) {
+      for_each_stretch(field, Plane::Primal, box, -1, [&](const std::byte* address, int64_t bytes) {
+        found = found || !is_zero(plane->second.data() + (address - field.data(Plane::Primal)), bytes);
+      });
+    }
+    if (found) return &field;
+  }
+  return nullptr;
+}
+
+}  // namespace pullback::runtime

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "runtime/tape/tape.h"
+
+namespace pullback::runtime {
+
+/// Gradients of fields that pass from one deferred tape to the one before it, apart from those that the user sees.
+using Adjoints = std::map<std::shared_ptr<Field>, Memory>;
+
+/// A tape whose backward pass comes later, and any number of times, whatever happens to its fields meanwhile.
+///
+/// The cells that it needs are copied only when something is about to change their field, so a backward pass that
+/// comes first costs no copy. Of external memory it takes a copy at once.
+class DeferredTape final : public Field::Dependant {
+ public:
+  static std::shared_ptr<DeferredTape> make(std::shared_ptr<Tape> tape);
+
+  const std::shared_ptr<Tape>& tape() const { return tape_; }
+  /// Carries `adjoints` back, along with the gradients of the external fields. No field's values change.
+  void reverse(Adjoints& adjoints);
+
+ private:
+  void save(Field& field) override;
+
+  std::shared_ptr<Tape> tape_;
+  Snapshot saved_;
+  bool has_partners_ = false;
+};
+
+/// The cells that deferred tapes wrote. To a later tape they are constants, which their user may not expect.
+class Leftovers final : public Field::Dependant, public std::enable_shared_from_this<Leftovers> {
+ public:
+  void add(const DeferredTape& deferred);
+  /// Between these two, a field that changes is forgotten.
+  void watch();
+  void freeze() { frozen_ = true; }
+
+  /// A field that has an adjoint in these cells, or null.
+  const Field* find_dependence(const Adjoints& adjoints) const;
+
+ private:
+  void save(Field& field) override;
+
+  std::map<std::shared_ptr<Field>, BoxSet> cells_;
+  bool frozen_ = false;
+};
+
+}  // namespace pullback::runtime

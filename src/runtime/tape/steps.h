@@ -1,0 +1,89 @@
+// What a tape records.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <memory_resource>
+#include <span>
+#include <variant>
+
+#include "runtime/programs/operation.h"
+#include "runtime/programs/program.h"
+#include "runtime/storage/snapshot.h"
+
+namespace pullback::runtime {
+
+/// Who needs the old contents of cells that a step overwrites.
+enum Need : uint8_t {
+  kByNobody = 0,
+  kByReplay = 1,   ///< Running steps again from a checkpoint.
+  kByReverse = 2,  ///< That, and also the reverse of an earlier step.
+};
+
+/// Whether a tape answers for the contents of a plane. It never undoes gradients or borrowed memory.
+inline bool is_tracked(const Field& field, Plane plane) {
+  return plane == Plane::Primal && !field.buffer().is_borrowed;
+}
+
+struct Overwrite {
+  Field* field;
+  Box box;
+  Need need;
+  /// The step may write few of the cells, so they are saved one by one as it does, unless they turn out to be many.
+  bool on_demand = false;
+};
+
+/// Whether a launch is inside a call whose gradient the user answers for.
+enum class Shield : uint8_t {
+  None,
+  Replaced,    ///< The call has a *partner*, which the backward pass calls in its place.
+  NoGradient,  ///< The backward pass skips the call.
+};
+
+struct TaskStep {
+  Program* program;
+  size_t task;
+  std::span<const Scalar> parameters;
+  const Scalar* locals_before;
+  Scalar* locals;  ///< As the task left them.
+  std::byte** kept_groups = nullptr;
+  Range range;
+  Shield shield = Shield::None;
+  bool strayed = false;
+  bool wrote_many = false;  ///< Of the cells that were to be saved on demand.
+
+  Runnable& forward() const {
+    return shield == Shield::None ? *program->code().taped(task).forward : program->code().plain(task);
+  }
+};
+
+struct HostStep {
+  Field* field;
+  Box box;
+  int component;                 ///< Negative for all.
+  bool passes_gradient;          ///< As an addition does. Otherwise it is the store of a constant.
+  std::function<void()> repeat;  ///< Empty if the step's `outside` has what was written.
+};
+
+/// The end of a call with a partner.
+struct PartnerStep {
+  std::function<void()> partner;
+  size_t number;  ///< Among the tape's steps.
+};
+
+struct Step {
+  std::variant<TaskStep, HostStep, std::shared_ptr<const Operation>, PartnerStep> action;
+  std::span<const Overwrite> overwrites;
+  int64_t launch = 0;  ///< How many kernels and operations came before the one that it belongs to.
+  size_t log_end = 0;  ///< The size of its trail's undo log once it had run.
+  size_t trail_bytes = 0;
+  /// What a replay cannot work out: what the host wrote, or what a task found in gradients and borrowed memory.
+  /// Steps that found the same share it, and the first counts its bytes.
+  std::vector<std::shared_ptr<const Snapshot>> outside;
+  size_t outside_bytes = 0;
+};
+
+using Steps = std::pmr::deque<Step>;
+
+}  // namespace pullback::runtime

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <limits>
+#include <unordered_map>
+
+#include "runtime/launch/launcher.h"
+#include "runtime/tape/steps.h"
+
+namespace pullback::runtime {
+
+/// What a tape knows of one field.
+struct History {
+  BoxSet touched;  ///< By any step so far.
+  BoxSet needed;   ///< What the reverse of some step will read.
+  BoxSet written;  ///< By kernels, and known only to a tape without a loss.
+  /// What calls with a partner touched. It is saved from plain steps but not from other such calls: a scratch field
+  /// that they share is theirs to work out again.
+  BoxSet seen_by_partners;
+  /// From this step on, the tape may need the field as it was or may have saved some of it.
+  size_t guarded_since = std::numeric_limits<size_t>::max();
+  bool overwritten = false;  ///< Whether a store may have followed another access to its cell.
+};
+
+using Histories = std::unordered_map<Field*, History>;
+
+/// Carries gradients back through steps. It owns the fields' shadow planes while it lives.
+class Sweep {
+ public:
+  Sweep(Launcher& launcher, const Histories& histories, bool retain_grad);
+  Sweep(const Sweep&) = delete;
+  Sweep& operator=(const Sweep&) = delete;
+  ~Sweep();
+
+  /// A `PartnerStep` is left to the tape.
+  void reverse(const Step& step);
+  /// After the first step: shows the gradients of computed values where the value on entry was never read.
+  void finish();
+
+ private:
+  compiler::StoreRule rule_for(Field& field) const;
+  Runnable& reverse_of(const TaskStep& step);
+  void reverse(const TaskStep& step, int64_t launch);
+  void reverse(const Operation& operation);
+  void reverse_store(Field& field, const Box& box, int component) const;
+
+  Launcher& launcher_;
+  const Histories& histories_;
+  bool retain_grad_;
+  std::unordered_map<const Program*, std::vector<Runnable*>> reverses_;  ///< By task; null until it is needed.
+  int64_t launch_ = -1;
+  std::vector<Scalar> local_gradients_;  ///< Of that launch.
+};
+
+}  // namespace pullback::runtime

@@ -1,0 +1,389 @@
+#include "runtime/tape/tape.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "core/fail.h"
+#include "core/scope_exit.h"
+
+namespace pullback::runtime {
+namespace {
+
+using compiler::Access;
+using compiler::Op;
+
+// Copying this many cells costs about as much as saving one as it is written.
+constexpr double kCopiesPerWatchedWrite = 16;
+
+bool is_tracked(const Footprint& footprint, std::span<Field* const> fields) {
+  return fields[footprint.buffer] != nullptr && is_tracked(*fields[footprint.buffer], footprint.plane);
+}
+
+}  // namespace
+
+Tape::Tape(Launcher& launcher, std::shared_ptr<Field> loss, TapeOptions options)
+    : launcher_(launcher), loss_(std::move(loss)), options_(std::move(options)) {
+  trail_.emplace(launcher_, Trail::Mode::Keep, options_.memory_limit.has_value());
+  if (options_.memory_limit) checkpoints_.emplace(launcher_, steps_, *options_.memory_limit);
+}
+
+void Tape::release() {
+  trail_.reset();
+  drop_checkpoints();
+  for (Step& step : steps_) {
+    if (auto* call = std::get_if<PartnerStep>(&step.action)) call->partner = nullptr;
+  }
+}
+
+void Tape::drop_checkpoints() {
+  checkpoints_.reset();
+  last_outside_.clear();
+  for (Step& step : steps_) step.outside.clear();
+}
+
+bool Tape::touches(Field& field, const Box& box) const {
+  const auto known = histories_.find(&field);
+  return known != histories_.end() && known->second.touched.meets(box);
+}
+
+Tape::Member& Tape::enrol(const std::shared_ptr<Program>& program) {
+  const auto [entry, is_new] = members_.try_emplace(program.get());
+  Member& member = entry->second;
+  if (is_new) {
+    member.program = program;
+    for (int buffer = 0; buffer < std::ssize(program->fields()); ++buffer)
+      member.histories.push_back(program->field(buffer) ? &history_of(program->field(buffer)) : nullptr);
+  }
+  if (is_plain() && !member.is_differentiable) {
+    // What cannot be differentiated is refused before any of the kernel runs.
+    for (size_t task = 0; task < program->code().task_count(); ++task) program->code().taped(task);
+    member.is_differentiable = true;
+  }
+  return member;
+}
+
+History& Tape::history_of(const std::shared_ptr<Field>& field) {
+  fields_.insert(field);
+  return histories_[field.get()];
+}
+
+// A replay can do without the old contents of cells that it only replaces and that nothing touched before.
+Need Tape::need_for(History& history, const Box& box, bool replaces) const {
+  if (in_partner()) {
+    const bool guarded = history.guarded_since <= partner_->number;
+    return guarded && (history.needed.meets(box) || history.seen_by_partners.meets(box)) ? kByReverse : kByNobody;
+  }
+  if (history.needed.meets(box)) return kByReverse;
+  if (is_plain() && history.seen_by_partners.meets(box)) {
+    history.guarded_since = std::min(history.guarded_since, steps_.size());
+    return kByReverse;
+  }
+  return checkpoints_ && (!replaces || history.touched.meets(box)) ? kByReplay : kByNobody;
+}
+
+void Tape::note_touch(History& history, const Box& box) const {
+  history.touched.add(box);
+  if (shield_ == Shield::Replaced) history.seen_by_partners.add(box);
+}
+
+void Tape::note_need(History& history, const Box& box) const {
+  history.needed.add(box);
+  history.guarded_since = std::min(history.guarded_since, steps_.size());
+}
+
+// `record(started)` sets `started` when it begins to change the fields; until then `run` can do that in its place.
+template <class Record, class Run>
+void Tape::record_or_run(const Record& record, const Run& run) {
+  bool started = false;
+  overwrites_.clear();
+  if (in_partner()) return record(started);
+  if (!std::exchange(spoilt_, true)) {
+    try {
+      record(started);
+      respect_limit();
+      spoilt_ = false;
+      return;
+    } catch (const OutOfMemory&) {
+      exhausted_ = std::current_exception();
+    } catch (const std::bad_alloc&) {
+      exhausted_ = std::make_exception_ptr(OutOfMemory("there is no memory left for the tape"));
+    }
+    release();
+  }
+  if (!started) run();
+}
+
+void Tape::throw_if_exhausted() {
+  if (!exhausted_) return;
+  try {
+    std::rethrow_exception(std::exchange(exhausted_, nullptr));
+  } catch (const OutOfMemory& error) {
+    if (options_.memory_limit) throw;
+    fail<OutOfMemory>("{}; give the tape a memory_limit, and it will recompute instead of saving", error.what());
+  }
+}
+
+Step& Tape::record(Step step, const Trail::FirstRun& first) {
+  if (in_partner()) {
+    step.overwrites = overwrites_;
+    partner_->trail.play(partner_->last_step = std::move(step), nullptr, &first);
+    return partner_->last_step;
+  }
+  step.overwrites = {arena_.copy<Overwrite>(overwrites_), overwrites_.size()};
+  step.launch = launches_;
+  Step& recorded = steps_.emplace_back(std::move(step));
+  trail_->play(recorded, checkpoints_ ? &checkpoints_->open() : nullptr, &first);
+  if (const auto* host = std::get_if<HostStep>(&recorded.action); host != nullptr && checkpoints_ && !host->repeat) {
+    save_outside(recorded, *host->field, Plane::Primal, host->box);
+  }
+  if (checkpoints_) checkpoints_->close(recorded);
+  return recorded;
+}
+
+void Tape::save_outside(Step& step, Field& field, Plane plane, const Box& box) {
+  auto snapshot = std::make_shared<Snapshot>();
+  snapshot->save(field, plane, box);
+  std::shared_ptr<const Snapshot>& last = last_outside_[{&field, plane, box}];
+  if (!last || *last != *snapshot) {
+    step.outside_bytes += snapshot->bytes();
+    last = std::move(snapshot);
+  }
+  step.outside.push_back(last);
+}
+
+void Tape::respect_limit() {
+  const size_t trail = trail_is_whole_ ? trail_->bytes() : 0;
+  const size_t checkpoints = checkpoints_ ? checkpoints_->bytes() : 0;
+  peak_bytes_ = std::max(peak_bytes_, trail + checkpoints);
+  if (!options_.memory_limit) return;
+  const size_t limit = *options_.memory_limit;
+  // Checked a step ahead, so that the limit holds at all times.
+  const size_t last_step = steps_.empty() ? 0 : steps_.back().trail_bytes;
+  if (trail_is_whole_ && checkpoints_ && trail + checkpoints + last_step > limit - limit / 8) {
+    if (checkpoints_->least_needed() > trail) {
+      drop_checkpoints();
+    } else {
+      trail_.emplace(launcher_, Trail::Mode::Measure, /*replayable=*/true);
+      trail_is_whole_ = false;
+    }
+  }
+  if (!trail_is_whole_) checkpoints_->require_fit();
+  if (trail_is_whole_ && trail > limit) {
+    fail<OutOfMemory>(
+        "the tape needs more than its memory_limit of {} bytes, and checkpoints cannot help, since a few copies of the "
+        "state that the steps overwrite do not fit either; raise the limit",
+        limit);
+  }
+}
+
+void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
+                  std::span<Scalar> locals) {
+  Member& member = enrol(program);
+  KernelCode& code = program->code();
+  TaskStep shared{.program = program.get(), .shield = in_partner() ? Shield::NoGradient : shield_};
+  for (size_t task = 0; task < code.task_count(); ++task) {
+    const Range range = code.range_of(task, parameters, locals.data());
+    if (range.iterations() == 0) continue;
+    const auto record = [&](bool& started) {
+      if (shared.locals == nullptr) {
+        shared.parameters = {arena_.copy(parameters), parameters.size()};
+        shared.locals = arena_.allocate<Scalar>(locals.size());
+      }
+      shared.task = task;
+      shared.range = range;
+      shared.locals_before = std::exchange(shared.locals, arena_.allocate<Scalar>(locals.size()));
+      const ScopeExit hand_on([&] {
+        if (started) std::copy_n(shared.locals, locals.size(), locals.begin());
+      });
+      record_task(member, shared, started);
+    };
+    record_or_run(record, [&] {
+      launcher_.run(code.plain(task),
+                    {.fields = program->fields(), .parameters = parameters, .locals = locals.data(), .range = range});
+    });
+  }
+  if (is_plain()) ++launches_;
+  throw_if_exhausted();
+}
+
+void Tape::record_task(Member& member, const TaskStep& task, bool& started) {
+  const std::span<Field* const> fields = member.program->fields();
+  Runnable& forward = task.forward();
+  const std::span<const Box> boxes = forward.find_boxes(task.parameters, task.range);
+  plan_saving(member, task, boxes);
+  Step step{.action = task};
+  for (size_t i = 0; checkpoints_ && !in_partner() && i < boxes.size(); ++i) {
+    const Footprint& footprint = forward.footprints()[i];
+    if (fields[footprint.buffer] == nullptr || is_tracked(footprint, fields)) continue;
+    save_outside(step, *fields[footprint.buffer], footprint.plane, boxes[i]);
+  }
+  const auto stray = [&](const Access& access, int64_t cell) { note_stray(member, task, access, cell); };
+  const Step& recorded =
+      record(std::move(step), {.begin = [&] { started = true; }, .stray = std::cref(stray), .muted = options_.muted});
+  if (std::get<TaskStep>(recorded.action).wrote_many) member.dense_tasks.insert(task.task);
+  if (in_partner()) return;
+
+  const auto for_tracked = [&](const Runnable& runnable, std::span<const Box> found, auto note) {
+    for (size_t i = 0; i < found.size(); ++i) {
+      const Footprint& footprint = runnable.footprints()[i];
+      if (is_tracked(footprint, fields)) (this->*note)(*member.histories[footprint.buffer], found[i]);
+    }
+  };
+  for_tracked(forward, boxes, &Tape::note_touch);
+  if (!is_plain()) return;
+  Runnable& reverse = *member.program->code().taped(task.task).widest_reverse;
+  for_tracked(reverse, reverse.find_boxes(task.parameters, task.range), &Tape::note_need);
+}
+
+// Notes which fields a task overwrites, and what must be saved first.
+void Tape::plan_saving(const Member& member, const TaskStep& task, std::span<const Box> boxes) {
+  const std::span<Field* const> fields = member.program->fields();
+  const std::vector<Footprint>& footprints = task.forward().footprints();
+  const double writes = task.range.iterations() * task.forward().analysed().cost.writes;
+  for (int i = 0; i < std::ssize(boxes); ++i) {
+    const Footprint& footprint = footprints[i];
+    if (!footprint.writes || !is_tracked(footprint, fields)) continue;
+    History& history = *member.histories[footprint.buffer];
+    const Box& box = boxes[i];
+    if (!loss_) history.written.add(box);
+    // To the tape, a shielded store is like an addition: it lets the gradient through.
+    const bool stores = is_plain() && footprint.example->op == Op::Store;
+    const auto is_followed = [&](const std::pair<int, int>& pair) {
+      return pair.second == i && boxes[pair.first].meets(box);
+    };
+    const bool follows =
+        stores && std::ranges::any_of(member.program->code().taped(task.task).possible_overwrites, is_followed);
+    if (follows || (stores && history.touched.meets(box))) history.overwritten = true;
+
+    const Need need = need_for(history, box, stores && !follows);
+    const auto has_it = [&](const Overwrite& other) {
+      return other.field == fields[footprint.buffer] && other.need >= need && other.box.contains(box);
+    };
+    if (need == kByNobody || std::ranges::any_of(overwrites_, has_it)) continue;
+    const bool sparse =
+        static_cast<double>(box.cells()) > kCopiesPerWatchedWrite * writes && !member.dense_tasks.contains(task.task);
+    overwrites_.push_back({fields[footprint.buffer], box, need, sparse});
+  }
+}
+
+void Tape::note_stray(const Member& member, const TaskStep& task, const Access& access, int64_t cell) {
+  const Field& field = *member.program->fields()[access.place().buffer];
+  if (in_partner()) return;
+  const auto refuse = [&](std::string_view where) {
+    const compiler::Signature& signature = member.program->signature();
+    fail<GradientError>(
+        "in kernel {}, an index of {} leaves its axis and lands on an element that {}, so the result has no gradient "
+        "that could be trusted; debug=True shows the index.\n{}",
+        signature.name, field.name(), where, signature.positions[access.instruction->position].to_string());
+  };
+  if (const Access* other = task.forward().find_stray_conflict(access, cell, task.parameters, task.range)) {
+    refuse(other->writes() ? "the same loop writes elsewhere" : "the same loop reads elsewhere");
+  }
+  if (checkpoints_ && !is_tracked(field, access.place().plane)) refuse("no checkpoint has");
+  History& history = *member.histories[access.place().buffer];
+  history.overwritten = true;
+  note_touch(history, Box::of_cell(field.layout(), cell));
+  if (is_plain()) note_need(history, Box::of_cell(field.layout(), cell));
+}
+
+void Tape::run(Operation operation) {
+  if (!is_plain()) fail<Unsupported>("{} cannot be part of a custom gradient", operation.name);
+  const auto record_operation = [&](bool& started) {
+    for (const std::shared_ptr<Field>& output : operation.outputs) {
+      History& history = history_of(output);
+      const Box box = Box::whole(output->layout());
+      overwrites_.push_back({output.get(), box, need_for(history, box, /*replaces=*/true)});
+      history.overwritten = history.overwritten || history.touched.meets(box);
+      history.touched.add(box);
+    }
+    for (const std::shared_ptr<Field>& input : operation.inputs) {
+      History& history = history_of(input);
+      history.touched.add(Box::whole(input->layout()));
+      note_need(history, Box::whole(input->layout()));
+    }
+    record({.action = std::make_shared<const Operation>(operation)}, {.begin = [&] { started = true; }});
+  };
+  record_or_run(record_operation, operation.forward);
+  ++launches_;
+  throw_if_exhausted();
+}
+
+// A cell that no kernel has touched yet is an input, and keeps its gradient. Its write is recorded only for the sake of
+// checkpoints, which may hold all of a field once any of it is touched.
+void Tape::write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write) {
+  History& history = history_of(field);
+  const bool is_input = is_plain() && options_.host_writes_inputs && !history.touched.meets(step.box);
+  if (is_input && (!checkpoints_ || history.touched.empty())) return write();
+  step.passes_gradient = step.passes_gradient || is_input || !is_plain();
+  if (!checkpoints_) step.repeat = nullptr;
+  const auto record_write = [&](bool& started) {
+    overwrites_.push_back({field.get(), step.box, need_for(history, step.box, /*replaces=*/false)});
+    history.overwritten = history.overwritten || !step.passes_gradient;
+    if (!is_input && !in_partner()) note_touch(history, step.box);
+    const auto begin = [&] {
+      started = true;
+      write();
+    };
+    record({.action = step}, {.begin = begin});
+  };
+  record_or_run(record_write, write);
+  throw_if_exhausted();
+}
+
+void Tape::note_host_read(const std::shared_ptr<Field>& field, int64_t cell) {
+  if (shield_ == Shield::Replaced) note_touch(history_of(field), Box::of_cell(field->layout(), cell));
+}
+
+void Tape::end_shield(std::function<void()> partner) {
+  shield_ = Shield::None;
+  const auto record_end = [&](bool&) {
+    record({.action = PartnerStep{std::move(partner), steps_.size()}}, {.begin = [] {}});
+  };
+  if (partner) record_or_run(record_end, [] {});
+  ++launches_;
+  throw_if_exhausted();
+}
+
+// What a partner writes stays, unless the tape has a use for the old contents.
+void Tape::call_partner(const PartnerStep& step) {
+  Partner partner{step.number, Trail(launcher_, Trail::Mode::Keep, /*replayable=*/false)};
+  partner_ = &partner;
+  const ScopeExit finish([&] {
+    partner.trail.rewind_to_start();
+    partner_ = nullptr;
+  });
+  step.partner();
+}
+
+void Tape::backward() {
+  if (spoilt_) fail<GradientError>("something failed part of the way through on this tape, so it has no gradient");
+  if (loss_) history_of(loss_).touched.add(Box::whole(loss_->layout()));
+  Sweep sweep(launcher_, histories_, options_.retain_grad);
+  if (loss_) Scalar::of_float(loss_->type(), 1).write(loss_->type(), loss_->address(Plane::Gradient, 0, 0));
+
+  // The host's writes come before the launch that they are numbered with.
+  int64_t unreported = launches_;
+  const auto report_down_to = [&](int64_t launch) {
+    for (; unreported >= launch; --unreported) options_.after_reversing(unreported);
+  };
+  const auto reverse = [&](const Step& step) {
+    if (options_.after_reversing) report_down_to(step.launch + (std::holds_alternative<HostStep>(step.action) ? 0 : 1));
+    sweep.reverse(step);
+    if (const auto* call = std::get_if<PartnerStep>(&step.action)) call_partner(*call);
+  };
+  if (trail_is_whole_) {
+    const ScopeExit put_back([&] { trail_->return_to_end(); });
+    for (const Step& step : std::views::reverse(steps_)) {
+      trail_->rewind_to(step);
+      reverse(step);
+    }
+  } else {
+    checkpoints_->sweep(reverse);
+    peak_bytes_ = std::max(peak_bytes_, checkpoints_->peak_bytes());
+  }
+  if (options_.after_reversing) report_down_to(0);
+  sweep.finish();
+  has_gradients_ = true;
+}
+
+}  // namespace pullback::runtime

@@ -1,0 +1,140 @@
+// The tape records steps as they run, and then runs their reverses, last first.
+//
+// A reverse reads memory as its step left it. For each field the tape keeps a summary of the cells that some reverse
+// will read, and saves them to the trail before anything overwrites them. A second summary, of all cells touched,
+// shows whether any store ever followed another access to its cell. Where none did, as in a simulation that indexes
+// its state by time, nothing is saved and gradients need no zeroing.
+//
+// A call with a custom gradient is *shielded*: its steps save what earlier reverses need, but have no reverse. Its
+// partner runs in their place, on the fields as the call left them.
+//
+// Under a memory limit the tape also takes checkpoints. If the two outgrow the limit, it gives up the larger.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <tuple>
+#include <unordered_map>
+
+#include "runtime/tape/checkpoints.h"
+#include "runtime/tape/sweep.h"
+#include "runtime/tape/trail.h"
+
+namespace pullback::runtime {
+
+struct TapeOptions {
+  /// Otherwise the gradients that earlier tapes left are added to.
+  bool clear_gradients = true;
+  /// An element's gradient is by the value that was first read from it. Otherwise it is by its value on entry.
+  bool retain_grad = true;
+  /// In bytes, for saved values and checkpoints.
+  std::optional<size_t> memory_limit;
+  /// Whether what the host writes to a cell before any kernel touches it counts as its value on entry.
+  bool host_writes_inputs = true;
+  /// Fail on a write to an element with a gradient that the tape has read, as Taichi's validation does.
+  bool validate = false;
+  bool muted = false;  ///< Kernels print nothing.
+  /// Called when the gradients are those of the fields just before a launch, given its number.
+  std::function<void(int64_t)> after_reversing;
+};
+
+class Tape {
+ public:
+  /// Without a `loss`, the backward pass starts from the gradients that it finds.
+  Tape(Launcher& launcher, std::shared_ptr<Field> loss, TapeOptions options);
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
+
+  /// These run something and record it. If memory for the tape runs out, they finish what they run and then throw.
+  /// After any exception but a refusal to start, the tape is spoilt: it records no more and has no gradient.
+  void launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters, std::span<Scalar> locals);
+  void run(Operation operation);
+  void write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write);
+  /// Around the outermost call with a custom gradient. `partner` is empty for `Shield::NoGradient`.
+  void begin_shield(Shield shield) { shield_ = shield; }
+  void end_shield(std::function<void()> partner);
+  void note_host_read(const std::shared_ptr<Field>& field, int64_t cell);
+  void spoil() { spoilt_ = true; }
+
+  /// Whether any step so far may have touched a cell of `box`.
+  bool touches(Field& field, const Box& box) const;
+
+  /// Seeds the loss's gradient and carries it back. Fields hold their forward values afterwards, even if it throws.
+  void backward();
+  /// After later work has changed the gradients.
+  void forget_gradients() { has_gradients_ = false; }
+  /// Frees what only `backward` needs.
+  void release();
+
+  const Steps& steps() const { return steps_; }
+  /// All that it has met.
+  const std::set<std::shared_ptr<Field>>& fields() const { return fields_; }
+  const Histories& histories() const { return histories_; }
+  /// Whether a partner is running. What it launches comes here too, but is not recorded.
+  bool in_partner() const { return partner_ != nullptr; }
+  bool validates() const { return options_.validate; }
+  const std::shared_ptr<Field>& loss() const { return loss_; }
+  bool retains_grad() const { return options_.retain_grad; }
+  bool has_gradients() const { return has_gradients_; }
+  /// The most that saved values and checkpoints took at once.
+  size_t peak_bytes() const { return peak_bytes_; }
+
+ private:
+  /// A program on this tape.
+  struct Member {
+    std::shared_ptr<Program> program;
+    std::vector<History*> histories;  ///< By buffer; null for a local.
+    bool is_differentiable = false;   ///< Known to be.
+    std::set<size_t> dense_tasks;     ///< Those that turned out to write many of the cells in their boxes.
+  };
+
+  Member& enrol(const std::shared_ptr<Program>& program);
+  History& history_of(const std::shared_ptr<Field>& field);
+  bool is_plain() const { return shield_ == Shield::None && !in_partner(); }
+  Need need_for(History& history, const Box& box, bool replaces) const;
+  void note_touch(History& history, const Box& box) const;
+  void note_need(History& history, const Box& box) const;
+  template <class Record, class Run>
+  void record_or_run(const Record& record, const Run& run);
+  Step& record(Step step, const Trail::FirstRun& first);
+  void respect_limit();
+  void throw_if_exhausted();
+
+  void record_task(Member& member, const TaskStep& task, bool& started);
+  void plan_saving(const Member& member, const TaskStep& task, std::span<const Box> boxes);
+  void save_outside(Step& step, Field& field, Plane plane, const Box& box);
+  void note_stray(const Member& member, const TaskStep& task, const compiler::Access& access, int64_t cell);
+  void drop_checkpoints();
+  void call_partner(const PartnerStep& step);
+
+  Launcher& launcher_;
+  std::shared_ptr<Field> loss_;
+  TapeOptions options_;
+  std::unordered_map<Program*, Member> members_;
+  std::set<std::shared_ptr<Field>> fields_;
+  Histories histories_;
+  std::pmr::monotonic_buffer_resource room_for_steps_;
+  Steps steps_{&room_for_steps_};
+  Arena arena_;
+  std::optional<Trail> trail_;
+  bool trail_is_whole_ = true;
+  std::optional<Checkpoints> checkpoints_;
+  size_t peak_bytes_ = 0;
+  int64_t launches_ = 0;
+  bool spoilt_ = false;
+  std::exception_ptr exhausted_;
+  bool has_gradients_ = false;
+  Shield shield_ = Shield::None;
+  struct Partner {
+    size_t number;
+    Trail trail;  ///< What it overwrote that the tape needs back.
+    Step last_step;
+  }* partner_ = nullptr;
+  std::vector<Overwrite> overwrites_;  ///< Of the step being recorded.
+  std::map<std::tuple<Field*, Plane, Box>, std::shared_ptr<const Snapshot>> last_outside_;
+};
+
+}  // namespace pullback::runtime
