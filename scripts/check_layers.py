@@ -24,9 +24,9 @@ LAYERS: dict[str, set[str]] = {
     "src/acl": {"src/core", "src/ops", "src/npy"},
     "src/cli": {"src/core", "src/ops", "src/acl", "src/npy", "src/speed_limit"},
     "src/compiler": {"src/core"},
-    "src/tape": {"src/core", "src/compiler"},
-    "src/dsl": {"src/core", "src/ops", "src/compiler", "src/tape"},
-    "python/bindings": {"src/core", "src/ops", "src/compiler", "src/tape"},
+    "src/runtime": {"src/core", "src/compiler"},
+    "src/dsl": {"src/core", "src/ops", "src/compiler", "src/runtime"},
+    "python/bindings": {"src/core", "src/ops", "src/compiler", "src/runtime"},
 }
 LIBRARIES = {
     "llvm/": ("src/compiler/backends/llvm",),
