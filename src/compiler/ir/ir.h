@@ -99,15 +99,40 @@ struct Task {
   Value new_value(Type type) { return {value_count++, type}; }
 };
 
+/// A size of a buffer: a constant, or a launch parameter. Those are `I32`, and `I64` for a plane.
+struct Length {
+  int64_t value = 0;  ///< For a parameter, only an example: what it was when the kernel was built.
+  int parameter = -1;
+
+  bool is_constant() const { return parameter < 0; }
+  bool operator==(const Length&) const = default;
+};
+
 struct Buffer {
+  /// The launch parameters that hold the sizes which may differ from launch to launch; -1 for the others.
+  struct LengthParameters {
+    std::vector<int> extents;  ///< Empty if the layout is fixed, and otherwise one for each axis.
+    std::vector<int> strides;
+    int cells = -1;
+    int plane = -1;
+  };
+
   std::string name;
   Type type = Type::F32;
+  /// Its rank, components and first indices hold for every launch. Take its sizes from the methods below.
   Layout layout;
   bool has_gradient = false;
   /// A kernel's own scalar that outlives a task, rather than a field. Each launch has a fresh one.
   bool is_local = false;
   /// Memory that belongs to someone else, who may change it before a reverse task could read it again.
   bool is_borrowed = false;
+  LengthParameters varying;
+
+  bool is_fixed() const { return varying.extents.empty(); }
+  Length extent(int axis) const { return {layout.axes()[axis].extent, is_fixed() ? -1 : varying.extents[axis]}; }
+  Length stride(int axis) const { return {layout.axes()[axis].stride, is_fixed() ? -1 : varying.strides[axis]}; }
+  Length cells() const { return {layout.cells(), varying.cells}; }
+  Length plane() const { return {layout.plane(), varying.plane}; }
 };
 
 struct SourcePosition {
