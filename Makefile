@@ -16,7 +16,7 @@ WITH_KERNELS := $(filter-out 0 OFF off no,$(KERNELS))
 ON_CPP_FILES := find include src python bench examples tests \( -name '*.h' -o -name '*.cc' \) -print0 | xargs -0
 
 .PHONY: help demo test bench lint format install wheel clean build configure development-packages lint-packages
-.PHONY: test-wheel test-old-cpu test-arm test-sanitizers
+.PHONY: test-wheel test-old-cpu test-arm test-sanitizers cuda-simulator
 .NOTPARALLEL:
 
 help:
@@ -29,7 +29,7 @@ help:
 	@echo "               with KERNELS=1, also the library for kernels in C++, which needs LLVM"
 	@echo "make wheel     build a wheel in dist/ whose user needs no LLVM or compiler"
 	@echo "make clean     remove what was built"
-	@echo "CONTRIBUTING.md describes test-wheel, test-old-cpu, test-arm and test-sanitizers."
+	@echo "CONTRIBUTING.md describes test-wheel, test-old-cpu, test-arm, test-sanitizers and cuda-simulator."
 
 demo: configure
 	cmake --build build --target pullback_python modulate_gradient
@@ -51,6 +51,13 @@ test-arm:
 
 test-sanitizers:
 	scripts/test-sanitizers.sh
+
+# Has a build folder of its own, so that it needs neither Python nor LLVM, and leaves build's configuration alone.
+cuda-simulator:
+	@scripts/install-packages.sh libraries
+	$(CONFIGURE) -B build-simulator -DPULLBACK_BUILD_CUDA_SIMULATOR=ON -DPULLBACK_BUILD_COMPILER=OFF -DPULLBACK_BUILD_ACL=OFF
+	cmake --build build-simulator --target pullback_cuda_simulator
+	install -D build-simulator/cuda-simulator/libcuda.so.1 build/cuda-simulator/libcuda.so.1
 
 bench: configure .venv/has-test .venv/has-bench
 	cmake --build build --target pullback_python pullback_bench_operators pullback_command

@@ -1,0 +1,21 @@
+add_library(pullback_cuda_simulator SHARED
+  instructions/bits.cc instructions/comparisons.cc instructions/control.cc instructions/conversions.cc
+  instructions/floats.cc instructions/integers.cc instructions/memory.cc instructions/moves.cc instructions/rounding.cc
+  machine/access.cc machine/grid.cc machine/memory.cc
+  ptx/lexer.cc ptx/linker.cc ptx/parser.cc ptx/registers.cc ptx/statement.cc
+  driver/controls.cc driver/devices.cc driver/driver.cc driver/launches.cc driver/memory.cc driver/modules.cc
+  driver/queue.cc driver/streams.cc)
+pullback_configure(pullback_cuda_simulator)
+target_include_directories(pullback_cuda_simulator PUBLIC .)
+target_link_libraries(pullback_cuda_simulator PRIVATE Threads::Threads)
+# Callers declare the driver's functions with types of their own, which Clang's sanitizer would take for a mistake.
+target_compile_options(pullback_cuda_simulator PRIVATE -O2 -fno-math-errno
+                                                       $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
+# It registers fork handlers and never frees its state, so it must stay loaded.
+target_link_options(pullback_cuda_simulator PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
+                                                    "LINKER:-z,nodelete,-Bsymbolic")
+set_target_properties(pullback_cuda_simulator PROPERTIES
+  OUTPUT_NAME cuda
+  SOVERSION 1
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cuda-simulator"
+  LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
