@@ -8,6 +8,10 @@ add_library(pullback_llvm OBJECT
   backends/llvm/lane_builder.cc
   backends/llvm/loads.cc
   backends/llvm/math.cc
+  backends/llvm/math_angles.cc
+  backends/llvm/math_arcs.cc
+  backends/llvm/math_powers.cc
+  backends/llvm/math_real.cc
   backends/llvm/object_cache.cc
   backends/llvm/scratch.cc
   backends/llvm/symbols.cc

@@ -1,7 +1,5 @@
 #include "compiler/backends/llvm/symbols.h"
 
-#include <fmt/core.h>
-
 #include <cmath>
 
 #include "compiler/backends/backend.h"
@@ -29,18 +27,6 @@ void report(Context* context, int message, const Scalar* values, int64_t iterati
 
 int poll(Context* context) { return context->monitor->poll(*context) ? 1 : 0; }
 
-template <class T>
-void add_math(Symbols& symbols, Type type) {
-  const std::pair<Op, T (*)(T, T)> functions[] = {
-      {Op::Exp, [](T x, T) { return std::exp(x); }},      {Op::Log, [](T x, T) { return std::log(x); }},
-      {Op::Sin, [](T x, T) { return std::sin(x); }},      {Op::Cos, [](T x, T) { return std::cos(x); }},
-      {Op::Tan, [](T x, T) { return std::tan(x); }},      {Op::Tanh, [](T x, T) { return std::tanh(x); }},
-      {Op::Asin, [](T x, T) { return std::asin(x); }},    {Op::Acos, [](T x, T) { return std::acos(x); }},
-      {Op::Pow, [](T x, T y) { return std::pow(x, y); }}, {Op::Atan2, [](T y, T x) { return std::atan2(y, x); }},
-  };
-  for (const auto& [op, function] : functions) symbols[math_symbol(op, type)] = reinterpret_cast<uintptr_t>(function);
-}
-
 // LLVM calls these by their C names on a CPU without such instructions, as x86 is before SSE4.1. They are given here
 // since a host program need not have loaded the C library's where all can see them.
 template <class T>
@@ -53,16 +39,12 @@ void add_rounding(Symbols& symbols, const std::string& suffix) {
 
 }  // namespace
 
-std::string math_symbol(Op op, Type type) { return fmt::format("pullback.{}.{}", info(op).name, name_of(type)); }
-
 Symbols runtime_symbols() {
   Symbols symbols = {{kAdmitSymbol, reinterpret_cast<uintptr_t>(&admit)},
                      {kGrowStackSymbol, reinterpret_cast<uintptr_t>(&grow_stack)},
                      {kGrowKeptSymbol, reinterpret_cast<uintptr_t>(&grow_kept)},
                      {kReportSymbol, reinterpret_cast<uintptr_t>(&report)},
                      {kPollSymbol, reinterpret_cast<uintptr_t>(&poll)}};
-  add_math<float>(symbols, Type::F32);
-  add_math<double>(symbols, Type::F64);
   add_rounding<float>(symbols, "f");
   add_rounding<double>(symbols, "");
   return symbols;
