@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "core/fail.h"
+#include "runtime/storage/host_space.h"
 #include "shared_runtime.h"
 
 namespace pullback::python {
@@ -43,7 +44,7 @@ FieldPointer borrow(const std::string& name, Type type, const ReadOnlyArray& arr
   }
   auto field =
       std::make_shared<Field>(name, type, compiler::Layout(shape, std::vector<int64_t>(shape.size()), nesting, 1),
-                              memory_of(array, name, type), exclusive);
+                              host_space(), memory_of(array, name, type), exclusive);
   require_fit(*field, array.nbytes());
   return field;
 }
@@ -92,7 +93,7 @@ class Elements {
     if (!field_) return nb::none();
     const Elements held = *this;
     Scalar value;
-    held.runtime_->look([&](Runtime& core) { value = core.read(held.field_, plane_, cell, first() + component); });
+    held.runtime_->look([&](Session& core) { value = core.read(held.field_, plane_, cell, first() + component); });
     return to_python(held.field_->type(), value);
   }
 
@@ -102,11 +103,11 @@ class Elements {
 
   void fill(const nb::sequence& numbers) const {
     const std::vector<Scalar> element = scalars_of(numbers);
-    use([&](Runtime& core, const FieldPointer& field) { core.fill(field, plane_, element, component_); });
+    use([&](Session& core, const FieldPointer& field) { core.fill(field, plane_, element, component_); });
   }
 
   void copy_in(const ReadOnlyArray& source) const {
-    use([&](Runtime& core, const FieldPointer& field) {
+    use([&](Session& core, const FieldPointer& field) {
       require_fit(*field, source.nbytes(), component_);
       core.copy_in(field, plane_, static_cast<const std::byte*>(source.data()), component_);
     });
@@ -114,10 +115,9 @@ class Elements {
 
   void copy_out(const Array& target) const {
     const Elements held = hold();
-    held.runtime_->look([&](Runtime&) {
-      held.field_->require_plane(plane_);
+    held.runtime_->look([&](Session&) {
       require_fit(*held.field_, target.nbytes(), component_);
-      held.field_->copy_out(plane_, static_cast<std::byte*>(target.data()), component_);
+      held.field_->require(plane_).copy_out(static_cast<std::byte*>(target.data()), component_);
     });
   }
 
@@ -134,7 +134,7 @@ class Elements {
   template <class Action>
   void use(const Action& action) const {
     const Elements held = hold();
-    held.runtime_->use([&](Runtime& core) { action(core, held.field_); });
+    held.runtime_->use([&](Session& core) { action(core, held.field_); });
   }
 
   template <class Numbers>
@@ -146,7 +146,7 @@ class Elements {
   }
 
   void store(int64_t cell, int component, const std::vector<Scalar>& values) const {
-    use([&](Runtime& core, const FieldPointer& field) {
+    use([&](Session& core, const FieldPointer& field) {
       for (const Scalar value : values) core.write(field, plane_, cell, first() + component++, value);
     });
   }
@@ -187,7 +187,7 @@ void bind_fields(nb::module_& module) {
       .def_rw("is_array", &Field::is_array)
       .def_prop_ro("has_gradient", &Field::has_gradient)
       .def("add_gradient", &Field::add_gradient)
-      .def("require_plane", &Field::require_plane)
+      .def("require_plane", [](Field& self, Plane plane) { self.require(plane); })
       .def(
           "borrow_gradient",
           [](Field& self, const ReadOnlyArray& array) {

@@ -3,7 +3,7 @@
 #include "operators.h"
 #include "pullback/error.h"
 #include "pullback/threads.h"
-#include "runtime/launch/launcher.h"
+#include "runtime/launch/faults.h"
 
 namespace pullback::python {
 namespace {

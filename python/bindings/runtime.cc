@@ -30,8 +30,8 @@ struct HeldAdjoints {
 // Gives what `action` gives.
 template <class Action>
 auto ask(SharedRuntime& shared, const Action& action) {
-  std::invoke_result_t<Action, Runtime&> answer{};
-  shared.use([&](Runtime& runtime) { answer = action(runtime); });
+  std::invoke_result_t<Action, Session&> answer{};
+  shared.use([&](Session& runtime) { answer = action(runtime); });
   return answer;
 }
 
@@ -98,11 +98,11 @@ void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
         const Field* field = self.find_dependence(adjoints.planes);
         return field != nullptr ? std::optional(field->name()) : std::nullopt;
       });
-  runtime.def("clear_gradients", [](SharedRuntime& self) { self.use([](Runtime& core) { core.clear_gradients(); }); })
+  runtime.def("clear_gradients", [](SharedRuntime& self) { self.use([](Session& core) { core.clear_gradients(); }); })
       .def("begin_tape",
            [](SharedRuntime& self, const FieldPointer& loss, bool clear_gradients, bool retain_grad,
               std::optional<size_t> memory_limit, bool validate) {
-             return ask(self, [&](Runtime& core) {
+             return ask(self, [&](Session& core) {
                return core.begin_tape(loss, {.clear_gradients = clear_gradients,
                                              .retain_grad = retain_grad,
                                              .memory_limit = memory_limit,
@@ -111,48 +111,45 @@ void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
            })
       .def("check_at_end",
            [](SharedRuntime& self, const Fields& inputs, double tolerance) {
-             self.use([&](Runtime& core) {
-               core.check_at_end({.inputs = inputs, .tolerance = tolerance, .accept_constant_loss = true});
-             });
+             self.check_at_end({.inputs = inputs, .tolerance = tolerance, .accept_constant_loss = true});
            })
-      .def("end_tape", [](SharedRuntime& self,
-                          bool differentiate) { self.use([&](Runtime& core) { core.end_tape(differentiate); }); })
+      .def("end_tape", &SharedRuntime::end_tape)
       .def("explain",
            [](SharedRuntime& self, const Tape& tape, const Field& field) {
-             Explanation explanation = ask(self, [&](Runtime&) { return explain(tape, field); });
+             Explanation explanation = ask(self, [&](Session&) { return explain(tape, field); });
              return std::pair(explanation.reaches_loss, std::move(explanation.text));
            })
       .def("begin_deferred_tape",
            [](SharedRuntime& self) {
              self.use(
-                 [](Runtime& core) { core.begin_tape(nullptr, {.retain_grad = false, .host_writes_inputs = false}); });
+                 [](Session& core) { core.begin_tape(nullptr, {.retain_grad = false, .host_writes_inputs = false}); });
            })
-      .def("defer_tape", [](SharedRuntime& self) { return ask(self, [](Runtime& core) { return core.defer_tape(); }); })
+      .def("defer_tape", [](SharedRuntime& self) { return ask(self, [](Session& core) { return core.defer_tape(); }); })
       .def("reverse",
            [](SharedRuntime& self, DeferredTape& tape, HeldAdjoints& adjoints) {
-             self.use([&](Runtime& core) { core.reverse(tape, adjoints.planes); });
+             self.use([&](Session& core) { core.reverse(tape, adjoints.planes); });
            })
       .def(
           "begin_custom_call",
           [](SharedRuntime& self, const std::string& name, std::string file, int line, nb::object partner) {
             std::function<void()> callback = self.callback(std::move(partner));
             self.use(
-                [&](Runtime& core) { core.begin_custom_call(name, {std::move(file), line}, std::move(callback)); });
+                [&](Session& core) { core.begin_custom_call({name, {std::move(file), line}, std::move(callback)}); });
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("end_custom_call", [](SharedRuntime& self,
-                                 bool succeeded) { self.use([&](Runtime& core) { core.end_custom_call(succeeded); }); })
+                                 bool succeeded) { self.use([&](Session& core) { core.end_custom_call(succeeded); }); })
       .def_prop_ro("in_custom_call",
-                   [](SharedRuntime& self) { return ask(self, [](Runtime& core) { return core.in_custom_call(); }); })
+                   [](SharedRuntime& self) { return ask(self, [](Session& core) { return core.in_custom_call(); }); })
       .def("begin_forward_mode",
            [](SharedRuntime& self, const Field& parameter, bool clear_duals) {
-             self.use([&](Runtime& core) { core.begin_forward_mode(&parameter, clear_duals); });
+             self.use([&](Session& core) { core.begin_forward_mode(&parameter, clear_duals); });
            })
-      .def("end_forward_mode", [](SharedRuntime& self) { self.use([](Runtime& core) { core.end_forward_mode(); }); })
+      .def("end_forward_mode", [](SharedRuntime& self) { self.use([](Session& core) { core.end_forward_mode(); }); })
       .def("gradcheck", [](SharedRuntime& self, nb::object compute, const FieldPointer& loss, Fields inputs,
                            std::optional<double> step, std::optional<double> tolerance) {
         const std::function<void()> callback = self.callback(std::move(compute));
-        self.use([&](Runtime& core) { gradcheck(core, callback, loss, {std::move(inputs), step, tolerance}); });
+        self.use([&](Session& core) { gradcheck(core, callback, loss, {std::move(inputs), step, tolerance}); });
       });
 }
 
@@ -175,13 +172,13 @@ void bind_runtime(nb::module_& module) {
       .def("make_field",
            [](SharedRuntime& self, std::string name, Type type, const std::vector<int64_t>& shape,
               const std::vector<int64_t>& first, const std::vector<int>& nesting, int components) {
-             return ask(self, [&](Runtime& core) {
+             return ask(self, [&](Session& core) {
                return core.make_field(std::move(name), type, compiler::Layout(shape, first, nesting, components));
              });
            })
       .def("make_program", [](const std::shared_ptr<SharedRuntime>& self, compiler::Builder& builder, Fields fields,
                               std::vector<std::string> labels) {
-        const auto make = [&](Runtime& core) { return core.make_program(builder.finish(), std::move(fields)); };
+        const auto make = [&](Session& core) { return core.make_program(builder.finish(), std::move(fields)); };
         return bind(self, ask(*self, make), std::make_shared<const std::vector<std::string>>(std::move(labels)));
       });
   bind_fields(module);

@@ -87,6 +87,18 @@ void SharedRuntime::wait_for_turn() {
   turn_was_long_ = false;
 }
 
+void SharedRuntime::check_at_end(runtime::GradcheckOptions options) {
+  use([&](runtime::Session& core) { journal_ = std::make_unique<runtime::Journal>(core, std::move(options)); });
+}
+
+void SharedRuntime::end_tape(bool differentiate) {
+  use([&](runtime::Session& core) {
+    const std::unique_ptr<runtime::Journal> journal = std::move(journal_);
+    core.end_tape(differentiate);
+    if (journal && differentiate) journal->check();
+  });
+}
+
 void SharedRuntime::show_warnings() {
   for (const std::string& message : runtime_.warnings().take()) warn(message);
 }
@@ -115,7 +127,7 @@ nb::object BoundProgram::launch(std::span<PyObject* const> arguments, bool rever
     values[i] = to_argument(signature.parameters[i], arguments[i], (*labels)[i]);
   std::vector<Scalar> results;
   runtime->used = true;
-  runtime->use([&](runtime::Runtime& core) {
+  runtime->use([&](runtime::Session& core) {
     if (reverse) return core.launch_reverse(*program, values);
     results = core.launch(program, values);
   });

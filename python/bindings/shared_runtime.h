@@ -7,7 +7,8 @@
 
 #include "bindings.h"
 #include "core/scope_exit.h"
-#include "runtime/session/runtime.h"
+#include "runtime/diagnostics/chain_watch.h"
+#include "runtime/diagnostics/journal.h"
 
 namespace pullback::python {
 
@@ -64,6 +65,10 @@ class SharedRuntime {
   /// While set, a kernel that writes a float field without a gradient is left to Python, which gives it one.
   bool wants_gradients = false;
 
+  /// Has the end of the tape that was just begun compare its gradients with finite differences.
+  void check_at_end(runtime::GradcheckOptions options);
+  void end_tape(bool differentiate);
+
  private:
   static PyThreadState* this_thread() { return PyThreadState_Get(); }
   [[noreturn]] static void refuse_interruption();
@@ -75,7 +80,9 @@ class SharedRuntime {
   }
   void show_warnings();
 
-  runtime::Runtime runtime_;
+  runtime::Session runtime_;
+  runtime::ChainWatch chains_{runtime_};
+  std::unique_ptr<runtime::Journal> journal_;
   PyThreadState* owner_ = nullptr;  ///< Of the present turn, or else of the last.
   int depth_ = 0;
   int waiting_ = 0;

@@ -17,7 +17,7 @@ AnyField view(FieldState state, Plane plane, std::string_view accessor) {
   const std::string& name = state.field->name();
   if (state.plane != Plane::Primal) fail("a derivative of {} has no {}() of its own", name, accessor);
   if (!state.field->has_gradient()) fail("{} has no {}(); create it with {{.needs_grad = true}}", name, accessor);
-  state.field->require_plane(plane);
+  state.field->require(plane);
   state.plane = plane;
   return detail::Access::make(std::move(state));
 }
@@ -49,7 +49,7 @@ detail::Target AnyField::locate(std::initializer_list<detail::Operand> indices, 
 }
 
 void AnyField::read(const Shape& indices, void* element) const {
-  runtime::Runtime& runtime = state_->owner->host("get()");
+  runtime::Session& runtime = state_->owner->host("get()");
   runtime::Field& field = *state_->field;
   const int64_t cell = field.locate(indices, /*strict=*/true);
   auto* next = static_cast<std::byte*>(element);
@@ -59,7 +59,7 @@ void AnyField::read(const Shape& indices, void* element) const {
 }
 
 void AnyField::write(const Shape& indices, const void* element) const {
-  runtime::Runtime& runtime = state_->owner->host("set()");
+  runtime::Session& runtime = state_->owner->host("set()");
   const runtime::Field& field = *state_->field;
   const int64_t cell = field.locate(indices, /*strict=*/true);
   for (int component = 0; component < field.layout().components(); ++component) {
@@ -76,7 +76,7 @@ void AnyField::fill_with(const void* element) const {
 
 void AnyField::copy_out(void* elements) const {
   state_->owner->host("to_vector()");
-  state_->field->copy_out(state_->plane, static_cast<std::byte*>(elements));
+  state_->field->find(state_->plane)->copy_out(static_cast<std::byte*>(elements));
 }
 
 void AnyField::copy_in(const void* elements, size_t count) const {

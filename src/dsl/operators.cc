@@ -4,28 +4,39 @@
 #include <deque>
 
 #include "core/fail.h"
+#include "core/memory.h"
 #include "dsl/state.h"
 #include "pullback/mhc.h"
 #include "pullback/modulate.h"
+#include "runtime/storage/host_space.h"
 
 namespace pullback::kernels {
 namespace {
 
 using detail::Access;
 using detail::Plane;
+using Contents = runtime::MemorySpace::Contents;
 
-// A field as a tensor, without its runtime: a tape that held that would keep itself alive.
+// A field as a tensor, without its runtime: a tape that held that would keep itself alive. Operators run on the CPU, so
+// they see a field that is on a GPU through a copy.
 class View {
  public:
   View(const AnyField& field) : View(Access::state(field)) {}
 
   Tensor over(std::byte* data) const { return {data, dtype_, shape_, strides_}; }
-  Tensor values() const { return over(field_->data(Plane::Primal)); }
+  Tensor values() const { return over(field_->space().is_host ? field_->data() : copy_.data()); }
+  void fetch() const {
+    if (!field_->space().is_host) field_->space().download(field_->whole(), copy_.data());
+  }
+  void send() const {
+    if (!field_->space().is_host) field_->space().upload(field_->whole(), copy_.data());
+  }
   runtime::Field& field() const { return *field_; }
 
  private:
   explicit View(const detail::FieldState& state) : field_(state.field), dtype_(state.dtype), shape_(state.shape) {
     for (const compiler::Layout::Axis& axis : field_->layout().axes()) strides_.push_back(axis.stride);
+    if (!field_->space().is_host) copy_ = runtime::host_space()->allocate(field_->bytes(), Contents::Zeros);
     int64_t stride = field_->layout().elements();
     for (const int64_t length : state.element) {
       shape_.push_back(length);
@@ -34,6 +45,7 @@ class View {
   }
 
   std::shared_ptr<runtime::Field> field_;
+  runtime::Block copy_;
   DType dtype_;
   Shape shape_;
   Shape strides_;
@@ -49,12 +61,16 @@ class Gradients {
   /// Nothing unless the input is there and has a gradient.
   std::optional<Tensor> of(const OptionalView& input) {
     if (!input || !input->field().has_gradient()) return std::nullopt;
-    return input->over(parts_.emplace_back(&input->field(), Memory(input->field().plane_bytes())).second.data());
+    return input->over(parts_.emplace_back(&input->field(), Memory(input->field().bytes())).second.data());
   }
 
   void add_to_fields() {
     for (auto& [field, memory] : parts_) {
-      runtime::drain_into(field->type(), memory.data(), field->data(Plane::Gradient), field->layout().elements());
+      runtime::MemorySpace& space = field->space();
+      const runtime::Block copy = space.is_host ? runtime::Block{} : field->allocate_alike(Contents::Unset);
+      if (!space.is_host) space.upload({copy.data(), field->type(), field->layout().elements()}, memory.data());
+      space.apply(runtime::BulkOp::Drain, field->gradient().whole(),
+                  runtime::Counterpart::packed(space.is_host ? memory.data() : copy.data()));
     }
   }
 
@@ -66,6 +82,7 @@ struct Call {
   std::string name;
   std::vector<std::pair<std::string_view, std::optional<AnyField>>> inputs;
   AnyField y;
+  std::vector<OptionalView> views;  ///< Of the inputs, and last of `y`.
   std::function<Plan()> plan;
   /// Called only if `y` and some input have gradients.
   std::function<void(const Tensor& grad_y, Gradients&)> backward;
@@ -73,7 +90,7 @@ struct Call {
 
 void run(const Call& call, detail::Where where) {
   detail::RuntimeState& owner = *Access::state(call.y).owner;
-  runtime::Runtime& runtime = owner.host(call.name);
+  runtime::Session& runtime = owner.host(call.name);
   runtime::Operation operation{.name = call.name, .position = detail::position_of(where)};
   detail::naming_line(where, [&] {
     operation.outputs = {own_field(owner, call.name, "y", call.y)};
@@ -85,12 +102,26 @@ void run(const Call& call, detail::Where where) {
       }
     }
     // `call.plan` may own memory that the plan points to.
-    operation.forward = [plan = call.plan(), keep_alive = call.plan] { plan.run(); };
+    const auto fetch_inputs = [views = call.views] {
+      for (const OptionalView& view : std::span(views).first(views.size() - 1)) {
+        if (view) view->fetch();
+      }
+    };
+    const View y = *call.views.back();
+    operation.forward = [plan = call.plan(), keep_alive = call.plan, fetch_inputs, y] {
+      fetch_inputs();
+      plan.run();
+      y.send();
+    };
     const bool wanted = call.y.needs_grad() && std::ranges::any_of(operation.inputs, &runtime::Field::has_gradient);
-    operation.backward = [wanted, y = View(call.y), backward = call.backward] {
+    operation.backward = [wanted, y, fetch_inputs, backward = call.backward] {
       if (!wanted) return;
+      fetch_inputs();
+      const runtime::Field& grad_y = y.field().gradient();
+      const Memory copy(grad_y.space().is_host ? 0 : grad_y.bytes());
+      if (copy.size() != 0) grad_y.space().download(grad_y.whole(), copy.data());
       Gradients gradients;
-      backward(y.over(y.field().data(Plane::Gradient)), gradients);
+      backward(y.over(copy.size() != 0 ? copy.data() : grad_y.data()), gradients);
       gradients.add_to_fields();
     };
     runtime.run(std::move(operation));
@@ -118,6 +149,7 @@ void modulate(const ModulateFields& arguments, detail::Where where) {
   run({"modulate",
        {{"x", arguments.x}, {"scale", arguments.scale}, {"shift", arguments.shift}},
        arguments.y,
+       {x, scale, shift, y},
        plan,
        backward},
       where);
@@ -146,6 +178,7 @@ void mhc_post(const MhcPostFields& arguments, detail::Where where) {
   run({"mhc_post",
        {{"x", arguments.x}, {"h_res", arguments.h_res}, {"h_out", arguments.h_out}, {"h_post", arguments.h_post}},
        arguments.y,
+       {x, h_res, h_out, h_post, y},
        plan,
        backward},
       where);
@@ -159,7 +192,7 @@ void strided_slice(const StridedSliceFields& arguments, detail::Where where) {
   const auto backward = [=](const Tensor& grad_y, Gradients& gradients) {
     strided_slice_backward({grad_y, slice, *gradients.of(x)});
   };
-  run({"strided_slice", {{"x", arguments.x}}, arguments.y, plan, backward}, where);
+  run({"strided_slice", {{"x", arguments.x}}, arguments.y, {x, y}, plan, backward}, where);
 }
 
 void pad(const PadFields& arguments, detail::Where where) {
@@ -182,7 +215,7 @@ void pad(const PadFields& arguments, detail::Where where) {
   const auto backward = [=](const Tensor& grad_y, Gradients& gradients) {
     pad_backward({grad_y, pads, mode, *gradients.of(x)});
   };
-  run({"pad", {{"x", arguments.x}}, arguments.y, plan, backward}, where);
+  run({"pad", {{"x", arguments.x}}, arguments.y, {x, y}, plan, backward}, where);
 }
 
 }  // namespace pullback::kernels

@@ -22,7 +22,7 @@ struct TapeState {
 };
 
 void launch(const KernelState& kernel, std::initializer_list<Operand> arguments, void* result) {
-  runtime::Runtime& runtime = kernel.owner->host("a launch");
+  runtime::Session& runtime = kernel.owner->host("a launch");
   std::vector<Scalar> numbers;
   for (const Operand& argument : arguments) {
     for (int i = 0; i < argument.kind.count; ++i) {
@@ -100,7 +100,7 @@ std::shared_ptr<const detail::KernelState> Runtime::make_kernel(const std::strin
 }
 
 Tape Runtime::tape(const AnyField& loss, const std::function<void()>& compute, const TapeOptions& options) const {
-  runtime::Runtime& runtime = state_->host("tape()");
+  runtime::Session& runtime = state_->host("tape()");
   require_callable("tape", compute);
   if (options.memory_limit == size_t{0}) fail("tape: memory_limit is 0 but must be at least one byte, or absent");
   const detail::TapeState recorded{state_, runtime.begin_tape(differentiable(*state_, "tape", "loss", loss),
@@ -120,7 +120,7 @@ Tape Runtime::tape(const AnyField& loss, const std::function<void()>& compute, c
 
 void Runtime::run_forward_mode(const AnyField& parameter, const void* seed, size_t count,
                                const std::function<void()>& compute) const {
-  runtime::Runtime& runtime = state_->host("forward_mode()");
+  runtime::Session& runtime = state_->host("forward_mode()");
   require_callable("forward_mode", compute);
   const std::shared_ptr<runtime::Field>& field = differentiable(*state_, "forward_mode", "parameter", parameter);
   if (count != parameter.size()) {
@@ -135,7 +135,7 @@ void Runtime::run_forward_mode(const AnyField& parameter, const void* seed, size
 
 void Runtime::gradcheck(const AnyField& loss, const std::function<void()>& compute,
                         const GradcheckOptions& options) const {
-  runtime::Runtime& runtime = state_->host("gradcheck()");
+  runtime::Session& runtime = state_->host("gradcheck()");
   require_callable("gradcheck", compute);
   runtime::GradcheckOptions translated{.step = options.step, .tolerance = options.tolerance};
   for (const AnyField& input : options.inputs) {

@@ -30,7 +30,7 @@ template <class Exception>
 RuntimeState::RuntimeState(const RuntimeOptions& options)
     : runtime(translate(options)), on_warning(options.on_warning) {}
 
-runtime::Runtime& RuntimeState::host(std::string_view action) {
+runtime::Session& RuntimeState::host(std::string_view action) {
   if (const Trace* trace = Trace::active()) {
     fail("{} is for the host, but was called inside kernel {}; there, index fields as x(i) and call plain functions",
          action, trace->name());

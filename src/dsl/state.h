@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "pullback/kernels/runtime.h"
-#include "runtime/session/runtime.h"
+#include "runtime/diagnostics/chain_watch.h"
 
 namespace pullback::kernels::detail {
 
@@ -18,10 +18,11 @@ struct RuntimeState {
 
   /// The runtime, for something that only the host can do. Throws while a kernel is being built, where it would happen
   /// once and not at each launch.
-  runtime::Runtime& host(std::string_view action);
+  runtime::Session& host(std::string_view action);
   void show_warnings();
 
-  runtime::Runtime runtime;
+  runtime::Session runtime;
+  runtime::ChainWatch chains{runtime};
   std::function<void(const std::string&)> on_warning;
 };
 

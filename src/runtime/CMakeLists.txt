@@ -3,24 +3,33 @@ add_library(pullback_runtime STATIC
   diagnostics/explain.cc
   diagnostics/gradcheck.cc
   diagnostics/journal.cc
+  launch/cpu/cell_list.cc
+  launch/cpu/cpu_device.cc
   launch/cpu/thread_copies.cc
-  launch/launcher.cc
+  launch/faults.cc
   launch/runnable.cc
   programs/coverage.cc
   programs/hand_reverse.cc
   programs/kernel_code.cc
   programs/program.cc
-  session/runtime.cc
+  session/direct_mode.cc
+  session/forward_mode.cc
+  session/mode.cc
+  session/session.cc
+  session/tape_mode.cc
   storage/box.cc
   storage/field.cc
+  storage/host_space.cc
+  storage/region.cc
+  storage/saved_cells.cc
   storage/snapshot.cc
-  storage/undo_log.cc
   tape/checkpoints.cc
   tape/deferred.cc
   tape/seeds.cc
   tape/sweep.cc
   tape/tape.cc
-  tape/trail.cc)
+  tape/trail.cc
+  tape/undo_log.cc)
 pullback_configure(pullback_runtime)
 target_link_libraries(pullback_runtime PUBLIC pullback_compiler pullback_core)
 

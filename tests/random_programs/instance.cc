@@ -229,22 +229,27 @@ void Instance::set(Plane plane, const Arrays& arrays) {
   for (size_t id = 0; id < fields_.size(); ++id) {
     runtime::Field& field = *fields_[id];
     if (plane != Plane::Primal && !field.has_gradient()) continue;
-    field.require_plane(plane);
+    runtime::Field& array = field.require(plane);
+    std::vector<std::byte> image(array.bytes());
     for (int64_t entry = 0; entry < std::ssize(arrays[id]); ++entry) {
       const auto [cell, component] = locate(field, entry);
-      Scalar::of_float(field.type(), arrays[id][entry]).write(field.type(), field.address(plane, cell, component));
+      const int64_t element = component * field.layout().plane() + cell;
+      Scalar::of_float(field.type(), arrays[id][entry]).write(field.type(), &image[element * size_of(field.type())]);
     }
+    array.space().upload(array.whole(), image.data());
   }
 }
 
 Arrays Instance::get(Plane plane) const {
   Arrays arrays;
   for (size_t id = 0; id < fields_.size(); ++id) {
-    const runtime::Field& field = *fields_[id];
+    runtime::Field& field = *fields_[id];
     std::vector<double>& numbers = arrays.emplace_back(program_.fields[id].initial.size());
-    for (int64_t entry = 0; field.data(plane) != nullptr && entry < std::ssize(numbers); ++entry) {
+    if (field.find(plane) == nullptr) continue;
+    const std::vector<double> elements = field.find(plane)->numbers();
+    for (int64_t entry = 0; entry < std::ssize(numbers); ++entry) {
       const auto [cell, component] = locate(field, entry);
-      numbers[entry] = Scalar::read(field.type(), field.address(plane, cell, component)).as_double(field.type());
+      numbers[entry] = elements[component * field.layout().plane() + cell];
     }
   }
   return arrays;

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "program.h"
-#include "runtime/session/runtime.h"
+#include "runtime/session/session.h"
 
 namespace pullback::random_programs {
 
@@ -13,7 +13,7 @@ class Instance {
  public:
   Instance(const Program& program, const runtime::Options& options);
 
-  runtime::Runtime& runtime() { return runtime_; }
+  runtime::Session& runtime() { return runtime_; }
   const std::shared_ptr<runtime::Field>& loss() const { return fields_[0]; }
 
   /// Also starts the random numbers again.
@@ -24,7 +24,7 @@ class Instance {
 
  private:
   const Program& program_;
-  runtime::Runtime runtime_;
+  runtime::Session runtime_;
   std::vector<std::shared_ptr<runtime::Field>> fields_;
   std::vector<std::shared_ptr<runtime::Program>> kernels_;
 };

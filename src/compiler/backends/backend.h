@@ -77,18 +77,39 @@ struct Context {
   int worker;
 };
 
+/// A compiled task, in the form that its back end's device runs.
 class Executable {
  public:
   virtual ~Executable() = default;
+};
+
+class HostExecutable : public Executable {
+ public:
   virtual void run(Context& context, int64_t first_group, int64_t end_group) const = 0;
 };
 
-/// Whether other threads may update the same memory while an executable runs.
-enum class Concurrency : uint8_t { Exclusive, Shared };
+/// How an executable does the atomics that other threads may meet.
+enum class Concurrency : uint8_t {
+  Exclusive,  ///< There are no others, or they add into copies.
+  Shared,     ///< With the hardware's atomics.
+  // Only on a GPU. Both put off the float additions that nothing looks at, and are `Shared` for the rest.
+  Widened,  ///< They are summed in `F64`.
+  Exact,    ///< They are summed in fixed point, which gives the same bits in any order.
+};
+
+/// The ways of compiling a task of which none can stand in for another.
+struct Variant {
+  Concurrency concurrency = Concurrency::Exclusive;
+  // The rest only on a GPU.
+  bool unobserved = false;  ///< Nothing looks at what any addition adds to, though analysis alone cannot tell.
+  bool undoable = false;    ///< Logs what it overwrites, so that it can be run again.
+
+  auto operator<=>(const Variant&) const = default;
+};
 
 /// What the launches that will use an executable promise, so that it need not check.
 struct Promises {
-  Concurrency concurrency = Concurrency::Exclusive;
+  Variant variant;
   bool unwatched = false;
   /// By access: a bit for each axis whose index stays within it.
   std::vector<uint8_t> axes_in_range;

@@ -239,8 +239,7 @@ class Tracer {
 std::string describe_gradient(const Field& field, const Tracer& tracer) {
   int64_t nonzero = 0;
   int64_t non_finite = 0;
-  for (int64_t element = 0; element < field.layout().elements(); ++element) {
-    const double value = Scalar::read(field.type(), field.address(Plane::Gradient, element, 0)).as_double(field.type());
+  for (const double value : field.gradient().numbers()) {
     nonzero += value != 0 ? 1 : 0;
     non_finite += std::isfinite(value) ? 0 : 1;
   }

@@ -24,14 +24,6 @@ constexpr int kRandomDirections = 3;
 using Numbers = std::vector<double>;  // By element of a plane.
 using State = std::map<Field*, Numbers>;
 
-Numbers read_plane(const Field& field, Plane plane) {
-  Numbers numbers(field.layout().elements());
-  for (int64_t i = 0; i < std::ssize(numbers); ++i) {
-    numbers[i] = Scalar::read(field.type(), field.address(plane, i, 0)).as_double(field.type());
-  }
-  return numbers;
-}
-
 struct Direction {
   Field* field;
   Numbers along;
@@ -71,17 +63,22 @@ std::vector<Direction> directions_for(Field& field) {
   return directions;
 }
 
-class Checker {
+class Checker final : Observer {
  public:
-  Checker(Runtime& runtime, const std::function<void()>& compute, std::shared_ptr<Field> loss,
+  Checker(Session& session, const std::function<void()>& compute, std::shared_ptr<Field> loss,
           const GradcheckOptions& options)
-      : runtime_(runtime), compute_(compute), loss_(std::move(loss)), options_(options), before_(runtime.repetition()) {
-    for (std::shared_ptr<Field>& field : runtime.live_fields()) {
+      : Observer(session.observers()),
+        session_(session),
+        compute_(compute),
+        loss_(std::move(loss)),
+        options_(options),
+        before_(session.repetition()) {
+    for (std::shared_ptr<Field>& field : session.live_fields()) {
       field->prepare_to_change();
-      initial_.save(*field, Plane::Primal, Box::whole(field->layout()));
+      initial_.save(*field, Box::whole(field->layout()));
       if (field->has_gradient()) {
         single_precision_ = single_precision_ || field->type() == Type::F32;
-        gradients_.save(*field, Plane::Gradient, Box::whole(field->layout()));
+        gradients_.save(field->gradient(), Box::whole(field->layout()));
         gradient_states_.emplace_back(field.get(), field->gradient_state);
       }
       fields_.push_back(std::move(field));
@@ -92,7 +89,7 @@ class Checker {
     restore_fields();
     gradients_.restore();
     for (const auto& [field, state] : gradient_states_) field->gradient_state = state;
-    runtime_.set_repetition(before_);
+    session_.set_repetition(before_);
   }
 
   void check() {
@@ -104,7 +101,7 @@ class Checker {
     }
     if (inputs.empty()) fail("gradcheck: no field but the loss has a gradient; create the inputs with needs_grad=True");
     for (const std::shared_ptr<Field>& input : inputs) {
-      input->require_plane(Plane::Gradient);
+      input->require(Plane::Gradient);
       for (const Direction& direction : directions_for(*input)) check(direction, gradients.at(input.get()));
     }
     if (!saw_a_derivative_ && !options_.accept_constant_loss) {
@@ -115,6 +112,8 @@ class Checker {
   }
 
  private:
+  using BeforeStep = std::function<void(const std::string& name, const compiler::SourcePosition&)>;
+
   struct Estimate {
     double value;
     double noise;  // What rounding alone could contribute.
@@ -133,12 +132,24 @@ class Checker {
     borrowed_fields_.clear();
   }
 
+  void on_launch(const std::shared_ptr<Program>& program, std::span<const Scalar> /*arguments*/,
+                 bool is_step) override {
+    save_borrowed(*program);
+    const compiler::Signature& signature = program->signature();
+    if (is_step)
+      before_step_("kernel " + signature.name,
+                   signature.positions[std::min<size_t>(1, signature.positions.size() - 1)]);
+  }
+  void on_hand_reverse(const Program& program) override { save_borrowed(program); }
+  void on_operation(const Operation& operation) override { before_step_(operation.name, operation.position); }
+  void on_call(const CustomCall& call) override { before_step_(call.name, call.position); }
+
   // Borrowed memory becomes known only when a kernel is about to use it.
   void save_borrowed(const Program& program) {
     const auto save = [&](const std::shared_ptr<Field>& field, Plane plane) {
-      if (field->is_external() &&
-          borrowed_fields_.try_emplace({field->data(plane), field->plane_bytes()}, field).second)
-        borrowed_.save(*field, plane, Box::whole(field->layout()));
+      Field& array = *field->find(plane);
+      if (field->is_external() && borrowed_fields_.try_emplace({array.data(), array.bytes()}, field).second)
+        borrowed_.save(array, Box::whole(field->layout()));
     };
     for (const int buffer : program.code().written_buffers()) save(program.field(buffer), Plane::Primal);
     for (int buffer = 0; buffer < std::ssize(program.fields()); ++buffer) {
@@ -149,18 +160,15 @@ class Checker {
   State read_state(Plane plane) const {
     State state;
     for (const std::shared_ptr<Field>& field : fields_) {
-      if (field->has_gradient()) state[field.get()] = read_plane(*field, plane);
+      if (field->has_gradient()) state[field.get()] = field->find(plane)->numbers();
     }
     return state;
   }
 
-  void restart(const std::function<void(const std::string&, const compiler::SourcePosition&)>& before_launch) {
+  void restart(BeforeStep before_step) {
     restore_fields();
-    runtime_.set_repetition({.draws = before_.draws,
-                             .deterministic = true,
-                             .muted = true,
-                             .before_launch = before_launch,
-                             .before_program = [this](const Program& program) { save_borrowed(program); }});
+    before_step_ = std::move(before_step);
+    session_.set_repetition({.draws = before_.draws, .deterministic = true, .muted = true});
   }
 
   // The gradients just before a launch, or on entry.
@@ -174,14 +182,14 @@ class Checker {
       if (reversed == launch) state = read_state(Plane::Gradient);
     };
     for (const std::shared_ptr<Field>& field : fields_) field->clear_gradient();
-    runtime_.begin_tape(loss_, {.retain_grad = false, .host_writes_inputs = false, .after_reversing = watch});
+    session_.begin_tape(loss_, {.retain_grad = false, .host_writes_inputs = false, .after_reversing = watch});
     try {
       compute_();
     } catch (...) {
-      runtime_.end_tape(/*differentiate=*/false);
+      session_.end_tape(/*differentiate=*/false);
       throw;
     }
-    runtime_.end_tape();
+    session_.end_tape();
     return launch ? state : read_state(Plane::Gradient);
   }
 
@@ -192,15 +200,17 @@ class Checker {
     restart([&](const std::string&, const compiler::SourcePosition&) {
       if (count++ == launch) state = read_state(Plane::Primal);
     });
-    const Field& field = *direction.field;
-    const Numbers start = read_plane(field, Plane::Primal);
-    for (int64_t i = 0; i < std::ssize(start); ++i) {
+    Field& field = *direction.field;
+    const Numbers start = field.numbers();
+    std::vector<std::byte> moved(field.bytes());
+    for (size_t i = 0; i < start.size(); ++i) {
       Scalar::of_float(field.type(), start[i] + distance * direction.along[i])
-          .write(field.type(), field.address(Plane::Primal, i, 0));
+          .write(field.type(), &moved[i * size_of(field.type())]);
     }
-    Scalar{}.write(loss_->type(), loss_->data(Plane::Primal));
+    field.space().upload(field.whole(), moved.data());
+    loss_->write(0, 0, {});
     compute_();
-    if (state.empty()) state[loss_.get()] = read_plane(*loss_, Plane::Primal);
+    if (state.empty()) state[loss_.get()] = loss_->numbers();
     return state;
   }
 
@@ -226,7 +236,7 @@ class Checker {
   double step_for(const Field& input) const {
     initial_.restore();
     double squares = 0;
-    for (const double value : read_plane(input, Plane::Primal)) squares += value * value;
+    for (const double value : input.numbers()) squares += value * value;
     const double size = std::sqrt(squares / static_cast<double>(input.layout().elements()));
     return options_.step.value_or(single_precision_ ? 4e-3 : 1e-6) * (size > 0 && std::isfinite(size) ? size : 1);
   }
@@ -270,12 +280,13 @@ class Checker {
         good + 1, count, name, position.to_string());
   }
 
-  Runtime& runtime_;
+  Session& session_;
   const std::function<void()>& compute_;
   std::shared_ptr<Field> loss_;
   const GradcheckOptions& options_;
-  Runtime::Repetition before_;
+  Session::Repetition before_;
   std::vector<std::shared_ptr<Field>> fields_;
+  BeforeStep before_step_;
   Snapshot initial_;
   Snapshot gradients_;
   Snapshot borrowed_;
@@ -288,14 +299,14 @@ class Checker {
 
 }  // namespace
 
-void gradcheck(Runtime& runtime, const std::function<void()>& compute, const std::shared_ptr<Field>& loss,
+void gradcheck(Session& session, const std::function<void()>& compute, const std::shared_ptr<Field>& loss,
                const GradcheckOptions& options) {
   for (const auto& [name, value] : {std::pair("step", options.step), std::pair("tolerance", options.tolerance)}) {
     if (value && (std::isnan(*value) || *value <= 0 || *value >= 1))
       fail("gradcheck: {} is {} but must be between 0 and 1", name, *value);
   }
-  runtime.require_idle();
-  Checker checker(runtime, compute, loss, options);
+  session.require_idle();
+  Checker checker(session, compute, loss, options);
   const ScopeExit put_back([&] { checker.put_back(); });
   checker.check();
 }

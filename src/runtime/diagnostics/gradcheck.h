@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/session/runtime.h"
+#include "runtime/session/session.h"
 
 namespace pullback::runtime {
 
@@ -24,7 +24,7 @@ struct GradcheckOptions {
 ///
 /// `compute` runs many times, each from the present contents of all fields and with the same random numbers. Fields
 /// and gradients end as they began.
-void gradcheck(Runtime& runtime, const std::function<void()>& compute, const std::shared_ptr<Field>& loss,
+void gradcheck(Session& session, const std::function<void()>& compute, const std::shared_ptr<Field>& loss,
                const GradcheckOptions& options = {});
 
 }  // namespace pullback::runtime

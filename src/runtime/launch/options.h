@@ -9,7 +9,10 @@
 
 namespace pullback::runtime {
 
+enum class DeviceKind : uint8_t { Cpu, Cuda };
+
 struct Options {
+  DeviceKind device = DeviceKind::Cpu;
   bool interpret = false;      ///< Use the interpreter rather than machine code.
   int lanes = 0;               ///< As for `make_llvm_backend`.
   size_t piece_size = 0;       ///< Likewise. Tests lower it.

@@ -117,10 +117,10 @@ std::vector<uint8_t> Runnable::find_axes_in_range(std::span<const uint8_t> passe
 // The first version promises all that held on the first run, the second what also held on the run that broke that, and
 // the third only what always holds. So a task is compiled at most three times.
 const compiler::Executable& Runnable::executable(std::span<const Scalar> parameters, const Range& range, bool watched,
-                                                 compiler::Concurrency concurrency) {
+                                                 compiler::Variant variant) {
   evaluate_bounds(parameters, range);
   for (size_t i = 0; i < checks_.size(); ++i) passes_[i] = bounds_[checks_[i].first].within(checks_[i].second) ? 1 : 0;
-  std::vector<Version>& versions = versions_[static_cast<int>(concurrency)];
+  std::vector<Version>& versions = versions_[variant];
   for (const Version& version : versions) {
     if (!(watched && version.unwatched) && std::ranges::equal(passes_, version.passes, std::greater_equal())) {
       return *version.executable;
@@ -134,7 +134,7 @@ const compiler::Executable& Runnable::executable(std::span<const Scalar> paramet
     watched = watched || !versions[0].unwatched;
   }
   versions.push_back(
-      {passes_, !watched, backend_.compile(analysed_, {concurrency, !watched, find_axes_in_range(passes_)})});
+      {passes_, !watched, backend_.compile(analysed_, {variant, !watched, find_axes_in_range(passes_)})});
   return *versions.back().executable;
 }
 
@@ -166,17 +166,16 @@ std::span<const Box> Runnable::find_boxes(std::span<const Scalar> parameters, co
   return boxes_;
 }
 
-const Access* Runnable::find_stray_conflict(const Access& stray, int64_t cell, std::span<const Scalar> parameters,
+const Access* Runnable::find_stray_conflict(const Access& stray, const Box& cell, std::span<const Scalar> parameters,
                                             const Range& range) {
   const compiler::Accesses& accesses = analysed_.accesses;
-  const Box box = Box::of_cell(analysed_.buffer_of(stray).layout, cell);
   find_boxes(parameters, range);
   for (const int number : accesses.to(stray.place())) {
     const Access& other = accesses.all()[number];
     const bool commute = (!stray.writes() && !other.writes()) || (stray.only_adds() && other.only_adds());
     const bool foreseen =
         number == stray.number || (accesses.may_follow(stray, other) && accesses.may_follow(other, stray));
-    if (!commute && !foreseen && boxes_[footprint_of(number)].meets(box)) return &other;
+    if (!commute && !foreseen && boxes_[footprint_of(number)].meets(cell)) return &other;
   }
   return nullptr;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -46,7 +47,7 @@ class Runnable {
   compiler::Tiling tiling() const { return tiling_; }
   /// Code that can do this run, without the checks that its indices are known to pass.
   const compiler::Executable& executable(std::span<const Scalar> parameters, const Range& range, bool watched,
-                                         compiler::Concurrency concurrency);
+                                         compiler::Variant variant);
   bool has(compiler::Sharing sharing) const { return has_[static_cast<int>(sharing)]; }
   int64_t count_groups(const Range& range) const;
 
@@ -55,11 +56,19 @@ class Runnable {
   /// For each footprint, a box around the cells that it can touch in this run, strays aside. Valid until the next call.
   std::span<const Box> find_boxes(std::span<const Scalar> parameters, const Range& range);
   /// An access that the analyses took to be apart from `stray` and that may not be, now that it has landed on `cell`.
-  const compiler::Access* find_stray_conflict(const compiler::Access& stray, int64_t cell,
+  const compiler::Access* find_stray_conflict(const compiler::Access& stray, const Box& cell,
                                               std::span<const Scalar> parameters, const Range& range);
 
-  /// Once set, it runs on one thread.
+  /// For each slot of the task's `IndexRanges`, the values that it can have in this run. Valid until the next call.
+  std::span<const compiler::Interval> find_bounds(std::span<const Scalar> parameters, const Range& range) {
+    evaluate_bounds(parameters, range);
+    return bounds_;
+  }
+
+  /// Once set, it runs on one thread of a CPU, and a GPU waits for it.
   bool has_strayed = false;
+  /// What keeps it alive, for a device that needs it after `run` has returned.
+  std::weak_ptr<void> owner;
 
  private:
   struct Version {
@@ -85,8 +94,9 @@ class Runnable {
   compiler::Backend& backend_;
   compiler::AnalysedTask analysed_;
   compiler::Tiling tiling_;
-  std::vector<Version> versions_[2];  ///< By concurrency. Each promises less than the one before.
-  std::vector<Check> checks_;         ///< Sorted.
+  /// Each of a variant promises less than the one before.
+  std::map<compiler::Variant, std::vector<Version>> versions_;
+  std::vector<Check> checks_;  ///< Sorted.
   std::vector<uint8_t> passes_;
   std::vector<MovingSide> moving_sides_;
   bool has_[4] = {};

@@ -43,34 +43,36 @@ void HandReverse::check(const Check& check, std::span<const Scalar> parameters) 
   }
 }
 
-void HandReverse::run(Launcher& launcher, std::span<Field* const> fields, std::span<const Scalar> parameters) {
-  std::vector<Arena> kept;
-  local_gradients_.assign(fields.size(), {});
-  const std::vector<Scalar>* locals = &local_gradients_;  // Zeros, to begin with.
+void HandReverse::run(Device& device, Launcher& launcher, std::span<Field* const> fields,
+                      std::span<const Scalar> parameters) {
+  MemorySpace& space = *device.space();
+  const std::unique_ptr<KeptStore> kept = device.make_kept_store();
+  // The locals' gradients, which are zeros, and then their values after each task.
+  const size_t bytes = code_.local_bytes();
+  const Block locals = space.allocate(bytes * (parts_.size() + 1), MemorySpace::Contents::Zeros);
   for (size_t task = 0; task < parts_.size(); ++task) {
     Part& part = parts_[task];
-    part.locals = *locals;
-    locals = &part.locals;
-    part.range = code_.range_of(task, parameters, part.locals.data());
+    part.locals = locals.data() + (task + 1) * bytes;
+    space.copy(part.locals, part.locals - bytes, bytes);
+    part.range = code_.range_of(task, parameters, space, part.locals);
+    part.kept = {};
     if (!part.rehearsal) continue;
-    if (part.rehearsal->analysed().task.slot_size != 0)
-      part.kept_groups.resize(part.rehearsal->count_groups(part.range));
     launcher.run(*part.rehearsal, {.fields = fields,
                                    .parameters = parameters,
-                                   .locals = part.locals.data(),
+                                   .locals = part.locals,
                                    .range = part.range,
-                                   .kept = &kept,
-                                   .kept_groups = part.kept_groups.data()});
+                                   .keep_in = kept.get(),
+                                   .kept = &part.kept});
   }
   for (const Check& each : checks_) check(each, parameters);
   for (Part& part : std::views::reverse(parts_)) {
     if (!part.reverse) continue;
     launcher.run(*part.reverse, {.fields = fields,
                                  .parameters = parameters,
-                                 .locals = part.locals.data(),
-                                 .local_gradients = local_gradients_.data(),
+                                 .locals = part.locals,
+                                 .local_derivatives = locals.data(),
                                  .range = part.range,
-                                 .kept_groups = part.kept_groups.data()});
+                                 .kept = &part.kept});
   }
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "compiler/autodiff/untaped.h"
-#include "runtime/launch/launcher.h"
+#include "runtime/launch/device.h"
 #include "runtime/programs/coverage.h"
 
 namespace pullback::runtime {
@@ -19,7 +19,7 @@ class HandReverse {
   explicit HandReverse(KernelCode& code);
 
   /// Where that depends on the arguments it throws here, before any gradient changes.
-  void run(Launcher& launcher, std::span<Field* const> fields, std::span<const Scalar> parameters);
+  void run(Device& device, Launcher& launcher, std::span<Field* const> fields, std::span<const Scalar> parameters);
 
  private:
   struct Part {
@@ -29,8 +29,8 @@ class HandReverse {
 
     // Of the present run.
     Range range;
-    std::vector<Scalar> locals;
-    std::vector<std::byte*> kept_groups;
+    std::byte* locals = nullptr;
+    KeptValues kept;
   };
   struct Check {
     compiler::Hazard hazard;
@@ -44,7 +44,6 @@ class HandReverse {
   KernelCode& code_;
   std::vector<Part> parts_;
   std::vector<Check> checks_;
-  std::vector<Scalar> local_gradients_;
 };
 
 }  // namespace pullback::runtime

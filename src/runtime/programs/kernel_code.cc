@@ -62,13 +62,18 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
   }
   written_buffers_.assign(written.begin(), written.end());
   forms_.resize(task_count());
+  if (std::ranges::any_of(signature().buffers, &compiler::Buffer::is_local))
+    local_bytes_ = signature().buffers.size() * sizeof(Scalar);
 }
 
-Range KernelCode::range_of(size_t task, std::span<const Scalar> parameters, const Scalar* locals) const {
+Range KernelCode::range_of(size_t task, std::span<const Scalar> parameters, MemorySpace& space,
+                           std::byte* locals) const {
   const auto evaluate = [&](compiler::Bound bound) {
     if (bound.kind == compiler::Bound::Kind::Constant) return bound.value;
-    const Scalar value = bound.kind == compiler::Bound::Kind::Parameter ? parameters[bound.value] : locals[bound.value];
-    return static_cast<int32_t>(value.bits);
+    if (bound.kind == compiler::Bound::Kind::Parameter) return static_cast<int32_t>(parameters[bound.value].bits);
+    int32_t value = 0;
+    space.download({locals + bound.value * sizeof(Scalar), Type::I32, 1}, reinterpret_cast<std::byte*>(&value));
+    return value;
   };
   Range range;
   for (const auto& [begin, end] : kernel_.tasks[task].axes) range.axes[range.rank++] = {evaluate(begin), evaluate(end)};
@@ -76,7 +81,9 @@ Range KernelCode::range_of(size_t task, std::span<const Scalar> parameters, cons
 }
 
 std::unique_ptr<Runnable> KernelCode::analyse(compiler::Task task, Runnable::Boxes boxes) {
-  return std::make_unique<Runnable>(*backend_, signature(), std::move(task), boxes);
+  auto runnable = std::make_unique<Runnable>(*backend_, signature(), std::move(task), boxes);
+  runnable->owner = weak_from_this();
+  return runnable;
 }
 
 std::unique_ptr<Runnable> KernelCode::finish(compiler::Task task) {
@@ -87,11 +94,6 @@ std::unique_ptr<Runnable> KernelCode::finish(compiler::Task task) {
 Runnable& KernelCode::plain(size_t task) {
   if (!forms_[task].plain) forms_[task].plain = finish(kernel_.tasks[task]);
   return *forms_[task].plain;
-}
-
-Runnable& KernelCode::tangent(size_t task) {
-  if (!forms_[task].tangent) forms_[task].tangent = finish(with_tangents(signature(), kernel_.tasks[task]));
-  return *forms_[task].tangent;
 }
 
 TapedForm& KernelCode::taped(size_t task) {
@@ -125,6 +127,15 @@ const std::shared_ptr<KernelCode>& KernelCode::validating() {
     validating_ = std::make_shared<KernelCode>(backend_, std::move(checked), optimised_);
   }
   return validating_;
+}
+
+const std::shared_ptr<KernelCode>& KernelCode::tangent() {
+  if (!tangent_) {
+    compiler::Kernel extended{signature()};
+    for (const compiler::Task& task : kernel_.tasks) extended.tasks.push_back(with_tangents(signature(), task));
+    tangent_ = std::make_shared<KernelCode>(backend_, std::move(extended), optimised_);
+  }
+  return tangent_;
 }
 
 }  // namespace pullback::runtime

@@ -23,7 +23,7 @@ struct TapedForm {
 };
 
 /// A lowered kernel, with each form of each task made when it is first needed.
-class KernelCode {
+class KernelCode : public std::enable_shared_from_this<KernelCode> {
  public:
   /// Something that matters to whether a chain of gradients is cut.
   struct Link {
@@ -52,14 +52,18 @@ class KernelCode {
   /// In program order, with repeats left out.
   const std::vector<Link>& links() const { return links_; }
 
-  Range range_of(size_t task, std::span<const Scalar> parameters, const Scalar* locals) const;
+  /// Of the array that holds its locals, with a `Scalar` for each buffer. Zero if it has none.
+  size_t local_bytes() const { return local_bytes_; }
+  /// Waits for the device if a bound is one of the `locals`.
+  Range range_of(size_t task, std::span<const Scalar> parameters, MemorySpace& space, std::byte* locals) const;
   Runnable& plain(size_t task);
-  Runnable& tangent(size_t task);
   TapedForm& taped(size_t task);
   Runnable& reverse(size_t task, const std::vector<compiler::StoreRule>& rules);
   HandReverse& hand_reverse();
   /// The same kernel with the checks of `add_access_checks`.
   const std::shared_ptr<KernelCode>& validating();
+  /// The kernel that also carries derivatives forward, through the duals.
+  const std::shared_ptr<KernelCode>& tangent();
 
   /// For a task that is made from one of this kernel's: as it is, and ready to run.
   std::unique_ptr<Runnable> analyse(compiler::Task task, Runnable::Boxes boxes = Runnable::Boxes::Joined);
@@ -68,19 +72,20 @@ class KernelCode {
  private:
   struct Forms {
     std::unique_ptr<Runnable> plain;
-    std::unique_ptr<Runnable> tangent;
     std::unique_ptr<TapedForm> taped;
   };
 
   std::shared_ptr<compiler::Backend> backend_;
   compiler::Kernel kernel_;
   bool optimised_;
+  size_t local_bytes_ = 0;
   std::vector<size_t> seeding_tasks_;
   std::vector<int> written_buffers_;
   std::vector<Link> links_;
   std::vector<Forms> forms_;
   std::unique_ptr<HandReverse> hand_reverse_;
   std::shared_ptr<KernelCode> validating_;
+  std::shared_ptr<KernelCode> tangent_;
 };
 
 }  // namespace pullback::runtime

@@ -27,12 +27,28 @@ Program::Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<F
   }
 }
 
-const std::shared_ptr<Program>& Program::validating() {
-  if (!validating_) {
-    validating_ = std::make_shared<Program>(*this);
-    validating_->code_ = code_->validating();
+void Program::bind(std::span<const Scalar> arguments, uint64_t random_key, std::vector<Scalar>& parameters) const {
+  const int seed = signature().seed_parameter;
+  if (const size_t wanted = signature().parameters.size() - (seed >= 0 ? 1 : 0); arguments.size() != wanted) {
+    fail("kernel {} takes {} arguments but got {}", signature().name, wanted, arguments.size());
   }
-  return validating_;
+  parameters.assign(arguments.begin(), arguments.end());
+  if (seed >= 0) parameters.insert(parameters.begin() + seed, {random_key});
+}
+
+void Program::require(Plane plane) const {
+  for (Field* field : fields_) {
+    if (field != nullptr && field->has_gradient()) field->require(plane);
+  }
+}
+
+const std::shared_ptr<Program>& Program::derive(std::shared_ptr<Program>& place,
+                                                const std::shared_ptr<KernelCode>& code) {
+  if (!place) {
+    place = std::make_shared<Program>(*this);
+    place->code_ = code;
+  }
+  return place;
 }
 
 }  // namespace pullback::runtime

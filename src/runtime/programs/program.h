@@ -23,14 +23,23 @@ class Program {
   std::shared_ptr<Program> rebind(std::vector<std::shared_ptr<Field>> fields) const {
     return std::make_shared<Program>(code_, std::move(fields));
   }
-  /// As `KernelCode::validating`.
-  const std::shared_ptr<Program>& validating();
+  /// A launch's parameters, from the `arguments` that the front end declared and the key to its random numbers.
+  void bind(std::span<const Scalar> arguments, uint64_t random_key, std::vector<Scalar>& parameters) const;
+  /// Gives each field that has a gradient its dual or its shadow.
+  void require(Plane plane) const;
+
+  /// As those of `KernelCode`, on the same fields.
+  const std::shared_ptr<Program>& validating() { return derive(validating_, code_->validating()); }
+  const std::shared_ptr<Program>& tangent() { return derive(tangent_, code_->tangent()); }
 
  private:
+  const std::shared_ptr<Program>& derive(std::shared_ptr<Program>& place, const std::shared_ptr<KernelCode>& code);
+
   std::shared_ptr<KernelCode> code_;
   std::vector<std::shared_ptr<Field>> owned_fields_;
   std::vector<Field*> fields_;
   std::shared_ptr<Program> validating_;
+  std::shared_ptr<Program> tangent_;
 };
 
 }  // namespace pullback::runtime

@@ -12,7 +12,7 @@
 #include "compiler/ir/builder.h"
 #include "compiler/ir/evaluate.h"
 #include "compiler/ir/verifier.h"
-#include "runtime/session/runtime.h"
+#include "runtime/session/session.h"
 
 namespace pullback::runtime {
 namespace {
@@ -58,7 +58,7 @@ class Table {
     return runtime.make_program(builder.finish(), fields);
   }
 
-  Runtime runtime;
+  Session runtime;
   Builder builder{"table"};
   std::array<Value, 2> operands;
   std::vector<std::shared_ptr<Field>> fields;
@@ -68,8 +68,8 @@ class Table {
   std::vector<Value> index_;
 };
 
-double number_at(const Field& field, Plane plane, int64_t row) {
-  return Scalar::read(field.type(), field.address(plane, row, 0)).as_double(field.type());
+double number_at(Field& field, Plane plane, int64_t row) {
+  return field.find(plane)->read(row, 0).as_double(field.type());
 }
 
 std::vector<std::array<Scalar, 2>> awkward_pairs(Type type) {

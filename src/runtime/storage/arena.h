@@ -6,33 +6,36 @@
 #include <span>
 #include <vector>
 
-#include "core/memory.h"
+#include "runtime/storage/host_space.h"
 
 namespace pullback::runtime {
 
-/// Zeroed memory that is handed out in order and freed all at once. What it has handed out never moves.
+/// Memory that is handed out in order and freed all at once. What it has handed out never moves.
 class Arena {
  public:
+  explicit Arena(MemorySpace& space = *host_space()) : space_(&space) {}
+
   /// Makes `room()` at least `bytes`, in a new block if need be.
   void reserve(size_t bytes) {
     if (room().size() >= bytes) return;
     // Blocks grow with the total, so that little is wasted and few are needed.
-    blocks_.emplace_back(
-        std::clamp(std::max(total_ / 8, kRequestsPerBlock * bytes), kSmallestBlock, std::max(bytes, kLargestBlock)));
-    total_ += blocks_.back().size();
-    room_ = {blocks_.back().data(), blocks_.back().size()};
+    const size_t size =
+        std::clamp(std::max(total_ / 8, kRequestsPerBlock * bytes), kSmallestBlock, std::max(bytes, kLargestBlock));
+    blocks_.push_back(space_->allocate(size, MemorySpace::Contents::Unset));
+    total_ += size;
+    room_ = {blocks_.back().data(), size};
   }
   std::span<std::byte> room() const { return room_; }
   void take(size_t bytes) {
     room_ = room_.subspan(bytes);
     used_ += bytes;
   }
-  /// Takes everything back, and keeps the newest block for reuse. That is no longer zeroed.
+  /// Takes everything back, and keeps the newest block for reuse.
   void rewind() {
     used_ = 0;
     if (blocks_.empty()) return;
     blocks_.erase(blocks_.begin(), blocks_.end() - 1);
-    total_ = blocks_.back().size();
+    total_ = blocks_.back().size;
     room_ = {blocks_.back().data(), total_};
   }
 
@@ -41,6 +44,7 @@ class Arena {
   template <class T>
   T* allocate(size_t count) {
     static_assert(alignof(T) <= kAlignment);
+    if (count == 0) return nullptr;
     const size_t bytes = padded(count * sizeof(T));
     reserve(bytes);
     std::byte* start = room_.data();
@@ -48,6 +52,7 @@ class Arena {
     return reinterpret_cast<T*>(start);
   }
 
+  /// Only on the host.
   template <class T>
   T* copy(std::span<const T> values) {
     T* start = allocate<T>(values.size());
@@ -63,7 +68,8 @@ class Arena {
   static constexpr size_t kSmallestBlock = size_t{4} << 10;
   static constexpr size_t kLargestBlock = size_t{32} << 20;
 
-  std::vector<Memory> blocks_;
+  MemorySpace* space_;
+  std::vector<Block> blocks_;
   std::span<std::byte> room_;
   size_t total_ = 0;
   size_t used_ = 0;

@@ -73,37 +73,15 @@ int64_t Box::waste(const Box& other) const {
   return hull(other).cells() - cells() - other.cells() + intersection(other).cells();
 }
 
-void Box::for_each_run(const Layout& layout, const std::function<void(int64_t, int64_t)>& visit) const {
-  if (empty()) return;
-  struct Step {
-    int64_t stride;
-    int64_t count;
-    int64_t done;
-  };
-  std::array<Step, kMaxAxes> steps{};
-  size_t outer = 0;
-  int64_t cell = 0;
+std::pair<int64_t, int64_t> Box::span_in(const Layout& layout) const {
+  if (empty()) return {0, 0};
+  int64_t first = 0;
+  int64_t last = 0;
   for (int axis = 0; axis < rank; ++axis) {
-    const Step step{layout.axes()[axis].stride, sides[axis].end - sides[axis].begin, 0};
-    cell += step.stride * sides[axis].begin;
-    if (step.count == 1) continue;
-    size_t place = outer++;
-    for (; place > 0 && steps[place - 1].stride > step.stride; --place) steps[place] = steps[place - 1];
-    steps[place] = step;
+    first += int64_t{sides[axis].begin} * layout.axes()[axis].stride;
+    last += int64_t{sides[axis].end - 1} * layout.axes()[axis].stride;
   }
-  size_t inner = 0;
-  int64_t length = 1;
-  for (; inner < outer && steps[inner].stride == length; ++inner) length *= steps[inner].count;
-  for (;;) {
-    visit(cell, length);
-    size_t axis = inner;
-    for (; axis < outer && ++steps[axis].done == steps[axis].count; ++axis) {
-      cell -= steps[axis].stride * (steps[axis].count - 1);
-      steps[axis].done = 0;
-    }
-    if (axis == outer) return;
-    cell += steps[axis].stride;
-  }
+  return {first, last + 1};
 }
 
 // Where there is one box, and `box` lies in it or carries it on along one axis, as the next time step does.

@@ -2,8 +2,8 @@
 
 #include <array>
 #include <cstdint>
-#include <functional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "compiler/ir/layout.h"
@@ -34,8 +34,8 @@ struct Box {
   int64_t waste(const Box& other) const;
   auto operator<=>(const Box&) const = default;
 
-  /// Calls `visit(first cell, count)` for each stretch that is contiguous in memory.
-  void for_each_run(const compiler::Layout& layout, const std::function<void(int64_t, int64_t)>& visit) const;
+  /// Its first cell in memory, and the one after its last.
+  std::pair<int64_t, int64_t> span_in(const compiler::Layout& layout) const;
 };
 
 /// A superset of the boxes added to it, in bounded space. It is exact for slabs added in order, such as time steps.

@@ -7,6 +7,8 @@
 #include <random>
 #include <set>
 
+#include "runtime/storage/region.h"
+
 namespace pullback::runtime {
 namespace {
 
@@ -23,23 +25,23 @@ Box random_box(std::mt19937& random) {
 
 TEST(Box, RunsCoverExactlyItsCellsInEveryMemoryOrder) {
   std::mt19937 random(1);
+  std::array<std::byte, 60> bytes{};
   std::array nesting = {0, 1, 2};
   do {
     const compiler::Layout layout(kShape, std::array<int64_t, 3>{}, nesting, 1);
     for (int trial = 0; trial < 200; ++trial) {
       const Box box = random_box(random);
       std::multiset<int64_t> visited;
-      box.for_each_run(layout, [&](int64_t first, int64_t count) {
-        for (int64_t cell = first; cell < first + count; ++cell) visited.insert(cell);
+      const Region region(bytes.data(), Type::U8, layout, box, -1);
+      region.for_each_run([&](int64_t offset) {
+        for (int64_t i = 0; i < region.run; ++i) visited.insert(region.start + offset + i - bytes.data());
       });
       ASSERT_EQ(std::ssize(visited), box.cells());
       for (int64_t cell = 0; cell < layout.cells(); ++cell) {
         ASSERT_EQ(visited.count(cell), box.contains(Box::of_cell(layout, cell)) ? 1 : 0);
       }
     }
-    int runs = 0;
-    Box::whole(layout).for_each_run(layout, [&](int64_t, int64_t) { ++runs; });
-    EXPECT_EQ(runs, 1);
+    EXPECT_EQ(Region(bytes.data(), Type::U8, layout, Box::whole(layout), -1).run, layout.cells());
   } while (std::ranges::next_permutation(nesting).found);
 }
 

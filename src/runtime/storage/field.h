@@ -6,65 +6,76 @@
 #include <vector>
 
 #include "compiler/ir/ir.h"
-#include "core/memory.h"
-#include "runtime/storage/box.h"
+#include "runtime/storage/memory_space.h"
 
 namespace pullback::runtime {
 
 using compiler::Plane;
-using compiler::Scalar;
-using compiler::Type;
 
-/// A dense array of scalars, vectors or matrices that kernels read and write, with an optional gradient. All zero at
-/// first. The host changes it through `Runtime`, which keeps the tape informed.
+/// A dense array of scalars, vectors or matrices, on the host or a device. All zero at first.
+///
+/// Its gradient, dual and shadow are fields too, in the same space, so whatever can be done to a field can be done to
+/// them. Front ends change a field through `Session`, which keeps the modes informed.
 class Field {
  public:
-  Field(std::string name, Type type, compiler::Layout layout);
-  /// A field over someone else's memory, which `memory` keeps alive. If `exclusive`, only kernels change that memory
-  /// while a tape needs it, so the tape need not copy what they read.
-  Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<std::byte> memory,
-        bool exclusive = false);
+  Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<MemorySpace> space);
+  /// A field over someone else's memory. If `exclusive`, only kernels change that memory while a tape needs it, so the
+  /// tape need not copy what they read.
+  Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<MemorySpace> space,
+        std::shared_ptr<std::byte> memory, bool exclusive = false);
 
   /// How kernels declare it.
-  const compiler::Buffer& buffer() const { return buffer_; }
-  const std::string& name() const { return buffer_.name; }
-  Type type() const { return buffer_.type; }
-  const compiler::Layout& layout() const { return buffer_.layout; }
-  bool has_gradient() const { return buffer_.has_gradient; }
+  const compiler::Buffer& buffer() const { return *buffer_; }
+  /// The same, for a message that may come after the field has gone.
+  std::shared_ptr<const compiler::Buffer> share_buffer() const { return buffer_; }
+  const std::string& name() const { return buffer_->name; }
+  Type type() const { return buffer_->type; }
+  const compiler::Layout& layout() const { return buffer_->layout; }
+  bool has_gradient() const { return buffer_->has_gradient; }
   bool is_external() const { return is_external_; }
-  size_t plane_bytes() const { return layout().elements() * size_of(type()); }
+  size_t bytes() const { return layout().elements() * size_of(type()); }
+  void rename(std::string name) { buffer_->name = std::move(name); }
 
-  void rename(std::string name) { buffer_.name = std::move(name); }
   /// Kernels that were built before do not see it.
   void add_gradient();
   /// Puts the gradient in someone else's memory, which is laid out like the field.
   void borrow_gradient(std::shared_ptr<std::byte> memory);
   void clear_gradient();
-  /// Lets go of someone else's memory, and keeps a copy of these cells only.
-  void detach(std::span<const Box> boxes);
+  /// This field or one of its derivatives, or null.
+  Field* find(Plane plane) { return plane == Plane::Primal ? this : derivatives_[static_cast<int>(plane) - 1].get(); }
   /// Throws unless the field can have `plane`. A field with a gradient gets its dual or shadow here, on first use.
-  void require_plane(Plane plane);
+  Field& require(Plane plane);
+  /// Only if it has one.
+  Field& gradient() const { return *derivatives_[0]; }
+  void drop_shadow() { derivatives_[static_cast<int>(Plane::Shadow) - 1].reset(); }
 
   /// The cell for indices as users write them. Throws `OutOfRange` if it is outside the field, or, if `strict`, if any
   /// index is outside its axis.
   int64_t locate(std::span<const int64_t> indices, bool strict) const;
-  /// Says which of the zero-based indices is out of range, in the user's terms.
-  std::string describe_bad_index(std::span<const int64_t> indices) const;
 
-  /// For borrowed memory this is empty, unless something stands in for it.
-  Memory& memory(Plane plane) { return planes_[static_cast<int>(plane)]; }
-  std::byte* data(Plane plane) const {
-    std::byte* own = planes_[static_cast<int>(plane)].data();
-    return own != nullptr ? own : borrowed_[static_cast<int>(plane)].get();
-  }
-  std::byte* address(Plane plane, int64_t cell, int component) const {
-    return data(plane) + (component * layout().plane() + cell) * size_of(type());
-  }
+  MemorySpace& space() const { return *space_; }
+  /// May be swapped with another of the same size and space.
+  Block& memory() { return memory_; }
+  std::byte* data() const { return memory_.data(); }
+  Block allocate_alike(MemorySpace::Contents contents) const { return space_->allocate(bytes(), contents); }
+  /// Lets go of someone else's memory, and keeps a copy of these cells only.
+  void detach(std::span<const Box> boxes);
 
-  /// To and from a dense array of the field's type, with its axes in order and then the components, unless only one
-  /// `component` is asked for.
-  void copy_out(Plane plane, std::byte* target, int component = -1) const;
-  void copy_in(Plane plane, const std::byte* source, int component = -1);
+  /// `component` is negative for all of them.
+  Region region(const Box& box, int component = -1) const { return region_in(memory_, box, component); }
+  /// The same elements of other memory that is laid out like the field.
+  Region region_in(const Block& memory, const Box& box, int component = -1) const;
+  /// All its memory, with the gaps between components.
+  Region whole() const { return run_at(0, layout().elements()); }
+
+  Scalar read(int64_t cell, int component) const;
+  void write(int64_t cell, int component, Scalar value);
+  /// To and from a dense array of the field's type on the host, with its axes in order and then the components, unless
+  /// only one `component` is asked for.
+  void copy_out(std::byte* target, int component = -1) const;
+  void copy_in(const std::byte* source, int component = -1);
+  /// Each element of `whole()`.
+  std::vector<double> numbers() const;
 
   /// Something that needs the field's present values later.
   class Dependant {
@@ -80,7 +91,7 @@ class Field {
     if (!dependants_.empty()) release_dependants();
   }
 
-  /// What may be in the gradient plane besides zeros.
+  /// What may be in the gradient besides zeros.
   struct GradientState {
     BoxSet computed;         ///< What a backward pass left.
     std::vector<Box> seeds;  ///< What the user has written since.
@@ -93,44 +104,19 @@ class Field {
   bool is_array = false;
 
  private:
-  void allocate(Plane plane);
+  Region run_at(int64_t element, int64_t count) const;
+  void add_derivative(Plane plane);
   void release_dependants();
 
-  compiler::Buffer buffer_;
-  Memory planes_[compiler::kPlanes];
-  std::shared_ptr<std::byte> borrowed_[compiler::kPlanes];
+  std::shared_ptr<compiler::Buffer> buffer_;
+  std::shared_ptr<MemorySpace> space_;
+  Block memory_;
+  std::shared_ptr<Field> derivatives_[compiler::kPlanes - 1];
   bool is_external_ = false;
   std::vector<std::weak_ptr<Dependant>> dependants_;
 };
 
-/// Calls `visit(address, bytes)` for each contiguous stretch of `box`, always in the same order. `component` is
-/// negative for all of them.
-template <class Visit>
-void for_each_stretch(const Field& field, Plane plane, const Box& box, int component, const Visit& visit) {
-  box.for_each_run(field.layout(), [&](int64_t cell, int64_t count) {
-    const int end = component < 0 ? field.layout().components() : component + 1;
-    for (int each = component < 0 ? 0 : component; each < end; ++each)
-      visit(field.address(plane, cell, each), count * size_of(field.type()));
-  });
-}
-
-bool is_zero(const std::byte* start, size_t bytes);
-void fill_with_zeros(const Field& field, Plane plane, const Box& box, int component = -1);
-
-/// Calls `visit` with a zero of the C++ type that has the size and arithmetic of `type`.
-template <class Visit>
-void with_element_type(Type type, const Visit& visit) {
-  if (type == Type::F32) return visit(float{});
-  if (type == Type::F64) return visit(double{});
-  switch (size_of(type)) {
-    case 1: return visit(uint8_t{});
-    case 2: return visit(uint16_t{});
-    case 4: return visit(uint32_t{});
-    default: return visit(uint64_t{});
-  }
-}
-
-/// Adds `count` elements of `source` to `target`, and zeroes them.
-void drain_into(Type type, std::byte* source, std::byte* target, int64_t count);
+/// Says which of the zero-based indices is out of range, in the user's terms.
+std::string describe_bad_index(const compiler::Buffer& buffer, std::span<const int64_t> indices);
 
 }  // namespace pullback::runtime

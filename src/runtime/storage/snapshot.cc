@@ -15,69 +15,64 @@ size_t bytes_in(const Field& field, const Box& box) {
 
 }  // namespace
 
-bool Snapshot::covers(Field* field, Plane plane, const Box& box) const {
-  const auto known = coverage_.find({field, plane});
+bool Snapshot::covers(Field* field, const Box& box) const {
+  const auto known = coverage_.find(field);
   return box.empty() ||
          (known != coverage_.end() && (known->second.largest.contains(box) || known->second.boxes.contains(box)));
 }
 
 void Snapshot::add(Part part) {
-  Coverage& coverage = coverage_[{part.field, part.plane}];
+  Coverage& coverage = coverage_[part.field];
   if (coverage.boxes.empty() || part.box.cells() > coverage.largest.cells()) coverage.largest = part.box;
   coverage.boxes.insert(part.box);
-  coverage.bytes += sizeof(Part) + part.contents.size();
-  bytes_ += sizeof(Part) + part.contents.size();
+  coverage.bytes += sizeof(Part) + part.contents.size;
+  bytes_ += sizeof(Part) + part.contents.size;
   parts_.push_back(std::move(part));
 }
 
-Snapshot::Part Snapshot::copy_of(Field& field, Plane plane, const Box& box) {
-  Part part{&field, plane, box, {}};
-  part.contents.reserve(bytes_in(field, box));
-  for_each_stretch(field, plane, box, -1, [&](const std::byte* address, int64_t bytes) {
-    part.contents.insert(part.contents.end(), address, address + bytes);
-  });
+Snapshot::Part Snapshot::copy_of(Field& field, const Box& box) {
+  Part part{&field, box, field.space().allocate(bytes_in(field, box), MemorySpace::Contents::Unset)};
+  field.space().apply(BulkOp::Save, field.region(box), Counterpart::packed(part.contents.data()));
   return part;
 }
 
 void Snapshot::put_back(const Part& part) {
-  const std::byte* next = part.contents.data();
-  for_each_stretch(*part.field, part.plane, part.box, -1, [&](std::byte* address, int64_t bytes) {
-    // Someone else's memory may be read-only.
-    if (!part.field->is_external() || !std::equal(next, next + bytes, address)) std::copy_n(next, bytes, address);
-    next += bytes;
-  });
+  part.field->space().apply(BulkOp::Restore, part.field->region(part.box), Counterpart::packed(part.contents.data()));
 }
 
-void Snapshot::save(Field& field, Plane plane, const Box& box) {
-  if (covers(&field, plane, box)) return;
-  add(copy_of(field, plane, box));
+void Snapshot::save(Field& field, const Box& box) {
+  if (covers(&field, box)) return;
+  add(copy_of(field, box));
   const Box whole = Box::whole(field.layout());
-  if (coverage_.at({&field, plane}).bytes <= sizeof(Part) + bytes_in(field, whole)) return;
+  if (coverage_.at(&field).bytes <= sizeof(Part) + bytes_in(field, whole)) return;
 
   // Many small or overlapping parts now outweigh their field, so one copy of it takes their place.
-  const auto is_of_field = [&](const Part& part) { return part.field == &field && part.plane == plane; };
-  const Part present = copy_of(field, plane, whole);
+  const auto is_of_field = [&](const Part& part) { return part.field == &field; };
+  const Part present = copy_of(field, whole);
   const ScopeExit return_to_present([&] { put_back(present); });
   for (const Part& part : std::views::reverse(parts_) | std::views::filter(is_of_field)) put_back(part);
-  Part merged = copy_of(field, plane, whole);
+  Part merged = copy_of(field, whole);
   std::erase_if(parts_, is_of_field);
-  bytes_ -= coverage_.extract({&field, plane}).mapped().bytes;
+  bytes_ -= coverage_.extract(&field).mapped().bytes;
   add(std::move(merged));
 }
 
 bool Snapshot::operator==(const Snapshot& other) const {
   return std::ranges::equal(parts_, other.parts_, [](const Part& a, const Part& b) {
-    return a.field == b.field && a.plane == b.plane && a.box == b.box && a.contents == b.contents;
+    return a.field == b.field && a.box == b.box &&
+           !a.field->space().differs(
+               {a.contents.data(), a.field->type(), a.box.cells() * a.field->layout().components()},
+               Counterpart::packed(b.contents.data()));
   });
 }
 
 void Snapshot::save_cells_of(const Snapshot& other) {
-  for (const Part& part : other.parts_) save(*part.field, part.plane, part.box);
+  for (const Part& part : other.parts_) save(*part.field, part.box);
 }
 
 void Snapshot::absorb(Snapshot later) {
   for (Part& part : later.parts_) {
-    if (!covers(part.field, part.plane, part.box)) add(std::move(part));
+    if (!covers(part.field, part.box)) add(std::move(part));
   }
 }
 

@@ -14,7 +14,7 @@ namespace pullback::runtime {
 class Snapshot {
  public:
   /// Does nothing if it can tell that it has these cells already. It may also take in the rest of the field.
-  void save(Field& field, Plane plane, const Box& box);
+  void save(Field& field, const Box& box);
   /// Saves the present contents of all the cells that `other` has.
   void save_cells_of(const Snapshot& other);
   /// Takes over from a later snapshot the cells that this one lacks.
@@ -27,9 +27,8 @@ class Snapshot {
  private:
   struct Part {
     Field* field;
-    Plane plane;
     Box box;
-    std::vector<std::byte> contents;
+    Block contents;
   };
   struct Coverage {
     std::set<Box> boxes;
@@ -37,13 +36,13 @@ class Snapshot {
     size_t bytes = 0;
   };
 
-  static Part copy_of(Field& field, Plane plane, const Box& box);
+  static Part copy_of(Field& field, const Box& box);
   static void put_back(const Part& part);
-  bool covers(Field* field, Plane plane, const Box& box) const;
+  bool covers(Field* field, const Box& box) const;
   void add(Part part);
 
   std::vector<Part> parts_;
-  std::map<std::pair<Field*, Plane>, Coverage> coverage_;
+  std::map<Field*, Coverage> coverage_;
   size_t bytes_ = 0;
 };
 

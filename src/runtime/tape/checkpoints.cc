@@ -15,8 +15,8 @@ constexpr double kShare = 0.4;
 
 }  // namespace
 
-Checkpoints::Checkpoints(Launcher& launcher, Steps& steps, size_t limit)
-    : launcher_(launcher), steps_(steps), limit_(limit), segment_target_(kShare * static_cast<double>(limit)) {}
+Checkpoints::Checkpoints(Device& device, Steps& steps, size_t limit)
+    : device_(device), steps_(steps), limit_(limit), segment_target_(kShare * static_cast<double>(limit)) {}
 
 Snapshot& Checkpoints::open() {
   if (segments_.empty() || static_cast<double>(segments_.back().trail_bytes + largest_step_) > segment_target_) {
@@ -93,7 +93,7 @@ void Checkpoints::sweep(std::vector<Segment> segments, const std::function<void(
       continue;
     }
     hold(segment.trail_bytes);
-    Trail trail(launcher_, Trail::Mode::Keep, /*replayable=*/true);
+    Trail trail(device_, Trail::Mode::Keep, /*replayable=*/true);
     for (size_t step = segment.first; step < segment.end; ++step) trail.play(steps_[step], nullptr);
     for (size_t step = segment.end; step-- > segment.first;) {
       trail.rewind_to(steps_[step]);
@@ -123,7 +123,7 @@ std::vector<Checkpoints::Segment> Checkpoints::cut(Segment& segment) {
   const size_t share = segment.trail_bytes / count_parts(segment);
   std::vector<Segment> parts;
   parts.push_back({.first = segment.first, .end = segment.first, .start = std::move(segment.start)});
-  Trail trail(launcher_, Trail::Mode::Measure, /*replayable=*/true);
+  Trail trail(device_, Trail::Mode::Measure, /*replayable=*/true);
   size_t played_bytes = 0;
   for (size_t number = segment.first; number < segment.end; ++number) {
     Step& step = steps_[number];

@@ -15,7 +15,7 @@ namespace pullback::runtime {
 /// neighbouring segments are merged.
 class Checkpoints {
  public:
-  Checkpoints(Launcher& launcher, Steps& steps, size_t limit);
+  Checkpoints(Device& device, Steps& steps, size_t limit);
 
   /// Where the step about to be recorded saves what it overwrites.
   Snapshot& open();
@@ -48,7 +48,7 @@ class Checkpoints {
   std::vector<Segment> cut(Segment& segment);
   void sweep(std::vector<Segment> segments, const std::function<void(const Step&)>& reverse);
 
-  Launcher& launcher_;
+  Device& device_;
   Steps& steps_;
   size_t limit_;
   double segment_target_;  ///< In bytes of trail.

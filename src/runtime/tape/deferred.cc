@@ -35,21 +35,21 @@ std::shared_ptr<DeferredTape> DeferredTape::make(std::shared_ptr<Tape> tape) {
 }
 
 void DeferredTape::save(Field& field) {
-  for (const Box& box : wanted_cells(tape_->histories().at(&field))) saved_.save(field, Plane::Primal, box);
+  for (const Box& box : wanted_cells(tape_->histories().at(&field))) saved_.save(field, box);
 }
 
-void DeferredTape::reverse(Adjoints& adjoints) {
-  std::vector<std::tuple<Field*, Memory*, Field::GradientState>> swapped;
+void DeferredTape::reverse(Launcher& launcher, Adjoints& adjoints) {
+  std::vector<std::tuple<Field*, Block*, Field::GradientState>> swapped;
   for (const std::shared_ptr<Field>& field : tape_->fields()) {
     if (has_partners_) field->prepare_to_change();
     if (!field->has_gradient() || field->is_external()) continue;
-    Memory& plane = adjoints[field];
-    if (plane.size() == 0) plane = Memory(field->plane_bytes());
+    Block& plane = adjoints[field];
+    if (plane.size == 0) plane = field->allocate_alike(MemorySpace::Contents::Zeros);
     swapped.emplace_back(field.get(), &plane, Field::GradientState{});
   }
   const auto swap_gradients = [&] {
     for (auto& [field, plane, state] : swapped) {
-      std::swap(field->memory(Plane::Gradient), *plane);
+      std::swap(field->gradient().memory(), *plane);
       std::swap(field->gradient_state, state);
     }
   };
@@ -61,7 +61,7 @@ void DeferredTape::reverse(Adjoints& adjoints) {
     swap_gradients();
     present.restore();
   });
-  tape_->backward();
+  tape_->backward(launcher);
 }
 
 void Leftovers::add(const DeferredTape& deferred) {
@@ -84,13 +84,9 @@ const Field* Leftovers::find_dependence(const Adjoints& adjoints) const {
     const Field& field = *entry.first;
     const auto plane = adjoints.find(entry.first);
     if (plane == adjoints.end()) continue;
-    bool found = false;
     for (const Box& box : entry.second.boxes()) {
-      for_each_stretch(field, Plane::Primal, box, -1, [&](const std::byte* address, int64_t bytes) {
-        found = found || !is_zero(plane->second.data() + (address - field.data(Plane::Primal)), bytes);
-      });
+      if (field.space().differs(field.region_in(plane->second, box), {})) return &field;
     }
-    if (found) return &field;
   }
   return nullptr;
 }

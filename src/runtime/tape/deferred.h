@@ -8,7 +8,7 @@
 namespace pullback::runtime {
 
 /// Gradients of fields that pass from one deferred tape to the one before it, apart from those that the user sees.
-using Adjoints = std::map<std::shared_ptr<Field>, Memory>;
+using Adjoints = std::map<std::shared_ptr<Field>, Block>;
 
 /// A tape whose backward pass comes later, and any number of times, whatever happens to its fields meanwhile.
 ///
@@ -20,7 +20,7 @@ class DeferredTape final : public Field::Dependant {
 
   const std::shared_ptr<Tape>& tape() const { return tape_; }
   /// Carries `adjoints` back, along with the gradients of the external fields. No field's values change.
-  void reverse(Adjoints& adjoints);
+  void reverse(Launcher& launcher, Adjoints& adjoints);
 
  private:
   void save(Field& field) override;

@@ -2,17 +2,15 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "runtime/programs/coverage.h"
 
 namespace pullback::runtime {
 
 bool has_seed(const std::shared_ptr<Field>& field) {
-  bool found = false;
-  for (const Box& box : field->gradient_state.seeds) {
-    for_each_stretch(*field, Plane::Gradient, box, -1,
-                     [&](const std::byte* address, int64_t bytes) { found = found || !is_zero(address, bytes); });
-  }
-  return found;
+  return std::ranges::any_of(field->gradient_state.seeds,
+                             [&](const Box& box) { return field->space().differs(field->gradient().region(box), {}); });
 }
 
 void note_doubtful_seeds(const Program& program, const Runnable& runnable, std::span<const Box> boxes) {
@@ -33,28 +31,24 @@ void note_doubtful_seeds(const Program& program, const Runnable& runnable, std::
 EarlierGradients::EarlierGradients(const std::set<std::shared_ptr<Field>>& fields, const Field& loss) {
   for (const std::shared_ptr<Field>& field : fields) {
     if (field.get() != &loss && !field->gradient_state.computed.empty())
-      planes_.emplace_back(field, Memory(field->plane_bytes()));
+      planes_.emplace_back(field, field->allocate_alike(MemorySpace::Contents::Zeros));
   }
-  for (auto& entry : planes_) {
-    Field& field = *entry.first;
-    if (field.is_external()) {
-      drain_into(field.type(), field.data(Plane::Gradient), entry.second.data(), field.layout().elements());
+  for (auto& [field, earlier] : planes_) {
+    Field& gradient = field->gradient();
+    const Box whole = Box::whole(field->layout());
+    if (field->is_external()) {
+      field->space().apply(BulkOp::Drain, field->region_in(earlier, whole), Counterpart::alike(gradient.region(whole)));
     } else {
-      std::swap(field.memory(Plane::Gradient), entry.second);
+      std::swap(gradient.memory(), earlier);
     }
-    for (const Box& box : field.gradient_state.seeds) {
-      for_each_stretch(field, Plane::Gradient, box, -1, [&](std::byte* address, int64_t bytes) {
-        drain_into(field.type(), entry.second.data() + (address - field.data(Plane::Gradient)), address,
-                   bytes / size_of(field.type()));
-      });
-    }
+    for (const Box& box : field->gradient_state.seeds)
+      field->space().apply(BulkOp::Drain, gradient.region(box), Counterpart::alike(field->region_in(earlier, box)));
   }
 }
 
 EarlierGradients::~EarlierGradients() {
-  for (const auto& [field, plane] : planes_) {
-    drain_into(field->type(), plane.data(), field->data(Plane::Gradient), field->layout().elements());
-  }
+  for (const auto& [field, earlier] : planes_)
+    field->space().apply(BulkOp::Drain, field->gradient().whole(), {.start = earlier.data()});
 }
 
 }  // namespace pullback::runtime

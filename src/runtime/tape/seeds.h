@@ -17,8 +17,8 @@ bool has_seed(const std::shared_ptr<Field>& field);
 /// Marks the gradients in which a launch of `runnable` leaves it unknown which elements are seeds.
 void note_doubtful_seeds(const Program& program, const Runnable& runnable, std::span<const Box> boxes);
 
-/// What earlier tapes left in the gradients, kept out of a backward pass so that it is not carried back a second time,
-/// and added to the new gradients afterwards. Seeds stay.
+/// Gives a backward pass gradients of its own, which hold only the seeds. What earlier tapes left is kept out, so that
+/// it is not carried back a second time, and added afterwards. A gradient with nothing else in it serves as it is.
 class EarlierGradients {
  public:
   EarlierGradients(const std::set<std::shared_ptr<Field>>& fields, const Field& loss);
@@ -27,7 +27,7 @@ class EarlierGradients {
   ~EarlierGradients();
 
  private:
-  std::vector<std::pair<std::shared_ptr<Field>, Memory>> planes_;
+  std::vector<std::pair<std::shared_ptr<Field>, Block>> planes_;
 };
 
 }  // namespace pullback::runtime

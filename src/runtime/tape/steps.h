@@ -8,6 +8,7 @@
 #include <span>
 #include <variant>
 
+#include "runtime/launch/launch.h"
 #include "runtime/programs/operation.h"
 #include "runtime/programs/program.h"
 #include "runtime/storage/snapshot.h"
@@ -45,9 +46,10 @@ struct TaskStep {
   Program* program;
   size_t task;
   std::span<const Scalar> parameters;
-  const Scalar* locals_before;
-  Scalar* locals;  ///< As the task left them.
-  std::byte** kept_groups = nullptr;
+  /// In the device's memory. Null for zeros, and for a kernel without locals.
+  std::byte* locals_before = nullptr;
+  std::byte* locals = nullptr;  ///< As the task left them.
+  KeptValues kept;
   Range range;
   Shield shield = Shield::None;
   bool strayed = false;
@@ -69,14 +71,13 @@ struct HostStep {
 /// The end of a call with a partner.
 struct PartnerStep {
   std::function<void()> partner;
-  size_t number;  ///< Among the tape's steps.
 };
 
 struct Step {
   std::variant<TaskStep, HostStep, std::shared_ptr<const Operation>, PartnerStep> action;
   std::span<const Overwrite> overwrites;
   int64_t launch = 0;  ///< How many kernels and operations came before the one that it belongs to.
-  size_t log_end = 0;  ///< The size of its trail's undo log once it had run.
+  size_t number = 0;   ///< Among the steps of its tape, or of its partner.
   size_t trail_bytes = 0;
   /// What a replay cannot work out: what the host wrote, or what a task found in gradients and borrowed memory.
   /// Steps that found the same share it, and the first counts its bytes.

@@ -8,37 +8,35 @@ namespace {
 using compiler::kReadMark;
 using compiler::StoreRule;
 
-// Calls `visit(gradient, shadow)` for the elements of a float field with a shadow plane.
-template <class Visit>
-void for_each_gradient(Field& field, const Box& box, int component, const Visit& visit) {
-  for_each_stretch(field, Plane::Gradient, box, component, [&](std::byte* address, int64_t bytes) {
-    std::byte* shadow = field.data(Plane::Shadow) + (address - field.data(Plane::Gradient));
-    const auto visit_all = [&]<class T>(T) {
-      for (size_t i = 0; i < bytes / sizeof(T); ++i)
-        visit(reinterpret_cast<T*>(address)[i], reinterpret_cast<T*>(shadow)[i]);
-    };
-    field.type() == Type::F32 ? visit_all(float{}) : visit_all(double{});
-  });
+void apply_with_shadow(BulkOp op, Field& field, const Box& box, int component) {
+  field.space().apply(op, field.gradient().region(box, component),
+                      Counterpart::alike(field.find(Plane::Shadow)->region(box, component)),
+                      Scalar::of_float(field.type(), kReadMark));
 }
 
 }  // namespace
 
-Sweep::Sweep(Launcher& launcher, const Histories& histories, bool retain_grad)
-    : launcher_(launcher), histories_(histories), retain_grad_(retain_grad) {
-  std::vector<std::pair<Field*, Memory>> shadows;
+Sweep::Sweep(Device& device, Launcher& launcher, const Histories& histories, bool retain_grad)
+    : space_(*device.space()), launcher_(launcher), histories_(histories), retain_grad_(retain_grad) {
   for (const auto& [field, history] : histories_) {
     if (!field->has_gradient()) continue;
-    if (rule_for(*field) == StoreRule::Shadow) shadows.emplace_back(field, Memory(field->plane_bytes()));
     Field::GradientState& state = field->gradient_state;
     for (const Box& box : std::exchange(state.seeds, {})) state.computed.add(box);
     for (const Box& box : history.touched.boxes()) state.computed.add(box);
     if (field->is_external()) state.computed.add(Box::whole(field->layout()));
   }
-  for (auto& [field, shadow] : shadows) field->memory(Plane::Shadow) = std::move(shadow);
+  try {
+    for (const auto& [field, history] : histories_) {
+      if (rule_for(*field) == StoreRule::Shadow) field->require(Plane::Shadow);
+    }
+  } catch (...) {
+    drop_shadows();
+    throw;
+  }
 }
 
-Sweep::~Sweep() {
-  for (const auto& [field, history] : histories_) field->memory(Plane::Shadow) = {};
+void Sweep::drop_shadows() const {
+  for (const auto& [field, history] : histories_) field->drop_shadow();
 }
 
 // A partner leaves no marks in a shadow, and of external memory the tape knows too little.
@@ -72,16 +70,20 @@ Runnable& Sweep::reverse_of(const TaskStep& step) {
 }
 
 void Sweep::reverse(const TaskStep& step, int64_t launch) {
-  if (std::exchange(launch_, launch) != launch) local_gradients_.assign(step.program->fields().size(), {});
+  if (const size_t bytes = step.program->code().local_bytes(); std::exchange(launch_, launch) != launch) {
+    if (local_gradients_.size < bytes) local_gradients_ = space_.allocate(bytes, MemorySpace::Contents::Unset);
+    space_.clear(local_gradients_.data(), bytes);
+  }
   Runnable& runnable = reverse_of(step);
   if (runnable.analysed().task.body.instructions.empty()) return;
+  KeptValues kept = step.kept;
   launcher_.run(runnable, {.fields = step.program->fields(),
                            .parameters = step.parameters,
                            .locals = step.locals,
-                           .local_gradients = local_gradients_.data(),
+                           .local_derivatives = local_gradients_.data(),
                            .range = step.range,
                            .strays = step.strayed,
-                           .kept_groups = step.kept_groups});
+                           .kept = &kept});
 }
 
 void Sweep::reverse(const Operation& operation) {
@@ -90,30 +92,22 @@ void Sweep::reverse(const Operation& operation) {
     reverse_store(*output, Box::whole(output->layout()), -1);
   for (const std::shared_ptr<Field>& input : operation.inputs) {
     if (rule_for(*input) != StoreRule::Shadow) continue;
-    for_each_gradient(*input, Box::whole(input->layout()), -1, [](auto&, auto& shadow) { shadow = kReadMark; });
+    input->space().fill(input->find(Plane::Shadow)->whole(), Scalar::of_float(input->type(), kReadMark));
   }
 }
 
 // What the reverse of a kernel's store does.
 void Sweep::reverse_store(Field& field, const Box& box, int component) const {
   const StoreRule rule = rule_for(field);
-  if (rule == StoreRule::Zero) fill_with_zeros(field, Plane::Gradient, box, component);
-  if (rule != StoreRule::Shadow) return;
-  for_each_gradient(field, box, component, [](auto& gradient, auto& shadow) {
-    if (shadow == kReadMark || gradient != 0) shadow = gradient;
-    gradient = 0;
-  });
+  if (rule == StoreRule::Zero) field.space().fill(field.gradient().region(box, component));
+  if (rule == StoreRule::Shadow) apply_with_shadow(BulkOp::Retire, field, box, component);
 }
 
 void Sweep::finish() {
   for (const auto& [field, history] : histories_) {
     if (rule_for(*field) != StoreRule::Shadow) continue;
-    for (const Box& box : history.touched.boxes()) {
-      // Marked once it is shown, since boxes may overlap.
-      for_each_gradient(*field, box, -1, [](auto& gradient, auto& shadow) {
-        if (shadow != kReadMark) gradient += std::exchange(shadow, kReadMark);
-      });
-    }
+    // Marked once it is shown, since boxes may overlap.
+    for (const Box& box : history.touched.boxes()) apply_with_shadow(BulkOp::Reveal, *field, box, -1);
   }
 }
 

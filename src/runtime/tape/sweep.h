@@ -3,7 +3,7 @@
 #include <limits>
 #include <unordered_map>
 
-#include "runtime/launch/launcher.h"
+#include "runtime/launch/device.h"
 #include "runtime/tape/steps.h"
 
 namespace pullback::runtime {
@@ -23,13 +23,14 @@ struct History {
 
 using Histories = std::unordered_map<Field*, History>;
 
-/// Carries gradients back through steps. It owns the fields' shadow planes while it lives.
+/// Carries gradients back through steps. It owns the fields' shadows while it lives.
 class Sweep {
  public:
-  Sweep(Launcher& launcher, const Histories& histories, bool retain_grad);
+  /// Reverse tasks go to `launcher`, like any other launch.
+  Sweep(Device& device, Launcher& launcher, const Histories& histories, bool retain_grad);
   Sweep(const Sweep&) = delete;
   Sweep& operator=(const Sweep&) = delete;
-  ~Sweep();
+  ~Sweep() { drop_shadows(); }
 
   /// A `PartnerStep` is left to the tape.
   void reverse(const Step& step);
@@ -37,18 +38,20 @@ class Sweep {
   void finish();
 
  private:
+  void drop_shadows() const;
   compiler::StoreRule rule_for(Field& field) const;
   Runnable& reverse_of(const TaskStep& step);
   void reverse(const TaskStep& step, int64_t launch);
   void reverse(const Operation& operation);
   void reverse_store(Field& field, const Box& box, int component) const;
 
+  MemorySpace& space_;
   Launcher& launcher_;
   const Histories& histories_;
   bool retain_grad_;
   std::unordered_map<const Program*, std::vector<Runnable*>> reverses_;  ///< By task; null until it is needed.
   int64_t launch_ = -1;
-  std::vector<Scalar> local_gradients_;  ///< Of that launch.
+  Block local_gradients_;  ///< Of that launch.
 };
 
 }  // namespace pullback::runtime

@@ -21,10 +21,16 @@ bool is_tracked(const Footprint& footprint, std::span<Field* const> fields) {
 
 }  // namespace
 
-Tape::Tape(Launcher& launcher, std::shared_ptr<Field> loss, TapeOptions options)
-    : launcher_(launcher), loss_(std::move(loss)), options_(std::move(options)) {
-  trail_.emplace(launcher_, Trail::Mode::Keep, options_.memory_limit.has_value());
-  if (options_.memory_limit) checkpoints_.emplace(launcher_, steps_, *options_.memory_limit);
+Tape::Tape(Device& device, std::shared_ptr<Field> loss, TapeOptions options)
+    : device_(device), loss_(std::move(loss)), options_(std::move(options)) {
+  begin_trail(Trail::Mode::Keep, options_.memory_limit.has_value());
+  if (options_.memory_limit) checkpoints_.emplace(device_, steps_, *options_.memory_limit);
+}
+
+void Tape::begin_trail(Trail::Mode mode, bool replayable) {
+  trail_.emplace(device_, mode, replayable, [this](const Step& step, const Stray& stray) {
+    note_stray(std::get<TaskStep>(step.action), step.number, stray);
+  });
 }
 
 void Tape::release() {
@@ -41,9 +47,12 @@ void Tape::drop_checkpoints() {
   for (Step& step : steps_) step.outside.clear();
 }
 
-bool Tape::touches(Field& field, const Box& box) const {
+bool Tape::touches(Field& field, const Box& box) {
   const auto known = histories_.find(&field);
-  return known != histories_.end() && known->second.touched.meets(box);
+  if (known == histories_.end() || known->second.touched.empty()) return false;
+  // A stray that the device has yet to tell of may have.
+  if (!known->second.touched.meets(box)) device_.catch_up();
+  return known->second.touched.meets(box);
 }
 
 Tape::Member& Tape::enrol(const std::shared_ptr<Program>& program) {
@@ -126,24 +135,26 @@ void Tape::throw_if_exhausted() {
 Step& Tape::record(Step step, const Trail::FirstRun& first) {
   if (in_partner()) {
     step.overwrites = overwrites_;
-    partner_->trail.play(partner_->last_step = std::move(step), nullptr, &first);
-    return partner_->last_step;
+    step.number = partner_->steps.size();
+    partner_->trail.play(partner_->steps.emplace_back(std::move(step)), nullptr, &first);
+    return partner_->steps.back();
   }
   step.overwrites = {arena_.copy<Overwrite>(overwrites_), overwrites_.size()};
   step.launch = launches_;
+  step.number = steps_.size();
   Step& recorded = steps_.emplace_back(std::move(step));
   trail_->play(recorded, checkpoints_ ? &checkpoints_->open() : nullptr, &first);
   if (const auto* host = std::get_if<HostStep>(&recorded.action); host != nullptr && checkpoints_ && !host->repeat) {
-    save_outside(recorded, *host->field, Plane::Primal, host->box);
+    save_outside(recorded, *host->field, host->box);
   }
   if (checkpoints_) checkpoints_->close(recorded);
   return recorded;
 }
 
-void Tape::save_outside(Step& step, Field& field, Plane plane, const Box& box) {
+void Tape::save_outside(Step& step, Field& field, const Box& box) {
   auto snapshot = std::make_shared<Snapshot>();
-  snapshot->save(field, plane, box);
-  std::shared_ptr<const Snapshot>& last = last_outside_[{&field, plane, box}];
+  snapshot->save(field, box);
+  std::shared_ptr<const Snapshot>& last = last_outside_[{&field, box}];
   if (!last || *last != *snapshot) {
     step.outside_bytes += snapshot->bytes();
     last = std::move(snapshot);
@@ -163,7 +174,7 @@ void Tape::respect_limit() {
     if (checkpoints_->least_needed() > trail) {
       drop_checkpoints();
     } else {
-      trail_.emplace(launcher_, Trail::Mode::Measure, /*replayable=*/true);
+      begin_trail(Trail::Mode::Measure, /*replayable=*/true);
       trail_is_whole_ = false;
     }
   }
@@ -176,37 +187,30 @@ void Tape::respect_limit() {
   }
 }
 
-void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
-                  std::span<Scalar> locals) {
+void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters, std::byte* locals) {
   Member& member = enrol(program);
   KernelCode& code = program->code();
   TaskStep shared{.program = program.get(), .shield = in_partner() ? Shield::NoGradient : shield_};
   for (size_t task = 0; task < code.task_count(); ++task) {
-    const Range range = code.range_of(task, parameters, locals.data());
+    const Range range = code.range_of(task, parameters, *device_.space(), locals);
     if (range.iterations() == 0) continue;
     const auto record = [&](bool& started) {
-      if (shared.locals == nullptr) {
-        shared.parameters = {arena_.copy(parameters), parameters.size()};
-        shared.locals = arena_.allocate<Scalar>(locals.size());
-      }
+      if (shared.parameters.empty()) shared.parameters = {arena_.copy(parameters), parameters.size()};
       shared.task = task;
       shared.range = range;
-      shared.locals_before = std::exchange(shared.locals, arena_.allocate<Scalar>(locals.size()));
-      const ScopeExit hand_on([&] {
-        if (started) std::copy_n(shared.locals, locals.size(), locals.begin());
-      });
-      record_task(member, shared, started);
+      shared.locals_before = std::exchange(shared.locals, locals_.allocate<std::byte>(code.local_bytes()));
+      record_task(member, shared, locals, started);
     };
     record_or_run(record, [&] {
-      launcher_.run(code.plain(task),
-                    {.fields = program->fields(), .parameters = parameters, .locals = locals.data(), .range = range});
+      device_.run(code.plain(task),
+                  {.fields = program->fields(), .parameters = parameters, .locals = locals, .range = range});
     });
   }
   if (is_plain()) ++launches_;
   throw_if_exhausted();
 }
 
-void Tape::record_task(Member& member, const TaskStep& task, bool& started) {
+void Tape::record_task(Member& member, const TaskStep& task, std::byte* locals, bool& started) {
   const std::span<Field* const> fields = member.program->fields();
   Runnable& forward = task.forward();
   const std::span<const Box> boxes = forward.find_boxes(task.parameters, task.range);
@@ -215,11 +219,10 @@ void Tape::record_task(Member& member, const TaskStep& task, bool& started) {
   for (size_t i = 0; checkpoints_ && !in_partner() && i < boxes.size(); ++i) {
     const Footprint& footprint = forward.footprints()[i];
     if (fields[footprint.buffer] == nullptr || is_tracked(footprint, fields)) continue;
-    save_outside(step, *fields[footprint.buffer], footprint.plane, boxes[i]);
+    save_outside(step, *fields[footprint.buffer]->find(footprint.plane), boxes[i]);
   }
-  const auto stray = [&](const Access& access, int64_t cell) { note_stray(member, task, access, cell); };
   const Step& recorded =
-      record(std::move(step), {.begin = [&] { started = true; }, .stray = std::cref(stray), .muted = options_.muted});
+      record(std::move(step), {.begin = [&] { started = true; }, .locals = locals, .muted = options_.muted});
   if (std::get<TaskStep>(recorded.action).wrote_many) member.dense_tasks.insert(task.task);
   if (in_partner()) return;
 
@@ -229,7 +232,9 @@ void Tape::record_task(Member& member, const TaskStep& task, bool& started) {
       if (is_tracked(footprint, fields)) (this->*note)(*member.histories[footprint.buffer], found[i]);
     }
   };
-  for_tracked(forward, boxes, &Tape::note_touch);
+  // The news of an earlier launch's stray may have come meanwhile, and left other boxes.
+  for_tracked(forward, std::exchange(heard_stray_, false) ? forward.find_boxes(task.parameters, task.range) : boxes,
+              &Tape::note_touch);
   if (!is_plain()) return;
   Runnable& reverse = *member.program->code().taped(task.task).widest_reverse;
   for_tracked(reverse, reverse.find_boxes(task.parameters, task.range), &Tape::note_need);
@@ -266,11 +271,13 @@ void Tape::plan_saving(const Member& member, const TaskStep& task, std::span<con
   }
 }
 
-void Tape::note_stray(const Member& member, const TaskStep& task, const Access& access, int64_t cell) {
-  const Field& field = *member.program->fields()[access.place().buffer];
-  if (in_partner()) return;
+void Tape::note_stray(const TaskStep& task, size_t number, const Stray& stray) {
+  const Access& access = *stray.access;
+  Field& field = *task.program->fields()[access.place().buffer];
+  const Box cell = Box::of_cell(field.layout(), stray.cell);
+  heard_stray_ = true;
   const auto refuse = [&](std::string_view where) {
-    const compiler::Signature& signature = member.program->signature();
+    const compiler::Signature& signature = task.program->signature();
     fail<GradientError>(
         "in kernel {}, an index of {} leaves its axis and lands on an element that {}, so the result has no gradient "
         "that could be trusted; debug=True shows the index.\n{}",
@@ -280,10 +287,13 @@ void Tape::note_stray(const Member& member, const TaskStep& task, const Access& 
     refuse(other->writes() ? "the same loop writes elsewhere" : "the same loop reads elsewhere");
   }
   if (checkpoints_ && !is_tracked(field, access.place().plane)) refuse("no checkpoint has");
-  History& history = *member.histories[access.place().buffer];
+  History& history = histories_.at(&field);
   history.overwritten = true;
-  note_touch(history, Box::of_cell(field.layout(), cell));
-  if (is_plain()) note_need(history, Box::of_cell(field.layout(), cell));
+  history.touched.add(cell);
+  if (task.shield == Shield::Replaced) history.seen_by_partners.add(cell);
+  if (task.shield != Shield::None) return;
+  history.needed.add(cell);
+  history.guarded_since = std::min(history.guarded_since, number + 1);
 }
 
 void Tape::run(Operation operation) {
@@ -312,7 +322,7 @@ void Tape::run(Operation operation) {
 // checkpoints, which may hold all of a field once any of it is touched.
 void Tape::write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write) {
   History& history = history_of(field);
-  const bool is_input = is_plain() && options_.host_writes_inputs && !history.touched.meets(step.box);
+  const bool is_input = is_plain() && options_.host_writes_inputs && !touches(*field, step.box);
   if (is_input && (!checkpoints_ || history.touched.empty())) return write();
   step.passes_gradient = step.passes_gradient || is_input || !is_plain();
   if (!checkpoints_) step.repeat = nullptr;
@@ -336,30 +346,35 @@ void Tape::note_host_read(const std::shared_ptr<Field>& field, int64_t cell) {
 
 void Tape::end_shield(std::function<void()> partner) {
   shield_ = Shield::None;
-  const auto record_end = [&](bool&) {
-    record({.action = PartnerStep{std::move(partner), steps_.size()}}, {.begin = [] {}});
-  };
+  const auto record_end = [&](bool&) { record({.action = PartnerStep{std::move(partner)}}, {.begin = [] {}}); };
   if (partner) record_or_run(record_end, [] {});
   ++launches_;
   throw_if_exhausted();
 }
 
 // What a partner writes stays, unless the tape has a use for the old contents.
-void Tape::call_partner(const PartnerStep& step) {
-  Partner partner{step.number, Trail(launcher_, Trail::Mode::Keep, /*replayable=*/false)};
+void Tape::call_partner(const PartnerStep& step, size_t number) {
+  Partner partner{number, Trail(device_, Trail::Mode::Keep, /*replayable=*/false)};
   partner_ = &partner;
   const ScopeExit finish([&] {
     partner.trail.rewind_to_start();
     partner_ = nullptr;
   });
   step.partner();
+  device_.catch_up();
 }
 
-void Tape::backward() {
+void Tape::finish_recording() {
+  const ScopeExit judge([&] { spoilt_ = spoilt_ || device_.failures() != failures_; });
+  device_.catch_up();
+  if (!spoilt_ && trail_is_whole_) peak_bytes_ = std::max(peak_bytes_, trail_->bytes());
+}
+
+void Tape::backward(Launcher& launcher) {
   if (spoilt_) fail<GradientError>("something failed part of the way through on this tape, so it has no gradient");
   if (loss_) history_of(loss_).touched.add(Box::whole(loss_->layout()));
-  Sweep sweep(launcher_, histories_, options_.retain_grad);
-  if (loss_) Scalar::of_float(loss_->type(), 1).write(loss_->type(), loss_->address(Plane::Gradient, 0, 0));
+  Sweep sweep(device_, launcher, histories_, options_.retain_grad);
+  if (loss_) loss_->gradient().write(0, 0, Scalar::of_float(loss_->type(), 1));
 
   // The host's writes come before the launch that they are numbered with.
   int64_t unreported = launches_;
@@ -369,7 +384,7 @@ void Tape::backward() {
   const auto reverse = [&](const Step& step) {
     if (options_.after_reversing) report_down_to(step.launch + (std::holds_alternative<HostStep>(step.action) ? 0 : 1));
     sweep.reverse(step);
-    if (const auto* call = std::get_if<PartnerStep>(&step.action)) call_partner(*call);
+    if (const auto* call = std::get_if<PartnerStep>(&step.action)) call_partner(*call, step.number);
   };
   if (trail_is_whole_) {
     const ScopeExit put_back([&] { trail_->return_to_end(); });
@@ -383,6 +398,7 @@ void Tape::backward() {
   }
   if (options_.after_reversing) report_down_to(0);
   sweep.finish();
+  device_.catch_up();
   has_gradients_ = true;
 }
 

@@ -16,7 +16,6 @@
 #include <memory>
 #include <optional>
 #include <set>
-#include <tuple>
 #include <unordered_map>
 
 #include "runtime/tape/checkpoints.h"
@@ -44,13 +43,13 @@ struct TapeOptions {
 class Tape {
  public:
   /// Without a `loss`, the backward pass starts from the gradients that it finds.
-  Tape(Launcher& launcher, std::shared_ptr<Field> loss, TapeOptions options);
+  Tape(Device& device, std::shared_ptr<Field> loss, TapeOptions options);
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
 
   /// These run something and record it. If memory for the tape runs out, they finish what they run and then throw.
   /// After any exception but a refusal to start, the tape is spoilt: it records no more and has no gradient.
-  void launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters, std::span<Scalar> locals);
+  void launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters, std::byte* locals);
   void run(Operation operation);
   void write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write);
   /// Around the outermost call with a custom gradient. `partner` is empty for `Shield::NoGradient`.
@@ -60,10 +59,13 @@ class Tape {
   void spoil() { spoilt_ = true; }
 
   /// Whether any step so far may have touched a cell of `box`.
-  bool touches(Field& field, const Box& box) const;
+  bool touches(Field& field, const Box& box);
 
-  /// Seeds the loss's gradient and carries it back. Fields hold their forward values afterwards, even if it throws.
-  void backward();
+  /// Hears all that the device has to tell of the steps, which it must have before `backward`.
+  void finish_recording();
+  /// Seeds the loss's gradient and carries it back, by handing reverse tasks to `launcher`. Fields hold their forward
+  /// values afterwards, even if it throws.
+  void backward(Launcher& launcher);
   /// After later work has changed the gradients.
   void forget_gradients() { has_gradients_ = false; }
   /// Frees what only `backward` needs.
@@ -75,6 +77,7 @@ class Tape {
   const Histories& histories() const { return histories_; }
   /// Whether a partner is running. What it launches comes here too, but is not recorded.
   bool in_partner() const { return partner_ != nullptr; }
+  bool has_checkpoints() const { return checkpoints_.has_value(); }
   bool validates() const { return options_.validate; }
   const std::shared_ptr<Field>& loss() const { return loss_; }
   bool retains_grad() const { return options_.retain_grad; }
@@ -103,14 +106,16 @@ class Tape {
   void respect_limit();
   void throw_if_exhausted();
 
-  void record_task(Member& member, const TaskStep& task, bool& started);
+  void record_task(Member& member, const TaskStep& task, std::byte* locals, bool& started);
   void plan_saving(const Member& member, const TaskStep& task, std::span<const Box> boxes);
-  void save_outside(Step& step, Field& field, Plane plane, const Box& box);
-  void note_stray(const Member& member, const TaskStep& task, const compiler::Access& access, int64_t cell);
+  void save_outside(Step& step, Field& field, const Box& box);
+  void note_stray(const TaskStep& task, size_t number, const Stray& stray);
+  void begin_trail(Trail::Mode mode, bool replayable);
   void drop_checkpoints();
-  void call_partner(const PartnerStep& step);
+  void call_partner(const PartnerStep& step, size_t number);
 
-  Launcher& launcher_;
+  Device& device_;
+  int64_t failures_ = device_.failures();  ///< Before it began.
   std::shared_ptr<Field> loss_;
   TapeOptions options_;
   std::unordered_map<Program*, Member> members_;
@@ -119,6 +124,7 @@ class Tape {
   std::pmr::monotonic_buffer_resource room_for_steps_;
   Steps steps_{&room_for_steps_};
   Arena arena_;
+  Arena locals_{*device_.space()};
   std::optional<Trail> trail_;
   bool trail_is_whole_ = true;
   std::optional<Checkpoints> checkpoints_;
@@ -127,14 +133,15 @@ class Tape {
   bool spoilt_ = false;
   std::exception_ptr exhausted_;
   bool has_gradients_ = false;
+  bool heard_stray_ = false;
   Shield shield_ = Shield::None;
   struct Partner {
     size_t number;
     Trail trail;  ///< What it overwrote that the tape needs back.
-    Step last_step;
+    std::deque<Step> steps;
   }* partner_ = nullptr;
   std::vector<Overwrite> overwrites_;  ///< Of the step being recorded.
-  std::map<std::tuple<Field*, Plane, Box>, std::shared_ptr<const Snapshot>> last_outside_;
+  std::map<std::pair<Field*, Box>, std::shared_ptr<const Snapshot>> last_outside_;
 };
 
 }  // namespace pullback::runtime

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
+
+#include "core/scope_exit.h"
 
 namespace pullback::runtime {
-
 namespace {
-
-// Saving one cell as it is written costs about as much memory as copying this many.
-constexpr int64_t kCopiesPerSavedCell = 32;
 
 // In a replay, scratch memory takes the place of the gradients and borrowed memory that a task touches.
 class StandIns {
@@ -18,7 +17,8 @@ class StandIns {
     for (const Footprint& footprint : step.forward().footprints()) {
       Field* field = step.program->fields()[footprint.buffer];
       if (field == nullptr || is_tracked(*field, footprint.plane)) continue;
-      others_.try_emplace(&field->memory(footprint.plane), field->plane_bytes(), Memory::Use::Sparse);
+      Field* array = field->find(footprint.plane);
+      if (!others_.contains(array)) others_[array] = array->allocate_alike(MemorySpace::Contents::Sparse);
     }
     swap();
   }
@@ -28,10 +28,10 @@ class StandIns {
 
  private:
   void swap() {
-    for (auto& [place, other] : others_) std::swap(*place, other);
+    for (auto& [array, other] : others_) std::swap(array->memory(), other);
   }
 
-  std::map<Memory*, Memory> others_;
+  std::map<Field*, Block> others_;
 };
 
 void restore_outside(const Step& step) {
@@ -40,31 +40,36 @@ void restore_outside(const Step& step) {
 
 }  // namespace
 
-size_t Trail::bytes() const {
-  size_t total = log_.bytes() + tables_.used() + measured_bytes_;
-  for (const Arena& arena : kept_) total += arena.used();
-  return total;
-}
+Trail::Trail(Device& device, Mode mode, bool replayable, OnStray on_stray)
+    : device_(device),
+      mode_(mode),
+      replayable_(replayable),
+      on_stray_(std::move(on_stray)),
+      listener_(std::make_shared<const StrayListener>(
+          [this](void* step, std::span<const Stray> strays) { hear(*static_cast<Step*>(step), strays); })),
+      kept_(device.make_kept_store()) {}
 
-void Trail::save(Field& field, const Box& box, Need need, Snapshot* checkpoint) {
+void Trail::save(const Step& step, Field& field, const Box& box, Need need) {
   if (need == kByNobody) return;
-  if (checkpoint != nullptr) checkpoint->save(field, Plane::Primal, box);
+  if (checkpoint_ != nullptr) checkpoint_->save(field, box);
   if (need != kByReverse) return;
-  if (mode_ == Mode::Keep) log_.save(field, box);
+  if (mode_ == Mode::Keep) log_.save(before(step), field, box);
   if (mode_ == Mode::Measure) measured_bytes_ += UndoLog::cost(field, box);
 }
 
 void Trail::play(Step& step, Snapshot* checkpoint, const FirstRun* first) {
-  const size_t before = bytes();
+  const size_t bytes_before = bytes();
+  latest_ = &step;
+  checkpoint_ = checkpoint;
   for (const auto& [field, box, need, on_demand] : step.overwrites) {
-    if (!on_demand) save(*field, box, need, checkpoint);
+    if (!on_demand) save(step, *field, box, need);
   }
   if (first != nullptr) first->begin();
 
-  if (auto* task = std::get_if<TaskStep>(&step.action)) {
+  if (const auto* task = std::get_if<TaskStep>(&step.action)) {
     const StandIns stand_ins(*task, first == nullptr);
     if (first == nullptr) restore_outside(step);
-    run_task(*task, step.overwrites, checkpoint, first);
+    run_task(step, first);
   } else if (const auto* operation = std::get_if<std::shared_ptr<const Operation>>(&step.action)) {
     (*operation)->forward();
   } else if (const auto* host = std::get_if<HostStep>(&step.action); host != nullptr && first == nullptr) {
@@ -72,60 +77,105 @@ void Trail::play(Step& step, Snapshot* checkpoint, const FirstRun* first) {
     restore_outside(step);
   }
 
-  step.log_end = log_.size();
-  step.trail_bytes = bytes() - before;
+  step.trail_bytes = bytes() - bytes_before;
   if (mode_ == Mode::Measure) {
     measured_bytes_ = 0;
-    tables_.rewind();
-    for (Arena& arena : kept_) arena.rewind();
+    kept_->clear();
   }
 }
 
-void Trail::run_task(TaskStep& step, std::span<const Overwrite> overwrites, Snapshot* checkpoint,
-                     const FirstRun* first) {
-  const std::span<Field* const> fields = step.program->fields();
-  Runnable& forward = step.forward();
-  std::copy_n(step.locals_before, fields.size(), step.locals);
-  if (forward.analysed().task.slot_size != 0)
-    step.kept_groups = tables_.allocate<std::byte*>(forward.count_groups(step.range));
+void Trail::run_task(Step& step, const FirstRun* first) {
+  auto& task = std::get<TaskStep>(step.action);
+  const std::span<Field* const> fields = task.program->fields();
+  MemorySpace& space = *device_.space();
+  const size_t local_bytes = task.program->code().local_bytes();
+  if (first == nullptr && task.locals_before != nullptr) space.copy(task.locals, task.locals_before, local_bytes);
+  if (first == nullptr && task.locals_before == nullptr) space.clear(task.locals, local_bytes);
 
-  // By buffer, if any is saved on demand: its `Need`, and how many more cells to save singly before copying its boxes.
-  std::vector<uint8_t> watched;
-  std::vector<int64_t> allowance;
-  for (const Overwrite& overwrite : overwrites) {
+  watches_.clear();
+  for (const Overwrite& overwrite : step.overwrites) {
     if (!overwrite.on_demand) continue;
-    watched.resize(fields.size());
-    allowance.resize(fields.size());
-    const auto buffer = std::ranges::find(fields, overwrite.field) - fields.begin();
-    watched[buffer] = std::max<uint8_t>(watched[buffer], overwrite.need);
-    allowance[buffer] += overwrite.box.cells() / kCopiesPerSavedCell + kCopiesPerSavedCell;
+    const auto buffer = static_cast<int>(std::ranges::find(fields, overwrite.field) - fields.begin());
+    auto watch = std::ranges::find(watches_, buffer, &Watch::buffer);
+    if (watch == watches_.end()) watch = watches_.insert(watch, {buffer});
+    watch->boxes.push_back(overwrite.box);
   }
-  const auto observe = [&](const compiler::Access& access, int64_t cell, bool stray) {
-    const int buffer = access.place().buffer;
-    Field& field = *fields[buffer];
-    step.strayed = step.strayed || stray;
-    if (stray && first != nullptr) first->stray(access, cell);
-    if (!access.writes() || !is_tracked(field, access.place().plane)) return;
-    if (stray || --allowance[buffer] > 0) {
-      save(field, Box::of_cell(field.layout(), cell), stray ? kByReverse : static_cast<Need>(watched[buffer]),
-           checkpoint);
-    } else if (allowance[buffer] == 0) {
-      step.wrote_many = true;
-      for (const auto& [target, box, need, on_demand] : overwrites) {
-        if (on_demand && target == &field) save(field, box, need, checkpoint);
-      }
+  // A checkpoint must have a stray's cell before the next step begins. A replay strays only where the first run did.
+  device_.run(task.forward(), {.fields = fields,
+                               .parameters = task.parameters,
+                               .locals = first != nullptr ? first->locals : task.locals,
+                               .range = task.range,
+                               .deterministic = replayable_,
+                               .strays = task.strayed,
+                               .muted = first == nullptr || first->muted,
+                               .prompt = replayable_ && (first != nullptr || task.strayed),
+                               .keep_in = kept_.get(),
+                               .kept = &task.kept,
+                               .watches = watches_,
+                               .listener = &listener_,
+                               .ticket = &step});
+  if (first != nullptr) space.copy(task.locals, first->locals, local_bytes);
+  save_watched(step);
+}
+
+void Trail::save_watched(Step& step) {
+  auto& task = std::get<TaskStep>(step.action);
+  for (Watch& watch : std::exchange(watches_, {})) {
+    Field& field = *task.program->fields()[watch.buffer];
+    task.wrote_many = task.wrote_many || watch.saved->are_many();
+    if (checkpoint_ != nullptr) {
+      watch.saved->swap(SavedCells::Direction::Back);
+      const ScopeExit put_back([&] { watch.saved->swap(SavedCells::Direction::Forward); });
+      watch.saved->for_each_box([&](const Box& box) { checkpoint_->save(field, box); });
     }
+    const auto for_reverse = [&](const Overwrite& each) { return each.field == &field && each.need == kByReverse; };
+    if (std::ranges::none_of(step.overwrites, for_reverse)) continue;
+    if (mode_ == Mode::Measure) measured_bytes_ += watch.saved->bytes();
+    if (mode_ == Mode::Keep) log_.add(before(step), std::move(watch.saved));
+  }
+}
+
+// Memory is as `step` left it. Boxes around the strays may take in other cells, since it does no harm to save those.
+void Trail::hear(Step& step, std::span<const Stray> strays) {
+  auto& task = std::get<TaskStep>(step.action);
+  task.strayed = true;
+  // The cells that the step saved itself go first, since they are older than what a stray found there.
+  const bool is_late = &step != latest_;
+  if (!is_late) save_watched(step);
+
+  struct Written {
+    Field* field;
+    const Stray* stray;
+    Scalar left;
   };
-  launcher_.run(forward, {.fields = fields,
-                          .parameters = step.parameters,
-                          .locals = step.locals,
-                          .range = step.range,
-                          .deterministic = replayable_,
-                          .muted = first == nullptr || first->muted,
-                          .kept = &kept_,
-                          .kept_groups = step.kept_groups,
-                          .watched = watched,
-                          .observe = std::cref(observe)});
+  std::vector<Written> writes;
+  std::map<Field*, BoxSet> written;
+  std::map<Field*, BoxSet> touched;
+  for (const Stray& stray : strays) {
+    if (on_stray_) on_stray_(step, stray);
+    const compiler::Place place = stray.access->place();
+    Field* field = task.program->fields()[place.buffer];
+    if (!is_tracked(*field, place.plane)) continue;
+    const Box cell = Box::of_cell(field->layout(), stray.cell);
+    if (is_late) touched[field].add(cell);
+    if (!stray.access->writes()) continue;
+    written[field].add(cell);
+    writes.push_back({field, &stray, field->read(stray.cell, place.component)});
+  }
+  // Later steps were planned without knowing that this one's reverse needs these cells.
+  for (const auto& [field, cells] : touched) {
+    for (const Box& box : cells.boxes()) log_.save(after(step), *field, box);
+  }
+  const auto put = [](const Written& write, Scalar value) {
+    write.field->write(write.stray->cell, write.stray->access->place().component, value);
+  };
+  for (const Written& write : std::views::reverse(writes)) put(write, write.stray->old);
+  const ScopeExit put_back([&] {
+    for (const Written& write : writes) put(write, write.left);
+  });
+  for (const auto& [field, cells] : written) {
+    for (const Box& box : cells.boxes()) save(step, *field, box, kByReverse);
+  }
 }
 
 }  // namespace pullback::runtime

@@ -2,9 +2,9 @@
 
 #include <functional>
 
-#include "runtime/launch/launcher.h"
-#include "runtime/storage/undo_log.h"
+#include "runtime/launch/device.h"
 #include "runtime/tape/steps.h"
+#include "runtime/tape/undo_log.h"
 
 namespace pullback::runtime {
 
@@ -19,34 +19,49 @@ class Trail {
   /// What the first run of a step needs beyond the step itself.
   struct FirstRun {
     std::function<void()> begin;  ///< Called once everything is saved. For a host step, it does the write.
-    std::function<void(const compiler::Access&, int64_t cell)> stray;
+    std::byte* locals = nullptr;  ///< The launch's own, which the step takes a copy of.
     bool muted = false;
   };
+  using OnStray = std::function<void(const Step&, const Stray&)>;
 
-  /// `replayable` makes each run give the same bits.
-  Trail(Launcher& launcher, Mode mode, bool replayable) : launcher_(launcher), mode_(mode), replayable_(replayable) {}
+  /// `replayable` makes each run give the same bits. Steps must stay where they are while the trail lives.
+  Trail(Device& device, Mode mode, bool replayable, OnStray on_stray = {});
+  Trail(const Trail&) = delete;
+  Trail& operator=(const Trail&) = delete;
 
   /// Runs `step`, after saving what it overwrites here and in `checkpoint`, if there is one. Without `first` this is a
   /// replay, which leaves gradients and borrowed memory as they were.
   void play(Step& step, Snapshot* checkpoint, const FirstRun* first = nullptr);
 
   /// Puts the fields as `step` left them, as far as its reverse looks.
-  void rewind_to(const Step& step) noexcept { log_.seek(step.log_end); }
+  void rewind_to(const Step& step) noexcept { log_.seek(after(step)); }
   void rewind_to_start() noexcept { log_.seek(0); }
-  void return_to_end() noexcept { log_.seek(log_.size()); }
-  size_t bytes() const;
+  void return_to_end() noexcept { log_.seek(std::numeric_limits<int64_t>::max()); }
+  size_t bytes() const { return log_.bytes() + kept_->bytes() + measured_bytes_; }
 
  private:
-  void save(Field& field, const Box& box, Need need, Snapshot* checkpoint);
-  void run_task(TaskStep& step, std::span<const Overwrite> overwrites, Snapshot* checkpoint, const FirstRun* first);
+  // Moments in the log.
+  static int64_t before(const Step& step) { return 2 * static_cast<int64_t>(step.number); }
+  static int64_t after(const Step& step) { return before(step) + 1; }
 
-  Launcher& launcher_;
+  void save(const Step& step, Field& field, const Box& box, Need need);
+  void run_task(Step& step, const FirstRun* first);
+  void save_watched(Step& step);
+  void hear(Step& step, std::span<const Stray> strays);
+
+  Device& device_;
   Mode mode_;
   bool replayable_;
+  OnStray on_stray_;
+  std::shared_ptr<const StrayListener> listener_;
   UndoLog log_;
   size_t measured_bytes_ = 0;
-  std::vector<Arena> kept_;
-  Arena tables_;
+  std::unique_ptr<KeptStore> kept_;
+
+  // Of the step that was played last.
+  const Step* latest_ = nullptr;
+  Snapshot* checkpoint_ = nullptr;
+  std::vector<Watch> watches_;
 };
 
 }  // namespace pullback::runtime

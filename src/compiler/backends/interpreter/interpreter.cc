@@ -160,7 +160,7 @@ class Machine {
   int64_t trips_ = 0;
 };
 
-class InterpretedTask final : public Executable {
+class InterpretedTask final : public HostExecutable {
  public:
   InterpretedTask(const AnalysedTask& task, bool inspect)
       : task_(task), inspector_(inspect ? std::make_unique<Inspector>(task) : nullptr) {}

@@ -46,7 +46,7 @@ struct Code {
   size_t frame_bytes = 0;
 };
 
-class CompiledTask final : public Executable {
+class CompiledTask final : public HostExecutable {
  public:
   explicit CompiledTask(std::shared_ptr<const Code> code) : code_(std::move(code)) {}
 

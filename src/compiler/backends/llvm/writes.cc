@@ -123,7 +123,7 @@ void WriteEmitter::emit_stencil(const Stencil& stencil, llvm::Value* active) {
 }
 
 bool WriteEmitter::needs_atomics(const Access& write) const {
-  return promises_.concurrency == Concurrency::Shared && task_.sharing[write.number] != Sharing::Owned;
+  return promises_.variant.concurrency == Concurrency::Shared && task_.sharing[write.number] != Sharing::Owned;
 }
 
 // `cell` is that of the first of `writes`.

@@ -4,6 +4,7 @@
 
 #include "core/machine.h"
 #include "core/parallel.h"
+#include "runtime/storage/host_space.h"
 
 namespace pullback::runtime {
 namespace {
@@ -22,7 +23,7 @@ void ThreadCopies::choose(const Runnable& runnable, std::span<const Box> boxes, 
     if (const auto same = std::ranges::find(sinks_, array, &Sink::array); same != sinks_.end()) {
       same->box = same->box.hull(boxes[i]);
     } else {
-      sinks_.push_back({array, fields[footprint.buffer], footprint.plane, boxes[i]});
+      sinks_.push_back({array, fields[footprint.buffer]->find(footprint.plane), boxes[i]});
     }
   }
 }
@@ -37,13 +38,9 @@ double ThreadCopies::elements() const {
 // the middle: runs on successive time steps then use the same few pages, and a stray still lands inside.
 std::byte* ThreadCopies::place_copy(Memory& reservation, const Sink& sink) {
   const Field& field = *sink.field;
-  const size_t middle = align_up(field.plane_bytes(), kCacheLine);
+  const size_t middle = align_up(field.bytes(), kCacheLine);
   if (reservation.size() < 2 * middle) reservation = Memory(2 * middle, Memory::Use::Sparse);
-  int64_t first_cell = 0;
-  for (int axis = 0; axis < sink.box.rank && !sink.box.empty(); ++axis) {
-    first_cell += int64_t{sink.box.sides[axis].begin} * field.layout().axes()[axis].stride;
-  }
-  return reservation.data() + middle - first_cell * size_of(field.type());
+  return reservation.data() + middle - sink.box.span_in(field.layout()).first * size_of(field.type());
 }
 
 std::byte* const* ThreadCopies::sinks_for(int worker, const std::vector<std::byte*>& arrays) {
@@ -72,15 +69,17 @@ void ThreadCopies::merge_share(const Sink& sink, const Box& box, int workers, in
   const compiler::Layout& layout = field.layout();
   int64_t skipped = box.cells() * share / shares;
   int64_t wanted = box.cells() * (share + 1) / shares - skipped;
-  box.for_each_run(layout, [&](int64_t first, int64_t length) {
-    const int64_t cell = first + std::min(skipped, length);
-    const int64_t count = std::min(first + length - cell, wanted);
+  const Region region = field.region(box, 0);
+  region.for_each_run([&](int64_t distance) {
+    const int64_t first = (region.start + distance - field.data()) / size_of(field.type());
+    const int64_t cell = first + std::min(skipped, region.run);
+    const int64_t count = std::min(first + region.run - cell, wanted);
     skipped -= cell - first;
     wanted -= count;
     for (int component = 0; component < layout.components(); ++component) {
       const int64_t offset = (component * layout.plane() + cell) * size_of(field.type());
       for (int worker = 1; worker < workers; ++worker) {
-        drain_into(field.type(), workers_[worker].arrays[sink.array] + offset, field.data(sink.plane) + offset, count);
+        drain_into(field.type(), workers_[worker].arrays[sink.array] + offset, field.data() + offset, count);
       }
     }
   });

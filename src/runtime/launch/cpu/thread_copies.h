@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "core/memory.h"
 #include "runtime/launch/runnable.h"
 
 namespace pullback::runtime {
@@ -26,7 +27,6 @@ class ThreadCopies {
   struct Sink {
     int array;
     Field* field;
-    Plane plane;
     Box box;
   };
   struct Worker {

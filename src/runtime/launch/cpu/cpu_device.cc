@@ -1,17 +1,21 @@
-#include "runtime/launch/launcher.h"
+#include "runtime/launch/cpu/cpu_device.h"
 
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <cstring>
 #include <exception>
-#include <iostream>
 #include <map>
 #include <mutex>
+#include <set>
 
-#include "core/fail.h"
+#include "core/memory.h"
 #include "core/parallel.h"
 #include "core/rounding.h"
+#include "runtime/launch/cpu/cell_list.h"
+#include "runtime/launch/cpu/thread_copies.h"
+#include "runtime/launch/faults.h"
+#include "runtime/storage/arena.h"
 
 namespace pullback::runtime {
 namespace {
@@ -33,17 +37,65 @@ constexpr double kWorkPerPoll = 2e6;
 // Merging this many elements of a copy costs about as much as one atomic addition.
 constexpr double kMergesPerAtomic = 16;
 
-}  // namespace
+// A run's `KeptValues::handle` is its table, which has the address of each group's values.
+struct KeptArenas final : KeptStore {
+  size_t bytes() const override {
+    size_t total = tables.used();
+    for (const Arena& arena : by_worker) total += arena.used();
+    return total;
+  }
+  void clear() override {
+    tables.rewind();
+    for (Arena& arena : by_worker) arena.rewind();
+  }
+
+  std::vector<Arena> by_worker;
+  Arena tables;
+};
+
+class CpuDevice final : public Device {
+ public:
+  CpuDevice(const Options& options, Warnings& warnings)
+      : options_(options),
+        warnings_(warnings),
+        backend_(options.interpret || options.debug
+                     ? compiler::make_interpreter(options.debug)
+                     : compiler::make_llvm_backend(options.lanes, options.piece_size, options.cache)) {}
+
+  std::string name() const override { return "CPU"; }
+  const std::shared_ptr<MemorySpace>& space() const override { return host_space(); }
+  const std::shared_ptr<compiler::Backend>& backend() const override { return backend_; }
+  std::unique_ptr<KeptStore> make_kept_store() override { return std::make_unique<KeptArenas>(); }
+  void run(Runnable& runnable, const Launch& launch) override;
+
+ private:
+  class Run;
+
+  struct alignas(64) Worker {
+    Context context{};
+    Memory stack;
+  };
+
+  const Options& options_;
+  Warnings& warnings_;
+  std::shared_ptr<compiler::Backend> backend_;
+  std::vector<Worker> workers_;
+  std::vector<std::byte*> arrays_;
+  std::vector<uint8_t> watched_;  // By buffer.
+  std::vector<PartialSum> sums_;
+  ThreadCopies copies_;
+  double work_since_poll_ = 0;
+};
 
 // One run of one task.
-class Launcher::Run final : public compiler::Monitor {
+class CpuDevice::Run final : public compiler::Monitor {
  public:
-  Run(Launcher& launcher, Runnable& runnable, const Launch& launch, int64_t groups)
-      : launcher_(launcher), runnable_(runnable), task_(runnable.analysed()), launch_(launch), groups_(groups) {}
+  Run(CpuDevice& device, Runnable& runnable, const Launch& launch, int64_t groups)
+      : device_(device), runnable_(runnable), task_(runnable.analysed()), launch_(launch), groups_(groups) {}
 
   void execute() {
     const double cost = std::max(task_.cost.operations, 1.0);
-    const double chunk_work = std::min(kWorkPerChunk, launcher_.options_.work_per_thread);
+    const double chunk_work = std::min(kWorkPerChunk, device_.options_.work_per_thread);
     groups_per_chunk_ = std::max(static_cast<int64_t>(std::ceil(chunk_work / cost)), divide_up(groups_, kMaxChunks));
     if (runs_backwards()) groups_per_chunk_ = 1;
     chunks_ = divide_up(groups_, groups_per_chunk_);
@@ -51,22 +103,31 @@ class Launcher::Run final : public compiler::Monitor {
     workers_ = choose_workers(cost * static_cast<double>(groups_));
 
     bind_arrays();
-    const compiler::Executable& executable =
-        runnable_.executable(launch_.parameters, launch_.range, !launch_.watched.empty(), plan_sharing());
-    if (std::ssize(launcher_.workers_) < workers_) launcher_.workers_.resize(workers_);
-    if (launch_.kept != nullptr && std::ssize(*launch_.kept) < workers_) launch_.kept->resize(workers_);
+    const auto& executable = static_cast<const compiler::HostExecutable&>(
+        runnable_.executable(launch_.parameters, launch_.range, !launch_.watches.empty(), {plan_sharing()}));
+    if (std::ssize(device_.workers_) < workers_) device_.workers_.resize(workers_);
+    if (task_.task.slot_size != 0 && !task_.task.is_reverse) {
+      auto& store = static_cast<KeptArenas&>(*launch_.keep_in);
+      launch_.kept->handle = store.tables.allocate<std::byte*>(groups_);
+      arenas_ = &store.by_worker;
+      if (std::ssize(*arenas_) < workers_) arenas_->resize(workers_);
+    }
+    for (Watch& watch : launch_.watches)
+      watch.saved = std::make_shared<CellList>(*launch_.fields[watch.buffer], watch.boxes);
+    for (const Watch& watch : launch_.watches) device_.watched_[watch.buffer] = 1;
     for (int worker = 0; worker < workers_; ++worker) prepare(worker);
     if (workers_ == 1) {
       run_alone(executable);
     } else {
       run_together(executable);
     }
-    for (int worker = 0; launch_.kept != nullptr && worker < workers_; ++worker) {
-      Arena& arena = (*launch_.kept)[worker];
-      arena.take(launcher_.workers_[worker].context.kept_next - arena.room().data());
+    for (int worker = 0; arenas_ != nullptr && worker < workers_; ++worker) {
+      Arena& arena = (*arenas_)[worker];
+      arena.take(device_.workers_[worker].context.kept_next - arena.room().data());
     }
     print_in_order();
     if (failure_) std::rethrow_exception(failure_);
+    if (!strays_.empty()) (**launch_.listener)(launch_.ticket, strays_);
     if (exhausted_) std::rethrow_exception(exhausted_);
   }
 
@@ -88,7 +149,7 @@ class Launcher::Run final : public compiler::Monitor {
     return guarded([&] {
       Memory larger(std::max<size_t>(2 * needed, 4096));
       std::copy_n(context.stack, used, larger.data());
-      Memory& stack = launcher_.workers_[context.worker].stack = std::move(larger);
+      Memory& stack = device_.workers_[context.worker].stack = std::move(larger);
       context.stack = stack.data();
       context.stack_end = stack.data() + stack.size();
     });
@@ -96,7 +157,7 @@ class Launcher::Run final : public compiler::Monitor {
 
   bool grow_kept(Context& context, size_t used, size_t needed) noexcept override {
     return guarded([&] {
-      Arena& arena = (*launch_.kept)[context.worker];
+      Arena& arena = (*arenas_)[context.worker];
       arena.take(context.kept_next - arena.room().data());
       try {
         arena.reserve(2 * needed);
@@ -114,14 +175,9 @@ class Launcher::Run final : public compiler::Monitor {
   }
 
   void report(int number, const Scalar* values, int64_t iteration) noexcept override {
-    const compiler::Message& message = task_.signature.messages[number];
-    if (failed_ || (launch_.muted && !message.fatal)) return;
+    if (failed_ || (launch_.muted && !task_.signature.messages[number].fatal)) return;
     guarded([&] {
-      std::string text = message.fill({values, message.types.size()});
-      if (message.fatal) {
-        fail<FailedAssertion>("{}\n{}", text, task_.signature.positions[message.position].to_string());
-      }
-      printed_.emplace(iteration, std::move(text));
+      printed_.emplace(iteration, fill_message(task_.signature, number, values));
       if (workers_ == 1 && runnable_.tiling().lanes == 1) print_in_order();
     });
   }
@@ -133,16 +189,15 @@ class Launcher::Run final : public compiler::Monitor {
 
  private:
   void poll_user() {
-    launcher_.work_since_poll_ = 0;
-    if (launcher_.options_.poll && !failed_) guarded(launcher_.options_.poll);
+    device_.work_since_poll_ = 0;
+    if (device_.options_.poll && !failed_) guarded(device_.options_.poll);
   }
 
   void print_in_order() {
     if (printed_.empty()) return;
     std::string all;
     for (const auto& [iteration, text] : std::exchange(printed_, {})) all += text;
-    if (launcher_.options_.print) return launcher_.options_.print(all);
-    std::cout << all;
+    show_printed(device_.options_, all);
   }
 
   // Runs one callback at a time, and holds its exception until the threads have finished.
@@ -159,57 +214,46 @@ class Launcher::Run final : public compiler::Monitor {
   }
 
   bool runs_backwards() const { return task_.task.is_reverse && task_.task.ordered; }
-  bool is_watched(int buffer) const { return !launch_.watched.empty() && launch_.watched[buffer] != 0; }
 
   bool admit_lane(const Access& access, const std::array<int32_t, compiler::kMaxAxes>& element) {
-    const compiler::Layout& layout = task_.buffer_of(access).layout;
-    const std::optional<int64_t> cell = layout.cell(element);
-    const bool stray = !layout.within_axes(element);
-    if (!cell || (stray && launcher_.options_.checks_indices())) {
-      report_out_of_range(access, element);
+    const Field& field = *launch_.fields[access.place().buffer];
+    const std::optional<int64_t> cell = field.layout().cell(element);
+    const bool stray = !field.layout().within_axes(element);
+    if (!cell || (stray && device_.options_.checks_indices())) {
+      if (reported_.insert(access.number).second)
+        report_out_of_range(device_.options_, device_.warnings_, task_, access, field.buffer(), element);
       return false;
     }
     if (stray) note_stray(access, *cell);
-    if (launch_.observe && (stray || is_watched(access.place().buffer))) launch_.observe(access, *cell, stray);
+    if (!access.writes() || access.place().plane != Plane::Primal) return true;
+    for (const Watch& watch : launch_.watches) {
+      if (watch.buffer == access.place().buffer) static_cast<CellList&>(*watch.saved).save(*cell);
+    }
     return true;
   }
 
-  // The code was built on accesses that differ along some axis never meeting. A tape makes an error of that itself.
+  // The code was built on accesses that differ along some axis never meeting. A listener judges that for itself.
   void note_stray(const Access& access, int64_t cell) {
     strayed_ = runnable_.has_strayed = true;
+    if (task_.task.is_reverse) return;
+    Field& field = *launch_.fields[access.place().buffer];
+    if (launch_.listener != nullptr) {
+      strays_.push_back({&access, cell, field.find(access.place().plane)->read(cell, access.place().component)});
+    }
     const bool unguarded = workers_ > 1 && access.instruction->op == compiler::Op::Atomic &&
                            task_.sharing[access.number] == Sharing::Owned;
-    if (task_.task.is_reverse) return;
-    if (!unguarded &&
-        (launch_.observe || runnable_.find_stray_conflict(access, cell, launch_.parameters, launch_.range) == nullptr))
-      return;
-    launcher_.warnings_.add(fmt::format(
-        "in kernel {}, an index of {} leaves its axis and lands on an element that the same loop may use elsewhere, so "
-        "the result cannot be trusted; debug=True shows the index.\n{}",
-        task_.signature.name, task_.buffer_of(access).name,
-        task_.signature.positions[access.instruction->position].to_string()));
-  }
-
-  void report_out_of_range(const Access& access, const std::array<int32_t, compiler::kMaxAxes>& element) {
-    if (!reported_.insert(access.number).second) return;
-    std::array<int64_t, compiler::kMaxAxes> wide{};
-    std::ranges::copy(element, wide.begin());
-    const std::string fault = launch_.fields[access.place().buffer]->describe_bad_index(wide);
-    const std::string where = task_.signature.positions[access.instruction->position].to_string();
-    if (launcher_.options_.checks_indices())
-      fail<OutOfRange>("in kernel {}, {}\n{}", task_.signature.name, fault, where);
-    launcher_.warnings_.add(
-        where,
-        fmt::format("in kernel {}, {}. Such a load gives zero and such a store is dropped; debug=True makes it an "
-                    "error.\n{}",
-                    task_.signature.name, fault, where));
+    if (unguarded ||
+        (launch_.listener == nullptr && runnable_.find_stray_conflict(access, Box::of_cell(field.layout(), cell),
+                                                                      launch_.parameters, launch_.range) != nullptr)) {
+      warn_of_stray(device_.warnings_, task_, access);
+    }
   }
 
   int choose_workers(double work) const {
-    const Options& options = launcher_.options_;
+    const Options& options = device_.options_;
     const bool order_shows = runnable_.has(Sharing::Scatter) || runnable_.has(Sharing::Contended);
     if (options.interpret || options.debug || task_.task.ordered || launch_.strays || runnable_.has_strayed ||
-        ((options.deterministic || launch_.deterministic) && order_shows) || !launch_.watched.empty()) {
+        ((options.deterministic || launch_.deterministic) && order_shows) || !launch_.watches.empty()) {
       return 1;
     }
     const double most =
@@ -218,24 +262,27 @@ class Launcher::Run final : public compiler::Monitor {
   }
 
   void bind_arrays() {
-    std::vector<std::byte*>& arrays = launcher_.arrays_;
+    std::vector<std::byte*>& arrays = device_.arrays_;
     arrays.resize(launch_.fields.size() * kPlanes);
-    launcher_.unwatched_.resize(launch_.fields.size());
+    device_.watched_.assign(launch_.fields.size(), 0);
     for (size_t buffer = 0; buffer < launch_.fields.size(); ++buffer) {
       std::byte** planes = &arrays[buffer * kPlanes];
       if (Field* field = launch_.fields[buffer]) {
-        for (int plane = 0; plane < kPlanes; ++plane) planes[plane] = field->data(static_cast<Plane>(plane));
+        for (int plane = 0; plane < kPlanes; ++plane) {
+          const Field* array = field->find(static_cast<Plane>(plane));
+          planes[plane] = array != nullptr ? array->data() : nullptr;
+        }
       } else {
-        planes[0] = reinterpret_cast<std::byte*>(&launch_.locals[buffer]);
-        if (launch_.local_gradients == nullptr) continue;
-        std::fill(planes + 1, planes + kPlanes, reinterpret_cast<std::byte*>(&launch_.local_gradients[buffer]));
+        planes[0] = launch_.locals + buffer * sizeof(Scalar);
+        if (launch_.local_derivatives == nullptr) continue;
+        std::fill(planes + 1, planes + kPlanes, launch_.local_derivatives + buffer * sizeof(Scalar));
       }
     }
   }
 
   // Threads add into copies of their own where those are small beside the work, and otherwise atomically.
   Concurrency plan_sharing() {
-    ThreadCopies& copies = launcher_.copies_;
+    ThreadCopies& copies = device_.copies_;
     copies.drop();
     if (workers_ == 1) return Concurrency::Exclusive;
     if (runnable_.has(Sharing::Contended)) return Concurrency::Shared;
@@ -250,65 +297,66 @@ class Launcher::Run final : public compiler::Monitor {
   }
 
   void prepare(int number) {
-    Context& context = launcher_.workers_[number].context;
-    context.arrays = launcher_.arrays_.data();
-    context.sinks = launcher_.copies_.sinks_for(number, launcher_.arrays_);
-    context.watched = launch_.watched.empty() ? launcher_.unwatched_.data() : launch_.watched.data();
+    Context& context = device_.workers_[number].context;
+    context.arrays = device_.arrays_.data();
+    context.sinks = device_.copies_.sinks_for(number, device_.arrays_);
+    context.watched = device_.watched_.data();
     context.parameters = launch_.parameters.data();
     for (int axis = 0; axis < launch_.range.rank; ++axis) {
       context.begin[axis] = launch_.range.axes[axis].begin;
       context.extent[axis] = launch_.range.axes[axis].end - context.begin[axis];
     }
-    if (launch_.kept != nullptr) {
-      const std::span<std::byte> room = (*launch_.kept)[number].room();
+    if (arenas_ != nullptr) {
+      const std::span<std::byte> room = (*arenas_)[number].room();
       context.kept_next = room.data();
       context.kept_end = room.data() + room.size();
     }
-    context.kept_groups = launch_.kept_groups;
+    if (launch_.kept != nullptr) context.kept_groups = static_cast<std::byte**>(launch_.kept->handle);
     context.monitor = this;
     context.worker = number;
   }
 
-  void run_chunk(const compiler::Executable& executable, int64_t chunk, int worker, PartialSum* sums) {
+  void run_chunk(const compiler::HostExecutable& executable, int64_t chunk, int worker, PartialSum* sums) {
     if (failed_.load(std::memory_order_relaxed)) return;
-    Context& context = launcher_.workers_[worker].context;
+    Context& context = device_.workers_[worker].context;
     context.sums = sums;
     executable.run(context, chunk * groups_per_chunk_, std::min(groups_, (chunk + 1) * groups_per_chunk_));
     if (worker != 0) return;
-    launcher_.work_since_poll_ += work_per_chunk_;
-    if (launcher_.work_since_poll_ > kWorkPerPoll) poll_user();
+    device_.work_since_poll_ += work_per_chunk_;
+    if (device_.work_since_poll_ > kWorkPerPoll) poll_user();
   }
 
-  void run_alone(const compiler::Executable& executable) {
+  void run_alone(const compiler::HostExecutable& executable) {
     for (int64_t step = 0; step < chunks_; ++step) {
-      launcher_.sums_.assign(task_.reductions.size(), {});
-      run_chunk(executable, runs_backwards() ? chunks_ - 1 - step : step, 0, launcher_.sums_.data());
+      device_.sums_.assign(task_.reductions.size(), {});
+      run_chunk(executable, runs_backwards() ? chunks_ - 1 - step : step, 0, device_.sums_.data());
       add_sums();
     }
   }
 
-  void run_together(const compiler::Executable& executable) {
+  void run_together(const compiler::HostExecutable& executable) {
     const size_t reductions = task_.reductions.size();
-    launcher_.sums_.assign(chunks_ * reductions, {});
+    device_.sums_.assign(chunks_ * reductions, {});
     parallel_for(
         chunks_, workers_,
         [&](int64_t chunk, int worker) {
-          run_chunk(executable, chunk, worker, launcher_.sums_.data() + chunk * reductions);
+          run_chunk(executable, chunk, worker, device_.sums_.data() + chunk * reductions);
         },
         [&] { poll_user(); });
     add_sums();
-    launcher_.copies_.merge(workers_, /*anywhere=*/strayed_);
+    device_.copies_.merge(workers_, /*anywhere=*/strayed_);
   }
 
   void add_sums() const {
     size_t next = 0;
-    for (const PartialSum& partial : launcher_.sums_) {
+    for (const PartialSum& partial : device_.sums_) {
       if (next == task_.reductions.size()) next = 0;
       const Access& access = task_.accesses.all()[task_.reductions[next++]];
       if (partial.cell < 0) continue;
       const compiler::Buffer& buffer = task_.buffer_of(access);
-      const int64_t element = access.place().component * buffer.layout.plane() + partial.cell;
-      std::byte* target = launcher_.arrays_[access.place().array()] + element * size_of(buffer.type);
+      const Field* field = launch_.fields[access.place().buffer];
+      const int64_t element = field != nullptr ? access.place().component * field->layout().plane() + partial.cell : 0;
+      std::byte* target = device_.arrays_[access.place().array()] + element * size_of(buffer.type);
       with_element_type(buffer.type, [&]<class T>(T value) {
         std::memcpy(&value, &partial.sum.bits, sizeof(T));
         *reinterpret_cast<T*>(target) += value;
@@ -316,7 +364,7 @@ class Launcher::Run final : public compiler::Monitor {
     }
   }
 
-  Launcher& launcher_;
+  CpuDevice& device_;
   Runnable& runnable_;
   const compiler::AnalysedTask& task_;
   const Launch& launch_;
@@ -325,18 +373,26 @@ class Launcher::Run final : public compiler::Monitor {
   int64_t chunks_ = 1;
   double work_per_chunk_ = 0;
   int workers_ = 1;
+  std::vector<Arena>* arenas_ = nullptr;  // For what it keeps.
 
   std::mutex mutex_;
   std::multimap<int64_t, std::string> printed_;  // By iteration.
   std::set<int> reported_;
   bool strayed_ = false;
+  std::vector<Stray> strays_;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
   std::exception_ptr exhausted_;
 };
 
-void Launcher::run(Runnable& runnable, const Launch& launch) {
+void CpuDevice::run(Runnable& runnable, const Launch& launch) {
   if (const int64_t groups = runnable.count_groups(launch.range)) Run(*this, runnable, launch, groups).execute();
+}
+
+}  // namespace
+
+std::unique_ptr<Device> make_cpu_device(const Options& options, Warnings& warnings) {
+  return std::make_unique<CpuDevice>(options, warnings);
 }
 
 }  // namespace pullback::runtime

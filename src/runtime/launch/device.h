@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "runtime/launch/launch.h"
+
+namespace pullback::runtime {
+
+/// Runs whole launches, and owns the memory that they run on.
+///
+/// A launch need not have finished when `run` returns. Its error is then thrown by the next call that waits, and the
+/// launches in between do not happen.
+class Device : public Launcher {
+ public:
+  virtual ~Device() = default;
+
+  /// For the user, as in "CPU" or "NVIDIA H100".
+  virtual std::string name() const = 0;
+  virtual const std::shared_ptr<MemorySpace>& space() const = 0;
+  virtual const std::shared_ptr<compiler::Backend>& backend() const = 0;
+  virtual std::unique_ptr<KeptStore> make_kept_store() = 0;
+
+  virtual void wait() {}
+  /// Waits only if a launch that is still under way might stray, fail or need more memory.
+  virtual void catch_up() {}
+  /// How often launches have been dropped because of an error.
+  virtual int64_t failures() const { return 0; }
+  /// Names the stream on which the owner of borrowed device memory uses it. Without one, launches on it wait.
+  virtual void follow_stream(std::optional<uintptr_t> /*stream*/) {}
+};
+
+}  // namespace pullback::runtime

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "runtime/launch/device.h"
+#include "runtime/session/mode.h"
+
+namespace pullback::runtime {
+
+/// The bottom of the stack, which does on the device just what is asked.
+class DirectMode final : public Mode {
+ public:
+  explicit DirectMode(Device& device) : device_(device) {}
+
+  void launch(const KernelCall& call) override;
+  void run(Runnable& runnable, const Launch& launch) override { device_.run(runnable, launch); }
+  void operate(Operation operation) override { operation.forward(); }
+  Scalar read(const HostRead& read) override { return read.field->find(read.plane)->read(read.cell, read.component); }
+  void write(const HostWrite& write) override { write.perform(); }
+  void note_gradient(Field& field, const Box& box, GradientOrigin origin) override;
+  void begin_call(const CustomCall& /*call*/) override {}
+  void end_call(const CustomCall& /*call*/, bool /*succeeded*/) override {}
+  bool takes_steps() const override { return true; }
+
+ private:
+  Device& device_;
+};
+
+}  // namespace pullback::runtime

@@ -1,0 +1,127 @@
+// What a program asks for passes down a stack of modes. Each may act on it, change it, or turn it into other requests
+// for the modes below. The one at the bottom carries out whatever reaches it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "runtime/programs/operation.h"
+#include "runtime/programs/program.h"
+#include "runtime/tape/steps.h"
+
+namespace pullback::runtime {
+
+struct KernelCall {
+  const std::shared_ptr<Program>& program;
+  std::span<const Scalar> parameters;
+  /// As in `Launch`, and zeros at first.
+  std::byte* locals;
+  std::byte* local_derivatives;
+  bool muted;
+  Shield shield = Shield::None;  ///< The strongest of the custom calls that it has passed.
+};
+
+/// One number that the host reads.
+struct HostRead {
+  const std::shared_ptr<Field>& field;
+  Plane plane;
+  int64_t cell;
+  int component;
+  Shield shield = Shield::None;
+};
+
+/// The host writes one number, or all the cells of a field.
+struct HostWrite {
+  static constexpr int64_t kAllCells = -1;
+
+  const std::shared_ptr<Field>& field;
+  Plane plane;
+  int64_t cell;
+  int component;                     ///< Negative for all.
+  std::span<const Scalar> values;    ///< One for each of those components, unless there is an `array`.
+  const std::byte* array = nullptr;  ///< As for `Field::copy_in`.
+  Shield shield = Shield::None;
+
+  Box box() const { return cell == kAllCells ? Box::whole(field->layout()) : Box::of_cell(field->layout(), cell); }
+  void perform() const;
+};
+
+/// A call whose launches are not differentiated. A backward pass calls `partner` in their place, if there is one.
+struct CustomCall {
+  std::string name;
+  compiler::SourcePosition position;
+  std::function<void()> partner;
+
+  Shield shield() const { return partner ? Shield::Replaced : Shield::NoGradient; }
+};
+
+/// What a write to a gradient amounts to.
+enum class GradientOrigin : uint8_t {
+  Seed,      ///< A backward pass will carry it back.
+  Computed,  ///< It is the result of one.
+  ByHand,    ///< A kernel's reverse wrote it: a seed to an open tape, and otherwise a result.
+};
+
+/// By default everything goes on to the mode below.
+class Mode : public Launcher {
+ public:
+  Mode() = default;
+  Mode(const Mode&) = delete;
+  Mode& operator=(const Mode&) = delete;
+  virtual ~Mode() = default;
+
+  virtual void launch(const KernelCall& call) { below().launch(call); }
+  /// A single task, such as a reverse one, from a mode above.
+  void run(Runnable& runnable, const Launch& launch) override { below().run(runnable, launch); }
+  virtual void operate(Operation operation) { below().operate(std::move(operation)); }
+  virtual Scalar read(const HostRead& read) { return below().read(read); }
+  virtual void write(const HostWrite& write) { below().write(write); }
+  virtual void note_gradient(Field& field, const Box& box, GradientOrigin origin) {
+    below().note_gradient(field, box, origin);
+  }
+  virtual void begin_call(const CustomCall& call) { below().begin_call(call); }
+  virtual void end_call(const CustomCall& call, bool succeeded) { below().end_call(call, succeeded); }
+
+  /// Whether what is asked here is a step of the program itself, rather than a part of one that is under way.
+  virtual bool takes_steps() const { return below().takes_steps(); }
+
+  Mode& below() const { return *below_; }
+
+ private:
+  friend class ModeStack;
+
+  Mode* below_ = nullptr;
+};
+
+class ModeStack {
+ public:
+  explicit ModeStack(std::unique_ptr<Mode> bottom) { modes_.push_back(std::move(bottom)); }
+
+  Mode& top() const { return *modes_.back(); }
+  /// The highest of its kind, or null.
+  template <class Kind>
+  Kind* find() const {
+    for (size_t i = modes_.size(); i-- > 1;) {
+      if (auto* found = dynamic_cast<Kind*>(modes_[i].get())) return found;
+    }
+    return nullptr;
+  }
+
+  template <class Kind, class... Arguments>
+  Kind& push(Arguments&&... arguments) {
+    auto mode = std::make_unique<Kind>(std::forward<Arguments>(arguments)...);
+    Kind& pushed = *mode;
+    pushed.below_ = &top();
+    modes_.push_back(std::move(mode));
+    return pushed;
+  }
+  /// It need not be on top, since threads share the stack.
+  std::unique_ptr<Mode> remove(const Mode& mode);
+
+ private:
+  std::vector<std::unique_ptr<Mode>> modes_;
+};
+
+}  // namespace pullback::runtime

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/session/mode.h"
+#include "runtime/tape/tape.h"
+
+namespace pullback::runtime {
+
+class Observer;
+
+class Observers {
+ public:
+  template <class... Parameters, class... Arguments>
+  void tell(void (Observer::*event)(Parameters...), const Arguments&... arguments) const {
+    for (Observer* observer : all_) (observer->*event)(arguments...);
+  }
+
+ private:
+  friend class Observer;
+
+  std::vector<Observer*> all_;
+};
+
+/// Hears what a session does for as long as it lives, and changes nothing. Each event comes before the deed.
+class Observer {
+ public:
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+
+  // What the front end asks for. `is_step` is as `Mode::takes_steps`.
+
+  virtual void on_launch(const std::shared_ptr<Program>& /*program*/, std::span<const Scalar> /*arguments*/,
+                         bool /*is_step*/) {}
+  virtual void on_hand_reverse(const Program& /*program*/) {}
+  virtual void on_operation(const Operation& /*operation*/) {}
+  virtual void on_read(const HostRead& /*read*/) {}
+  virtual void on_write(const HostWrite& /*write*/) {}
+  /// These two only for calls that are steps.
+  virtual void on_call(const CustomCall& /*call*/) {}
+  virtual void on_return() {}
+
+  // What a tape or forward mode does.
+
+  virtual void on_open() {}
+  virtual void on_differentiate(const std::shared_ptr<Program>& /*program*/) {}
+  virtual void on_backward(const Tape& /*tape*/) {}
+  virtual void on_close() {}
+
+ protected:
+  explicit Observer(Observers& observers) : observers_(observers) { observers.all_.push_back(this); }
+  virtual ~Observer() { std::erase(observers_.all_, this); }
+
+ private:
+  Observers& observers_;
+};
+
+}  // namespace pullback::runtime

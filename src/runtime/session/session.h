@@ -1,0 +1,102 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/launch/options.h"
+#include "runtime/launch/warnings.h"
+#include "runtime/session/observer.h"
+#include "runtime/tape/deferred.h"
+
+namespace pullback::runtime {
+
+/// What a front end talks to: it makes fields and programs on one device, and sends what is done with them down its
+/// stack of modes. One thread at a time may use it.
+class Session {
+ public:
+  /// Throws `Unsupported`, with the cause, if the device cannot be used.
+  explicit Session(const Options& options = {});
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
+  Device& device() const { return *device_; }
+  Warnings& warnings() { return warnings_; }
+  Observers& observers() { return observers_; }
+  /// Those that are still alive, in the order they were made.
+  std::vector<std::shared_ptr<Field>> live_fields();
+
+  std::shared_ptr<Field> make_field(std::string name, Type type, compiler::Layout layout);
+  std::shared_ptr<Program> make_program(compiler::Kernel kernel, std::vector<std::shared_ptr<Field>> fields);
+
+  /// `arguments` are the parameters that the front end declared. Gives what the kernel returns.
+  std::vector<Scalar> launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments);
+  /// The kernel's reverse alone, as `HandReverse` describes it. No tape records it.
+  void launch_reverse(const Program& program, std::span<const Scalar> arguments);
+  void run(Operation operation);
+
+  int64_t locate(const Field& field, std::span<const int64_t> indices) const;
+  Scalar read(const std::shared_ptr<Field>& field, Plane plane, int64_t cell, int component);
+  void write(const HostWrite& write);
+  void write(const std::shared_ptr<Field>& field, Plane plane, int64_t cell, int component, Scalar value) {
+    write({field, plane, cell, component, {&value, 1}});
+  }
+  /// `element` has a value for each component, or for the one that is given.
+  void fill(const std::shared_ptr<Field>& field, Plane plane, std::span<const Scalar> element, int component = -1);
+  /// As `Field::copy_in`.
+  void copy_in(const std::shared_ptr<Field>& field, Plane plane, const std::byte* source, int component = -1) {
+    write({field, plane, HostWrite::kAllCells, component, {}, source});
+  }
+  /// Those of arrays are left alone.
+  void clear_gradients();
+
+  /// Calls may nest, and only the outermost counts. Forward mode differentiates those that have a partner.
+  void begin_custom_call(CustomCall call);
+  void end_custom_call(bool succeeded = true);
+  bool in_custom_call() const;
+
+  /// Zeroes the loss and starts recording. A tape that will be deferred has no loss.
+  std::shared_ptr<const Tape> begin_tape(const std::shared_ptr<Field>& loss, TapeOptions options = {});
+  /// Stops recording and, if `differentiate`, runs the backward pass and waits for it.
+  void end_tape(bool differentiate = true);
+  /// Stops recording, and leaves the backward pass for later.
+  std::shared_ptr<DeferredTape> defer_tape();
+  void reverse(DeferredTape& deferred, Adjoints& adjoints);
+
+  /// As `ForwardMode`.
+  void begin_forward_mode(const Field* parameter = nullptr, bool clear_duals = true);
+  void end_forward_mode();
+
+  /// What lets a stretch of launches be repeated to the bit.
+  struct Repetition {
+    uint64_t draws = 0;  ///< Launches so far that drew random numbers.
+    bool deterministic = false;
+    bool muted = false;
+  };
+  const Repetition& repetition() const { return repetition_; }
+  void set_repetition(Repetition repetition);
+  /// Throws unless the stack is empty.
+  void require_idle() const;
+
+ private:
+  int thread_limit() const;
+  void note_seeds(const Program& program);
+  std::shared_ptr<Tape> close_tape();
+  void forget_last_tape();
+  template <class Pass>
+  void run_backward(Tape& tape, const Pass& pass);
+
+  Options options_;
+  Warnings warnings_;
+  Observers observers_;
+  std::unique_ptr<Device> device_;
+  ModeStack modes_;
+  std::vector<std::weak_ptr<Field>> fields_;
+  std::weak_ptr<Tape> last_tape_;
+  Repetition repetition_;
+  // Of the launch that is under way.
+  std::vector<Scalar> parameters_;
+  Block locals_;
+};
+
+}  // namespace pullback::runtime

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "runtime/launch/warnings.h"
+#include "runtime/session/host_updates.h"
+#include "runtime/session/observer.h"
+
+namespace pullback::runtime {
+
+/// Has a tape run and record the launches and writes that reach it.
+class TapeMode final : public Mode {
+ public:
+  TapeMode(std::shared_ptr<Tape> tape, const Observers& observers, Warnings& warnings)
+      : tape_(std::move(tape)), observers_(observers), warnings_(warnings) {}
+
+  const std::shared_ptr<Tape>& tape() const { return tape_; }
+
+  void launch(const KernelCall& call) override;
+  void operate(Operation operation) override;
+  Scalar read(const HostRead& read) override;
+  void write(const HostWrite& write) override;
+  void note_gradient(Field& field, const Box& box, GradientOrigin origin) override;
+  void begin_call(const CustomCall& call) override;
+  void end_call(const CustomCall& call, bool succeeded) override;
+
+ private:
+  std::shared_ptr<Tape> tape_;
+  const Observers& observers_;
+  Warnings& warnings_;
+  HostUpdates updates_;
+};
+
+/// While a tape's backward pass runs. Its reverse tasks go to the modes below. What comes from above is the doing of a
+/// partner, which the tape lets run without recording it.
+class BackwardMode final : public Mode {
+ public:
+  explicit BackwardMode(Tape& tape) : tape_(tape) {}
+
+  void launch(const KernelCall& call) override { tape_.launch(call.program, call.parameters, call.locals); }
+  void operate(Operation operation) override { tape_.run(std::move(operation)); }
+  Scalar read(const HostRead& read) override { return read.field->find(read.plane)->read(read.cell, read.component); }
+  void write(const HostWrite& write) override;
+  /// What is written during a backward pass is part of its result.
+  void note_gradient(Field& field, const Box& box, GradientOrigin /*origin*/) override {
+    below().note_gradient(field, box, GradientOrigin::Computed);
+  }
+  void begin_call(const CustomCall& /*call*/) override {}
+  void end_call(const CustomCall& /*call*/, bool /*succeeded*/) override {}
+  bool takes_steps() const override { return false; }
+
+ private:
+  Tape& tape_;
+};
+
+}  // namespace pullback::runtime
