@@ -206,7 +206,7 @@ def test_a_bad_limit_is_refused(interpreter, limit, kind):
 
 @pytest.mark.parametrize("pattern", ["window", "index_list", "run_time_bound", "host_fill", "constant_array"])
 def test_common_patterns_fit_a_few_dozen_copies_of_their_state(engine, pattern):
-    cells, steps = 1500, 120
+    cells, steps = 1500, 240 if pattern == "index_list" else 120
     constant = uniform(cells)
     constant.flags.writeable = False
 
