@@ -20,7 +20,10 @@ set_target_properties(pullback_cuda_simulator PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cuda-simulator"
   LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 
-pullback_add_test(cuda_simulator_test
-  SOURCES tests/devices_test.cc tests/instructions_test.cc tests/memory_test.cc tests/modules_test.cc
-          tests/streams_test.cc tests/threads_test.cc
-  LIBRARIES pullback_cuda_simulator Threads::Threads)
+# Some tests start their own program again, which an emulator cannot follow.
+if(NOT CMAKE_CROSSCOMPILING)
+  pullback_add_test(cuda_simulator_test
+    SOURCES tests/devices_test.cc tests/instructions_test.cc tests/memory_test.cc tests/modules_test.cc
+            tests/streams_test.cc tests/threads_test.cc
+    LIBRARIES pullback_cuda_simulator Threads::Threads)
+endif()

@@ -14,17 +14,24 @@ constexpr int64_t kSlice = 100000;
 
 bool all_reached(const Marks& marks) { return std::ranges::all_of(marks, &Mark::reached); }
 
+void take_lock() {
+  ++driver().callers_at_lock;
+  driver().mutex.lock();
+  --driver().callers_at_lock;
+}
+
+void after_fork_in_child() {
+  driver().forked = driver().initialised;
+  driver().callers_at_lock = 0;
+  driver().mutex.unlock();
+}
+
 }  // namespace
 
 Driver& driver() {
   // Never destroyed, since callers free their memory from exit handlers.
   static Driver* const state = [] {
-    pthread_atfork([] { driver().mutex.lock(); }, [] { driver().mutex.unlock(); },
-                   [] {
-                     driver().forked = driver().initialised;
-                     driver().callers_at_lock = 0;
-                     driver().mutex.unlock();
-                   });
+    pthread_atfork(take_lock, [] { driver().mutex.unlock(); }, after_fork_in_child);
     return new Driver;
   }();
   return *state;
@@ -54,9 +61,8 @@ CUdevice current_device() {
 }
 
 Call::Call() {
-  ++driver().callers_at_lock;
-  lock_ = std::unique_lock(driver().mutex);
-  --driver().callers_at_lock;
+  take_lock();
+  lock_ = std::unique_lock(driver().mutex, std::adopt_lock);
 }
 
 Context& Call::context() {

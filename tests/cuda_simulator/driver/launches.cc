@@ -43,7 +43,7 @@ class Sequence {
 
   bool operator()(int64_t& budget) {
     for (; next_ < launches_.size(); ++next_) {
-      if (grid_ == nullptr) grid_ = std::make_shared<Grid>(std::move(launches_[next_]), *memory_, random_.next());
+      if (grid_ == nullptr) grid_ = std::make_shared<Grid>(launches_[next_], *memory_, random_.next());
       if (!grid_->run(budget)) return false;
       Counters& counters = driver().counters;
       ++counters.kernels_run;

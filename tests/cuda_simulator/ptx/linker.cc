@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 
 #include "machine/error.h"
 #include "ptx/module.h"
@@ -45,9 +46,9 @@ class Linker {
     for (Function& function : module_.functions) {
       if (function.is_kernel && function.defined) order.add(function);
     }
-    for (auto caller = order.functions.rbegin(); caller != order.functions.rend(); ++caller) {
-      const Frame end = end_of(**caller);
-      for (const Function* callee : (*caller)->callees) extend(places_[callee].frame, end);
+    for (const Function* caller : std::views::reverse(order.functions)) {
+      const Frame end = end_of(*caller);
+      for (const Function* callee : caller->callees) extend(places_[callee].frame, end);
     }
     // With callees first, the threads inside a call are the furthest behind, so those beyond it wait for them.
     for (const Function* function : order.functions) append(*function);

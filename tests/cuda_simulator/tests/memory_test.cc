@@ -32,11 +32,9 @@ TEST_F(DeviceMemory, IsPoisonedInEverySpace) {
   EXPECT_THAT(download(allocate(64), 16), Each(kPoisoned));
   EXPECT_THAT(download(allocate(400000), 100000), Each(kPoisoned));
   // Later blocks reuse the memory of earlier ones, which overwrite it.
-  for (const std::string space : {"shared", "local"}) {
-    EXPECT_THAT(run("." + space + " .b32 x; ld." + space + ".u32 %r0, [x]; st." + space +
-                        ".u32 [x], 1; st.global.u32 [%own], %r0;",
-                    100),
-                Each(kPoisoned));
+  for (const char* body : {".shared .b32 x; ld.shared.u32 %r0, [x]; st.shared.u32 [x], 1; st.u32 [%own], %r0;",
+                           ".local .b32 x; ld.local.u32 %r0, [x]; st.local.u32 [x], 1; st.u32 [%own], %r0;"}) {
+    EXPECT_THAT(run(body, 100), Each(kPoisoned)) << body;
   }
 }
 
