@@ -7,7 +7,6 @@
 
 #include "bindings.h"
 #include "core/fail.h"
-#include "runtime/storage/field.h"
 
 namespace pullback::python {
 namespace {
@@ -33,6 +32,15 @@ void bind_types(nb::module_& module) {
   nb::class_<Value>(module, "Value").def_ro("type", &Value::type);
   nb::class_<Variable>(module, "Variable").def_ro("type", &Variable::type);
   nb::class_<Place>(module, "Place").def(nb::init<int32_t, int32_t, Plane>());
+  nb::class_<Buffer>(module, "Declaration")
+      .def(nb::new_([](std::string name, Type type, const std::vector<int64_t>& shape, const std::vector<int>& nesting,
+                       int components, bool has_gradient, bool is_borrowed) {
+        return Buffer{.name = std::move(name),
+                      .type = type,
+                      .layout = Layout(shape, std::vector<int64_t>(shape.size()), nesting, components),
+                      .has_gradient = has_gradient,
+                      .is_borrowed = is_borrowed};
+      }));
   const nb::class_<Builder::Scope> scope(module, "Scope");
 }
 
@@ -45,7 +53,12 @@ void bind_builder(nb::module_& module) {
       .def("set_position", [](Builder& self, std::string file, int line,
                               std::string text) { self.set_position({std::move(file), line, std::move(text)}); })
       .def("add_parameter", &Builder::add_parameter)
-      .def("add_field", [](Builder& self, const runtime::Field& field) { return self.add_buffer(field.buffer()); })
+      .def("add_setting", &Builder::add_setting)
+      .def("setting", &Builder::setting)
+      .def("add_field", &Builder::add_buffer)
+      .def("open_axes", [](Builder& self, int buffer, const std::vector<int>& axes,
+                           const std::vector<int>& nesting) { self.open_axes(buffer, axes, nesting); })
+      .def_static("has_shortcut", &Builder::has_shortcut)
       .def("set_results", [](Builder& self, const Values& values) { self.set_results(values); })
       .def("literal",
            [](Builder& self, Type type, nb::handle number) {

@@ -19,8 +19,8 @@ constexpr size_t kMaxTemplates = 8;
 
 using Arguments = std::span<PyObject* const>;
 
-// Of each template or array argument: its type, and its value if it is a number or else its address. Python keeps the
-// objects alive for as long as it keeps their program.
+// Of each template or array argument: its type, and its value if it is a number or else its address. Python drops a
+// program before any of its objects is freed.
 using Key = std::array<std::pair<const PyTypeObject*, uint64_t>, kMaxTemplates>;
 
 // The programs of a kernel, called either as a function or as a method.
@@ -40,6 +40,7 @@ struct Routes {
 
   std::vector<bool> is_template;
   std::map<Key, Route, Less> by_key;
+  size_t next_sweep = 0;  // The size at which those of dropped programs are removed.
 
   // Puts the other arguments in `values`. Gives false for a call that only Python can judge.
   bool split(Arguments arguments, Key& key, std::span<PyObject*>& values) const {
@@ -74,8 +75,9 @@ class Dispatcher {
       return;
     Routes& routes = routes_[is_method ? 1 : 0];
     routes.is_template = std::move(is_template);
-    if (!routes.by_key.empty() && routes.by_key.begin()->second.program.expired()) {
+    if (routes.by_key.size() >= routes.next_sweep) {
       std::erase_if(routes.by_key, [](const auto& entry) { return entry.second.program.expired(); });
+      routes.next_sweep = 2 * routes.by_key.size();
     }
     Key key{};
     std::array<PyObject*, kMaxArguments> room{};

@@ -186,6 +186,8 @@ void bind_fields(nb::module_& module) {
       .def_prop_rw("name", &Field::name, &Field::rename)
       .def_rw("is_array", &Field::is_array)
       .def_prop_ro("has_gradient", &Field::has_gradient)
+      .def_prop_ro(
+          "declaration", [](const Field& self) { return self.buffer(); }, nb::rv_policy::move)
       .def("add_gradient", &Field::add_gradient)
       .def("require_plane", [](Field& self, Plane plane) { self.require(plane); })
       .def(

@@ -35,14 +35,35 @@ auto ask(SharedRuntime& shared, const Action& action) {
   return answer;
 }
 
-std::shared_ptr<BoundProgram> bind(std::shared_ptr<SharedRuntime> runtime, std::shared_ptr<Program> program,
-                                   std::shared_ptr<const std::vector<std::string>> labels) {
-  auto bound = std::make_shared<BoundProgram>();
-  bound->runtime = std::move(runtime);
-  bound->program = std::move(program);
-  bound->labels = std::move(labels);
-  return bound;
-}
+// A compiled kernel that is bound to no fields.
+struct Code {
+  std::shared_ptr<SharedRuntime> runtime;
+  std::shared_ptr<KernelCode> code;
+  std::shared_ptr<const std::vector<std::string>> labels;
+
+  std::shared_ptr<BoundProgram> bind(Fields fields, const nb::list& numbers) const {
+    const compiler::Signature& signature = code->signature();
+    std::vector<Scalar> settings;
+    for (const nb::handle number : numbers) {
+      settings.push_back(to_scalar(signature.parameters[signature.settings.at(settings.size())], number));
+    }
+    auto bound = std::make_shared<BoundProgram>();
+    bound->runtime = runtime;
+    bound->program = std::make_shared<Program>(code, std::move(fields), settings);
+    bound->labels = labels;
+    return bound;
+  }
+
+  // For each buffer that is not a local.
+  std::vector<bool> writes() const {
+    const std::vector<compiler::Buffer>& buffers = code->signature().buffers;
+    std::vector<bool> written;
+    for (int buffer = 0; buffer < std::ssize(buffers); ++buffer) {
+      if (!buffers[buffer].is_local) written.push_back(std::ranges::count(code->written_buffers(), buffer) != 0);
+    }
+    return written;
+  }
+};
 
 void bind_options(nb::module_& module) {
   nb::class_<Options>(module, "Options")
@@ -64,29 +85,19 @@ void bind_options(nb::module_& module) {
 }
 
 void bind_program(nb::module_& module) {
+  nb::class_<Code>(module, "Code").def("bind", &Code::bind).def_prop_ro("writes", &Code::writes);
   nb::class_<BoundProgram>(module, "Program")
       .def("launch",
            [](const BoundProgram& self, const nb::tuple& arguments, bool reverse) {
              return self.launch({PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, reverse);
            })
-      .def("rebind",
-           [](const BoundProgram& self, Fields fields) {
-             return bind(self.runtime, self.program->rebind(std::move(fields)), self.labels);
-           })
-      .def_prop_ro("writes",
-                   [](const BoundProgram& self) {
-                     std::vector<bool> writes;
-                     for (int buffer = 0; buffer < std::ssize(self.program->fields()); ++buffer) {
-                       if (!self.program->field(buffer)) continue;
-                       writes.push_back(std::ranges::count(self.program->code().written_buffers(), buffer) != 0);
-                     }
-                     return writes;
-                   })
       .def("__str__", [](const BoundProgram& self) { return print(self.program->code().kernel()); });
 }
 
 void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
-  nb::class_<Tape>(module, "Tape").def_prop_ro("peak_bytes", &Tape::peak_bytes);
+  nb::class_<Tape>(module, "Tape")
+      .def_prop_ro("peak_bytes", &Tape::peak_bytes)
+      .def("let_go_of_fields", &Tape::let_go_of_fields);
   const nb::class_<DeferredTape> deferred(module, "DeferredTape");
   nb::class_<HeldAdjoints>(module, "Adjoints").def(nb::init<>());
   nb::class_<Leftovers>(module, "Leftovers")
@@ -176,11 +187,11 @@ void bind_runtime(nb::module_& module) {
                return core.make_field(std::move(name), type, compiler::Layout(shape, first, nesting, components));
              });
            })
-      .def("make_program", [](const std::shared_ptr<SharedRuntime>& self, compiler::Builder& builder, Fields fields,
-                              std::vector<std::string> labels) {
-        const auto make = [&](Session& core) { return core.make_program(builder.finish(), std::move(fields)); };
-        return bind(self, ask(*self, make), std::make_shared<const std::vector<std::string>>(std::move(labels)));
-      });
+      .def("compile",
+           [](const std::shared_ptr<SharedRuntime>& self, compiler::Builder& builder, std::vector<std::string> labels) {
+             return Code{self, ask(*self, [&](auto& core) { return core.compile(builder.finish()); }),
+                         std::make_shared<const std::vector<std::string>>(std::move(labels))};
+           });
   bind_fields(module);
   bind_program(module);
   bind_tapes(module, runtime);

@@ -50,6 +50,7 @@ add_library(pullback_compiler STATIC
   ir/layout.cc
   ir/message.cc
   ir/op.cc
+  ir/parameters.cc
   ir/printer.cc
   ir/type.cc
   ir/verifier.cc

@@ -6,6 +6,7 @@
 #include "compiler/analysis/analysed_task.h"
 #include "compiler/analysis/overwrites.h"
 #include "compiler/autodiff/prepare.h"
+#include "compiler/ir/parameters.h"
 #include "compiler/ir/verifier.h"
 #include "compiler/passes/pipeline.h"
 #include "compiler/testing.h"
@@ -176,6 +177,50 @@ parallel %0 in 0..16 {
 }
 )");
   EXPECT_TRUE(kernel.signature.buffers[4].has_gradient);
+}
+
+TEST_F(Compiler, TheHostWorksOutBoundsThatFollowFromParametersExactly) {
+  const auto fill_up_to = [&](Value end) {
+    b.end_loop();
+    store(y, b.begin_for(std::array{Builder::Range(whole(0), end)}), real(1));
+  };
+  b.end_loop();
+  const Value half = b.binary(Op::FloorDiv, plus(t, -1), whole(2));
+  const Value chosen = b.select(b.binary(Op::Lt, half, whole(3)), b.binary(Op::Mul, half, real(1.5)), real(7));
+  const Value approximate = b.unary(Op::Exp, t);
+  begin_for(1);
+  fill_up_to(chosen);
+  fill_up_to(approximate);
+  lowered();
+  ASSERT_EQ(kernel.tasks.size(), 3);
+  EXPECT_EQ(kernel.tasks[2].axes[0].end.kind, Bound::Kind::Local);
+  const Bound end = kernel.tasks[0].axes[0].end;
+  ASSERT_EQ(end.kind, Bound::Kind::Parameter);
+  for (const auto& [time, expected] : {std::pair(-4, -4), {4, 1}, {6, 3}, {99, 7}}) {
+    std::vector<Scalar> parameters(kernel.signature.parameters.size(), Scalar::of_int(Type::I32, time));
+    derive_parameters(kernel.signature, parameters);
+    EXPECT_EQ(parameters[end.value].as_int(), expected);
+  }
+}
+
+TEST_F(Compiler, ABufferWithAnOpenAxisAcceptsOtherLengthsAlongThatAxisOnly) {
+  const std::array nesting{0, 1};
+  const auto layout = [](int64_t rows, int64_t columns, std::array<int, 2> order) {
+    return Layout(std::array{rows, columns}, std::array<int64_t, 2>{}, order, 1);
+  };
+  b.open_axes(path.buffer, std::array{1}, nesting);
+  store(y, {i}, real(1));
+  lowered();
+  const Buffer& buffer = kernel.signature.buffers[path.buffer];
+  EXPECT_TRUE(buffer.extent(0).is_constant() && buffer.stride(1).is_constant());
+  EXPECT_FALSE(accepts(buffer, layout(9, 16, nesting)));
+  EXPECT_FALSE(accepts(buffer, layout(8, 16, {1, 0})));
+  for (const Layout& other : {layout(8, 5, nesting), layout(8, 0, nesting)}) {
+    ASSERT_TRUE(accepts(buffer, other));
+    std::vector<Scalar> parameters(kernel.signature.parameters.size());
+    set_lengths(buffer, other, parameters);
+    EXPECT_EQ(layout_in(buffer, parameters), other);
+  }
 }
 
 TEST_F(Compiler, BuilderNamesTheMistake) {

@@ -65,7 +65,8 @@ class Checker {
     // Debug mode would also raise a false alarm here, or a true one if the generator made a race.
     Instance interpreted(
         built_,
-        {.interpret = true, .debug = !program_.leaves_range && dice_.chance(25), .max_branch_depth = branch_depth()});
+        {.interpret = true, .debug = !program_.leaves_range && dice_.chance(25), .max_branch_depth = branch_depth()},
+        open_axes());
     Arrays on_entry;
     if (engine == Engine::Interpreter) {
       check_tape(interpreted, /*retain_grad=*/true);
@@ -78,16 +79,19 @@ class Checker {
   }
 
  private:
+  int open_axes() { return dice_.pick({0, 0, 0, 1, 2, 7}); }
   std::optional<int> branch_depth() { return dice_.pick<std::optional<int>>({std::nullopt, std::nullopt, 0, 1}); }
 
   // Each rule for stores is compiled apart, so one program takes one of them. Gives the gradients on entry.
   Arrays check_compiled() {
     const bool deterministic = dice_.chance(25);
-    Instance compiled(built_, {.lanes = dice_.pick({4, 8, 8, 16}),
-                               .piece_size = dice_.pick<size_t>({0, 0, 30, 300}),
-                               .deterministic = deterministic,
-                               .work_per_thread = 1,
-                               .max_branch_depth = branch_depth()});
+    Instance compiled(built_,
+                      {.lanes = dice_.pick({4, 8, 8, 16}),
+                       .piece_size = dice_.pick<size_t>({0, 0, 30, 300}),
+                       .deterministic = deterministic,
+                       .work_per_thread = 1,
+                       .max_branch_depth = branch_depth()},
+                      open_axes());
     const bool retain_grad = dice_.chance(50);
     const ScopeExit default_threads([] { set_thread_count(0); });
     Arrays first;

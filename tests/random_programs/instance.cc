@@ -22,15 +22,23 @@ Type type_of(const Program& program, Sort sort) {
   return sort != Sort::Real ? Type::I32 : program.single_precision ? Type::F32 : Type::F64;
 }
 
+std::vector<int> nesting_of(const FieldSpec& spec) {
+  std::vector<int> nesting(spec.shape.size());
+  std::iota(nesting.begin(), nesting.end(), 0);
+  if (spec.transposed) std::ranges::reverse(nesting);
+  return nesting;
+}
+
 // Operands are translated in the order in which the reference evaluates them.
 class Translator {
  public:
-  Translator(const Program& program, const std::vector<std::shared_ptr<runtime::Field>>& fields)
+  Translator(const Program& program, const std::vector<std::shared_ptr<runtime::Field>>& fields, int open_axes)
       : program_(program),
+        open_axes_(open_axes),
         builder_("random", type_of(program, Sort::Real)),
         time_(builder_.add_parameter(Type::I32)),
         factor_(builder_.add_parameter(type_of(program, Sort::Real))) {
-    for (const std::shared_ptr<runtime::Field>& field : fields) builder_.add_buffer(field->buffer());
+    for (size_t id = 0; id < fields.size(); ++id) add_field(program.fields[id], fields[id]->buffer());
     declare_locals(0, 0);
   }
 
@@ -44,6 +52,19 @@ class Translator {
     std::array<Variable, kReals> reals;
     std::array<Variable, kWholes> wholes;
   };
+
+  // The kernel is built for other lengths than it runs on, so that code which relies on those goes wrong.
+  void add_field(const FieldSpec& spec, compiler::Buffer buffer) {
+    std::vector<int64_t> shape = spec.shape;
+    std::vector<int> axes;
+    for (int axis = 0; axis < std::ssize(shape); ++axis) {
+      if ((open_axes_ >> axis & 1) == 0) continue;
+      axes.push_back(axis);
+      shape[axis] = shape[axis] % 2 == 0 ? shape[axis] / 4 : shape[axis] + 9;
+    }
+    buffer.layout = {shape, std::vector<int64_t>(shape.size()), nesting_of(spec), spec.components};
+    builder_.open_axes(builder_.add_buffer(std::move(buffer)), axes, nesting_of(spec));
+  }
 
   Value number(Sort sort, double value) {
     const Type type = type_of(program_, sort);
@@ -135,7 +156,10 @@ class Translator {
       ranges.emplace_back(begin, evaluate(node.children[1]));
     }
     for (size_t axis = 0; node.kind == Kind::Parallel && axis + 1 < node.children.size(); ++axis) {
-      ranges.emplace_back(number(Sort::Whole, 0), evaluate(node.children[axis]));
+      Value end = evaluate(node.children[axis]);
+      // The same bound, but one that the host works out at the launch.
+      if ((open_axes_ >> axis & 1) != 0) end = builder_.binary(Op::Sub, builder_.binary(Op::Add, end, time_), time_);
+      ranges.emplace_back(number(Sort::Whole, 0), end);
     }
     const Locals outer = locals_;
     for (const Value index : builder_.begin_for(ranges, node.kind == Kind::For)) indices_.push_back(index);
@@ -189,6 +213,7 @@ class Translator {
   }
 
   const Program& program_;
+  int open_axes_;
   Builder builder_;
   Value time_;
   Value factor_;
@@ -210,17 +235,16 @@ std::pair<int64_t, int> locate(const runtime::Field& field, int64_t entry) {
 
 }  // namespace
 
-Instance::Instance(const Program& program, const runtime::Options& options) : program_(program), runtime_(options) {
+Instance::Instance(const Program& program, const runtime::Options& options, int open_axes)
+    : program_(program), runtime_(options) {
   for (const FieldSpec& spec : program.fields) {
-    std::vector<int> nesting(spec.shape.size());
-    std::iota(nesting.begin(), nesting.end(), 0);
-    if (spec.transposed) std::ranges::reverse(nesting);
-    const compiler::Layout layout(spec.shape, std::vector<int64_t>(spec.shape.size()), nesting, spec.components);
+    const compiler::Layout layout(spec.shape, std::vector<int64_t>(spec.shape.size()), nesting_of(spec),
+                                  spec.components);
     fields_.push_back(runtime_.make_field(fmt::format("f{}", fields_.size()), type_of(program, spec.sort), layout));
     if (spec.has_gradient) fields_.back()->add_gradient();
   }
   for (const Node& kernel : program.kernels) {
-    kernels_.push_back(runtime_.make_program(Translator(program, fields_).translate(kernel), fields_));
+    kernels_.push_back(runtime_.make_program(Translator(program, fields_, open_axes).translate(kernel), fields_));
   }
 }
 

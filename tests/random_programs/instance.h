@@ -11,7 +11,8 @@ namespace pullback::random_programs {
 /// A program built with the compiler, on a runtime of its own.
 class Instance {
  public:
-  Instance(const Program& program, const runtime::Options& options);
+  /// Bit `k` of `open_axes` leaves the length of axis `k` of each field and parallel loop to the launch.
+  Instance(const Program& program, const runtime::Options& options, int open_axes = 0);
 
   runtime::Session& runtime() { return runtime_; }
   const std::shared_ptr<runtime::Field>& loss() const { return fields_[0]; }

@@ -138,6 +138,7 @@ class Tape:
                     runtime.end_tape(differentiate)
                 finally:
                     self._context.lender = self._outer_lender
+                    self._recorded().let_go_of_fields()
             if differentiate:
                 lender.end_backward()
 

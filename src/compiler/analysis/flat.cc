@@ -4,9 +4,12 @@
 
 namespace pullback::compiler {
 
-std::optional<FlatCell> find_flat_cell(const Task& task, const Layout& layout, const Access& access) {
+std::optional<FlatCell> find_flat_cell(const Task& task, const Buffer& buffer, const Access& access) {
   FlatCell cell;
-  for (int axis = 0; axis < layout.rank(); ++axis) cell.rest.add(access.indices[axis], layout.axes()[axis].stride);
+  for (int axis = 0; axis < buffer.layout.rank(); ++axis) {
+    if (!buffer.stride(axis).is_constant()) return std::nullopt;
+    cell.rest.add(access.indices[axis], buffer.stride(axis).value);
+  }
   uint32_t iterations_per_step = 1;
   for (size_t axis = task.axes.size(); axis-- > 0;) {
     const auto [begin, end] = task.axes[axis];
@@ -24,7 +27,7 @@ std::optional<FlatCell> find_flat_cell(const Task& task, const Layout& layout, c
 bool keeps_regular_across_rows(const Signature& signature, const Task& task) {
   const Accesses accesses(task);
   return std::ranges::all_of(accesses.all(), [&](const Access& access) {
-    return find_flat_cell(task, signature.buffers[access.place().buffer].layout, access).has_value();
+    return find_flat_cell(task, signature.buffers[access.place().buffer], access).has_value();
   });
 }
 

@@ -14,8 +14,8 @@ struct FlatCell {
   Affine rest;  ///< Without the loop's indices.
 };
 
-/// Nothing if the cell has no such form, or if the length of a row is not known.
-std::optional<FlatCell> find_flat_cell(const Task& task, const Layout& layout, const Access& access);
+/// Nothing if the cell has no such form, or if the length of a row or a stride is not known.
+std::optional<FlatCell> find_flat_cell(const Task& task, const Buffer& buffer, const Access& access);
 
 /// Whether each access that is regular along a row stays so from one row into the next.
 bool keeps_regular_across_rows(const Signature& signature, const Task& task);

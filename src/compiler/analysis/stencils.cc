@@ -45,16 +45,21 @@ Stencils::Stencils(const AnalysedTask& task) {
     }
 
     uint32_t offset = 0;
+    std::array<int32_t, kMaxAxes> steps{};
     for (size_t axis = 0; axis < shift->size(); ++axis) {
       auto& [low, high] = stencil->reach[axis];
       low = std::min(low, (*shift)[axis]);
       high = std::max(high, (*shift)[axis]);
-      offset += static_cast<uint32_t>((*shift)[axis]) * task.buffer_of(access).layout.axes()[axis].stride;
+      if (const Length stride = task.buffer_of(access).stride(static_cast<int>(axis)); stride.is_constant()) {
+        offset += static_cast<uint32_t>((*shift)[axis] * stride.value);
+      } else {
+        steps[axis] = (*shift)[axis];
+      }
     }
     std::vector<Stencil::Point>& points = stencil->points;
     auto point = std::ranges::find_if(
         points, [&](const Stencil::Point& other) { return other.accesses.front()->indices == access.indices; });
-    if (point == points.end()) point = points.insert(point, {.offset = static_cast<int32_t>(offset)});
+    if (point == points.end()) point = points.insert(point, {.offset = static_cast<int32_t>(offset), .steps = steps});
     point->accesses.push_back(&access);
     homes_.push_back({stencil, static_cast<size_t>(point - points.begin())});
     stencil->last = &access;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <vector>
 
@@ -13,7 +14,9 @@ struct Stencil {
   /// Those with the same indices.
   struct Point {
     std::vector<const Access*> accesses;
-    int32_t offset = 0;  ///< In cells from the first point, modulo 2^32.
+    /// From the first point: cells along the axes with constant strides, modulo 2^32, and steps along each other axis.
+    int32_t offset = 0;
+    std::array<int32_t, kMaxAxes> steps{};
   };
   /// How far the indices go below and above those of the first point.
   struct Reach {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "compiler/ir/parameters.h"
 #include "core/fail.h"
 
 namespace pullback::compiler {
@@ -46,9 +47,24 @@ void Builder::set_position(const SourcePosition& position) {
   emitter().set_position(entry->second);
 }
 
+Value Builder::parameter(int number) {
+  return emitter().emit(signature_.parameters[number], {.op = Op::Param, .immediate = static_cast<uint64_t>(number)});
+}
+
 Value Builder::add_parameter(Type type) {
-  signature_.parameters.push_back(type);
-  return emitter().emit(type, {.op = Op::Param, .immediate = signature_.parameters.size() - 1});
+  if (signature_.add_parameter(type) != signature_.argument_count) {
+    fail<InternalError>("kernel {} gets an argument after other parameters", signature_.name);
+  }
+  return parameter(signature_.argument_count++);
+}
+
+int Builder::add_setting(Type type) {
+  signature_.settings.push_back(signature_.add_parameter(type));
+  return static_cast<int>(signature_.settings.size()) - 1;
+}
+
+void Builder::open_axes(int buffer, std::span<const int> axes, std::span<const int> nesting) {
+  compiler::open_axes(signature_, buffer, axes, nesting);
 }
 
 int Builder::add_buffer(Buffer buffer) {
@@ -114,6 +130,10 @@ Value Builder::binary(Op op, Value a, Value b) {
   return emitter().apply(op, a, b);
 }
 
+bool Builder::has_shortcut(double exponent) {
+  return exponent == 0.5 || (exponent == std::trunc(exponent) && std::abs(exponent) <= kLargestUnrolledExponent);
+}
+
 Value Builder::power(Value base, Value exponent) {
   const std::optional<Scalar> known = constants_.at(exponent);
   if (is_float(exponent.type)) base = cast(base, promote(base.type, exponent.type));
@@ -122,10 +142,9 @@ Value Builder::power(Value base, Value exponent) {
     if (value < 0 && !is_float(base.type)) {
       fail("an integer cannot be raised to the negative power {}; make the base a float", value);
     }
-    if (value == std::trunc(value) && std::abs(value) <= kLargestUnrolledExponent) {
-      return constant_power(base, static_cast<int64_t>(value));
+    if (has_shortcut(value)) {
+      return value == 0.5 ? emitter().apply(Op::Sqrt, base) : constant_power(base, static_cast<int64_t>(value));
     }
-    if (value == 0.5) return emitter().apply(Op::Sqrt, base);
   }
   if (!is_float(base.type)) return integer_power(base, as_number(exponent));
   return emitter().apply(Op::Pow, base, cast(exponent, base.type));
@@ -185,12 +204,8 @@ void Builder::begin_random_stream(std::vector<Value> indices) {
 // pass repeats it. Two 32-bit halves are hashed in turn, since vector units multiply those quickly.
 Value Builder::random(Type type) {
   Emitter& e = emitter();
-  if (signature_.seed_parameter < 0) {
-    signature_.seed_parameter = static_cast<int>(signature_.parameters.size());
-    signature_.parameters.push_back(Type::U64);
-  }
-  const Value seed =
-      e.emit(Type::U64, {.op = Op::Param, .immediate = static_cast<uint64_t>(signature_.seed_parameter)});
+  if (signature_.seed_parameter < 0) signature_.seed_parameter = signature_.add_parameter(Type::U64);
+  const Value seed = parameter(signature_.seed_parameter);
   const RandomStream& stream = random_streams_.back();
   Value low = e.cast(seed, Type::U32);
   Value high = e.cast(e.apply(Op::Shr, seed, e.number(Type::U64, 32)), Type::U32);

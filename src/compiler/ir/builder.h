@@ -26,8 +26,15 @@ class Builder {
   /// Tags what is built from now on.
   void set_position(const SourcePosition& position);
 
+  /// An argument of each launch. These come before everything else.
   Value add_parameter(Type type);
+  /// A value that is given when the code is bound to fields, such as one that follows from their shapes. Gives its
+  /// number, for `setting`, which any block may call.
+  int add_setting(Type type);
+  Value setting(int number) { return parameter(signature_.settings.at(number)); }
   int add_buffer(Buffer buffer);
+  /// As `compiler::open_axes`.
+  void open_axes(int buffer, std::span<const int> axes, std::span<const int> nesting);
   /// Makes `values` what the kernel returns.
   void set_results(std::span<const Value> values);
 
@@ -38,6 +45,8 @@ class Builder {
   Value unary(Op op, Value a);
   /// `Div` always gives a float. `FloorDiv` and `Mod` accept floats, and `Pow` integers.
   Value binary(Op op, Value a, Value b);
+  /// Whether `Pow` takes a shortcut for this constant exponent, which may round differently from the general way.
+  static bool has_shortcut(double exponent);
   Value select(Value condition, Value a, Value b);
   /// Whether an integer is not zero. A float is refused.
   Value truth(Value value);
@@ -97,6 +106,7 @@ class Builder {
   };
 
   Emitter& emitter() { return flow_.emitter(); }
+  Value parameter(int number);
   Value as_number(Value value);
   Value as_float(Value value);
   Value power(Value base, Value exponent);

@@ -17,6 +17,11 @@ std::string SourcePosition::to_string() const {
   return fmt::format("  File \"{}\", line {}{}{}", file, line, text.empty() ? "" : "\n    ", text);
 }
 
+int Signature::add_parameter(Type type) {
+  parameters.push_back(type);
+  return static_cast<int>(parameters.size()) - 1;
+}
+
 int Signature::add_local(Type type) {
   buffers.push_back({.name = fmt::format("local{}", buffers.size()), .type = type, .is_local = true});
   return static_cast<int>(buffers.size()) - 1;

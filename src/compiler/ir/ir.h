@@ -105,7 +105,10 @@ struct Length {
   int parameter = -1;
 
   bool is_constant() const { return parameter < 0; }
-  bool operator==(const Length&) const = default;
+  int64_t in(std::span<const Scalar> parameters) const {
+    return is_constant() ? value : parameters[parameter].as_int();
+  }
+  auto operator<=>(const Length&) const = default;
 };
 
 struct Buffer {
@@ -144,16 +147,29 @@ struct SourcePosition {
   std::string to_string() const;
 };
 
+/// A parameter that the host works out from others before a launch: a loop's bound, or a step towards one.
+struct DerivedParameter {
+  int parameter;
+  Op op;  ///< Exact arithmetic, or `Const`.
+  std::vector<int> operands;
+  Scalar constant;
+};
+
 /// What all the tasks of a kernel refer to.
 struct Signature {
   std::string name;
+  /// The caller's arguments come first. Each of the others is a setting, a length, derived or the seed.
   std::vector<Type> parameters;
+  int argument_count = 0;
+  std::vector<int> settings;  ///< The parameters that get their values when the code is bound to fields.
+  std::vector<DerivedParameter> derived;
   std::vector<Buffer> buffers;
   std::vector<int> results;  ///< The local buffers that hold what the kernel returns.
   int seed_parameter = -1;   ///< Filled in by the launch, if the kernel draws random numbers.
   std::vector<SourcePosition> positions = {{}};
   std::vector<Message> messages;
 
+  int add_parameter(Type type);
   int add_local(Type type);
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 #include <ranges>
+#include <utility>
 
 #include "core/fail.h"
 
@@ -44,6 +45,13 @@ Layout::Layout(std::span<const int64_t> shape, std::span<const int64_t> first, s
                       static_cast<int32_t>(cells_)};
     cells_ *= shape[axis];
   }
+  plane_ = components == 1 ? cells_ : padded_plane(cells_);
+}
+
+Layout::Layout(std::vector<Axis> axes, int components) : axes_(std::move(axes)), components_(components) {
+  // Beside an empty axis, the product of the others may overflow.
+  if (std::ranges::count(axes_, 0, &Axis::extent) != 0) cells_ = 0;
+  for (const Axis& axis : axes_) cells_ *= axis.extent;
   plane_ = components == 1 ? cells_ : padded_plane(cells_);
 }
 

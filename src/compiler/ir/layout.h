@@ -26,6 +26,8 @@ class Layout {
   Layout() = default;
   /// `nesting` lists the axes from the outermost in memory to the innermost. Throws beyond the limits on size.
   Layout(std::span<const int64_t> shape, std::span<const int64_t> first, std::span<const int> nesting, int components);
+  /// From the axes of another layout.
+  Layout(std::vector<Axis> axes, int components);
 
   const std::vector<Axis>& axes() const { return axes_; }
   int rank() const { return static_cast<int>(axes_.size()); }

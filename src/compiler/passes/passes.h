@@ -25,7 +25,7 @@ void hoist(Task& task);
 void fuse_branches(Task& task);
 
 /// Cuts the kernel's one task at its parallel loops. Values that cross a cut are computed again or go through local
-/// buffers.
+/// buffers. A loop's bound that follows from parameters alone becomes one itself.
 void split_tasks(Kernel& kernel);
 
 /// Replaces each `Graft` with its value. Only for a task that will not be differentiated.

@@ -2,12 +2,17 @@
 #include <iterator>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "compiler/ir/emitter.h"
 #include "compiler/passes/passes.h"
 
 namespace pullback::compiler {
 namespace {
+
+// The host works these out at each launch, and a GPU has little room for parameters.
+constexpr int kMaxStepsPerBound = 32;
+constexpr size_t kMaxDerivedParameters = 128;
 
 template <class Visit>
 void for_each_value(Task& task, const Visit& visit) {
@@ -44,7 +49,7 @@ class Splitter {
         add_parallel_task(instruction);
         start_task();
       } else if (is_pure(instruction.op) && std::ranges::all_of(instruction.operands, repeatable)) {
-        origins_[instruction.result()].repeatable = true;
+        origins_[instruction.result()] = {.repeatable = true, .host_steps = count_host_steps(instruction)};
       } else {
         Instruction copy = instruction;
         import_into(copy);
@@ -60,6 +65,8 @@ class Splitter {
  private:
   struct Origin {
     bool repeatable = false;  // It depends on parameters and constants alone.
+    int host_steps = kMaxStepsPerBound + 1;
+    std::optional<int> parameter;
     std::optional<size_t> task;
     std::optional<int> local;
     std::optional<size_t> imported_by;
@@ -85,11 +92,37 @@ class Splitter {
     const auto immediate = static_cast<int32_t>(definition.immediate);
     if (definition.op == Op::Const) return {Bound::Kind::Constant, immediate};
     if (definition.op == Op::Param) return {Bound::Kind::Parameter, immediate};
+    if (origins_.at(value).host_steps <= kMaxStepsPerBound && signature_.derived.size() < kMaxDerivedParameters) {
+      return {Bound::Kind::Parameter, parameter_holding(value)};
+    }
     if (origins_.at(value).repeatable && !origins_.at(value).local) {
       import(value);
       origins_[value].task = tasks_.size() - 1;
     }
     return {Bound::Kind::Local, local_holding(value)};
+  }
+
+  // More than the limit if the host must not do it: it would get other bits, or hide from `kernel.grad()` that a bound
+  // is random.
+  int count_host_steps(const Instruction& pure) const {
+    const bool is_seed = pure.op == Op::Param && std::cmp_equal(pure.immediate, signature_.seed_parameter);
+    if (is_seed || pure.op == Op::Undef || is_approximate(pure.op)) return kMaxStepsPerBound + 1;
+    int steps = pure.op == Op::Param ? 0 : 1;
+    for (const Value operand : pure.operands) steps += origins_.at(operand).host_steps;
+    return std::min(steps, kMaxStepsPerBound + 1);
+  }
+
+  int parameter_holding(Value value) {
+    const Instruction& definition = *definitions_.at(value);
+    if (definition.op == Op::Param) return static_cast<int>(definition.immediate);
+    if (const std::optional<int> known = origins_.at(value).parameter) return *known;
+    std::vector<int> operands;
+    operands.reserve(definition.operands.size());
+    for (const Value operand : definition.operands) operands.push_back(parameter_holding(operand));
+    const int parameter = signature_.add_parameter(value.type);
+    signature_.derived.push_back({parameter, definition.op, std::move(operands), {definition.immediate}});
+    origins_[value].parameter = parameter;
+    return parameter;
   }
 
   int local_holding(Value value) {

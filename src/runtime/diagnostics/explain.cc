@@ -260,7 +260,10 @@ std::string describe_gradient(const Field& field, const Tracer& tracer) {
 }  // namespace
 
 Explanation explain(const Tape& tape, const Field& field) {
-  Tracer tracer(tape, field);
+  // The tape may know it only by its outline.
+  const auto known =
+      std::ranges::find(tape.fields(), &field.buffer(), [](const auto& each) { return &each->buffer(); });
+  Tracer tracer(tape, known != tape.fields().end() ? **known : field);
   const std::string heading = fmt::format("{} does not reach the loss", field.name());
   if (!field.has_gradient()) {
     const std::string reason = is_float(field.type())

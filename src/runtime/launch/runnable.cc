@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kMaxVersions = 3;
 
-Box::Side side_of(compiler::Interval bound, int32_t extent) {
+Box::Side side_of(compiler::Interval bound, int64_t extent) {
   const auto clamp = [&](int64_t index) { return static_cast<int32_t>(std::clamp<int64_t>(index, 0, extent)); };
   return {clamp(bound.low), clamp(bound.high + 1)};
 }
@@ -45,7 +45,7 @@ Runnable::Runnable(compiler::Backend& backend, const compiler::Signature& signat
     has_[static_cast<int>(sharing)] = true;
     if (sharing == compiler::Sharing::Scatter) footprints_[footprint_of(access.number)].scatters = true;
     for (size_t axis = 0; axis < access.indices.size(); ++axis) {
-      if (!analysed_.ranges.is_fixed(access.instruction->operands[axis])) checks_.push_back(check_of(access, axis));
+      if (!is_fixed(access, axis)) checks_.push_back(check_of(access, axis));
     }
   }
   std::ranges::sort(checks_);
@@ -55,7 +55,11 @@ Runnable::Runnable(compiler::Backend& backend, const compiler::Signature& signat
 
 Runnable::Check Runnable::check_of(const Access& access, size_t axis) const {
   return {analysed_.ranges.slot(access.instruction->operands[axis]),
-          analysed_.buffer_of(access).layout.axes()[axis].extent};
+          analysed_.buffer_of(access).extent(static_cast<int>(axis))};
+}
+
+bool Runnable::is_fixed(const Access& access, size_t axis) const {
+  return analysed_.ranges.is_fixed(access.instruction->operands[axis]) && check_of(access, axis).second.is_constant();
 }
 
 // An access joins a footprint with the same box. If that `may_grow`, it also joins one with which it makes a box.
@@ -64,16 +68,20 @@ void Runnable::add_footprint(const Access& access, bool may_grow) {
   const std::span<const compiler::Value> indices = access.instruction->indices();
   Box box{.rank = static_cast<int>(indices.size())};
   for (int axis = 0; axis < box.rank; ++axis) {
-    if (!ranges.is_fixed(indices[axis])) continue;
-    box.sides[axis] = side_of(ranges.always(indices[axis]), check_of(access, axis).second);
+    if (!is_fixed(access, axis)) continue;
+    box.sides[axis] = side_of(ranges.always(indices[axis]), check_of(access, axis).second.value);
   }
-  const auto moves_alike = [&](compiler::Value a, compiler::Value b) {
-    return ranges.slot(a) == ranges.slot(b) || (ranges.is_fixed(a) && ranges.is_fixed(b));
+  const auto moves_alike = [&](const Access& other) {
+    for (int axis = 0; axis < box.rank; ++axis) {
+      if (check_of(access, axis) != check_of(other, axis) && !(is_fixed(access, axis) && is_fixed(other, axis)))
+        return false;
+    }
+    return true;
   };
   const auto joins = [&](size_t number) {
     const compiler::Instruction& example = *footprints_[number].example;
     return example.place.array() == access.place().array() && example.op == access.instruction->op &&
-           std::ranges::equal(example.indices(), indices, moves_alike) &&
+           moves_alike(analysed_.accesses.of(example)) &&
            (may_grow ? !box.empty() && !boxes_[number].empty() && box.waste(boxes_[number]) == 0
                      : box == boxes_[number]);
   };
@@ -90,8 +98,7 @@ void Runnable::add_footprint(const Access& access, bool may_grow) {
                            .example = access.instruction});
     boxes_.push_back(box);
     for (int axis = 0; axis < box.rank; ++axis) {
-      if (!ranges.is_fixed(indices[axis]))
-        moving_sides_.push_back({static_cast<int>(number), axis, check_of(access, axis)});
+      if (!is_fixed(access, axis)) moving_sides_.push_back({static_cast<int>(number), axis, check_of(access, axis)});
     }
   }
   boxes_[number] = boxes_[number].hull(box);
@@ -104,9 +111,8 @@ std::vector<uint8_t> Runnable::find_axes_in_range(std::span<const uint8_t> passe
     for (size_t axis = 0; axis < access.indices.size(); ++axis) {
       const compiler::Value index = access.instruction->operands[axis];
       const Check check = check_of(access, axis);
-      if (analysed_.ranges.always(index).within(check.second) ||
-          (!analysed_.ranges.is_fixed(index) &&
-           passes[std::ranges::lower_bound(checks_, check) - checks_.begin()] != 0)) {
+      if ((check.second.is_constant() && analysed_.ranges.always(index).within(check.second.value)) ||
+          (!is_fixed(access, axis) && passes[std::ranges::lower_bound(checks_, check) - checks_.begin()] != 0)) {
         axes |= 1 << axis;
       }
     }
@@ -119,7 +125,8 @@ std::vector<uint8_t> Runnable::find_axes_in_range(std::span<const uint8_t> passe
 const compiler::Executable& Runnable::executable(std::span<const Scalar> parameters, const Range& range, bool watched,
                                                  compiler::Variant variant) {
   evaluate_bounds(parameters, range);
-  for (size_t i = 0; i < checks_.size(); ++i) passes_[i] = bounds_[checks_[i].first].within(checks_[i].second) ? 1 : 0;
+  for (size_t i = 0; i < checks_.size(); ++i)
+    passes_[i] = bounds_[checks_[i].first].within(checks_[i].second.in(parameters)) ? 1 : 0;
   std::vector<Version>& versions = versions_[variant];
   for (const Version& version : versions) {
     if (!(watched && version.unwatched) && std::ranges::equal(passes_, version.passes, std::greater_equal())) {
@@ -161,7 +168,7 @@ void Runnable::evaluate_bounds(std::span<const Scalar> parameters, const Range& 
 std::span<const Box> Runnable::find_boxes(std::span<const Scalar> parameters, const Range& range) {
   evaluate_bounds(parameters, range);
   for (const auto& [footprint, axis, check] : moving_sides_) {
-    boxes_[footprint].sides[axis] = side_of(bounds_[check.first], check.second);
+    boxes_[footprint].sides[axis] = side_of(bounds_[check.first], check.second.in(parameters));
   }
   return boxes_;
 }

@@ -78,7 +78,7 @@ class Runnable {
   };
 
   /// Whether an index stays within an extent, where that depends on the launch.
-  using Check = std::pair<int, int32_t>;
+  using Check = std::pair<int, compiler::Length>;
   /// A side of a footprint's box that depends on the launch.
   struct MovingSide {
     int footprint;
@@ -88,6 +88,8 @@ class Runnable {
 
   void add_footprint(const compiler::Access& access, bool may_grow);
   Check check_of(const compiler::Access& access, size_t axis) const;
+  /// Whether both the index and the extent are the same in all launches.
+  bool is_fixed(const compiler::Access& access, size_t axis) const;
   void evaluate_bounds(std::span<const Scalar> parameters, const Range& range);
   std::vector<uint8_t> find_axes_in_range(std::span<const uint8_t> passes) const;
 

@@ -2,12 +2,18 @@
 
 #include <algorithm>
 
+#include "compiler/ir/parameters.h"
 #include "core/fail.h"
 
 namespace pullback::runtime {
 
-Program::Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<Field>> fields)
-    : code_(std::move(code)) {
+Program::Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<Field>> fields,
+                 std::span<const Scalar> settings)
+    : code_(std::move(code)), parameters_(signature().parameters.size()) {
+  if (settings.size() != signature().settings.size()) {
+    fail("kernel {} has {} settings but got {}", signature().name, signature().settings.size(), settings.size());
+  }
+  for (size_t i = 0; i < settings.size(); ++i) parameters_[signature().settings[i]] = settings[i];
   const std::vector<compiler::Buffer>& buffers = signature().buffers;
   const auto wanted = std::ranges::count(buffers, false, &compiler::Buffer::is_local);
   if (wanted != std::ssize(fields)) {
@@ -17,23 +23,38 @@ Program::Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<F
   for (const compiler::Buffer& buffer : buffers) {
     Field* field = owned_fields_.emplace_back(buffer.is_local ? nullptr : std::move(*next++)).get();
     if (field != nullptr &&
-        (field->type() != buffer.type || field->layout() != buffer.layout ||
+        (field->type() != buffer.type || !accepts(buffer, field->layout()) ||
          field->has_gradient() != buffer.has_gradient || field->buffer().is_borrowed != buffer.is_borrowed ||
          std::ranges::count(fields_, field) != 0)) {
       fail("kernel {} was compiled for {}, and {} differs in type, shape or gradient, or is given twice",
            signature().name, buffer.name, field->name());
     }
     fields_.push_back(field);
+    if (field != nullptr) set_lengths(buffer, field->layout(), parameters_);
   }
 }
 
 void Program::bind(std::span<const Scalar> arguments, uint64_t random_key, std::vector<Scalar>& parameters) const {
-  const int seed = signature().seed_parameter;
-  if (const size_t wanted = signature().parameters.size() - (seed >= 0 ? 1 : 0); arguments.size() != wanted) {
-    fail("kernel {} takes {} arguments but got {}", signature().name, wanted, arguments.size());
+  const compiler::Signature& kernel = signature();
+  if (std::ssize(arguments) != kernel.argument_count) {
+    fail("kernel {} takes {} arguments but got {}", kernel.name, kernel.argument_count, arguments.size());
   }
   parameters.assign(arguments.begin(), arguments.end());
-  if (seed >= 0) parameters.insert(parameters.begin() + seed, {random_key});
+  if (parameters.size() == parameters_.size()) return;
+  parameters.insert(parameters.end(), parameters_.begin() + kernel.argument_count, parameters_.end());
+  if (kernel.seed_parameter >= 0) parameters[kernel.seed_parameter] = {random_key};
+  derive_parameters(kernel, parameters);
+}
+
+Program Program::on_outlines(const std::function<std::shared_ptr<Field>(const Field&)>& outline_of) const {
+  Program twin = *this;
+  twin.validating_ = twin.tangent_ = nullptr;
+  for (size_t buffer = 0; buffer < fields_.size(); ++buffer) {
+    if (fields_[buffer] == nullptr) continue;
+    twin.owned_fields_[buffer] = outline_of(*fields_[buffer]);
+    twin.fields_[buffer] = twin.owned_fields_[buffer].get();
+  }
+  return twin;
 }
 
 void Program::require(Plane plane) const {

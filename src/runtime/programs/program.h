@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -12,7 +13,9 @@ namespace pullback::runtime {
 class Program {
  public:
   /// `fields` has one for each buffer that is not a local, in order. They must be distinct and as the kernel declared.
-  Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<Field>> fields);
+  /// `settings` has a value for each of the signature's.
+  Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<Field>> fields,
+          std::span<const Scalar> settings = {});
 
   KernelCode& code() const { return *code_; }
   const compiler::Signature& signature() const { return code_->signature(); }
@@ -20,11 +23,11 @@ class Program {
   std::span<Field* const> fields() const { return fields_; }
   const std::shared_ptr<Field>& field(int buffer) const { return owned_fields_[buffer]; }
 
-  std::shared_ptr<Program> rebind(std::vector<std::shared_ptr<Field>> fields) const {
-    return std::make_shared<Program>(code_, std::move(fields));
-  }
-  /// A launch's parameters, from the `arguments` that the front end declared and the key to its random numbers.
+  /// A launch's parameters, from the `arguments` that the front end declared and the key to its random numbers. The
+  /// settings, the lengths of the fields and the derived bounds are added.
   void bind(std::span<const Scalar> arguments, uint64_t random_key, std::vector<Scalar>& parameters) const;
+  /// The same on the outlines of its fields. It can be analysed but not launched.
+  Program on_outlines(const std::function<std::shared_ptr<Field>(const Field&)>& outline_of) const;
   /// Gives each field that has a gradient its dual or its shadow.
   void require(Plane plane) const;
 
@@ -38,6 +41,7 @@ class Program {
   std::shared_ptr<KernelCode> code_;
   std::vector<std::shared_ptr<Field>> owned_fields_;
   std::vector<Field*> fields_;
+  std::vector<Scalar> parameters_;  ///< With the settings and the lengths of the fields filled in.
   std::shared_ptr<Program> validating_;
   std::shared_ptr<Program> tangent_;
 };

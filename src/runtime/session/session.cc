@@ -46,10 +46,13 @@ std::vector<std::shared_ptr<Field>> Session::live_fields() {
   return {fields_.begin(), fields_.end()};
 }
 
-std::shared_ptr<Program> Session::make_program(compiler::Kernel kernel, std::vector<std::shared_ptr<Field>> fields) {
+std::shared_ptr<KernelCode> Session::compile(compiler::Kernel kernel) {
   lower(kernel, options_.max_branch_depth.value_or(compiler::kMaxBranchDepth));
-  return std::make_shared<Program>(std::make_shared<KernelCode>(device_->backend(), std::move(kernel), !options_.debug),
-                                   std::move(fields));
+  return std::make_shared<KernelCode>(device_->backend(), std::move(kernel), !options_.debug);
+}
+
+std::shared_ptr<Program> Session::make_program(compiler::Kernel kernel, std::vector<std::shared_ptr<Field>> fields) {
+  return std::make_shared<Program>(compile(std::move(kernel)), std::move(fields));
 }
 
 void Session::set_repetition(Repetition repetition) {

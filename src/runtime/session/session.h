@@ -27,6 +27,7 @@ class Session {
   std::vector<std::shared_ptr<Field>> live_fields();
 
   std::shared_ptr<Field> make_field(std::string name, Type type, compiler::Layout layout);
+  std::shared_ptr<KernelCode> compile(compiler::Kernel kernel);
   std::shared_ptr<Program> make_program(compiler::Kernel kernel, std::vector<std::shared_ptr<Field>> fields);
 
   /// `arguments` are the parameters that the front end declared. Gives what the kernel returns.

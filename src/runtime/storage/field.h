@@ -24,6 +24,10 @@ class Field {
   Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<MemorySpace> space,
         std::shared_ptr<std::byte> memory, bool exclusive = false);
 
+  /// An *outline* of a field: it shares that field's `buffer` and has no memory.
+  explicit Field(std::shared_ptr<compiler::Buffer> buffer) : buffer_(std::move(buffer)) {}
+  std::shared_ptr<Field> outline() const { return std::make_shared<Field>(buffer_); }
+
   /// How kernels declare it.
   const compiler::Buffer& buffer() const { return *buffer_; }
   /// The same, for a message that may come after the field has gone.

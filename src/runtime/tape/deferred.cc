@@ -1,6 +1,7 @@
 #include "runtime/tape/deferred.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/scope_exit.h"
 
@@ -67,25 +68,27 @@ void DeferredTape::reverse(Launcher& launcher, Adjoints& adjoints) {
 void Leftovers::add(const DeferredTape& deferred) {
   for (const std::shared_ptr<Field>& field : deferred.tape()->fields()) {
     if (field->is_external() || !field->has_gradient()) continue;
-    for (const Box& box : deferred.tape()->histories().at(field.get()).written.boxes()) cells_[field].add(box);
+    for (const Box& box : deferred.tape()->histories().at(field.get()).written.boxes()) {
+      cells_[field->share_buffer()].add(box);
+      unwatched_.insert(field);
+    }
   }
 }
 
 void Leftovers::watch() {
-  for (const auto& [field, cells] : cells_) field->add_dependant(weak_from_this());
+  for (const std::shared_ptr<Field>& field : std::exchange(unwatched_, {})) field->add_dependant(weak_from_this());
 }
 
 void Leftovers::save(Field& field) {
-  if (!frozen_) std::erase_if(cells_, [&](const auto& entry) { return entry.first.get() == &field; });
+  if (!frozen_) cells_.erase(field.share_buffer());
 }
 
 const Field* Leftovers::find_dependence(const Adjoints& adjoints) const {
-  for (const auto& entry : cells_) {
-    const Field& field = *entry.first;
-    const auto plane = adjoints.find(entry.first);
-    if (plane == adjoints.end()) continue;
-    for (const Box& box : entry.second.boxes()) {
-      if (field.space().differs(field.region_in(plane->second, box), {})) return &field;
+  for (const auto& [field, plane] : adjoints) {
+    const auto cells = cells_.find(field->share_buffer());
+    if (cells == cells_.end()) continue;
+    for (const Box& box : cells->second.boxes()) {
+      if (field->space().differs(field->region_in(plane, box), {})) return field.get();
     }
   }
   return nullptr;

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 
 #include "runtime/tape/tape.h"
 
@@ -44,7 +45,9 @@ class Leftovers final : public Field::Dependant, public std::enable_shared_from_
  private:
   void save(Field& field) override;
 
-  std::map<std::shared_ptr<Field>, BoxSet> cells_;
+  /// By each field's buffer, which identifies it without keeping it alive.
+  std::map<std::shared_ptr<const compiler::Buffer>, BoxSet> cells_;
+  std::set<std::shared_ptr<Field>> unwatched_;
   bool frozen_ = false;
 };
 

@@ -41,6 +41,41 @@ void Tape::release() {
   }
 }
 
+void Tape::let_go_of_fields() {
+  if (trail_) return;
+  std::map<const Field*, std::shared_ptr<Field>> outlines;
+  const auto outline_of = [&](const Field& field) {
+    std::shared_ptr<Field>& outline = outlines[&field];
+    if (!outline) outline = field.outline();
+    return outline;
+  };
+  std::vector<Program> programs;
+  programs.reserve(members_.size());
+  std::unordered_map<Program*, Program*> twins;
+  for (Step& step : steps_) {
+    if (auto* task = std::get_if<TaskStep>(&step.action)) {
+      Program*& twin = twins[task->program];
+      if (twin == nullptr) twin = &programs.emplace_back(task->program->on_outlines(outline_of));
+      task->program = twin;
+    } else if (auto* host = std::get_if<HostStep>(&step.action)) {
+      host->field = outline_of(*host->field).get();
+      host->repeat = nullptr;
+    } else if (auto* recorded = std::get_if<std::shared_ptr<const Operation>>(&step.action)) {
+      Operation operation{.name = (*recorded)->name, .position = (*recorded)->position};
+      for (const auto& input : (*recorded)->inputs) operation.inputs.push_back(outline_of(*input));
+      for (const auto& output : (*recorded)->outputs) operation.outputs.push_back(outline_of(*output));
+      *recorded = std::make_shared<const Operation>(std::move(operation));
+    }
+    step.overwrites = {};
+  }
+  if (loss_) loss_ = outline_of(*loss_);
+  outlined_programs_ = std::move(programs);
+  members_.clear();
+  histories_.clear();
+  fields_.clear();
+  for (auto& [field, outline] : outlines) fields_.insert(std::move(outline));
+}
+
 void Tape::drop_checkpoints() {
   checkpoints_.reset();
   last_outside_.clear();

@@ -70,6 +70,8 @@ class Tape {
   void forget_gradients() { has_gradients_ = false; }
   /// Frees what only `backward` needs.
   void release();
+  /// If it is released, puts outlines in place of its fields, so that it keeps none alive. `explain` needs no more.
+  void let_go_of_fields();
 
   const Steps& steps() const { return steps_; }
   /// All that it has met.
@@ -119,6 +121,7 @@ class Tape {
   std::shared_ptr<Field> loss_;
   TapeOptions options_;
   std::unordered_map<Program*, Member> members_;
+  std::vector<Program> outlined_programs_;
   std::set<std::shared_ptr<Field>> fields_;
   Histories histories_;
   std::pmr::monotonic_buffer_resource room_for_steps_;

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pullback import _core
@@ -17,7 +17,7 @@ from pullback.taichi._base._external_arrays import Lender
 
 if TYPE_CHECKING:
     from pullback.taichi._fields._storage import Storage
-    from pullback.taichi._kernels._kernel import Instance
+    from pullback.taichi._kernels._instances import Instances
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,14 +35,15 @@ class Context:
     timings: dict[str, list[float]] | None = None
     compile_seconds: float = 0.0
     storages: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
-    instances: dict[Hashable, Instance] = dataclasses.field(default_factory=dict)
+    # Each kernel owns its own.
+    instances: weakref.WeakSet[Instances] = dataclasses.field(default_factory=weakref.WeakSet)
     lender: Lender = dataclasses.field(default_factory=Lender)
     # What the last `pullback.torch.differentiable` call computed in fields.
     leftovers: _core.Leftovers | None = None
-    _newly_placed: list[Storage] = dataclasses.field(default_factory=list)
+    _newly_placed: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
 
     @property
-    def newly_placed(self) -> list[Storage]:
+    def newly_placed(self) -> weakref.WeakSet[Storage]:
         """What was placed on `ti.root` since the last launch or element access: what its `lazy_grad` applies to."""
         if self.runtime.used:
             self.runtime.used = False
@@ -52,10 +53,8 @@ class Context:
     def forget_instances(self, field: _core.Field | None = None) -> None:
         """The kernels that use `field`, or else all, compile again at their next call."""
         self.runtime.epoch += 1
-        for key, instance in list(self.instances.items()):
-            if field is None or field in instance.fields:
-                self.instances.pop(key, None)
-                instance.bound.clear()
+        for instances in list(self.instances):
+            instances.forget(field)
 
 
 _context: Context | None = None
@@ -112,6 +111,9 @@ class Build:
     buffers: dict[_core.Field, int] = dataclasses.field(default_factory=dict)
     # Of those buffers that are the user's.
     storages: dict[_core.Field, Storage] = dataclasses.field(default_factory=dict)
+    has_symbols: bool = False
+    # The number of each setting of the code, by the slot of the symbol that gives its value and by its type.
+    settings: dict[tuple[int, _core.Type], int] = dataclasses.field(default_factory=dict)
     position: tuple[str, int] = ("", 0)
     # In order and without repeats, which unrolling would give. Each is a message, a file and a line.
     warnings: dict[tuple[str, str, int], None] = dataclasses.field(default_factory=dict)
@@ -152,7 +154,7 @@ class Build:
 
     def buffer(self, field: _core.Field) -> int:
         if field not in self.buffers:
-            self.buffers[field] = self.builder.add_field(field)
+            self.buffers[field] = self.builder.add_field(field.declaration)
         return self.buffers[field]
 
     def warn(self, message: str) -> None:

@@ -152,7 +152,7 @@ class Field:
 
     def _component(self, indices: list[_core.Value], component: int) -> _references.Element:
         build, core = _state.build(), self._storage.core
-        build.storages[core] = self._storage
+        build.storages[core] = self._storage.whole
         place = _core.Place(build.buffer(core), max(component, self._storage.component), self._plane)
         return (_references.Stopped if build.is_stopped(core) else _references.Element)(
             place, indices, self.dtype._core
@@ -215,7 +215,8 @@ class Field:
         build.builder.end_loop()
 
     def _bounds(self) -> list[tuple[int, int]]:
-        return [(first, first + length) for length, first in zip(self.shape, self._storage.offset, strict=True)]
+        pairs = zip(self._storage.lengths, self._storage.offset, strict=True)
+        return [(first, first + length if first else length) for length, first in pairs]
 
     def _array_shape(self, keep_dims: bool) -> tuple[int, ...]:
         element = self._storage.element_shape

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -49,7 +50,7 @@ class SNode:
     def __init__(self, parent: SNode | None = None, levels: Sequence[tuple[int, int]] = ()) -> None:
         self._parent = parent
         self._levels: tuple[tuple[int, int], ...] = (*(parent._levels if parent else ()), *levels)
-        self._placed: list[Storage] = []
+        self._placed: weakref.WeakSet[Storage] = weakref.WeakSet()
 
     def dense(self, axes: Sequence[Axis], dimensions: Any) -> SNode:
         if not isinstance(axes, list | tuple) or not all(isinstance(axis, Axis) for axis in axes):
@@ -78,12 +79,12 @@ class SNode:
         outermost_first = list(dict.fromkeys(number for number, _ in self._levels))
         return [sorted(outermost_first).index(number) for number in outermost_first]
 
-    def _storages(self) -> list[Storage]:
+    def _storages(self) -> weakref.WeakSet[Storage]:
         """What is placed here or below. `ti.root` starts afresh after each launch or element access."""
         return _state.context().newly_placed if self is root else self._placed
 
     def _note(self, storage: Storage) -> None:
-        self._storages().append(storage)
+        self._storages().add(storage)
         if self._parent is not None:
             self._parent._note(storage)
 
@@ -108,7 +109,7 @@ class SNode:
 
     def lazy_grad(self) -> None:
         """Gives a gradient and a dual to each float field that is placed here or below so far."""
-        for storage in self._storages():
+        for storage in list(self._storages()):
             if _dtypes.is_float(storage.dtype._core):
                 storage.add_gradient()
 
@@ -154,7 +155,7 @@ class FieldsBuilder(SNode):
 
     def destroy(self) -> None:
         """Frees its fields."""
-        for storage in self._placed:
+        for storage in list(self._placed):
             if storage._core is not None:
                 storage.context.forget_instances(storage._core)
             storage.release()

@@ -69,6 +69,19 @@ class Storage:
         if component >= 0:
             self._placed_components.add(component)
 
+    @property
+    def whole(self) -> Storage:
+        """Itself, also when a `Component` is asked."""
+        return self
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The shape as a kernel computes with it."""
+        if self.shape is None:
+            self.use()
+        assert self.shape is not None
+        return self.shape
+
     def add_gradient(self) -> None:
         if self._core is not None and not self._core.has_gradient:
             self._core.add_gradient()

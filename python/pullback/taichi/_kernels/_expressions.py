@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pullback.taichi._base import _state
+from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._struct_field import FIELDS, suggest_name
 from pullback.taichi._kernels import _loops, _operators, _printing, _python_calls
 from pullback.taichi._kernels._operators import is_run_time
@@ -49,6 +50,8 @@ class Expressions(Visitor):
         self._assigned: dict[str, int] = {}
         # The pieces of text in `print` and `assert`, where even static numbers are formatted as Taichi does.
         self._messages: set[ast.expr] = set()
+        # What the newest run-time loop runs over.
+        self._iterable: ast.expr | None = None
 
     def message(self, node: ast.expr) -> Any:
         pending = [node]
@@ -172,6 +175,8 @@ class Expressions(Visitor):
         owner = load(owner)
         if isinstance(owner, Expr):
             raise TypeError(f"a scalar has no attribute {node.attr!r}; use a ti. function, or make it a vector")
+        if node.attr == "shape" and isinstance(owner, Field):
+            return owner._storage.lengths
         return self._named(getattr(owner, node.attr), node)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
@@ -281,6 +286,8 @@ class Expressions(Visitor):
         name = getattr(function, "__name__", "this")
         if isinstance(function, Inlined):
             result = function._inline(*args, **kwargs)
+        elif function is range and node is self._iterable and not kwargs:
+            result = _loops.kernel_range(*args, is_looped_over=True)
         elif function is super and not args:
             result = super(self.source.lookup("__class__"), next(iter(self.scopes[0].values())))
         elif (

@@ -2,87 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
+import itertools
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
-
-import numpy as np
 
 from pullback import _core
 from pullback._warnings import PullbackWarning
 from pullback.taichi._base import _external_arrays, _state
 from pullback.taichi._base._errors import TaichiCompilationError, TaichiSyntaxError, TaichiTypeError
-from pullback.taichi._fields import _ndarray
+from pullback.taichi._base._lengths import Formulas
 from pullback.taichi._fields._storage import Storage
 from pullback.taichi._kernels import _array_arguments
+from pullback.taichi._kernels._array_arguments import Form
 from pullback.taichi._kernels._func import Definition
+from pullback.taichi._kernels._instances import Instance, Instances, template_key
+from pullback.taichi._kernels._stand_ins import StandIns, short_inner_axes
 from pullback.taichi._kernels._statements import Body
 from pullback.taichi._values import _annotations, _dtypes, _scalars, _structs
-from pullback.taichi._values._annotations import MatrixType, NdarrayType, is_template, is_value_type
-from pullback.taichi._values._matrix import Matrix
+from pullback.taichi._values._annotations import NdarrayType, is_template, is_value_type
 
 _Class = TypeVar("_Class", bound=type)
-
-
-class _ByIdentity:
-    """Keeps its object alive, so that the identity is not given to another."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.value is self.value
-
-
-def _template_key(label: str, value: Any) -> object:
-    if isinstance(value, (*_scalars.NUMBERS, str, range)):
-        return type(value), repr(value)
-    if isinstance(value, np.ndarray | _ndarray.Ndarray) or _external_arrays.is_tensor(value):
-        raise TypeError(f"{label} is an array, so it must be annotated with ti.types.ndarray(), not ti.template()")
-    if isinstance(value, _structs.Struct):
-        return _template_key(label, _structs.Struct.to_dict(value)), *map(_ByIdentity, value._methods.values())
-    if isinstance(value, dict):
-        return type(value), *(_template_key(label, item) for item in value.items())
-    if isinstance(value, tuple | list | Matrix):
-        return type(value), *(_template_key(label, member) for member in value)
-    return value if isinstance(value, MatrixType) else _ByIdentity(value)
 
 
 def _numbers_for_tensors(label: str, value: Any) -> Any:
     if type(value) in (list, tuple):
         return [_numbers_for_tensors(label, member) for member in value]
     return _state.context().lender.numbers_of(label, value) if _external_arrays.is_tensor(value) else value
-
-
-@dataclasses.dataclass
-class Instance:
-    program: _core.Program
-    # The program's fields. An integer is the position of an array among the array arguments.
-    fields: list[_core.Field | int]
-    # The positions of the arrays that it writes.
-    written: frozenset[int]
-    # The fields and ndarrays of floats that it writes and that have no gradient.
-    lacking_fields: list[Storage]
-    lacking_arrays: list[int]
-    # What the body returned, for its structure.
-    result: Any
-    # Its programs on particular ndarrays, by their ids, each for as long as those live.
-    bound: dict[tuple[int, ...], object] = dataclasses.field(default_factory=dict)
-
-    def retain(self, program: _core.Program, arrays: list[Any]) -> bool:
-        """Keeps `program` while it is the right one for these very arguments, if that can be known."""
-        if not all(isinstance(array, _ndarray.Ndarray) for array in arrays):
-            return _state.context().lender.retain(program, arrays)
-        key = tuple(map(id, arrays))
-        self.bound[key] = program, [weakref.ref(array, lambda _: self.bound.pop(key, None)) for array in arrays]
-        return True
 
 
 class _Interface:
@@ -115,6 +65,7 @@ class _Interface:
         # A call with this many arguments and no keywords needs no binding.
         self.count = -1 if any(p.kind is p.KEYWORD_ONLY for p in parameters) else len(parameters)
         self.only_scalars = all(_dtypes.is_dtype(self.annotations[k]) for k in self.values)
+        self._instances: Instances | None = None
 
     def _refuse(self, reason: str, parameter: str | None = None) -> NoReturn:
         source = self.definition.source
@@ -140,7 +91,8 @@ class _Interface:
         """The instance for a call, its program on the call's arrays, and the scalars to launch that with."""
         scalars = self._scalar_arguments(args)
         if not self.arrays:
-            instance = self._instance(args, [], ())
+            instance, _ = self._instance(args, [], (), ())
+            assert instance.program is not None
             return instance, instance.program, scalars
         labels = [self.labels[k] for k in self.arrays]
         arrays = _state.context().lender.admit(labels, [args[k] for k in self.arrays])
@@ -149,7 +101,8 @@ class _Interface:
             for k, array in zip(self.arrays, arrays, strict=True)
         ]
         owners, overlaps = _array_arguments.alias_pattern(arrays)
-        instance = self._instance(args, forms, owners)
+        lengths = sum(map(_array_arguments.shape_of, forms, arrays), ())
+        instance, settings = self._instance(args, forms, owners, lengths)
         if instance.lacking_arrays and _state.context().runtime.wants_gradients:
             for k in instance.lacking_arrays:
                 arrays[k]._storage.add_gradient()
@@ -168,27 +121,61 @@ class _Interface:
             else field
             for field in instance.fields
         ]
-        return instance, instance.program.rebind(fields), scalars
+        for place in instance.duals:
+            fields[place].require_plane(_core.Plane.dual)
+        return instance, instance.code.bind(fields, settings), scalars
 
-    def _instance(self, args: tuple[Any, ...], forms: list[_array_arguments.Form], owners: tuple[int, ...]) -> Instance:
+    def _instance(
+        self, args: tuple[Any, ...], forms: list[Form], owners: tuple[int, ...], lengths: tuple[int, ...]
+    ) -> tuple[Instance, list[Any]]:
+        """The instance for a call, and its settings for these lengths."""
         context = _state.context()
-        key = (self, *[_template_key(self.labels[k], args[k]) for k in self.templates], *forms, owners)
-        instance = context.instances.get(key)
-        if instance is None:
+        if self._instances is None or self._instances.registry is not context.instances:
+            self._instances = Instances(context)
+        objects: list[object] = []
+        key = (*[template_key(self.labels[k], args[k], objects) for k in self.templates], *forms, owners)
+        family = self._instances.family(key)
+        for instance in family:
+            if (settings := instance.settings_for(lengths)) is not None:
+                break
+        else:
             start = time.perf_counter()
             try:
-                # Another thread may have been quicker, and its instance is the one that calls are routed to.
-                instance = context.instances.setdefault(key, self._compile(args, forms, owners))
+                instance, storages = self._extend(family, args, forms, owners, lengths)
             except TaichiCompilationError as error:
                 # The translator's own frames would only bury the user's line.
                 raise error.with_traceback(None) from None
             finally:
                 context.compile_seconds += time.perf_counter() - start
+            self._instances.add(key, instance, [*objects, *storages])
+            settings = instance.settings_for(lengths)
+            assert settings is not None
         if not (instance.lacking_fields and context.runtime.wants_gradients):
-            return instance
-        for storage in instance.lacking_fields:
-            storage.add_gradient()
-        return self._instance(args, forms, owners)
+            return instance, settings
+        for storage in [reference() for reference in instance.lacking_fields]:
+            if storage is not None:
+                storage.add_gradient()
+        return self._instance(args, forms, owners, lengths)
+
+    def _extend(
+        self,
+        family: Sequence[Instance],
+        args: tuple[Any, ...],
+        forms: list[Form],
+        owners: tuple[int, ...],
+        lengths: tuple[int, ...],
+    ) -> tuple[Instance, list[Storage]]:
+        """The first of a family is for one shape, and the second for all."""
+        if family:
+            fixed = [
+                slot
+                for slot in short_inner_axes(forms, lengths)
+                if all(slot in old.formulas.fixed and old.formulas.lengths[slot] == lengths[slot] for old in family)
+            ]
+            # A mistake is reported from the translation with plain numbers.
+            with contextlib.suppress(TaichiCompilationError):
+                return self._compile(args, forms, owners, Formulas(lengths, fixed))
+        return self._compile(args, forms, owners, Formulas(lengths, range(len(lengths))))
 
     def _translate(self, arguments: dict[str, Any], labels: list[str]) -> Any:
         definition, builder = self.definition, _state.builder()
@@ -207,38 +194,47 @@ class _Interface:
             builder.set_results([_scalars.lower(value) for value in _structs.scalars_in(result)])
         return result
 
-    def _compile(self, args: tuple[Any, ...], forms: list[_array_arguments.Form], owners: tuple[int, ...]) -> Instance:
-        array_names = [self.names[k] for k in self.arrays]
-        stand_ins = _array_arguments.stand_ins(array_names, forms, owners)
-        arguments = {self.names[k]: args[k] for k in self.templates} | dict(zip(array_names, stand_ins, strict=True))
+    def _compile(
+        self, args: tuple[Any, ...], forms: list[Form], owners: tuple[int, ...], formulas: Formulas
+    ) -> tuple[Instance, list[Storage]]:
+        """Also gives the storages of the fields that the code uses."""
+        names = [self.names[k] for k in self.arrays]
+        stand_ins = StandIns(names, forms, owners, formulas)
+        arguments = {self.names[k]: args[k] for k in self.templates} | dict(zip(names, stand_ins.fields, strict=True))
         stopped: dict[int, set[_core.Field]] = {}
-        # `stop_grad` holds for all of its block, so one that comes after a read takes a second pass.
-        for _ in range(2):
-            labels: list[str] = []
-            with _state.building(self.definition.name) as build:
-                build.stopped = stopped
-                result = self._translate(dict(arguments), labels)
-            if not build.stopped_late:
-                break
+        with formulas:
+            # `stop_grad` holds for all of its block, so one that comes after a read takes a second pass.
+            for _ in range(2):
+                labels: list[str] = []
+                with _state.building(self.definition.name) as build:
+                    build.stopped, build.has_symbols = stopped, len(formulas.fixed) < len(formulas.lengths)
+                    result = self._translate(dict(arguments), labels)
+                if not build.stopped_late:
+                    break
+        stand_ins.open_axes(build)
         for message, file, line in build.warnings:
             warnings.warn_explicit(message, PullbackWarning, file, line)
-        context = _state.context()
-        program = context.runtime.make_program(build.builder, list(build.buffers), labels)
-        positions = {stand_ins[owner]._storage.core: owner for owner in owners}
-        written = {field for field, writes in zip(build.buffers, program.writes, strict=True) if writes}
+        code = _state.context().runtime.compile(build.builder, labels)
+        positions = stand_ins.positions
+        written = {field for field, writes in zip(build.buffers, code.writes, strict=True) if writes}
         lacking = {
             core: storage
             for core, storage in build.storages.items()
             if core in written and not core.has_gradient and _dtypes.is_float(storage.dtype._core)
         }
-        return Instance(
-            program,
+        instance = Instance(
+            code,
             [positions.get(field, field) for field in build.buffers],
+            formulas,
+            [slot for slot, _ in build.settings],
             frozenset(position for core, position in positions.items() if core in written),
-            [storage for core, storage in lacking.items() if core not in positions],
+            [place for place, core in enumerate(build.buffers) if stand_ins.needs_dual(core)],
+            [weakref.ref(storage) for core, storage in lacking.items() if core not in positions],
             [position for core, position in positions.items() if core in lacking and not forms[position].owner],
-            result,
+            None if result is None else _structs.shaped_like(result, itertools.repeat(0)),
+            None if forms else code.bind(list(build.buffers), []),
         )
+        return instance, [storage for core, storage in build.storages.items() if core not in positions]
 
 
 class Kernel(_core.Dispatcher):
@@ -279,12 +275,15 @@ class Kernel(_core.Dispatcher):
     ) -> None:
         """Lets later calls like this one run no Python code, if they are simple enough."""
         arrays = [args[k] for k in interface.arrays]
-        if not interface.only_scalars or interface.count < 0 or (arrays and not instance.retain(program, arrays)):
+        templates = [args[k] for k in interface.templates]
+        if not interface.only_scalars or interface.count < 0:
+            return
+        if arrays and not instance.retain(program, arrays, templates):
             return
         if instance.result is not None and not _scalars.is_scalar(instance.result):
             return
-        for k in interface.templates:
-            if type(args[k]) not in (int, float, bool) and not isinstance(_template_key("", args[k]), _ByIdentity):
+        for value in templates:
+            if type(value) not in (int, float, bool) and template_key("", value, []) != id(value):
                 return
         in_key = [k not in interface.values for k in range(len(args))]
         self._remember(program, is_method, args, in_key, bool(instance.lacking_fields or instance.lacking_arrays))

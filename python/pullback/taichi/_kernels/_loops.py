@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pullback.taichi._base import _state
+from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._errors import TaichiCompilationError
 from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._struct_field import StructField
@@ -27,11 +27,11 @@ class IndexSpace:
 
     def has_one_point(self) -> bool:
         """As far as is known while compiling."""
-        return all(isinstance(begin, int) and isinstance(end, int) and end - begin == 1 for begin, end in self.bounds)
+        return all(type(begin) is type(end) is int and end - begin == 1 for begin, end in self.bounds)
 
     def __length_hint__(self) -> int:
         known = all(isinstance(bound, int) for bounds in self.bounds for bound in bounds)
-        return math.prod(max(end - begin, 0) for begin, end in self.bounds) if known else 0
+        return int(math.prod(max(end - begin, 0) for begin, end in self.bounds)) if known else 0
 
     def __iter__(self) -> Iterator[Any]:
         if self.stride is not None:
@@ -59,15 +59,27 @@ def ndrange(*args: Any) -> IndexSpace:
     return IndexSpace(bounds)
 
 
-def kernel_range(*args: Any) -> Any:
-    """`range`, whose bounds may be run-time values."""
+def _count_trips(begin: int, end: int, step: int) -> int:
+    return len(range(begin, end, step))
+
+
+def _static_range(bounds: Sequence[Any], is_looped_over: bool) -> Any:
+    if not (is_looped_over and len(bounds) <= 3 and any(map(_lengths.is_open, bounds))):
+        return range(*bounds)
+    if len(bounds) == 3:
+        return IndexSpace([(0, _lengths.compute(_count_trips, *bounds))], stride=(bounds[0], bounds[2]))
+    return IndexSpace([(0, bounds[0]) if len(bounds) == 1 else (bounds[0], bounds[1])])
+
+
+def kernel_range(*args: Any, is_looped_over: bool = False) -> Any:
+    """`range`, whose bounds may be run-time values. Symbols stay open only in the range of a run-time loop."""
     if all(isinstance(argument, int) for argument in args):
-        return range(*args)
+        return _static_range(args, is_looped_over)
     if not 1 <= len(args) <= 3:
         raise TypeError(f"range takes 1 to 3 arguments but got {len(args)}")
     bounds = [_scalars.convert(argument, _dtypes.i32) for argument in args]
     if not any(isinstance(bound, _scalars.Expr) for bound in bounds):
-        return range(*bounds)
+        return _static_range(bounds, is_looped_over)
     if len(bounds) == 3:
         begin, end, step = bounds
         if isinstance(step, int) and step == 0:

@@ -8,10 +8,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from pullback.taichi._base import _state
+from pullback.taichi._base import _lengths, _state
 from pullback.taichi._fields._struct_field import FIELDS
 from pullback.taichi._kernels import _printing
-from pullback.taichi._values import _intrinsics, _matrix
+from pullback.taichi._values import _intrinsics, _matrix, _scalars
 from pullback.taichi._values._matrix import Matrix
 from pullback.taichi._values._scalars import Expr, lower
 from pullback.taichi._values._structs import Struct, merge
@@ -41,7 +41,31 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     ast.Invert: operator.invert,
-    ast.Not: lambda value: _intrinsics.logical_not(value) if is_run_time(value) else not value,
+    ast.Not: lambda value: _intrinsics.logical_not(value) if is_run_time(value) else _negation(value),
+}
+
+
+def _negation(value: Any) -> Any:
+    return _lengths.compute(operator.not_, value)
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    return a / b if b != 0 else _scalars.binary("div", a, b)
+
+
+def _floor_quotient(a: Any, b: Any) -> Any:
+    return a // b if b != 0 or isinstance(a + b, float) else 0
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    return a % b if b != 0 or isinstance(a + b, float) else a
+
+
+# For a length of zero these give what a kernel's own division does, so an empty array needs no code of its own.
+_DIVISIONS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
+    ast.Div: _quotient,
+    ast.FloorDiv: _floor_quotient,
+    ast.Mod: _remainder,
 }
 
 
@@ -107,6 +131,8 @@ def binary(op: ast.AST, left: Any, right: Any) -> Any:
                 raise TypeError(f"{operand!r} is a whole field; index it, with [None] if it has no axes")
             if isinstance(operand, Struct):
                 raise TypeError("a struct has no arithmetic; use its members")
+    elif type(op) in _DIVISIONS and _lengths.is_open(right) and _scalars.is_scalar(left) and _state.build().doubts:
+        return _lengths.compute(_DIVISIONS[type(op)], left, right)
     try:
         return _OPERATORS[type(op)](left, right)
     except ZeroDivisionError:

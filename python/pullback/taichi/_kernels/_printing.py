@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pullback import _core
-from pullback.taichi._base import _state
+from pullback.taichi._base import _lengths, _state
 from pullback.taichi._fields._struct_field import FIELDS
 from pullback.taichi._values import _dtypes, _scalars
 from pullback.taichi._values._matrix import Matrix
@@ -17,6 +17,8 @@ from pullback.taichi._values._scalars import Expr
 from pullback.taichi._values._structs import Struct
 
 _PERCENT_FIELD = re.compile(r"%(?:\((?P<key>[^)]*)\))?(?P<flags>[-+ #0]*)(?P<size>\d*(?:\.\d+)?)l*(?P<kind>.?)", re.S)
+# The specifications that mean the same to Python and to a kernel.
+_COMMON_SPEC = re.compile(r"([<>^]?[+ ]?([1-9]\d*)?|[+ ]?0\d+)(?P<kind>d?|(\.\d+)?[ef])")
 
 
 @dataclasses.dataclass
@@ -116,12 +118,26 @@ def _typed(scalar: Any, spec: str, shortest: bool) -> tuple[Any, str]:
     return scalar, spec + ("f" if "." in spec else ".6f" if scalar_type is _core.Type.f32 else ".12f")
 
 
+def _as_run_time(symbol: Any, spec: str) -> Any:
+    """A run-time value that prints as Python prints the number, if there is one."""
+    common = _COMMON_SPEC.fullmatch(spec)
+    if common is None:
+        return symbol
+    if common["kind"] not in ("", "d"):
+        return Expr(_scalars.lower(_scalars.convert(symbol, _dtypes.f64)))
+    if isinstance(symbol, int) and abs(symbol) < 2**63:
+        return Expr(_scalars.lower(_scalars.convert(symbol, _dtypes.i64)))
+    return symbol
+
+
 def _compiled(text: Text, shortest: bool) -> tuple[str, list[_core.Value]]:
     """A format for the core, and the values for its fields."""
     template, values = "", []
     for part in text.parts:
         if not isinstance(part, str):
             scalar, spec = _typed(*part, shortest)
+            if _lengths.is_open(scalar):
+                scalar = _as_run_time(scalar, spec)
             if isinstance(scalar, Expr):
                 template += f"{{:{spec}}}"
                 values.append(scalar.value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.taichi._base import _state
+from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._errors import TaichiSyntaxError
 from pullback.taichi._kernels import _loops, _printing
 from pullback.taichi._values import _intrinsics
@@ -51,6 +52,47 @@ def _is_pure(function: Any) -> bool:
     return module.partition(".")[0] in _PURE_PACKAGES or isinstance(getattr(function, "__self__", None), _PURE_OWNERS)
 
 
+# These only look at a container, or at a type.
+_INCURIOUS = (len, tuple, list, reversed, enumerate, zip, isinstance)
+
+
+def _holds_symbol(value: Any) -> bool:
+    members = value.values() if type(value) is dict else value if type(value) in (tuple, list) else ()
+    return type(value) is _lengths.Symbol or any(map(_holds_symbol, members))
+
+
+def _fix_all(value: Any) -> Any:
+    if not _holds_symbol(value):
+        return value
+    if type(value) is dict:
+        return {key: _fix_all(member) for key, member in value.items()}
+    return type(value)(map(_fix_all, value)) if type(value) in (tuple, list) else _lengths.fix(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfSequence:
+    """A function of one sequence, as a function of its members."""
+
+    function: Callable[..., Any]
+    sequence: type
+
+    def __call__(self, *members: Any) -> Any:
+        return self.function(self.sequence(members))
+
+
+def _call_with_symbols(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Functions such as `math.sqrt` and `max` give a symbol. Other code gets plain numbers."""
+    if (getattr(function, "__module__", None) or "").startswith("pullback.") or any(function is f for f in _INCURIOUS):
+        return function(*args, **kwargs)
+    # A method may answer differently once its object has changed.
+    if _is_pure(function) and not kwargs and isinstance(getattr(function, "__self__", None), types.ModuleType | None):
+        operands = _operands(tuple(args))
+        if all(isinstance(operand, _lengths.NUMBERS) for operand in operands):
+            is_sequence = operands is args[0]
+            return _lengths.compute(_OfSequence(function, type(operands)) if is_sequence else function, *operands)
+    return function(*_fix_all(args), **_fix_all(kwargs))
+
+
 def call(spelling: str, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if function is print:
         return _printing.kernel_print(*args, **kwargs)
@@ -62,8 +104,11 @@ def call(spelling: str, function: Any, args: list[Any], kwargs: dict[str, Any]) 
             if meaning is None:
                 raise TypeError(f"NumPy's {spelling} cannot take a run-time value or a vector; use the ti. function")
             return meaning(*args, **kwargs)
-    result = function(*args, **kwargs)
     build = _state.build()
+    if build.has_symbols and _holds_symbol([args, kwargs]):
+        result = _call_with_symbols(function, args, kwargs)
+    else:
+        result = function(*args, **kwargs)
     if not build.static_depth and not _is_pure(function):
         problem = f"{spelling} is plain Python, so it runs once, when the kernel compiles"
         if result is None and build.doubts:

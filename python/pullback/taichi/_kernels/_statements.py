@@ -210,6 +210,7 @@ class Body(Expressions):
             return self._unroll(node)
         serial = self._build.next_loop_is_serial or self._build.real_func_depth > 0
         self._build.next_loop_is_serial = False
+        self._iterable = node.iter
         with self.blaming(node.iter):
             space = _loops.index_space(self.value(node.iter))
             ranges = [(lower(begin), lower(end)) for begin, end in space.bounds]

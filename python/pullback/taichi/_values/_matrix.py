@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from pullback.taichi._base import _state
+from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._errors import missing_attribute
 from pullback.taichi._values import _dtypes, _scalars
 from pullback.taichi._values._shapes import describe_shape, flat_index, require_small, slice_keys, swizzle
@@ -81,7 +81,8 @@ class Matrix(_scalars.Operators):
 
     @staticmethod
     def _build(shape: tuple[int, ...], entry: Callable[..., Any]) -> Matrix:
-        indices = itertools.product(*map(range, require_small(shape)))
+        shape = require_small(tuple(map(operator.index, shape)))
+        indices = itertools.product(*map(range, shape))
         return Matrix._of(shape, _scalars.unify([entry(*index) for index in indices]))
 
     @classmethod
@@ -201,7 +202,8 @@ class Matrix(_scalars.Operators):
         return str(self.to_numpy())
 
     def to_numpy(self) -> npt.NDArray[Any]:
-        return np.array(list(self._entries), dtype=getattr(self._entries, "dtype", None)).reshape(self._shape)
+        entries = list(self._entries if _state.current.build is None else map(_lengths.fix, self._entries))
+        return np.array(entries, dtype=getattr(self._entries, "dtype", None)).reshape(self._shape)
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.asarray(self.to_numpy(), dtype)

@@ -11,15 +11,18 @@ import numpy as np
 
 from pullback import _core
 from pullback._core import Type
-from pullback.taichi._base import _state
+from pullback.taichi._base import _lengths, _state
+from pullback.taichi._base._lengths import Symbol, compute
 from pullback.taichi._values import _dtypes
 
-NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+NUMBERS = _lengths.NUMBERS
+# A GPU has little room for parameters. Further symbols become constants.
+_MAX_SETTINGS = 128
 
 _current = _state.current
 
 
-class Operators:
+class Operators(_lengths.Operand):
     """Python's operators in terms of the IR's op names."""
 
     __slots__ = ()
@@ -112,6 +115,16 @@ class Expr(Operators):
         return f"<run-time {self._value.type.name}>"
 
 
+class _Converted(Expr):
+    """A symbol as a type that is not its default one. In the code for one shape, this is a constant."""
+
+    __slots__ = ("symbol",)
+
+    def __init__(self, symbol: Any, target: Type) -> None:
+        super().__init__(_setting(symbol, target))
+        self.symbol = symbol
+
+
 _SCALARS = (Expr, *NUMBERS)
 
 
@@ -136,10 +149,37 @@ def describe(value: object) -> str:
     return text if len(text) <= 60 else f"a {type(value).__name__}"
 
 
+def _needs_setting(value: object) -> bool:
+    return _lengths.is_open(value) and len(_state.build().settings) < _MAX_SETTINGS
+
+
+def _setting(symbol: Symbol, target: Type) -> _core.Value:
+    build, key = _state.build(), (symbol._slot, target)
+    if key not in build.settings:
+        build.settings[key] = build.builder.add_setting(target)
+    return build.builder.setting(build.settings[key])
+
+
+def _fits(number: int, low: int, high: int) -> bool:
+    return bool(low <= number <= high)
+
+
+def _literal_accepts(symbol: Symbol, target: Type) -> bool:
+    if target is Type.u1 or _dtypes.is_float(target):
+        return True
+    limits = np.iinfo(_dtypes.of(target)._numpy.__name__)
+    is_length = symbol._slot < len(symbol._formulas.lengths)
+    return (is_length and limits.bits >= 32) or bool(compute(_fits, symbol, limits.min, limits.max))
+
+
 def lower(value: Any) -> _core.Value:
     """The IR value of a scalar. A Python number becomes a constant of the default type."""
     if isinstance(value, Expr):
         return value.value
+    if type(value) is Symbol:
+        if _needs_setting(value) and _literal_accepts(value, type_of(value)):
+            return _setting(value, type_of(value))
+        value = _lengths.fix(value)
     return _state.builder().literal(type_of(value), value.item() if isinstance(value, np.generic) else value)
 
 
@@ -155,12 +195,15 @@ def convert(value: Any, dtype: _dtypes.DataType) -> Any:
         return _cast(value, dtype._core)
     if not isinstance(value, NUMBERS):
         raise TypeError(f"expected a scalar but got {describe(value)}")
-    number = bool(value) if dtype is _dtypes.u1 else float(value) if _dtypes.is_float(dtype._core) else int(value)
+    kind = bool if dtype is _dtypes.u1 else float if _dtypes.is_float(dtype._core) else int
     if _state.current.build is None:
-        return number
+        return kind(value)
+    number = compute(kind, value)
     if type_of(number) == dtype._core:
-        return _ieee(np.float32)(number) if dtype is _dtypes.f32 else number
-    return Expr(_state.builder().constant(dtype._core, number))
+        return compute(_round_to_f32, number) if dtype is _dtypes.f32 else number
+    if _needs_setting(number):
+        return _Converted(number, dtype._core)
+    return Expr(_state.builder().constant(dtype._core, _lengths.fix(number)))
 
 
 def unify(values: Sequence[Any]) -> list[Any]:
@@ -174,6 +217,9 @@ def unify(values: Sequence[Any]) -> list[Any]:
     for value in values:
         if not isinstance(value, NUMBERS):
             raise TypeError(f"an entry is {describe(value)} but must be a scalar")
+    if _current.build is not None and Symbol in map(type, values):
+        kind = type(unify(list(map(_lengths.example, values)))[0])
+        return [value if value.__class__ is kind else compute(kind, value) for value in values]
     numbers = [value.item() if isinstance(value, np.generic) else value for value in values]
     if all(isinstance(number, bool) for number in numbers):
         return numbers
@@ -188,6 +234,9 @@ def _ieee(function: Callable[..., Any]) -> Callable[..., float]:
             return float(function(*map(np.float64, numbers)))
 
     return call
+
+
+_round_to_f32 = _ieee(np.float32)
 
 
 def _rounding(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -214,10 +263,27 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
 
 def unary(op: str, a: Any) -> Any:
     if isinstance(a, NUMBERS):
-        return _IN_PYTHON[op](a)
+        return _IN_PYTHON[op](a) if _current.build is None else compute(_IN_PYTHON[op], a)
     if not isinstance(a, Expr):
         raise TypeError(f"{op} needs a number, a vector or a matrix but got {describe(a)}")
     return Expr(_state.builder().unary(op, a.value))
+
+
+def _must_be_constant(exponent: float, of_integer: bool, is_f32: bool) -> bool:
+    if of_integer:
+        return bool(exponent < 0)
+    return _core.Builder.has_shortcut(_round_to_f32(exponent) if is_f32 else float(exponent))
+
+
+def _exponent(base: Any, exponent: Any) -> Any:
+    """A symbol becomes a constant where the builder treats one differently: `x ** 3` rounds as `x * x * x` does."""
+    symbol = exponent.symbol if isinstance(exponent, _Converted) else exponent
+    if not _lengths.is_open(symbol):
+        return exponent
+    own = type_of(exponent)
+    if not compute(_must_be_constant, symbol, not _dtypes.is_float(_core.promote(type_of(base), own)), own is Type.f32):
+        return exponent
+    return Expr(_state.builder().constant(own, _lengths.fix(symbol)))
 
 
 def binary(op: str, a: Any, b: Any) -> Any:
@@ -226,15 +292,26 @@ def binary(op: str, a: Any, b: Any) -> Any:
     if type(a) is Expr and type(b) is Expr and a._build is build is b._build and build is not None:
         return Expr(build.builder.binary(op, a._value, b._value))
     if isinstance(a, NUMBERS) and isinstance(b, NUMBERS):
-        return _IN_PYTHON[op](a, b)
+        return _IN_PYTHON[op](a, b) if build is None else compute(_IN_PYTHON[op], a, b)
+    if op == "pow":
+        b = _exponent(a, b)
     return Expr(_state.builder().binary(op, lower(a), lower(b)))
 
 
 def truth(value: Any) -> Any:
-    return bool(value) if isinstance(value, NUMBERS) else Expr(_state.builder().truth(lower(value)))
+    return compute(bool, value) if isinstance(value, NUMBERS) else Expr(_state.builder().truth(lower(value)))
+
+
+def _pick(condition: Any, a: Any, b: Any) -> Any:
+    return a if condition else b
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:
     if isinstance(condition, NUMBERS):
-        return unify([a, b])[0 if condition else 1]
+        a, b = unify([a, b])
+        if not _lengths.is_open(condition):
+            return _pick(condition, a, b)
+        if not isinstance(a, Expr):
+            return compute(_pick, condition, a, b)
+        condition = truth(condition)
     return Expr(_state.builder().select(lower(condition), lower(a), lower(b)))

@@ -1,9 +1,11 @@
 #include <algorithm>
 #include <array>
+#include <map>
 
 #include "compiler/backends/backend.h"
 #include "compiler/backends/interpreter/inspector.h"
 #include "compiler/ir/evaluate.h"
+#include "compiler/ir/parameters.h"
 #include "core/fail.h"
 
 namespace pullback::compiler {
@@ -19,7 +21,13 @@ class Machine {
         task_(analysed.task),
         context_(context),
         values_(task_.value_count),
-        inspector_(inspector) {}
+        inspector_(inspector) {
+    const std::vector<Buffer>& buffers = analysed.signature.buffers;
+    for (int buffer = 0; buffer < std::ssize(buffers); ++buffer) {
+      if (buffers[buffer].is_fixed()) continue;
+      layouts_[buffer] = layout_in(buffers[buffer], {context.parameters, analysed.signature.parameters.size()});
+    }
+  }
 
   void run_iteration(int64_t group) {
     group_ = group;
@@ -129,15 +137,16 @@ class Machine {
   Scalar access(const Instruction& instruction) {
     const Place place = instruction.place;
     const Buffer& buffer = analysed_.signature.buffers[place.buffer];
+    const Layout& layout = buffer.is_fixed() ? buffer.layout : layouts_.at(place.buffer);
     std::array<int32_t, kMaxAxes> indices{};
     std::ranges::transform(instruction.indices(), indices.begin(),
                            [&](Value index) { return static_cast<int32_t>(at(index).as_int()); });
     const bool watched = instruction.op != Op::Load && place.plane == Plane::Primal && context_.watched[place.buffer];
-    if ((watched || !buffer.layout.within_axes(indices)) &&
+    if ((watched || !layout.within_axes(indices)) &&
         context_.monitor->admit(analysed_.accesses.of(instruction).number, indices.data(), 1, 1) == 0) {
       return {};
     }
-    const int64_t element = place.component * buffer.layout.plane() + *buffer.layout.cell(indices);
+    const int64_t element = place.component * layout.plane() + *layout.cell(indices);
     std::byte* address = context_.arrays[place.array()] + element * size_of(buffer.type);
     const Scalar old = Scalar::read(buffer.type, address);
     if (inspector_ != nullptr) inspector_->accessing(instruction, indices, element, group_, context_, values_);
@@ -153,6 +162,7 @@ class Machine {
   Context& context_;
   std::vector<Scalar> values_;
   Inspector* inspector_;
+  std::map<int, Layout> layouts_;  // Of the buffers that are not fixed.
   std::vector<Scalar> moved_;
   std::vector<Scalar> stack_;
   int64_t group_ = 0;

@@ -1,6 +1,7 @@
 #include "compiler/backends/llvm/addresses.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "compiler/analysis/flat.h"
 #include "compiler/backends/llvm/symbols.h"
@@ -31,14 +32,48 @@ Address AddressEmitter::locate(const Access& access, llvm::Value* active) {
   const Stencil& stencil = stencils_.of(access);
   const auto [entry, is_new] = located_.try_emplace(&stencil);
   if (is_new) {
-    entry->second = {.mask = active, .unusual = needs_monitor(stencil, active), .cell = cell_of(stencil.first())};
-    if (entry->second.cell.spread.is_varying()) test_consecutive(entry->second);
+    entry->second = {.mask = active, .unusual = needs_monitor(stencil, active)};
+    find_cell(stencil.first(), entry->second);
+    if (entry->second.cell.spread.is_varying() && entry->second.consecutive == nullptr) test_consecutive(entry->second);
   }
   Address address = entry->second;
   const int32_t offset = stencils_.point_of(access).offset;
-  address.cell.value = plus(builder_, address.cell.value, offset);
-  if (address.first_cell != nullptr) address.first_cell = plus(builder_, address.first_cell, offset);
+  llvm::Value* rows = rows_between(stencil.first(), access);
+  const auto move = [&](llvm::Value* cell) {
+    if (rows != nullptr) cell = builder_.CreateAdd(cell, cell->getType()->isVectorTy() ? builder_.splat(rows) : rows);
+    return plus(builder_, cell, offset);
+  };
+  address.cell.value = move(address.cell.value);
+  if (address.first_cell != nullptr) address.first_cell = move(address.first_cell);
   return address;
+}
+
+llvm::Value* AddressEmitter::length(Length length, Type type) {
+  if (length.is_constant()) return llvm::ConstantInt::get(builder_.scalar_type(type), length.value);
+  llvm::Value*& value = lengths_[{builder_.function(), length.parameter}];
+  if (value == nullptr) {
+    value = builder_.context_entry(offsetof(Context, parameters), builder_.scalar_type(type), length.parameter,
+                                   sizeof(Scalar));
+  }
+  return value;
+}
+
+llvm::Value* AddressEmitter::room(Length whole, int64_t span) {
+  if (whole.is_constant()) return builder_.getInt32(std::max<int64_t>(0, whole.value - span + 1));
+  if (span == 1) return length(whole);
+  return builder_.CreateBinaryIntrinsic(llvm::Intrinsic::usub_sat, length(whole), builder_.getInt32(span - 1));
+}
+
+llvm::Value* AddressEmitter::rows_between(const Access& from, const Access& to) {
+  const Buffer& buffer = task_.buffer_of(to);
+  llvm::Value* cells = nullptr;
+  for (int axis = 0; axis < buffer.layout.rank(); ++axis) {
+    const int32_t steps = stencils_.point_of(to).steps[axis] - stencils_.point_of(from).steps[axis];
+    if (steps == 0) continue;
+    llvm::Value* term = builder_.CreateMul(length(buffer.stride(axis)), builder_.getInt32(steps));
+    cells = cells != nullptr ? builder_.CreateAdd(cells, term) : term;
+  }
+  return cells;
 }
 
 const Address& AddressEmitter::resolve(const Access& access, llvm::Value* active) {
@@ -85,7 +120,7 @@ llvm::Value* AddressEmitter::needs_monitor(const Stencil& stencil, llvm::Value* 
     if ((in_range >> axis & 1) != 0) continue;
     const auto [low, high] = stencil.reach[axis];
     const Lanes index = values_.at(access.instruction->operands[axis]);
-    llvm::Value* limit = builder_.getInt32(std::max(0, buffer.layout.axes()[axis].extent - (high - low)));
+    llvm::Value* limit = room(buffer.extent(axis), high - low + 1);
     if (index.spread.is_uniform()) {
       unusual = either(unusual, builder_.CreateICmpUGE(plus(builder_, index.value, low), limit));
     } else {
@@ -104,7 +139,7 @@ llvm::Value* AddressEmitter::needs_monitor(const Stencil& stencil, llvm::Value* 
 // Where a group spans rows its indices vary irregularly, but their sum may not.
 std::optional<Lanes> AddressEmitter::flat_cell_of(const Access& access) {
   if (position_ == nullptr) return std::nullopt;
-  const std::optional<FlatCell> flat = find_flat_cell(task_.task, task_.buffer_of(access).layout, access);
+  const std::optional<FlatCell> flat = find_flat_cell(task_.task, task_.buffer_of(access), access);
   if (!flat || flat->step == 0) return std::nullopt;
   llvm::Value* cell = builder_.getInt32(flat->rest.constant);
   for (const auto& [atom, factor] : flat->rest.terms) {
@@ -117,29 +152,46 @@ std::optional<Lanes> AddressEmitter::flat_cell_of(const Access& access) {
 }
 
 // The sum may wrap, but not for a lane that is admitted, since a plane has fewer than 2^31 cells.
-Lanes AddressEmitter::cell_of(const Access& access) {
-  if (const std::optional<Lanes> cell = flat_cell_of(access)) return *cell;
+void AddressEmitter::find_cell(const Access& access, Address& address) {
+  if (const std::optional<Lanes> cell = flat_cell_of(access)) {
+    address.cell = *cell;
+    return;
+  }
+  const auto sum = [&](llvm::Value* a, llvm::Value* b) { return a != nullptr ? builder_.CreateAdd(a, b) : b; };
   llvm::Value* regular = builder_.getInt32(0);
   llvm::Value* irregular = nullptr;
+  // From one lane to the next: the constant part, and the part that depends on the launch.
   uint32_t lane_stride = 0;
-  for (size_t axis = 0; axis < access.indices.size(); ++axis) {
+  llvm::Value* open_stride = nullptr;
+  for (int axis = 0; axis < std::ssize(access.indices); ++axis) {
     const Lanes index = values_.at(access.instruction->operands[axis]);
-    const int32_t stride = task_.buffer_of(access).layout.axes()[axis].stride;
-    llvm::Value* term = builder_.CreateMul(index.value, llvm::ConstantInt::get(index.value->getType(), stride));
+    const Length stride = task_.buffer_of(access).stride(axis);
     if (index.spread.is_varying()) {
-      irregular = irregular != nullptr ? builder_.CreateAdd(irregular, term) : term;
-    } else {
-      regular = builder_.CreateAdd(regular, term);
-      lane_stride += static_cast<uint32_t>(index.spread.stride) * static_cast<uint32_t>(stride);
+      irregular = sum(irregular, builder_.CreateMul(index.value, builder_.splat(length(stride))));
+      continue;
+    }
+    regular = builder_.CreateAdd(regular, builder_.CreateMul(index.value, length(stride)));
+    if (stride.is_constant()) {
+      lane_stride += static_cast<uint32_t>(index.spread.stride * stride.value);
+    } else if (!index.spread.is_uniform()) {
+      open_stride = sum(open_stride, builder_.CreateMul(length(stride), builder_.getInt32(index.spread.stride)));
     }
   }
-  Lanes cell{regular, Spread::with_stride(lane_stride)};
-  if (irregular != nullptr) return {builder_.CreateAdd(irregular, builder_.widen(cell)), Spread::varying()};
-  // Strides that cancel, as in x[i, -n * i], leave one cell but not one answer from the monitor.
+  address.cell = {regular, Spread::with_stride(lane_stride)};
+  if (open_stride != nullptr) {
+    if (irregular == nullptr) {
+      address.consecutive = builder_.CreateICmpEQ(open_stride, builder_.getInt32(1 - lane_stride));
+      address.first_cell = regular;
+    }
+    irregular = sum(irregular, builder_.CreateMul(builder_.splat(open_stride), builder_.ramp()));
+  }
   const auto uniform = [&](Value index) { return values_.at(index).spread.is_uniform(); };
-  if (lane_stride == 0 && !std::ranges::all_of(access.instruction->indices(), uniform))
-    return {builder_.widen(cell), Spread::varying()};
-  return cell;
+  if (irregular != nullptr) {
+    address.cell = {builder_.CreateAdd(irregular, builder_.widen(address.cell)), Spread::varying()};
+  } else if (lane_stride == 0 && !std::ranges::all_of(access.instruction->indices(), uniform)) {
+    // Strides that cancel, as in x[i, -n * i], leave one cell but not one answer from the monitor.
+    address.cell = {builder_.widen(address.cell), Spread::varying()};
+  }
 }
 
 void AddressEmitter::test_consecutive(Address& address) {
@@ -153,13 +205,20 @@ void AddressEmitter::test_consecutive(Address& address) {
 llvm::Value* AddressEmitter::pointer(const Access& access, llvm::Value* cell, int64_t offset) {
   const Buffer& buffer = task_.buffer_of(access);
   const bool to_sink = task_.sharing[access.number] == Sharing::Scatter;
-  llvm::Value*& base = bases_[{builder_.function(), access.place().array(), to_sink}];
+  llvm::Type* element = builder_.memory_type(buffer.type);
+  Place place = access.place();
+  if (buffer.plane().is_constant()) offset += std::exchange(place.component, 0) * buffer.plane().value;
+  llvm::Value*& base = bases_[{builder_.function(), place, to_sink}];
   if (base == nullptr) {
     base = builder_.context_entry(to_sink ? offsetof(Context, sinks) : offsetof(Context, arrays), builder_.getPtrTy(),
-                                  access.place().array(), sizeof(std::byte*));
+                                  place.array(), sizeof(std::byte*));
+    if (place.component != 0) {
+      llvm::Value* plane = length(buffer.plane(), Type::I64);
+      base = builder_.at_entry([&] {
+        return builder_.CreateGEP(element, base, builder_.CreateMul(plane, builder_.getInt64(place.component)));
+      });
+    }
   }
-  llvm::Type* element = builder_.memory_type(buffer.type);
-  offset += access.place().component * buffer.layout.plane();
   // With the constant last, all components share one address register. A gather wants it in its scalar base.
   if (cell->getType()->isVectorTy()) {
     return builder_.CreateGEP(element, builder_.CreateConstGEP1_64(element, base, offset), cell);
@@ -168,7 +227,8 @@ llvm::Value* AddressEmitter::pointer(const Access& access, llvm::Value* cell, in
 }
 
 // A loop over vector fields and their gradients walks more streams than the hardware follows. One prefetch serves
-// all the accesses to a component that share their first index, such as a stencil's within one time step.
+// all the accesses to a component that share their first index, such as a stencil's within one time step. Where
+// lengths vary, those that the kernel was built with stand for all.
 void AddressEmitter::prefetch(const Access& access, const Address& address) {
   const Buffer& buffer = task_.buffer_of(access);
   if (address.cell.spread.stride != 1 || buffer.layout.elements() * size_of(buffer.type) < kSmallestPrefetchedField ||

@@ -47,6 +47,13 @@ class AddressEmitter {
   /// The same after asking the monitor whatever the indices.
   Address ask_monitor(const Access& access, Address located);
 
+  /// As `i32`, or as `i64` for a plane.
+  llvm::Value* length(Length length, Type type = Type::I32);
+  /// How many runs of `span` start and end within `length`. A first index fits if it is below that, without sign.
+  llvm::Value* room(Length length, int64_t span);
+  /// What the strides that are parameters put between two points of a stencil, as `i32`. Null if nothing.
+  llvm::Value* rows_between(const Access& from, const Access& to);
+
   /// `cell` may be a vector, which gives a vector of pointers.
   llvm::Value* pointer(const Access& access, llvm::Value* cell, int64_t offset = 0);
   llvm::Align alignment(const Access& access) const { return llvm::Align(size_of(task_.buffer_of(access).type)); }
@@ -55,7 +62,7 @@ class AddressEmitter {
  private:
   llvm::Value* needs_monitor(const Stencil& stencil, llvm::Value* active);
   std::optional<Lanes> flat_cell_of(const Access& access);
-  Lanes cell_of(const Access& access);
+  void find_cell(const Access& access, Address& address);
   void test_consecutive(Address& address);
 
   LaneBuilder& builder_;
@@ -66,7 +73,8 @@ class AddressEmitter {
   llvm::Value* position_ = nullptr;
   std::map<const Stencil*, Address> located_;
   std::map<const Stencil::Point*, Address> resolved_;
-  std::map<std::tuple<const llvm::Function*, int, bool>, llvm::Value*> bases_;
+  std::map<std::tuple<const llvm::Function*, Place, bool>, llvm::Value*> bases_;
+  std::map<std::pair<const llvm::Function*, int>, llvm::Value*> lengths_;
   std::set<std::pair<Place, int32_t>> prefetched_;
   llvm::AllocaInst* index_table_;
 };

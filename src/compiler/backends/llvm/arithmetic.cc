@@ -1,5 +1,6 @@
 #include "compiler/backends/llvm/arithmetic.h"
 
+#include <llvm/Analysis/VectorUtils.h>
 #include <llvm/IR/PatternMatch.h>
 
 #include <cmath>
@@ -69,6 +70,32 @@ llvm::Value* floor_divide(LaneBuilder& builder, Type type, llvm::Value* a, llvm:
   return builder.CreateSelect(by_zero, zero, builder.CreateSelect(by_minus_one, builder.CreateNeg(a), quotient));
 }
 
+// A divisor that all lanes share is mostly a length, and the dividend an index that is at most one period outside it.
+llvm::Value* remainder(LaneBuilder& builder, Type type, llvm::Value* a, llvm::Value* b) {
+  const auto by_division = [&] {
+    return builder.CreateSub(a, builder.CreateMul(b, floor_divide(builder, type, a, b)));
+  };
+  llvm::Value* period = b->getType()->isVectorTy() ? llvm::getSplatValue(b) : nullptr;
+  if (type != Type::I32 || period == nullptr || llvm::isa<llvm::Constant>(b)) return by_division();
+  llvm::Value* last = builder.CreateSub(period, builder.getInt32(1));
+  // A period above 2^30 is left to the division, since a sum that wraps could land within it.
+  llvm::Value* is_usual = builder.CreateICmpULT(last, builder.getInt32(1 << 30));
+  llvm::Value* limit = builder.CreateSelect(is_usual, period, builder.getInt32(0));
+  llvm::Value* is_power_of_two = builder.CreateAnd(is_usual, builder.CreateIsNull(builder.CreateAnd(period, last)));
+  llvm::AllocaInst* result = builder.slot(a->getType());
+  builder.branch(
+      is_power_of_two, [&] { builder.CreateStore(builder.CreateAnd(a, builder.splat(last)), result); },
+      [&] {
+        // Without sign, the least of the three is the one within the period, if any is.
+        llvm::Value* near = builder.CreateBinaryIntrinsic(llvm::Intrinsic::umin, a, builder.CreateAdd(a, b));
+        near = builder.CreateBinaryIntrinsic(llvm::Intrinsic::umin, near, builder.CreateSub(a, b));
+        builder.CreateStore(near, result);
+        builder.branch(builder.any(builder.from_flags(builder.CreateICmpUGE(near, builder.splat(limit)))),
+                       [&] { builder.CreateStore(by_division(), result); });
+      });
+  return builder.read(result);
+}
+
 llvm::Value* integer_arithmetic(LaneBuilder& builder, Op op, Type type, llvm::Value* a, llvm::Value* b) {
   const auto count = [&] { return builder.CreateAnd(b, 8 * size_of(type) - 1); };
   if (const llvm::APInt* divisor = nullptr;
@@ -85,7 +112,7 @@ llvm::Value* integer_arithmetic(LaneBuilder& builder, Op op, Type type, llvm::Va
     case Op::Sub: return builder.CreateSub(a, b);
     case Op::Mul: return builder.CreateMul(a, b);
     case Op::FloorDiv: return floor_divide(builder, type, a, b);
-    case Op::Mod: return builder.CreateSub(a, builder.CreateMul(b, floor_divide(builder, type, a, b)));
+    case Op::Mod: return remainder(builder, type, a, b);
     case Op::And: return builder.CreateAnd(a, b);
     case Op::Or: return builder.CreateOr(a, b);
     case Op::Xor: return builder.CreateXor(a, b);

@@ -53,10 +53,11 @@ LoadEmitter::Loads LoadEmitter::row_around(const Access& load) const {
   const Stencils& stencils = addresses_.stencils();
   const Buffer& buffer = task_.buffer_of(load);
   const int64_t width = std::min(kRowBytes / size_of(buffer.type), 4);
-  if (buffer.layout.cells() < width) return stencils.point_of(load).accesses;
+  if (buffer.cells().is_constant() && buffer.cells().value < width) return stencils.point_of(load).accesses;
   const auto offset = [&](const Access* access) { return int64_t{stencils.point_of(*access).offset}; };
   Loads row;
   for (const Stencil::Point& point : stencils.of(load).points) {
+    if (point.steps != stencils.point_of(load).steps) continue;
     for (const Access* other : point.accesses) {
       if (!is_done(*other) && std::abs(offset(other) - offset(&load)) < width) row.push_back(other);
     }
@@ -77,7 +78,7 @@ void LoadEmitter::emit_point(const Loads& loads, const Address& address) {
   const auto from = [&](llvm::Value* cell) {
     return each([&, cell](const Access& load) { return load_consecutive(load, cell, address.mask); });
   };
-  const int64_t cells = task_.buffer_of(*loads.front()).layout.cells();
+  const Length cells = task_.buffer_of(*loads.front()).cells();
   const Spread spread = address.cell.spread;
   for (const Access* load : loads) addresses_.prefetch(*load, address);
 
@@ -87,8 +88,9 @@ void LoadEmitter::emit_point(const Loads& loads, const Address& address) {
     builder_.branch(address.consecutive, from(address.first_cell), gathered);
   } else if (spread.stride == 1) {
     from(address.cell.value)();
-  } else if (const int64_t span = int64_t{spread.stride} * builder_.lanes(); is_shuffled(spread) && span <= cells) {
-    llvm::Value* overhangs = builder_.CreateICmpUGT(address.cell.value, builder_.getInt32(cells - span));
+  } else if (const int64_t span = int64_t{spread.stride} * builder_.lanes();
+             is_shuffled(spread) && (!cells.is_constant() || span <= cells.value)) {
+    llvm::Value* overhangs = builder_.CreateICmpUGE(address.cell.value, addresses_.room(cells, span));
     builder_.branch(overhangs, gathered, each([&](const Access& load) { return load_strided(load, address); }),
                     Odds::Rare);
   } else {
@@ -125,8 +127,8 @@ void LoadEmitter::emit_row(const Loads& row, llvm::Value* active) {
 
   llvm::Value* unusual = start.unusual;
   if (std::cmp_greater(width, length)) {
-    llvm::Value* last_start = builder_.getInt32(task_.buffer_of(*row.front()).layout.cells() - width);
-    llvm::Value* overhangs = builder_.CreateICmpUGT(builder_.widen(start.cell), builder_.splat(last_start));
+    llvm::Value* starts = addresses_.room(task_.buffer_of(*row.front()).cells(), width);
+    llvm::Value* overhangs = builder_.CreateICmpUGE(builder_.widen(start.cell), builder_.splat(starts));
     overhangs = builder_.any(builder_.CreateAnd(builder_.from_flags(overhangs), active));
     unusual = unusual != nullptr ? builder_.CreateOr(unusual, overhangs) : overhangs;
   }
@@ -171,8 +173,13 @@ llvm::Value* LoadEmitter::load_uniform(const Access& load, const Address& addres
     return builder_.at_entry([&] { return read(address.cell.value); });
   }
   if (!address.checked) return read(address.cell.value);
-  if (buffer.layout.cells() == 0) return LaneBuilder::zero(type);
   llvm::Value* admitted = builder_.any(address.mask);
+  if (!buffer.cells().is_constant() || buffer.cells().value == 0) {
+    // There may be no cell to read in place of a refused one.
+    llvm::AllocaInst* value = builder_.slot_holding(LaneBuilder::zero(type));
+    builder_.branch(admitted, [&] { builder_.CreateStore(read(address.cell.value), value); });
+    return builder_.read(value);
+  }
   llvm::Value* cell = builder_.CreateSelect(admitted, address.cell.value, builder_.getInt32(0));
   return builder_.CreateSelect(admitted, read(cell), LaneBuilder::zero(type));
 }

@@ -129,6 +129,10 @@ bool WriteEmitter::needs_atomics(const Access& write) const {
 // `cell` is that of the first of `writes`.
 llvm::Value* WriteEmitter::pointer(const Access& write, const Writes& writes, llvm::Value* cell) {
   const Stencils& stencils = addresses_.stencils();
+  if (llvm::Value* rows = addresses_.rows_between(*writes.front(), write)) {
+    cell = builder_.CreateAdd(builder_.CreateSExt(cell, builder_.getInt64Ty()),
+                              builder_.CreateSExt(rows, builder_.getInt64Ty()));
+  }
   return addresses_.pointer(write, cell,
                             int64_t{stencils.point_of(write).offset} - stencils.point_of(*writes.front()).offset);
 }
