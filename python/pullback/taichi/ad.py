@@ -86,7 +86,7 @@ class Tape:
         self._validate = bool(validation) and self._context.debug
         if validation and not self._validate:
             warn("validation=True checks nothing unless ti.init has debug=True")
-        self._checked = _storages_of("grad_check", () if grad_check is None else grad_check)
+        self._checked = [] if grad_check is None else _storages_of("grad_check", grad_check)
         for storage in self._checked:
             storage.use().require_plane(_core.Plane.gradient)
             if storage.dtype is not _dtypes.f64:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -81,10 +81,6 @@ def _field_form(field: Field) -> Form:
     return Form(storage.dtype, len(storage.offset), storage.element_shape, field._plane, storage.core.has_gradient)
 
 
-def shape_of(form: Form, array: Loan | Field) -> tuple[int, ...]:
-    return array.values.shape[: form.rank] if isinstance(array, Loan) else array.shape
-
-
 def _require_match(label: str, annotation: NdarrayType, form: Form, array: Loan | Field) -> None:
     def held() -> str:
         return f"{label} holds {_describe_element(form.element_shape, form.dtype)}"
@@ -98,7 +94,8 @@ def _require_match(label: str, annotation: NdarrayType, form: Form, array: Loan 
     if annotation.element_dim not in (None, len(form.element_shape)):
         raise InvalidArgument(f"{held()} but is annotated with element_dim={annotation.element_dim}")
     if annotation.ndim not in (None, form.rank):
-        raise InvalidArgument(f"{label} has shape {shape_of(form, array)} but is annotated with ndim={annotation.ndim}")
+        given = array.values.shape[: form.rank] if isinstance(array, Loan) else array.shape
+        raise InvalidArgument(f"{label} has shape {given} but is annotated with ndim={annotation.ndim}")
     if annotation.needs_grad and not form.has_gradient:
         raise InvalidArgument(
             f"{label} has no gradient but is annotated with needs_grad=True; pass a ti.ndarray(..., needs_grad=True) "
@@ -106,7 +103,7 @@ def _require_match(label: str, annotation: NdarrayType, form: Form, array: Loan 
         )
 
 
-def form_of(label: str, annotation: NdarrayType, array: object) -> Form:
+def _form_of(label: str, annotation: NdarrayType, array: object) -> Form:
     """Checks a kernel's argument against its annotation."""
     if isinstance(array, Loan):
         form = _loan_form(label, annotation, array)
@@ -119,6 +116,26 @@ def form_of(label: str, annotation: NdarrayType, array: object) -> Form:
         )
     _require_match(label, annotation, form, array)
     return form._replace(constant=True) if annotation.needs_grad is False else form
+
+
+class Parameter:
+    """An array parameter of a kernel. It remembers the kinds of borrowed array that have passed its checks."""
+
+    def __init__(self, label: str, annotation: NdarrayType) -> None:
+        self._label, self._annotation = label, annotation
+        self._forms: dict[object, Form] = {}
+
+    def accept(self, array: Any) -> tuple[Form, tuple[int, ...]]:
+        """The array's form and its shape."""
+        if not isinstance(array, Loan):
+            return _form_of(self._label, self._annotation, array), array.shape
+        values, shape = array.values, array.values.shape
+        rank = len(shape) - (self._annotation.element_dim or 0)
+        loan = array.tensor is None, array.has_gradient, array.exclusive
+        kind = type(values), values.dtype, values.flags.num, rank, shape[rank:], loan
+        if (form := self._forms.get(kind)) is None:
+            form = self._forms[kind] = _form_of(self._label, self._annotation, array)
+        return form, shape[:rank]
 
 
 def check_func_argument(label: str, annotation: NdarrayType, array: object) -> None:

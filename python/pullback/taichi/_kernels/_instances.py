@@ -20,21 +20,22 @@ from pullback.taichi._values import _scalars, _structs
 from pullback.taichi._values._annotations import MatrixType
 from pullback.taichi._values._matrix import Matrix
 
+_BY_VALUE = (*_scalars.NUMBERS, str, range)
 _RECENT_CODES = 4
 
 
 def template_key(label: str, value: Any, owners: list[object]) -> object:
     """Adds to `owners` the objects that the key names by their ids."""
-    if isinstance(value, (*_scalars.NUMBERS, str, range)):
+    if isinstance(value, _BY_VALUE):
         return type(value), repr(value)
-    if isinstance(value, np.ndarray | Ndarray) or _external_arrays.is_tensor(value):
+    if isinstance(value, (np.ndarray, Ndarray)) or _external_arrays.is_tensor(value):
         raise TypeError(f"{label} is an array, so it must be annotated with ti.types.ndarray(), not ti.template()")
     if isinstance(value, _structs.Struct):
         owners += value._methods.values()
         return template_key(label, _structs.Struct.to_dict(value), owners), *map(id, value._methods.values())
     if isinstance(value, dict):
         return type(value), *(template_key(label, item, owners) for item in value.items())
-    if isinstance(value, tuple | list | Matrix):
+    if isinstance(value, (tuple, list, Matrix)):
         return type(value), *(template_key(label, member, owners) for member in value)
     if isinstance(value, MatrixType):
         return value

@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
+
 from pullback import _core
 from pullback._warnings import PullbackWarning
 from pullback.taichi._base import _external_arrays, _state
@@ -65,6 +67,8 @@ class _Interface:
         # A call with this many arguments and no keywords needs no binding.
         self.count = -1 if any(p.kind is p.KEYWORD_ONLY for p in parameters) else len(parameters)
         self.only_scalars = all(_dtypes.is_dtype(self.annotations[k]) for k in self.values)
+        self._array_labels = [self.labels[k] for k in self.arrays]
+        self._array_parameters = [_array_arguments.Parameter(self.labels[k], self.annotations[k]) for k in self.arrays]
         self._instances: Instances | None = None
 
     def _refuse(self, reason: str, parameter: str | None = None) -> NoReturn:
@@ -94,14 +98,15 @@ class _Interface:
             instance, _ = self._instance(args, [], (), ())
             assert instance.program is not None
             return instance, instance.program, scalars
-        labels = [self.labels[k] for k in self.arrays]
+        labels = self._array_labels
         arrays = _state.context().lender.admit(labels, [args[k] for k in self.arrays])
-        forms = [
-            _array_arguments.form_of(self.labels[k], self.annotations[k], array)
-            for k, array in zip(self.arrays, arrays, strict=True)
-        ]
+        forms: list[Form] = []
+        lengths: tuple[int, ...] = ()
+        for parameter, array in zip(self._array_parameters, arrays, strict=True):
+            form, shape = parameter.accept(array)
+            forms.append(form)
+            lengths += shape
         owners, overlaps = _array_arguments.alias_pattern(arrays)
-        lengths = sum(map(_array_arguments.shape_of, forms, arrays), ())
         instance, settings = self._instance(args, forms, owners, lengths)
         if instance.lacking_arrays and _state.context().runtime.wants_gradients:
             for k in instance.lacking_arrays:
@@ -274,10 +279,10 @@ class Kernel(_core.Dispatcher):
         self, interface: _Interface, instance: Instance, program: _core.Program, is_method: bool, args: tuple[Any, ...]
     ) -> None:
         """Lets later calls like this one run no Python code, if they are simple enough."""
+        if not interface.only_scalars or interface.count < 0 or np.ndarray in map(type, args):
+            return
         arrays = [args[k] for k in interface.arrays]
         templates = [args[k] for k in interface.templates]
-        if not interface.only_scalars or interface.count < 0:
-            return
         if arrays and not instance.retain(program, arrays, templates):
             return
         if instance.result is not None and not _scalars.is_scalar(instance.result):

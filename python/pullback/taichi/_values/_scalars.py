@@ -208,6 +208,9 @@ def convert(value: Any, dtype: _dtypes.DataType) -> Any:
 
 def unify(values: Sequence[Any]) -> list[Any]:
     """Gives scalars one type, as the entries of a vector have."""
+    kinds = set(map(type, values))
+    if kinds == {float}:
+        return list(values)
     types = [value._value.type for value in values if isinstance(value, Expr)]
     if types:
         if types.count(types[0]) == len(values):
@@ -217,7 +220,7 @@ def unify(values: Sequence[Any]) -> list[Any]:
     for value in values:
         if not isinstance(value, NUMBERS):
             raise TypeError(f"an entry is {describe(value)} but must be a scalar")
-    if _current.build is not None and Symbol in map(type, values):
+    if Symbol in kinds:
         kind = type(unify(list(map(_lengths.example, values)))[0])
         return [value if value.__class__ is kind else compute(kind, value) for value in values]
     numbers = [value.item() if isinstance(value, np.generic) else value for value in values]
