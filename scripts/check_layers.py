@@ -24,7 +24,8 @@ LAYERS: dict[str, set[str]] = {
     "src/acl": {"src/core", "src/ops", "src/npy"},
     "src/cli": {"src/core", "src/ops", "src/acl", "src/npy", "src/speed_limit"},
     "src/compiler": {"src/core"},
-    "src/runtime": {"src/core", "src/compiler"},
+    "src/device": {"src/core"},
+    "src/runtime": {"src/core", "src/compiler", "src/device"},
     "src/dsl": {"src/core", "src/ops", "src/compiler", "src/runtime"},
     "python/bindings": {"src/core", "src/ops", "src/compiler", "src/runtime"},
 }

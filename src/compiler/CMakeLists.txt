@@ -2,8 +2,17 @@
 add_library(pullback_llvm OBJECT
   backends/llvm/addresses.cc
   backends/llvm/arithmetic.cc
+  backends/llvm/blocks.cc
   backends/llvm/codegen.cc
   backends/llvm/frame.cc
+  backends/llvm/gpu/elements.cc
+  backends/llvm/gpu/fixed_kernels.cc
+  backends/llvm/gpu/ptx.cc
+  backends/llvm/gpu/records.cc
+  backends/llvm/gpu/slots.cc
+  backends/llvm/gpu/sums.cc
+  backends/llvm/gpu/thread_builder.cc
+  backends/llvm/gpu/threads.cc
   backends/llvm/jit.cc
   backends/llvm/lane_builder.cc
   backends/llvm/loads.cc
@@ -13,6 +22,7 @@ add_library(pullback_llvm OBJECT
   backends/llvm/math_powers.cc
   backends/llvm/math_real.cc
   backends/llvm/object_cache.cc
+  backends/llvm/optimise.cc
   backends/llvm/scratch.cc
   backends/llvm/symbols.cc
   backends/llvm/target.cc
@@ -27,6 +37,7 @@ add_library(pullback_compiler STATIC
   analysis/flat.cc
   analysis/overwrites.cc
   analysis/ranges.cc
+  analysis/repeats.cc
   analysis/sharing.cc
   analysis/spreads.cc
   analysis/stencils.cc
@@ -40,6 +51,7 @@ add_library(pullback_compiler STATIC
   autodiff/ties.cc
   autodiff/untaped.cc
   autodiff/validate.cc
+  backends/gpu.cc
   backends/interpreter/inspector.cc
   backends/interpreter/interpreter.cc
   ir/builder.cc
@@ -68,14 +80,14 @@ add_library(pullback_compiler STATIC
   $<TARGET_OBJECTS:pullback_llvm>)
 pullback_configure(pullback_compiler)
 if(PULLBACK_STATIC_LLVM)
-  llvm_map_components_to_libnames(llvm_libraries orcjit passes nativecodegen)
+  llvm_map_components_to_libnames(llvm_libraries orcjit passes nativecodegen nvptxcodegen nvptxdesc nvptxinfo)
 else()
   set(llvm_libraries LLVM)
 endif()
 target_link_libraries(pullback_compiler PRIVATE ${llvm_libraries} pullback_core)
 
 pullback_add_test(pullback_compiler_test SOURCES compiler_test.cc LIBRARIES pullback_compiler)
-# A static build has only this CPU's back end.
+# A static build has only this CPU's back end, and NVPTX.
 if(PULLBACK_BUILD_TESTS AND NOT PULLBACK_STATIC_LLVM)
   pullback_add_test(pullback_llvm_test SOURCES backends/llvm/target_test.cc LIBRARIES pullback_compiler LLVM)
   target_include_directories(pullback_llvm_test SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})

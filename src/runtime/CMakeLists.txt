@@ -7,6 +7,12 @@ add_library(pullback_runtime STATIC
   launch/cpu/cpu_device.cc
   launch/cpu/thread_copies.cc
   launch/faults.cc
+  launch/gpu/gpu_device.cc
+  launch/gpu/gpu_space.cc
+  launch/gpu/kernels.cc
+  launch/gpu/needs.cc
+  launch/gpu/queue.cc
+  launch/gpu/task_run.cc
   launch/runnable.cc
   programs/coverage.cc
   programs/hand_reverse.cc
@@ -31,6 +37,6 @@ add_library(pullback_runtime STATIC
   tape/trail.cc
   tape/undo_log.cc)
 pullback_configure(pullback_runtime)
-target_link_libraries(pullback_runtime PUBLIC pullback_compiler pullback_core)
+target_link_libraries(pullback_runtime PUBLIC pullback_compiler pullback_device pullback_core)
 
 pullback_add_test(pullback_runtime_test SOURCES session/arithmetic_test.cc storage/box_test.cc LIBRARIES pullback_runtime)

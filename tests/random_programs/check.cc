@@ -73,7 +73,7 @@ class Checker {
       on_entry = check_tape(interpreted, /*retain_grad=*/false);
       check_checkpoints(interpreted, dice_.chance(50));
     } else {
-      on_entry = check_compiled();
+      on_entry = check_compiled(engine);
     }
     check_along_a_direction(interpreted, on_entry);
   }
@@ -83,10 +83,11 @@ class Checker {
   std::optional<int> branch_depth() { return dice_.pick<std::optional<int>>({std::nullopt, std::nullopt, 0, 1}); }
 
   // Each rule for stores is compiled apart, so one program takes one of them. Gives the gradients on entry.
-  Arrays check_compiled() {
+  Arrays check_compiled(Engine engine) {
     const bool deterministic = dice_.chance(25);
     Instance compiled(built_,
-                      {.lanes = dice_.pick({4, 8, 8, 16}),
+                      {.device = engine == Engine::Cuda ? runtime::DeviceKind::Cuda : runtime::DeviceKind::Cpu,
+                       .lanes = dice_.pick({4, 8, 8, 16}),
                        .piece_size = dice_.pick<size_t>({0, 0, 30, 300}),
                        .deterministic = deterministic,
                        .work_per_thread = 1,
@@ -99,10 +100,11 @@ class Checker {
       set_thread_count(threads);
       const Arrays gradients = check_tape(compiled, retain_grad);
       if (threads == 1) first = gradients;
-      if (deterministic && gradients != first) fail<Mismatch>("the bits differ on {} threads", threads);
+      if (deterministic && gradients != first) fail<Mismatch>("the bits differ in run {}", threads);
     }
     set_thread_count(2);
     check_checkpoints(compiled, retain_grad);
+    if (engine == Engine::Cuda && dice_.chance(25)) check_along_a_direction(compiled, expected_.entry_gradients);
     return retain_grad ? expected_.entry_gradients : first;
   }
 

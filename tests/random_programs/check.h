@@ -8,7 +8,7 @@
 
 namespace pullback::random_programs {
 
-enum class Engine : uint8_t { Interpreter, Llvm };
+enum class Engine : uint8_t { Interpreter, Llvm, Cuda };
 
 /// How much of what `check` can do it really did.
 struct Tally {

@@ -43,9 +43,10 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   const std::string_view engine = argc == 4 ? argv[1] : "";
   uint64_t first = 0;
   uint64_t end = 0;
-  if ((engine != "interpreter" && engine != "llvm") || !parse(argv[2], first) || !parse(argv[3], end)) {
-    fmt::print(stderr, "usage: pullback_random_programs interpreter|llvm FIRST_SEED END_SEED\n");
+  if ((engine != "interpreter" && engine != "llvm" && engine != "cuda") || !parse(argv[2], first) ||
+      !parse(argv[3], end)) {
+    fmt::print(stderr, "usage: pullback_random_programs interpreter|llvm|cuda FIRST_SEED END_SEED\n");
     return 2;
   }
-  return run(engine == "llvm" ? Engine::Llvm : Engine::Interpreter, first, end);
+  return run(engine == "cuda" ? Engine::Cuda : engine == "llvm" ? Engine::Llvm : Engine::Interpreter, first, end);
 }

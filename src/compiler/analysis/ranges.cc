@@ -47,6 +47,7 @@ IndexRanges::IndexRanges(const Task& task) {
       for (const Value index : instruction.indices()) needed[index] = true;
     } else if (instruction.op == Op::Loop) {
       definitions.emplace_back(&instruction, instruction.regions[0].arguments[0]);
+      for (const Value bound : std::span(instruction.operands).first(2)) needed[bound] = bound.type == Type::I32;
     } else if (is_pure(instruction.op)) {
       definitions.emplace_back(&instruction, instruction.result());
     }

@@ -17,8 +17,8 @@ struct Interval {
   bool within(int64_t extent) const { return low >= 0 && high < extent; }
 };
 
-/// Bounds on the indices of a task's accesses, as a short straight-line program that is cheap enough to run at each
-/// launch. Branch conditions are ignored, and data from memory is unknown.
+/// Bounds on the indices of a task's accesses and the ends of its loops, as a short straight-line program that is cheap
+/// enough to run at each launch. Branch conditions are ignored, and data from memory is unknown.
 class IndexRanges {
  public:
   explicit IndexRanges(const Task& task);

@@ -62,6 +62,8 @@ struct Launch {
   /// A listener that has been destroyed is not called.
   const std::shared_ptr<const StrayListener>* listener = nullptr;
   void* ticket = nullptr;
+  /// Set just before memory first changes. A run that throws before that has done nothing.
+  bool* started = nullptr;
 };
 
 /// What a task can be handed to: a device, or a mode on the way there.

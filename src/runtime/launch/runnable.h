@@ -65,10 +65,12 @@ class Runnable {
     return bounds_;
   }
 
-  /// Once set, it runs on one thread of a CPU, and a GPU waits for it.
+  /// Once set, it runs on one thread of a CPU.
   bool has_strayed = false;
   /// What keeps it alive, for a device that needs it after `run` has returned.
   std::weak_ptr<void> owner;
+  /// Whatever that device remembers of it.
+  std::shared_ptr<void> notes;
 
  private:
   struct Version {

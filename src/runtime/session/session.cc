@@ -8,6 +8,7 @@
 #include "core/scope_exit.h"
 #include "pullback/threads.h"
 #include "runtime/launch/cpu/cpu_device.h"
+#include "runtime/launch/gpu/gpu_device.h"
 #include "runtime/session/custom_call_mode.h"
 #include "runtime/session/direct_mode.h"
 #include "runtime/session/forward_mode.h"
@@ -24,7 +25,7 @@ uint64_t random_key(uint64_t seed, uint64_t launch) { return seed * 0x9E3779B97F
 
 Session::Session(const Options& options)
     : options_(options),
-      device_(make_cpu_device(options_, warnings_)),
+      device_((options.device == DeviceKind::Cuda ? make_gpu_device : make_cpu_device)(options_, warnings_)),
       modes_(std::make_unique<DirectMode>(*device_)),
       repetition_{.deterministic = options.deterministic} {
   // A bad PULLBACK_THREADS should show now, not part of the way through a launch.

@@ -256,8 +256,7 @@ void Tape::record_task(Member& member, const TaskStep& task, std::byte* locals, 
     if (fields[footprint.buffer] == nullptr || is_tracked(footprint, fields)) continue;
     save_outside(step, *fields[footprint.buffer]->find(footprint.plane), boxes[i]);
   }
-  const Step& recorded =
-      record(std::move(step), {.begin = [&] { started = true; }, .locals = locals, .muted = options_.muted});
+  const Step& recorded = record(std::move(step), {.started = started, .locals = locals, .muted = options_.muted});
   if (std::get<TaskStep>(recorded.action).wrote_many) member.dense_tasks.insert(task.task);
   if (in_partner()) return;
 
@@ -346,7 +345,7 @@ void Tape::run(Operation operation) {
       history.touched.add(Box::whole(input->layout()));
       note_need(history, Box::whole(input->layout()));
     }
-    record({.action = std::make_shared<const Operation>(operation)}, {.begin = [&] { started = true; }});
+    record({.action = std::make_shared<const Operation>(operation)}, {started});
   };
   record_or_run(record_operation, operation.forward);
   ++launches_;
@@ -365,11 +364,7 @@ void Tape::write_from_host(const std::shared_ptr<Field>& field, HostStep step, c
     overwrites_.push_back({field.get(), step.box, need_for(history, step.box, /*replaces=*/false)});
     history.overwritten = history.overwritten || !step.passes_gradient;
     if (!is_input && !in_partner()) note_touch(history, step.box);
-    const auto begin = [&] {
-      started = true;
-      write();
-    };
-    record({.action = step}, {.begin = begin});
+    record({.action = step}, {started, &write});
   };
   record_or_run(record_write, write);
   throw_if_exhausted();
@@ -381,7 +376,7 @@ void Tape::note_host_read(const std::shared_ptr<Field>& field, int64_t cell) {
 
 void Tape::end_shield(std::function<void()> partner) {
   shield_ = Shield::None;
-  const auto record_end = [&](bool&) { record({.action = PartnerStep{std::move(partner)}}, {.begin = [] {}}); };
+  const auto record_end = [&](bool& started) { record({.action = PartnerStep{std::move(partner)}}, {started}); };
   if (partner) record_or_run(record_end, [] {});
   ++launches_;
   throw_if_exhausted();

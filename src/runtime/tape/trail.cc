@@ -64,7 +64,8 @@ void Trail::play(Step& step, Snapshot* checkpoint, const FirstRun* first) {
   for (const auto& [field, box, need, on_demand] : step.overwrites) {
     if (!on_demand) save(step, *field, box, need);
   }
-  if (first != nullptr) first->begin();
+  if (first != nullptr && !std::holds_alternative<TaskStep>(step.action)) first->started = true;
+  if (first != nullptr && first->write != nullptr) (*first->write)();
 
   if (const auto* task = std::get_if<TaskStep>(&step.action)) {
     const StandIns stand_ins(*task, first == nullptr);
@@ -113,7 +114,8 @@ void Trail::run_task(Step& step, const FirstRun* first) {
                                .kept = &task.kept,
                                .watches = watches_,
                                .listener = &listener_,
-                               .ticket = &step});
+                               .ticket = &step,
+                               .started = first != nullptr ? &first->started : nullptr});
   if (first != nullptr) space.copy(task.locals, first->locals, local_bytes);
   save_watched(step);
 }

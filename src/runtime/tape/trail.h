@@ -18,8 +18,9 @@ class Trail {
 
   /// What the first run of a step needs beyond the step itself.
   struct FirstRun {
-    std::function<void()> begin;  ///< Called once everything is saved. For a host step, it does the write.
-    std::byte* locals = nullptr;  ///< The launch's own, which the step takes a copy of.
+    bool& started;                                 ///< Set when the step begins to change the fields.
+    const std::function<void()>* write = nullptr;  ///< For a host step.
+    std::byte* locals = nullptr;                   ///< The launch's own, which the step takes a copy of.
     bool muted = false;
   };
   using OnStray = std::function<void(const Step&, const Stray&)>;

@@ -1,10 +1,9 @@
-// Lanes are iterations. A block runs under a mask of active lanes, and only if there is at least one. Arithmetic
-// ignores the mask, since no op can trap; memory obeys it. Values that are not varying stay scalar.
+// Puts the iterations of a task in the lanes of a CPU's vectors.
 #include "compiler/backends/llvm/codegen.h"
 
 #include <algorithm>
 
-#include "compiler/backends/llvm/arithmetic.h"
+#include "compiler/backends/llvm/blocks.h"
 #include "compiler/backends/llvm/loads.h"
 #include "compiler/backends/llvm/scratch.h"
 #include "compiler/backends/llvm/symbols.h"
@@ -12,19 +11,6 @@
 
 namespace pullback::compiler::llvm_backend {
 namespace {
-
-// About how many of LLVM's instructions one of ours becomes, if it touches memory.
-constexpr size_t kExpansion = 20;
-
-// Takes the size of `instruction`, with all that is in it, from `room`.
-bool fits(const Instruction& instruction, size_t& room) {
-  const size_t size = std::max<size_t>(1, instruction.results.size());
-  if (size > room) return false;
-  room -= size;
-  return std::ranges::all_of(instruction.regions, [&](const Block& region) {
-    return std::ranges::all_of(region.instructions, [&](const Instruction& inner) { return fits(inner, room); });
-  });
-}
 
 std::vector<Spread> index_spreads(const Task& task, Tiling tiling) {
   std::vector<Spread> spreads(task.axes.size());
@@ -34,21 +20,18 @@ std::vector<Spread> index_spreads(const Task& task, Tiling tiling) {
   return spreads;
 }
 
-class TaskEmitter {
+class TaskEmitter final : BlockEmitter {
  public:
-  TaskEmitter(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises,
-              bool mask_registers, size_t piece_size)
-      : task_(task.task),
+  TaskEmitter(LaneBuilder& builder, const AnalysedTask& task, Tiling tiling, const Promises& promises)
+      : BlockEmitter(builder, task.task, index_spreads(task.task, tiling)),
         accesses_(task.accesses),
         tiling_(tiling),
-        builder_(function, tiling.lanes, mask_registers, piece_size),
-        spreads_(task_, index_spreads(task_, tiling)),
         addresses_(builder_, task, promises, values_),
         loads_(builder_, task, spreads_, addresses_, values_),
         writes_(builder_, task, spreads_, promises, addresses_, values_),
         scratch_(builder_, task_.slot_size),
-        group_(builder_.slot_holding(function.getArg(kFirstGroupArgument))),
-        end_group_(function.getArg(kEndGroupArgument)) {}
+        group_(builder_.slot_holding(builder.function()->getArg(kFirstGroupArgument))),
+        end_group_(builder.function()->getArg(kEndGroupArgument)) {}
 
   void emit() {
     builder_.repeat_while([&] { return builder_.CreateICmpSLT(builder_.read(group_), end_group_); },
@@ -80,8 +63,6 @@ class TaskEmitter {
 
   llvm::Value* narrow(llvm::Value* value) { return builder_.CreateTrunc(value, builder_.getInt32Ty()); }
   llvm::Value* lane_count() { return builder_.getInt64(tiling_.lanes); }
-
-  void define(Value value, llvm::Value* lanes) { values_[value] = {lanes, spreads_.of(value)}; }
 
   void define_index(size_t axis, llvm::Value* step) {
     llvm::Value* first = step->getType()->isVectorTy() ? builder_.splat(begin(axis)) : begin(axis);
@@ -163,68 +144,34 @@ class TaskEmitter {
     builder_.CreateStore(builder_.CreateAdd(group, builder_.getInt64(1)), group_);
   }
 
-  void emit_block(const Block& block, llvm::Value* active) {
-    std::span<const Instruction> code = block.instructions;
-    builder_.in_pieces([&] { return !code.empty(); }, [&] { code = code.subspan(emit_first(code, active)); });
-  }
-
-  // Gives how many instructions that took care of.
-  size_t emit_first(std::span<const Instruction> code, llvm::Value* active) {
+  size_t emit_effect(std::span<const Instruction> code, llvm::Value* active) override {
     const Instruction& instruction = code.front();
+    const std::vector<Value>& operands = instruction.operands;
     switch (instruction.op) {
       case Op::Store:
       case Op::Atomic: return writes_.emit(code, active);
       case Op::Load: loads_.emit(accesses_.of(instruction), active); break;
-      case Op::If:
-      case Op::Loop: emit_control(instruction, active); break;
       case Op::Report: emit_report(instruction, active); break;
-      case Op::Push: scratch_.push(values_.at(instruction.operands[0]).value); break;
-      default: define(instruction.result(), compute(instruction, active));
+      case Op::Push: scratch_.push(values_.at(operands[0]).value); break;
+      case Op::Pop: define(instruction.result(), scratch_.pop(type_of(instruction.result()))); break;
+      case Op::Keep:
+        scratch_.keep(values_.at(operands[0]), operands[0].type, values_.at(operands[1]), active);
+        define(instruction.result(), builder_.as(spreads_.of(instruction.result()), values_.at(operands[0])));
+        break;
+      default: {
+        const Value result = instruction.result();
+        define(result, scratch_.restore(result.type, spreads_.of(result), values_.at(operands[0]), active));
+      }
     }
     return 1;
   }
 
-  // One that fits in a piece is not cut, since it would notice the calls.
-  void emit_control(const Instruction& owner, llvm::Value* active) {
-    const auto code = [&] { owner.op == Op::If ? emit_branch(owner, active) : emit_loop(owner, active); };
-    size_t room = builder_.piece_size() / kExpansion;
-    fits(owner, room) ? builder_.in_one_piece(code) : code();
+  llvm::Value* parameter(size_t number, Type type) override {
+    return builder_.context_entry(offsetof(Context, parameters), builder_.memory_type(type), number, sizeof(Scalar));
   }
 
-  llvm::Type* type_of(Value value) { return builder_.register_type(value.type, spreads_.of(value)); }
-
-  llvm::Value* compute(const Instruction& instruction, llvm::Value* active) {
-    const Value result = instruction.result();
-    const std::vector<Value>& operands = instruction.operands;
-    const auto operand = [&](Value value) { return builder_.as(spreads_.of(result), values_.at(value)); };
-    switch (instruction.op) {
-      case Op::Const: {
-        llvm::Type* type = builder_.scalar_type(result.type);
-        return builder_.CreateBitCast(
-            builder_.getInt(llvm::APInt(64, instruction.immediate).trunc(type->getScalarSizeInBits())), type);
-      }
-      case Op::Param:
-        return builder_.from_memory(
-            builder_.context_entry(offsetof(Context, parameters), builder_.memory_type(result.type),
-                                   instruction.immediate, sizeof(Scalar)),
-            result.type);
-      case Op::Undef: return LaneBuilder::zero(type_of(result));
-      case Op::Cast: return emit_cast(builder_, operand(operands[0]), operands[0].type, result.type);
-      case Op::Bitcast: return builder_.CreateBitCast(operand(operands[0]), type_of(result));
-      case Op::Select: {
-        llvm::Value* a = operand(operands[1]);
-        return builder_.blend(values_.at(operands[0]).value, a, operand(operands[2]));
-      }
-      case Op::Pop: return scratch_.pop(type_of(result));
-      case Op::Keep:
-        scratch_.keep(values_.at(operands[0]), result.type, values_.at(operands[1]), active);
-        return operand(operands[0]);
-      case Op::Restore: return scratch_.restore(result.type, spreads_.of(result), values_.at(operands[0]), active);
-      default: {
-        llvm::Value* a = operand(operands.front());
-        return emit_arithmetic(builder_, instruction.op, operands[0].type, a, operand(operands.back()));
-      }
-    }
+  llvm::Value* may_go_on() override {
+    return builder_.CreateIsNotNull(builder_.call(kPollSymbol, builder_.getInt32Ty(), {builder_.context()}));
   }
 
   void emit_report(const Instruction& report, llvm::Value* active) {
@@ -246,153 +193,22 @@ class TaskEmitter {
     });
   }
 
-  // Lets the user stop a loop that is long or endless.
-  void emit_poll() {
-    llvm::Value* left = builder_.CreateSub(builder_.read(trips_to_poll_), builder_.getInt32(1));
-    builder_.CreateStore(left, trips_to_poll_);
-    const auto poll = [&] {
-      builder_.return_unless(
-          builder_.CreateIsNotNull(builder_.call(kPollSymbol, builder_.getInt32Ty(), {builder_.context()})));
-      builder_.CreateStore(builder_.getInt32(Monitor::kTripsPerPoll), trips_to_poll_);
-    };
-    builder_.branch(builder_.CreateIsNull(left), poll, {}, Odds::Rare);
-  }
-
-  void emit_branch(const Instruction& branch, llvm::Value* active) {
-    const Lanes condition = values_.at(branch.operands[0]);
-    std::vector<llvm::AllocaInst*> results;
-    builder_.for_each(branch.results.size(), [&](size_t i) {
-      results.push_back(builder_.slot_holding(LaneBuilder::zero(type_of(branch.results[i]))));
-    });
-    const auto emit_arm = [&](size_t side, llvm::Value* mask) {
-      const Block& arm = branch.regions[side];
-      emit_block(arm, mask);
-      builder_.for_each(results.size(), [&](size_t i) {
-        if (spreads_.is_undefined(arm.yields[i])) return;
-        llvm::Value* value = builder_.as(spreads_.of(branch.results[i]), values_.at(arm.yields[i]));
-        if (side == 1 && condition.spread.is_varying() && !spreads_.is_undefined(branch.regions[0].yields[i])) {
-          value = builder_.blend(condition.value, builder_.read(results[i]), value);
-        }
-        builder_.CreateStore(value, results[i]);
-      });
-    };
-    if (condition.spread.is_uniform()) {
-      builder_.branch(condition.value, [&] { emit_arm(0, active); }, [&] { emit_arm(1, active); });
-    } else {
-      for (const size_t side : {0, 1}) {
-        llvm::Value* mask =
-            builder_.CreateAnd(active, side == 0 ? condition.value : builder_.CreateNot(condition.value));
-        if (branch.regions[side].instructions.empty()) {
-          emit_arm(side, mask);
-        } else {
-          builder_.branch(builder_.any(mask), [&] { emit_arm(side, mask); });
-        }
-      }
-    }
-    builder_.for_each(results.size(), [&](size_t i) { define(branch.results[i], builder_.read(results[i])); });
-  }
-
-  // What a loop carries. If lanes leave at different trips, `result` holds each one's last value; it is `current`
-  // itself unless that is uniform.
-  struct Carried {
-    llvm::AllocaInst* current;
-    llvm::AllocaInst* result;
-  };
-
-  std::vector<Carried> begin_carried(const Instruction& loop) {
-    std::vector<Carried> carried;
-    builder_.for_each(loop.results.size(), [&](size_t i) {
-      const Lanes initial = values_.at(loop.initial()[i]);
-      const Spread spread = spreads_.of(loop.regions[0].arguments[i + 1]);
-      llvm::AllocaInst* current = builder_.slot_holding(builder_.as(spread, initial));
-      const bool same = spread == spreads_.of(loop.results[i]);
-      carried.push_back({current, same ? current : builder_.slot_holding(builder_.widen(initial))});
-    });
-    return carried;
-  }
-
-  void emit_trip(const Instruction& loop, const std::vector<Carried>& carried, llvm::Value* trip, llvm::Value* mask) {
-    const Block& body = loop.regions[0];
-    const Lanes first = values_.at(loop.operands[0]);
-    define(body.arguments[0], builder_.CreateAdd(first.value, first.spread.is_varying() ? builder_.splat(trip) : trip));
-    builder_.for_each(carried.size(),
-                      [&](size_t i) { define(body.arguments[i + 1], builder_.read(carried[i].current)); });
-    emit_block(body, mask);
-    builder_.for_each(carried.size(), [&](size_t i) {
-      const Lanes next = values_.at(body.yields[i + 1]);
-      const auto [current, result] = carried[i];
-      llvm::Value* value = builder_.as(spreads_.of(loop.results[i]), next);
-      if (spreads_.diverges(loop)) value = builder_.blend(mask, value, builder_.read(result));
-      builder_.CreateStore(value, result);
-      if (current != result) builder_.CreateStore(next.value, current);
-    });
-  }
-
-  // Trips are counted from zero for all lanes alike; in a descending loop, the lanes with fewer join later.
-  void emit_loop(const Instruction& loop, llvm::Value* active) {
-    const bool diverges = spreads_.diverges(loop);
-    const Lanes first = values_.at(loop.operands[0]);
-    const Lanes end = values_.at(loop.operands[1]);
-    const bool uneven = !first.spread.is_uniform() || !end.spread.is_uniform();
-    const Spread spread = uneven ? Spread::varying() : Spread{};
-    llvm::Value* low = builder_.as(spread, first);
-    llvm::Value* trips =
-        builder_.CreateSub(builder_.CreateBinaryIntrinsic(llvm::Intrinsic::smax, builder_.as(spread, end), low), low);
-    llvm::Value* most = uneven ? builder_.CreateIntMaxReduce(builder_.or_zero(active, trips)) : trips;
-    llvm::Value* one = llvm::ConstantInt::get(most->getType(), 1);
-
-    const std::vector<Carried> carried = begin_carried(loop);
-    llvm::AllocaInst* done = builder_.slot_holding(LaneBuilder::zero(most->getType()));
-    llvm::AllocaInst* staying = builder_.slot_holding(diverges ? active : builder_.getTrue());
-    const auto trip = [&] {
-      return loop.descending ? builder_.CreateSub(builder_.CreateSub(most, one), builder_.read(done))
-                             : builder_.read(done);
-    };
-    const auto mask = [&] {
-      if (!diverges) return active;
-      if (!uneven) return builder_.read(staying);
-      return builder_.CreateAnd(builder_.read(staying),
-                                builder_.from_flags(builder_.CreateICmpULT(builder_.splat(trip()), trips)));
-    };
-    builder_.repeat_while(
-        [&] {
-          llvm::Value* trips_left = builder_.CreateICmpULT(builder_.read(done), most);
-          return builder_.CreateAnd(trips_left, diverges ? builder_.any(mask()) : builder_.read(staying));
-        },
-        [&] {
-          if (most_trips(loop, definitions_) > Monitor::kTripsPerPoll) emit_poll();
-          llvm::Value* running = mask();
-          emit_trip(loop, carried, trip(), running);
-          const Lanes go_on = values_.at(loop.regions[0].yields[0]);
-          if (!diverges) builder_.CreateStore(go_on.value, staying);
-          if (diverges && !loop.descending)
-            builder_.CreateStore(builder_.CreateAnd(running, builder_.widen(go_on)), staying);
-          builder_.CreateStore(builder_.CreateAdd(builder_.read(done), one), done);
-        });
-    builder_.for_each(carried.size(), [&](size_t i) { define(loop.results[i], builder_.read(carried[i].result)); });
-  }
-
-  const Task& task_;
   const Accesses& accesses_;
   Tiling tiling_;
-  LaneBuilder builder_;
-  Spreads spreads_;
-  ValueMap<Lanes> values_;
   AddressEmitter addresses_;
   LoadEmitter loads_;
   WriteEmitter writes_;
   ScratchEmitter scratch_;
   llvm::AllocaInst* group_;
   llvm::Value* end_group_;
-  llvm::AllocaInst* trips_to_poll_ = builder_.slot_holding(builder_.getInt32(Monitor::kTripsPerPoll));
-  ValueMap<const Instruction*> definitions_ = find_definitions(task_);
 };
 
 }  // namespace
 
 void emit_task(llvm::Function& function, const AnalysedTask& task, Tiling tiling, const Promises& promises,
                bool mask_registers, size_t piece_size) {
-  TaskEmitter(function, task, tiling, promises, mask_registers, piece_size).emit();
+  LaneBuilder builder(function, tiling.lanes, mask_registers, piece_size);
+  TaskEmitter(builder, task, tiling, promises).emit();
 }
 
 }  // namespace pullback::compiler::llvm_backend

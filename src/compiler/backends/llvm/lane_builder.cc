@@ -178,7 +178,7 @@ void LaneBuilder::return_unless(llvm::Value* condition) {
   SetInsertPoint(go_on);
 }
 
-void LaneBuilder::call_piece(Code code) {
+llvm::CallInst* LaneBuilder::call_new_function(Code code) {
   llvm::FunctionType* type = llvm::FunctionType::get(getInt32Ty(), {getPtrTy(), getPtrTy()}, /*isVarArg=*/false);
   llvm::Function* piece = llvm::Function::Create(type, llvm::Function::PrivateLinkage, "piece", function_->getParent());
   piece->setAttributes(function_->getAttributes());
@@ -190,7 +190,16 @@ void LaneBuilder::call_piece(Code code) {
     code();
     CreateRet(getInt32(1));
   }
-  return_unless(CreateIsNotNull(CreateCall(piece, {context(), function_->getArg(kFrameArgument)})));
+  return CreateCall(piece, {context(), function_->getArg(kFrameArgument)});
+}
+
+void LaneBuilder::call_piece(Code code) {
+  is_in_pieces_ = true;
+  return_unless(CreateIsNotNull(call_new_function(code)));
+}
+
+void LaneBuilder::in_function_of_its_own(Code code) {
+  call_new_function(code)->getCalledFunction()->addFnAttr(llvm::Attribute::AlwaysInline);
 }
 
 void LaneBuilder::in_pieces(llvm::function_ref<bool()> more, Code step) {

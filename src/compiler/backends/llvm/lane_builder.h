@@ -92,16 +92,21 @@ class LaneBuilder : public llvm::IRBuilder<llvm::ConstantFolder, llvm::IRBuilder
   /// The same for a list, which stays in one piece if it is short.
   void for_each(size_t count, llvm::function_ref<void(size_t)> step);
   void in_one_piece(Code code);
+  /// `return_unless` then ends only this code. The function is inlined again.
+  void in_function_of_its_own(Code code);
+  bool is_in_pieces() const { return is_in_pieces_; }
 
  private:
   llvm::BasicBlock* new_block() { return llvm::BasicBlock::Create(getContext(), "", function_); }
   void begin_function();
+  llvm::CallInst* call_new_function(Code code);
   void call_piece(Code code);
   bool is_full() const { return may_cut_ && size_ >= piece_size_; }
 
   llvm::Function* function_;
   size_t size_ = 0;  ///< Of `function_`, in instructions.
   bool may_cut_ = true;
+  bool is_in_pieces_ = false;
   int lanes_;
   bool mask_registers_;
   size_t piece_size_;

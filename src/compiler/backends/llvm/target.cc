@@ -1,20 +1,16 @@
 #include "compiler/backends/llvm/target.h"
 
 #include <llvm/Analysis/TargetTransformInfo.h>
-#include <llvm/Bitcode/BitcodeWriter.h>
-#include <llvm/Config/llvm-config.h>
 #include <llvm/ExecutionEngine/Orc/CompileUtils.h>
 #include <llvm/IR/InlineAsm.h>
 #include <llvm/IR/Instructions.h>
-#include <llvm/IR/Verifier.h>
-#include <llvm/Passes/PassBuilder.h>
 
 #include <algorithm>
 
 #include "compiler/backends/llvm/check.h"
 #include "compiler/backends/llvm/codegen.h"
 #include "compiler/backends/llvm/frame.h"
-#include "compiler/backends/llvm/object_cache.h"
+#include "compiler/backends/llvm/optimise.h"
 
 namespace pullback::compiler::llvm_backend {
 namespace {
@@ -84,41 +80,14 @@ std::unique_ptr<TaskModule> Target::emit(const AnalysedTask& task, Tiling tiling
   return emitted;
 }
 
-// The IR itself is hashed, so no change to a kernel or to our own compiler can be overlooked.
 std::string Target::key_of(const llvm::Module& module) const {
-  std::string bitcode;
-  llvm::raw_string_ostream stream(bitcode);
-  llvm::WriteBitcodeToFile(module, stream);
-  llvm::SmallVector<llvm::StringRef> parts;
-  machine_->getTargetFeatureString().split(parts, ',');
-  llvm::sort(parts);
-  parts.append({machine_->getTargetCPU(), LLVM_VERSION_STRING, kPipeline, kTargetOptionsVersion, bitcode});
-  return digest(parts);
+  return llvm_backend::key_of(module, *machine_, {kPipeline, kTargetOptionsVersion});
 }
 
 std::unique_ptr<llvm::MemoryBuffer> Target::compile(llvm::Module& module, const std::string& kernel) const {
-  std::string problems;
-  llvm::raw_string_ostream stream(problems);
-  if (llvm::verifyModule(module, &stream)) fail<InternalError>("invalid LLVM IR for kernel {}: {}", kernel, problems);
-  optimise(module);
+  optimise(module, *machine_, kPipeline, kernel);
   for (llvm::Function& function : module) std::ranges::for_each(function, add_barriers);
   return check(llvm::orc::SimpleCompiler(*machine_)(module));
-}
-
-void Target::optimise(llvm::Module& module) const {
-  llvm::LoopAnalysisManager loops;
-  llvm::FunctionAnalysisManager functions;
-  llvm::CGSCCAnalysisManager components;
-  llvm::ModuleAnalysisManager modules;
-  llvm::PassBuilder builder(machine_.get());
-  builder.registerModuleAnalyses(modules);
-  builder.registerCGSCCAnalyses(components);
-  builder.registerFunctionAnalyses(functions);
-  builder.registerLoopAnalyses(loops);
-  builder.crossRegisterProxies(loops, functions, components, modules);
-  llvm::ModulePassManager passes;
-  check(builder.parsePassPipeline(passes, kPipeline));
-  passes.run(module, modules);
 }
 
 }  // namespace pullback::compiler::llvm_backend

@@ -43,7 +43,6 @@ class Target {
 
  private:
   bool has_avx512() const;
-  void optimise(llvm::Module& module) const;
 
   std::unique_ptr<llvm::TargetMachine> machine_;
   size_t piece_size_;

@@ -116,6 +116,7 @@ class CpuDevice::Run final : public compiler::Monitor {
       watch.saved = std::make_shared<CellList>(*launch_.fields[watch.buffer], watch.boxes);
     for (const Watch& watch : launch_.watches) device_.watched_[watch.buffer] = 1;
     for (int worker = 0; worker < workers_; ++worker) prepare(worker);
+    if (launch_.started != nullptr) *launch_.started = true;
     if (workers_ == 1) {
       run_alone(executable);
     } else {

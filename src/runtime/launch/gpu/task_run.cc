@@ -1,0 +1,156 @@
+#include "runtime/launch/gpu/task_run.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "core/fail.h"
+#include "runtime/launch/faults.h"
+
+namespace pullback::runtime::gpu {
+namespace {
+
+using compiler::Access;
+using compiler::gpu::Status;
+using Contents = MemorySpace::Contents;
+
+// Threads stop as soon as they run out, so nobody knows how much they would have needed.
+constexpr double kGrowth = 4;
+
+bool is_table(Store store) { return store == Store::UndoLog || store == Store::WatchLog; }
+
+}  // namespace
+
+TaskRun::TaskRun(GpuSpace& space, const Options& options, Warnings& warnings, Runnable& runnable, Traits& traits,
+                 const Launch& launch)
+    : space_(space),
+      options_(options),
+      warnings_(warnings),
+      owner_(runnable.owner.lock()),
+      runnable_(runnable),
+      task_(runnable.analysed()),
+      traits_(traits),
+      parameters_(launch.parameters.begin(), launch.parameters.end()),
+      range_(launch.range),
+      had_listener_(launch.listener != nullptr),
+      ticket_(launch.ticket) {
+  if (had_listener_) listener_ = *launch.listener;
+  buffers_.reserve(launch.fields.size());
+  for (const Field* field : launch.fields) buffers_.push_back(field != nullptr ? field->share_buffer() : nullptr);
+}
+
+void TaskRun::unstage() {
+  for (const auto& [array, copy, is_written] : staged) {
+    if (is_written) space_.queue.download_as_it_is(array->data(), copy.data(), array->bytes());
+  }
+}
+
+std::string TaskRun::print(uint32_t message, const Scalar* values) {
+  return fill_message(task_.signature, static_cast<int>(message), values);
+}
+
+void TaskRun::report_bad_index(uint32_t number, const void* indices) {
+  const Access& access = task_.accesses.all()[number];
+  std::array<int32_t, compiler::kMaxAxes> element{};
+  std::memcpy(element.data(), indices, access.indices.size() * sizeof(int32_t));
+  report_out_of_range(options_, warnings_, task_, access, *buffers_[access.place().buffer], element);
+}
+
+void TaskRun::note_outside(const compiler::gpu::OutsideRecord& record) {
+  report_bad_index(record.access, record.indices);
+}
+
+void TaskRun::raise(std::span<const uint32_t> fault) {
+  if ((fault[0] & Status::kBadIndex) != 0) {
+    report_bad_index(fault[0] & ~Status::kBadIndex, &fault[1]);
+  } else if (fault[0] != Status::kMiscounted) {
+    std::vector<Scalar> values(count_values(fault[0]));
+    for (size_t i = 0; i < values.size(); ++i) values[i].bits = fault[2 * i + 1] | uint64_t{fault[2 * i + 2]} << 32;
+    print(fault[0], values.data());
+  }
+  fail<InternalError>("kernel {} needed more slots than its loops were thought to allow", task_.signature.name);
+}
+
+void TaskRun::note_strays(uint64_t count) {
+  runnable_.has_strayed = true;
+  const Room& list = *room(Store::Strays);
+  std::vector<compiler::gpu::StrayRecord> records(std::min(count, list.size / sizeof(compiler::gpu::StrayRecord)));
+  space_.queue.download(records.data(), list.block.data(), records.size() * sizeof(compiler::gpu::StrayRecord));
+  std::vector<Stray> strays;
+  strays.reserve(records.size());
+  for (const auto& [number, cell, old] : records) {
+    const Access& access = task_.accesses.all()[number];
+    strays.push_back(
+        {&access, cell, Scalar::read(task_.buffer_of(access).type, reinterpret_cast<const std::byte*>(&old))});
+  }
+  if (!had_listener_) {
+    for (const Stray& stray : strays) {
+      const Box cell = Box::of_cell(buffers_[stray.access->place().buffer]->layout, stray.cell);
+      if (runnable_.find_stray_conflict(*stray.access, cell, parameters_, range_) != nullptr)
+        warn_of_stray(warnings_, task_, *stray.access);
+    }
+  } else if (const std::shared_ptr<const StrayListener> listener = listener_.lock()) {
+    if (count > records.size()) {
+      fail<GradientError>(
+          "in kernel {}, an index of {} leaves its axis {} times in one launch, and a tape on a GPU can follow only "
+          "{}; "
+          "debug=True shows the index.\n{}",
+          task_.signature.name, task_.buffer_of(*strays.front().access).name, count, records.size(),
+          task_.signature.positions[strays.front().access->instruction->position].to_string());
+    }
+    unstage();
+    (*listener)(ticket_, strays);
+  }
+}
+
+void TaskRun::grow(Store store, Room& grown, size_t bytes) {
+  if (is_table(store)) bytes = std::bit_ceil(bytes);
+  if (grown.size == 0 || bytes <= grown.size) return;
+  if (store == Store::KeptPool) *kept_bytes += bytes - grown.size;
+  try {
+    grown = {space_.allocate(bytes, is_table(store) ? Contents::Zeros : Contents::Unset), bytes};
+  } catch (const OutOfMemory& error) {
+    // The task can do without what is only for its reverse, and then leaves its fields whole.
+    const bool is_for_reverse = !task_.task.is_reverse && (store == Store::KeptPool || store == Store::WatchLog);
+    if (is_for_reverse) grown.size = 0;
+    space_.queue.note_failure(
+        std::make_exception_ptr(OutOfMemory(fmt::format(
+            "{} for kernel {}{}", error.what(), task_.signature.name,
+            is_for_reverse ? " to be differentiated" : ", so a loop of it and the launches after that have not run"))),
+        /*spares_forward_tasks=*/is_for_reverse);
+  }
+}
+
+// Launches of the task that were sent before it first ran out need not each find that out for themselves.
+void TaskRun::renew() {
+  for (size_t number = 0; number < compiler::gpu::kStores; ++number) {
+    if (!may_outgrow[number]) continue;
+    const auto store = static_cast<Store>(number);
+    const auto bytes = static_cast<size_t>(std::ceil(traits_.learnt[number] * range_.iterations() / 16)) * 16;
+    if (store != Store::WatchLog) {
+      grow(store, *rooms[number], bytes);
+      continue;
+    }
+    for (const auto& [buffer, log] : watch_logs) grow(store, *log, bytes);
+  }
+}
+
+void TaskRun::make_room(uint32_t stores) {
+  if (room(Store::UndoLog) == nullptr)
+    fail<InternalError>("kernel {} ran out of room that was thought to be enough", task_.signature.name);
+  space_.swap_logged(rooms[static_cast<size_t>(Store::UndoLog)], 0, touches_borrowed);
+  for (const Store store : {Store::UndoLog, Store::Cursors, Store::Sums}) {
+    if (const Room* used = room(store)) space_.clear(used->block.data(), used->size);
+  }
+  for (size_t number = 0; number < compiler::gpu::kStores; ++number) {
+    if ((stores >> number & 1) == 0) continue;
+    size_t bytes = rooms[number] ? rooms[number]->size : 0;
+    for (const auto& [buffer, log] : watch_logs) {
+      if (static_cast<Store>(number) == Store::WatchLog) bytes = std::max(bytes, log->size);
+    }
+    traits_.learnt[number] =
+        std::max(traits_.learnt[number], kGrowth * static_cast<double>(bytes) / range_.iterations());
+  }
+}
+
+}  // namespace pullback::runtime::gpu
