@@ -68,6 +68,9 @@ struct Code {
 void bind_options(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def(nb::init<>())
+      .def_prop_rw(
+          "uses_cuda", [](const Options& self) { return self.device == DeviceKind::Cuda; },
+          [](Options& self, bool uses) { self.device = uses ? DeviceKind::Cuda : DeviceKind::Cpu; })
       .def_rw("interpret", &Options::interpret)
       .def_rw("lanes", &Options::lanes)
       .def_rw("piece_size", &Options::piece_size)
@@ -180,6 +183,11 @@ void bind_runtime(nb::module_& module) {
            })
       .def("__exit__", [](SharedRuntime& self, const nb::args&) { self.end_turn(); })
       .def("forget_other_threads", &SharedRuntime::forget_other_threads)
+      .def_ro("uses_cuda", &SharedRuntime::uses_cuda)
+      .def_prop_ro("device_name",
+                   [](SharedRuntime& self) { return ask(self, [](Session& core) { return core.device().name(); }); })
+      .def("wait", [](SharedRuntime& self) { self.use([](Session& core) { core.device().wait(); }); })
+      .def("finish", [](SharedRuntime& self) { self.use([](Session& core) { core.device().finish(); }); })
       .def("make_field",
            [](SharedRuntime& self, std::string name, Type type, const std::vector<int64_t>& shape,
               const std::vector<int64_t>& first, const std::vector<int>& nesting, int components) {

@@ -46,7 +46,9 @@ bool& is_building() {
 }
 
 SharedRuntime::SharedRuntime(const runtime::Options& options)
-    : checks_indices(options.checks_indices()), runtime_(with_hooks(options)) {}
+    : checks_indices(options.checks_indices()),
+      uses_cuda(options.device == runtime::DeviceKind::Cuda),
+      runtime_(with_hooks(options)) {}
 
 runtime::Options SharedRuntime::with_hooks(runtime::Options options) {
   options.print = [this](std::string_view text) {

@@ -30,14 +30,16 @@ class SharedRuntime {
   void use(const Action& action) {
     if (interrupted_ && owner_ == this_thread()) refuse_interruption();
     look(action);
-    if (runtime_.warnings().any()) show_warnings();
   }
   /// The same for an action that only reads, which even a signal handler may do.
   template <class Action>
   void look(const Action& action) {
-    begin_turn();
-    const ScopeExit finish([&] { end_turn(); });
-    action(runtime_);
+    {
+      begin_turn();
+      const ScopeExit finish([&] { end_turn(); });
+      action(runtime_);
+    }
+    if (!interrupted_ && runtime_.warnings().any()) show_warnings();
   }
 
   /// Turns nest.
@@ -58,6 +60,7 @@ class SharedRuntime {
   std::function<void()> callback(nb::object function);
 
   const bool checks_indices;
+  const bool uses_cuda;
   /// Whether a kernel has run or an element has been used since Python last cleared this.
   bool used = false;
   /// Programs from before its last change must not be launched.

@@ -25,6 +25,14 @@ ENGINES = {
     "4_lanes": {"lanes": 4, "threads": 3, "work_per_thread": 1},
     "8_lanes": {"lanes": 8, "threads": 1, "piece_size": 200, "max_branch_depth": 1},
     "16_lanes": {"lanes": 16, "threads": 2, "work_per_thread": 1},
+    "cuda": {},
+}
+SIMULATED_DRIVER = Path(os.environ.get("PULLBACK_BUILD_DIR", ROOT / "build")) / "cuda-simulator" / "libcuda.so.1"
+# A driver that is already chosen stays, so that the same tests can run on a real GPU.
+CUDA = {
+    "TI_ARCH": "cuda",
+    "TI_ENABLE_FALLBACK": "0",
+    "PULLBACK_CUDA_DRIVER": os.environ.get("PULLBACK_CUDA_DRIVER") or str(SIMULATED_DRIVER),
 }
 
 
@@ -36,6 +44,8 @@ def use_engine(monkeypatch, name):
         return options
 
     monkeypatch.setattr(_setup, "new_options", new_options)
+    for variable, value in CUDA.items() if name == "cuda" else ():
+        monkeypatch.setenv(variable, value)
 
 
 def uniform(shape, seed=0, low=0.5, high=1.5):

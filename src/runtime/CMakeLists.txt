@@ -12,6 +12,7 @@ add_library(pullback_runtime STATIC
   launch/gpu/kernels.cc
   launch/gpu/needs.cc
   launch/gpu/queue.cc
+  launch/gpu/self_check.cc
   launch/gpu/task_run.cc
   launch/runnable.cc
   programs/coverage.cc

@@ -9,6 +9,7 @@ from pullback.taichi import ad, types
 from pullback.taichi._base import _errors
 from pullback.taichi._base._errors import TaichiCompilationError, TaichiNameError, TaichiSyntaxError, TaichiTypeError
 from pullback.taichi._custom_gradients import stop_grad
+from pullback.taichi._devices import Arch as _Arch
 from pullback.taichi._fields._creation import Layout, field
 from pullback.taichi._fields._field import Field, MatrixField, ScalarField
 from pullback.taichi._fields._layout import FieldsBuilder, SNode, axes, root
@@ -30,7 +31,6 @@ from pullback.taichi._kernels._ignored_hints import (
 )
 from pullback.taichi._kernels._kernel import data_oriented, kernel
 from pullback.taichi._kernels._loops import grouped, loop_config, ndrange, static, static_assert, static_print
-from pullback.taichi._setup import Arch as _Arch
 from pullback.taichi._setup import init, reset, sync
 from pullback.taichi._values._annotations import Template as template
 from pullback.taichi._values._annotations import dataclass

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import enum
-import functools
 import operator
 import os
-import sys
 from typing import Any
 
 from pullback import _core
+from pullback.taichi import _devices
 from pullback.taichi._base import _state
 from pullback.taichi._values import _dtypes
-
-Arch = enum.Enum("Arch", "cpu cuda vulkan metal opengl amdgpu gles dx11 dx12")
 
 # They tune Taichi's own compiler or a GPU, and change no result.
 _IGNORED_OPTIONS = frozenset(
@@ -33,27 +29,6 @@ _IGNORED_OPTIONS = frozenset(
     use_llvm verbose verbose_kernel_launches vk_api_version
     """.split()
 )
-
-
-@functools.cache
-def _announce_cpu() -> None:
-    print("[Pullback] There is no GPU back end; kernels run on the CPU.", file=sys.stderr)
-
-
-def _check_arch(arch: object, enable_fallback: bool) -> None:
-    if name := os.environ.get("TI_ARCH", "").strip():
-        arch = Arch.cpu if name in ("x64", "x86_64", "arm64") else Arch.__members__.get(name)
-        if arch is None:
-            raise _core.InvalidArgument(
-                f"TI_ARCH is {name!r} but must be x64, arm64 or one of {', '.join(Arch.__members__)}"
-            )
-    choices = arch if isinstance(arch, list | tuple) else [Arch.cpu if arch is None else arch]
-    if not choices or not all(isinstance(choice, Arch) for choice in choices):
-        raise _core.InvalidArgument(f"arch is {arch!r} but must be ti.cpu, ti.gpu or the like, or a list of them")
-    if Arch.cpu not in choices:
-        if not enable_fallback:
-            raise _core.Unsupported(f"arch is {arch!r} and enable_fallback is False, but there is only a CPU back end")
-        _announce_cpu()
 
 
 def _setting(name: str, given: Any, default: int | None = None) -> Any:
@@ -129,6 +104,9 @@ def init(
 ) -> None:
     """Starts afresh: earlier fields are gone, and kernels compile again at their next call.
 
+    arch: `ti.cpu`, `ti.cuda` or `ti.gpu`, or a list in order of preference.
+    enable_fallback: use the CPU, and say why, if no GPU can be used. Otherwise that is an error, as it also is with
+        TI_ENABLE_FALLBACK=0.
     check_out_of_bound: an index outside its axis raises `TaichiAssertionError`.
     debug: the same, and so does a failed `assert`. Kernels are interpreted, slowly, and checked for races and NaN.
     kernel_profiler: time each launch, for `ti.profiler`.
@@ -141,7 +119,8 @@ def init(
     """
     for key in sorted(tuning.keys() - _IGNORED_OPTIONS):
         raise KeyError(f"ti.init has no option {key!r}")
-    _check_arch(arch, enable_fallback)
+    choices = _devices.choices_for(arch)
+    enable_fallback = bool(enable_fallback and _setting("enable_fallback", None, 1))
     options = new_options()
     options.debug = bool(_setting("debug", debug))
     options.check_indices = options.debug or bool(check_out_of_bound)
@@ -164,7 +143,7 @@ def init(
         _use_cache(options, offline_cache_file_path, offline_cache_max_size_of_files)
     _state.replace_context(
         _state.Context(
-            _core.Runtime(options),
+            _devices.open_runtime(choices, options, enable_fallback),
             _default_type("default_fp", default_fp, (_dtypes.f32, _dtypes.f64)),
             _default_type("default_ip", default_ip, (_dtypes.i32, _dtypes.i64)),
             _retain_grad_from_environment() if retain_grad is None else bool(retain_grad),
@@ -181,4 +160,6 @@ def reset() -> None:
 
 
 def sync() -> None:
-    """Does nothing, since a kernel has finished when its call returns."""
+    """Waits for the launches so far, shows what they print and raises their errors. On the CPU they have finished."""
+    if (context := _state.context_if_any()) is not None:
+        context.runtime.wait()

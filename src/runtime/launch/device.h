@@ -22,6 +22,8 @@ class Device : public Launcher {
   virtual std::unique_ptr<KeptStore> make_kept_store() = 0;
 
   virtual void wait() {}
+  /// The same before it is let go of, which a forked child may do too.
+  virtual void finish() {}
   /// Waits only if a launch that is still under way might stray, fail or need more memory.
   virtual void catch_up() {}
   /// How often launches have been dropped because of an error.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import os
@@ -81,6 +82,14 @@ def replace_context(new: Context | None) -> None:
                 storage.release()
             old.forget_instances()
             old.leftovers = None
+            old.runtime.finish()
+
+
+@atexit.register
+def _finish() -> None:
+    """A GPU's last launches may have yet to print, or to fail."""
+    if _context is not None and _context.runtime.uses_cuda:
+        _context.runtime.finish()
 
 
 class _Fork(threading.local):

@@ -269,8 +269,12 @@ class Kernel(_core.Dispatcher):
             instance, program, scalars = interface.specialise(args)
             if context.timings is None:
                 self._offer(interface, instance, program, is_method, args)
+            else:
+                context.runtime.wait()
             start = time.perf_counter()
             numbers = program.launch(scalars, reverse)
+            if context.timings is not None:
+                context.runtime.wait()
         if context.timings is not None:
             context.timings.setdefault(f"{name}.grad" if reverse else name, []).append(time.perf_counter() - start)
         return None if numbers is None else _structs.shaped_like(instance.result, iter(numbers))

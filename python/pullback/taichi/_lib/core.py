@@ -3,7 +3,8 @@
 import typing as _typing
 
 from pullback.taichi._base import _errors
-from pullback.taichi._setup import Arch
+from pullback.taichi._devices import Arch
+from pullback.taichi._devices import has_cuda as _has_cuda
 from pullback.taichi.lang.misc import is_extension_supported as is_extension_supported
 
 GGUI_AVAILABLE = False
@@ -13,7 +14,8 @@ def _absent() -> bool:
     return False
 
 
-with_amdgpu = with_cuda = with_dx11 = with_dx12 = with_metal = with_opengl = with_vulkan = _absent
+with_cuda = _has_cuda
+with_amdgpu = with_dx11 = with_dx12 = with_metal = with_opengl = with_vulkan = _absent
 
 
 def host_arch() -> Arch:

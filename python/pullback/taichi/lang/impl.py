@@ -3,7 +3,7 @@
 import types as _types
 import typing as _typing
 
-from pullback.taichi import _setup
+from pullback.taichi import _devices, _setup
 from pullback.taichi._base import _errors, _state
 from pullback.taichi._values import _dtypes
 
@@ -12,7 +12,7 @@ def current_cfg() -> _types.SimpleNamespace:
     """A copy of the options in force."""
     context = _state.context()
     in_force = {
-        "arch": _setup.Arch.cpu,
+        "arch": _devices.Arch.cuda if context.runtime.uses_cuda else _devices.Arch.cpu,
         "debug": context.debug,
         "default_fp": _dtypes.resolve(float),
         "default_ip": _dtypes.resolve(int),

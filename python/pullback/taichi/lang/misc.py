@@ -1,14 +1,15 @@
-"""Questions about back ends. Whatever the arch, kernels run on the CPU."""
+"""Questions about back ends."""
 
 import enum as _enum
 
-from pullback.taichi._setup import Arch as _Arch
+from pullback.taichi._devices import Arch as _Arch
+from pullback.taichi._devices import has_cuda as _has_cuda
 
 extension = _enum.Enum("extension", "adstack assertion bls data64 extfunc mesh quant quant_basic sparse")
 
 
 def is_arch_supported(arch: _Arch) -> bool:
-    return arch is _Arch.cpu
+    return arch is _Arch.cpu or (arch is _Arch.cuda and _has_cuda())
 
 
 def get_host_arch_list() -> list[_Arch]:

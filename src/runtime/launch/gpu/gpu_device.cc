@@ -5,7 +5,7 @@
 
 #include "core/scope_exit.h"
 #include "pullback/error.h"
-#include "runtime/launch/gpu/self_test.h"
+#include "runtime/launch/gpu/self_check.h"
 #include "runtime/launch/gpu/task_run.h"
 
 namespace pullback::runtime::gpu {
@@ -63,6 +63,9 @@ class GpuDevice final : public Device {
   const std::shared_ptr<compiler::Backend>& backend() const override { return backend_; }
   std::unique_ptr<KeptStore> make_kept_store() override { return std::make_unique<KeptRooms>(); }
   void wait() override { gpu_->queue.wait(); }
+  void finish() override {
+    if (!device::Context::is_forked()) wait();
+  }
   void catch_up() override { gpu_->queue.catch_up(); }
   int64_t failures() const override { return gpu_->queue.failures(); }
   void follow_stream(std::optional<uintptr_t> stream) override { gpu_->queue.followed_stream = stream; }

@@ -1,5 +1,6 @@
-#include "runtime/launch/gpu/self_test.h"
+#include "runtime/launch/gpu/self_check.h"
 
+#include <algorithm>
 #include <array>
 #include <mutex>
 #include <set>
