@@ -28,6 +28,12 @@ AddressEmitter::AddressEmitter(LaneBuilder& builder, const AnalysedTask& task, c
       stencils_(task),
       index_table_(builder.slot(llvm::ArrayType::get(builder.vector_of(builder.getInt32Ty()), kMaxAxes))) {}
 
+void AddressEmitter::forget() {
+  located_.clear();
+  resolved_.clear();
+  prefetched_.clear();
+}
+
 Address AddressEmitter::locate(const Access& access, llvm::Value* active) {
   const Stencil& stencil = stencils_.of(access);
   const auto [entry, is_new] = located_.try_emplace(&stencil);

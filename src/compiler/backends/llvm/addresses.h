@@ -40,6 +40,9 @@ class AddressEmitter {
   void set_position(llvm::Value* position) { position_ = position; }
   const Stencils& stencils() const { return stencils_; }
 
+  /// Before the task is emitted a second time.
+  void forget();
+
   /// Before any check. The first access of the stencil must have been here already, or be this one.
   Address locate(const Access& access, llvm::Value* active);
   /// The same after the check, which accesses with the same indices share.

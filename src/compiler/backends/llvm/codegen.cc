@@ -12,6 +12,9 @@
 namespace pullback::compiler::llvm_backend {
 namespace {
 
+// In instructions. The mask of a row's last group slows a task up to this size, so its other groups get their own code.
+constexpr size_t kLargestPeeledTask = 400;
+
 std::vector<Spread> index_spreads(const Task& task, Tiling tiling) {
   std::vector<Spread> spreads(task.axes.size());
   if (tiling.lanes == 1) return spreads;
@@ -20,12 +23,26 @@ std::vector<Spread> index_spreads(const Task& task, Tiling tiling) {
   return spreads;
 }
 
+// Code for one shape knows whether it needs a mask. This keeps the code for all shapes as fast.
+bool peels_last_group(const AnalysedTask& task, Tiling tiling) {
+  const bool is_for_all_shapes =
+      !task.signature.settings.empty() || !std::ranges::all_of(task.signature.buffers, &Buffer::is_fixed);
+  const auto is_constant = [](const Task::Axis& axis) {
+    return axis.begin.kind == Bound::Kind::Constant && axis.end.kind == Bound::Kind::Constant;
+  };
+  if (!is_for_all_shapes || tiling.lanes == 1) return false;
+  if (tiling.flat ? std::ranges::all_of(task.task.axes, is_constant) : is_constant(task.task.axes.back())) return false;
+  size_t room = kLargestPeeledTask;
+  return std::ranges::all_of(task.task.body.instructions, [&](const Instruction& each) { return fits(each, room); });
+}
+
 class TaskEmitter final : BlockEmitter {
  public:
   TaskEmitter(LaneBuilder& builder, const AnalysedTask& task, Tiling tiling, const Promises& promises)
       : BlockEmitter(builder, task.task, index_spreads(task.task, tiling)),
         accesses_(task.accesses),
         tiling_(tiling),
+        peels_(peels_last_group(task, tiling)),
         addresses_(builder_, task, promises, values_),
         loads_(builder_, task, spreads_, addresses_, values_),
         writes_(builder_, task, spreads_, promises, addresses_, values_),
@@ -34,8 +51,13 @@ class TaskEmitter final : BlockEmitter {
         end_group_(builder.function()->getArg(kEndGroupArgument)) {}
 
   void emit() {
-    builder_.repeat_while([&] { return builder_.CreateICmpSLT(builder_.read(group_), end_group_); },
-                          [&] { tiling_.flat ? emit_flat_group() : emit_row(); });
+    if (tiling_.flat) {
+      llvm::Value* total = builder_.getInt64(1);
+      for (size_t axis = 0; axis < task_.axes.size(); ++axis) total = builder_.CreateMul(total, extent(axis));
+      emit_run(builder_.getInt64(0), end_group_, total, [&](llvm::Value* first) { define_flat_indices(first); });
+    } else {
+      emit_rows();
+    }
     writes_.finish();
     builder_.CreateRet(builder_.getInt32(1));
   }
@@ -79,14 +101,44 @@ class TaskEmitter final : BlockEmitter {
     return builder_.from_flags(builder_.CreateICmpSLT(builder_.ramp(), builder_.splat(filled)));
   }
 
+  // The groups from the current one up to `stop`, of a run of `length` iterations that starts with group `start`.
+  // `define_indices` gets the position of a group in the run.
+  void emit_run(llvm::Value* start, llvm::Value* stop, llvm::Value* length,
+                llvm::function_ref<void(llvm::Value*)> define_indices) {
+    const auto is_before = [&](llvm::Value* end) { return builder_.CreateICmpSLT(builder_.read(group_), end); };
+    const auto begin_group = [&] {
+      llvm::Value* first = builder_.CreateMul(builder_.CreateSub(builder_.read(group_), start), lane_count());
+      define_indices(first);
+      return first;
+    };
+    if (!peels_) {
+      builder_.repeat_while([&] { return is_before(stop); }, [&] { emit_group(lanes_within(begin_group(), length)); });
+      return;
+    }
+    llvm::Value* last = builder_.CreateAdd(start, builder_.CreateUDiv(length, lane_count()));
+    last = builder_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, last, stop);
+    builder_.repeat_while([&] { return is_before(last); },
+                          [&] {
+                            begin_group();
+                            emit_group(builder_.all_lanes());
+                          });
+    walk(task_.body, [&](const Instruction& instruction) {
+      for (const Value result : instruction.results) values_[result] = {};
+    });
+    addresses_.forget();
+    builder_.branch(is_before(stop), [&] {
+      begin_group();
+      llvm::Value* rest = builder_.CreateURem(length, lane_count());
+      if (!tiling_.flat && task_.axes.size() > 1) writes_.set_tail_lanes(narrow(rest));
+      emit_group(lanes_within(builder_.getInt64(0), rest));
+    });
+  }
+
   // The first lane's position is divided in scalars; the others add their distance from it and carry.
-  void emit_flat_group() {
-    llvm::Value* first = builder_.CreateMul(builder_.read(group_), lane_count());
-    llvm::Value* total = builder_.getInt64(1);
+  void define_flat_indices(llvm::Value* first) {
     llvm::Value* rest = first;
     llvm::Value* carry = builder_.ramp();
     for (size_t axis = task_.axes.size(); axis-- > 0;) {
-      total = builder_.CreateMul(total, extent(axis));
       llvm::Value* step = narrow(axis == 0 ? rest : builder_.CreateURem(rest, extent(axis)));
       rest = builder_.CreateUDiv(rest, extent(axis));
       if (tiling_.lanes > 1) step = builder_.CreateAdd(builder_.splat(step), carry);
@@ -98,31 +150,31 @@ class TaskEmitter final : BlockEmitter {
       define_index(axis, step);
     }
     if (tiling_.lanes > 1) addresses_.set_position(narrow(first));
-    emit_group(lanes_within(first, total));
   }
 
-  // From the current group to the end of its row, or of the call.
-  void emit_row() {
+  void emit_rows() {
     const size_t last = task_.axes.size() - 1;
     if (const auto* length = llvm::dyn_cast<llvm::ConstantInt>(extent(last)); length != nullptr && last != 0) {
-      writes_.set_tail_lanes(static_cast<int>(length->getZExtValue() % tiling_.lanes));
+      writes_.set_tail_lanes(builder_.getInt32(length->getZExtValue() % tiling_.lanes));
     }
     llvm::Value* per_row =
         builder_.CreateUDiv(builder_.CreateAdd(extent(last), builder_.getInt64(tiling_.lanes - 1)), lane_count());
-    llvm::Value* row = last == 0 ? builder_.getInt64(0) : builder_.CreateUDiv(builder_.read(group_), per_row);
-    llvm::Value* row_start = builder_.CreateMul(row, per_row);
-    for (size_t axis = last; axis-- > 0;) {
-      define_index(axis, narrow(axis == 0 ? row : builder_.CreateURem(row, extent(axis))));
-      row = builder_.CreateUDiv(row, extent(axis));
-    }
-    llvm::Value* stop =
-        builder_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, end_group_, builder_.CreateAdd(row_start, per_row));
-    builder_.repeat_while([&] { return builder_.CreateICmpSLT(builder_.read(group_), stop); },
+    const auto emit_row = [&](llvm::Value* row) {
+      llvm::Value* start = builder_.CreateMul(row, per_row);
+      for (size_t axis = last; axis-- > 0;) {
+        define_index(axis, narrow(axis == 0 ? row : builder_.CreateURem(row, extent(axis))));
+        row = builder_.CreateUDiv(row, extent(axis));
+      }
+      llvm::Value* stop =
+          builder_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, end_group_, builder_.CreateAdd(start, per_row));
+      emit_run(start, stop, extent(last), [&](llvm::Value* column) { define_index(last, narrow(column)); });
+    };
+    if (last == 0) return emit_row(builder_.getInt64(0));
+    llvm::AllocaInst* row = builder_.slot_holding(builder_.CreateUDiv(builder_.read(group_), per_row));
+    builder_.repeat_while([&] { return builder_.CreateICmpSLT(builder_.read(group_), end_group_); },
                           [&] {
-                            llvm::Value* column =
-                                builder_.CreateMul(builder_.CreateSub(builder_.read(group_), row_start), lane_count());
-                            define_index(last, narrow(column));
-                            emit_group(lanes_within(column, extent(last)));
+                            emit_row(builder_.read(row));
+                            builder_.CreateStore(builder_.CreateAdd(builder_.read(row), builder_.getInt64(1)), row);
                           });
   }
 
@@ -195,6 +247,7 @@ class TaskEmitter final : BlockEmitter {
 
   const Accesses& accesses_;
   Tiling tiling_;
+  bool peels_;
   AddressEmitter addresses_;
   LoadEmitter loads_;
   WriteEmitter writes_;

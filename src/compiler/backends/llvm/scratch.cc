@@ -35,6 +35,7 @@ llvm::Value* ScratchEmitter::group_entry() {
 
 void ScratchEmitter::begin_group(llvm::Value* group, uint32_t sure_slots) {
   group_ = group;
+  sure_slots_ = 0;
   builder_.CreateStore(builder_.getInt64(0), kept_bytes_);
   if (sure_slots != 0) reserve_kept(builder_.getInt32(sure_slots - 1));
   sure_slots_ = sure_slots;

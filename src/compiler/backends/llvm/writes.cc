@@ -200,32 +200,59 @@ void WriteEmitter::write_uniform(const Writes& writes, const Address& address) {
 // A masked store costs many times a plain one on some CPUs, so the usual masks branch around it: all lanes, and those
 // that the last group of a row has.
 void WriteEmitter::write_consecutive(const Writes& writes, llvm::Value* first_cell, llvm::Value* mask) {
-  const auto write_lanes = [&](int count, bool masked) {
+  llvm::Value* all = builder_.getInt32(builder_.lanes());
+  // A null `count` stands for any mask.
+  const auto write_lanes = [&](llvm::Value* count) {
     for (const Access* write : writes) {
       llvm::Value* target = pointer(*write, writes, first_cell);
       llvm::Value* value = written_vector(*write);
       if (write->instruction->op == Op::Atomic) {
-        const bool whole = count == builder_.lanes() && !masked;
         llvm::Value* old =
-            builder_.load_lanes(value->getType()->getScalarType(), target, whole ? builder_.all_lanes() : mask);
+            builder_.load_lanes(value->getType()->getScalarType(), target, count == all ? builder_.all_lanes() : mask);
         if (outcome_ != nullptr) builder_.CreateStore(old, outcome_);
         value = combine(*write, value, old);
       }
-      if (masked) {
+      if (count == nullptr) {
         builder_.CreateMaskedStore(value, target, addresses_.alignment(*write), builder_.to_flags(mask));
       } else {
-        value = builder_.CreateShuffleVector(value, llvm::createSequentialMask(0, count, 0));
-        builder_.CreateAlignedStore(value, target, addresses_.alignment(*write));
+        store_first(count, *write, target, value);
       }
     }
   };
-  const auto write_all = [&] { write_lanes(builder_.lanes(), false); };
-  const auto write_masked = [&] { write_lanes(builder_.lanes(), true); };
-  if (mask == builder_.all_lanes()) return write_all();
-  builder_.branch(builder_.all(mask), write_all, [&] {
-    if (tail_lanes_ == 0) return write_masked();
-    builder_.branch(builder_.is_first(mask, tail_lanes_), [&] { write_lanes(tail_lanes_, false); }, write_masked);
-  });
+  if (mask == builder_.all_lanes()) return write_lanes(all);
+  builder_.branch(
+      builder_.all(mask), [&] { write_lanes(all); },
+      [&] {
+        const bool is_open = tail_lanes_ != nullptr && !llvm::isa<llvm::Constant>(tail_lanes_);
+        if (tail_lanes_ == nullptr || tail_lanes_ == builder_.getInt32(0) || (is_open && builder_.has_mask_registers()))
+          return write_lanes(nullptr);
+        llvm::Value* tail =
+            builder_.CreateSub(builder_.CreateShl(builder_.getInt32(1), tail_lanes_), builder_.getInt32(1));
+        builder_.branch(
+            builder_.CreateICmpEQ(builder_.to_bits(mask), tail), [&] { write_lanes(tail_lanes_); },
+            [&] { write_lanes(nullptr); });
+      });
+}
+
+// A count that is no constant is below the number of lanes, and takes a store for each of its bits.
+void WriteEmitter::store_first(llvm::Value* count, const Access& write, llvm::Value* target, llvm::Value* value) {
+  const auto store = [&](int lanes) {
+    builder_.CreateAlignedStore(builder_.CreateShuffleVector(value, llvm::createSequentialMask(0, lanes, 0)), target,
+                                addresses_.alignment(write));
+  };
+  if (const auto* known = llvm::dyn_cast<llvm::ConstantInt>(count))
+    return store(static_cast<int>(known->getZExtValue()));
+  for (int half = builder_.lanes() / 2; half > 0; half /= 2) {
+    llvm::Value* taken = builder_.CreateAnd(count, half);
+    llvm::AllocaInst* rest =
+        builder_.slot_holding(builder_.CreateShuffleVector(value, llvm::createSequentialMask(0, half, 0)));
+    builder_.branch(builder_.CreateIsNotNull(taken), [&] {
+      store(half);
+      builder_.CreateStore(builder_.CreateShuffleVector(value, llvm::createSequentialMask(half, half, 0)), rest);
+    });
+    value = builder_.read(rest);
+    target = builder_.CreateGEP(value->getType()->getScalarType(), target, taken);
+  }
 }
 
 // Each lane's value is repeated to fill the gap after it, which the mask leaves alone.

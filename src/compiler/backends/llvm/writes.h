@@ -12,8 +12,8 @@ class WriteEmitter {
   WriteEmitter(LaneBuilder& builder, const AnalysedTask& task, const Spreads& spreads, const Promises& promises,
                AddressEmitter& addresses, ValueMap<Lanes>& values);
 
-  /// For groups that follow rows: how many lanes the last of each row has, if that is known.
-  void set_tail_lanes(int count) { tail_lanes_ = count; }
+  /// For groups that follow rows: how many lanes the last of each row has, as an `i32`.
+  void set_tail_lanes(llvm::Value* count) { tail_lanes_ = count; }
 
   /// Emits the write that starts `code`, together with those right after it that differ only in their component, and
   /// gives how many that was. Additions to a stencil may be put off until its last.
@@ -35,6 +35,7 @@ class WriteEmitter {
   void reduce(const Writes& writes, const Address& address);
   void write_uniform(const Writes& writes, const Address& address);
   void write_consecutive(const Writes& writes, llvm::Value* first_cell, llvm::Value* mask);
+  void store_first(llvm::Value* count, const Access& write, llvm::Value* target, llvm::Value* value);
   void write_strided(const Writes& writes, const Address& address);
   void write_each_lane(const Writes& writes, const Address& address);
   llvm::Value* write_element(const Access& write, llvm::Value* pointer, llvm::Value* value);
@@ -50,7 +51,7 @@ class WriteEmitter {
   const Promises& promises_;
   AddressEmitter& addresses_;
   ValueMap<Lanes>& values_;
-  int tail_lanes_ = 0;
+  llvm::Value* tail_lanes_ = nullptr;
   std::map<int, Reduction> sums_;
   llvm::AllocaInst* outcome_ = nullptr;  ///< Where each path leaves an atomic's result; null if it has none.
 };
