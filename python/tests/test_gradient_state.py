@@ -151,6 +151,7 @@ def test_a_stray_index_that_meets_another_access_is_never_silent(engine):
         fill_rows()
     with pytest.warns(pullback.PullbackWarning, match="leaves its axis"):
         fill_rows()
+        ti.sync()
 
 
 def test_stray_reads_lose_no_gradient_on_threads(engine):

@@ -51,6 +51,7 @@ def test_nan_and_infinity_as_indices_are_out_of_range(engine):
 
     with one_warning("x"):
         count()
+        ti.sync()
     assert_values(x, 4.0 * (np.arange(19) == 5))
 
 

@@ -9,6 +9,7 @@ add_library(pullback_runtime STATIC
   launch/faults.cc
   launch/gpu/gpu_device.cc
   launch/gpu/gpu_space.cc
+  launch/gpu/inspection.cc
   launch/gpu/kernels.cc
   launch/gpu/needs.cc
   launch/gpu/queue.cc

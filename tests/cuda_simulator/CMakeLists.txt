@@ -16,7 +16,9 @@ target_link_options(pullback_cuda_simulator PRIVATE "LINKER:--version-script=${C
                                                     "LINKER:-z,nodelete,-Bsymbolic")
 set_target_properties(pullback_cuda_simulator PROPERTIES
   OUTPUT_NAME cuda
-  SOVERSION 1
+  SUFFIX .so.1
+  # Under the driver's own name, it would also answer when PyTorch looks for that.
+  NO_SONAME ON
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cuda-simulator"
   LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 

@@ -26,7 +26,7 @@ class ChainWatch final : public Observer {
     std::map<std::shared_ptr<Field>, std::string> cuts;
   };
 
-  void on_open() override { chains_.emplace(); }
+  void on_open() override { chains_ = Chains{}; }
   void on_close() override { chains_.reset(); }
   void on_differentiate(const std::shared_ptr<Program>& launched) override;
   void on_operation(const Operation& operation) override;

@@ -69,6 +69,7 @@ class Field {
   Region region(const Box& box, int component = -1) const { return region_in(memory_, box, component); }
   /// The same elements of other memory that is laid out like the field.
   Region region_in(const Block& memory, const Box& box, int component = -1) const;
+  Region run_at(int64_t element, int64_t count) const;
   /// All its memory, with the gaps between components.
   Region whole() const { return run_at(0, layout().elements()); }
 
@@ -108,7 +109,6 @@ class Field {
   bool is_array = false;
 
  private:
-  Region run_at(int64_t element, int64_t count) const;
   void add_derivative(Plane plane);
   void release_dependants();
 

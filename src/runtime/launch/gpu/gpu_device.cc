@@ -1,10 +1,10 @@
 #include "runtime/launch/gpu/gpu_device.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "core/scope_exit.h"
 #include "pullback/error.h"
+#include "runtime/launch/gpu/inspection.h"
 #include "runtime/launch/gpu/self_check.h"
 #include "runtime/launch/gpu/task_run.h"
 
@@ -22,23 +22,29 @@ constexpr std::array kKeptStores = {Store::Kept, Store::KeptPool, Store::KeptMov
 constexpr size_t kFirstReductions = 8;
 constexpr size_t kFirstStrayBytes = size_t{64} << 10;
 
-// A run's `KeptValues::handle` points to its rooms.
-struct KeptRooms final : KeptStore {
-  using Three = std::array<std::shared_ptr<Room>, kKeptStores.size()>;
+// What a run's `KeptValues::handle` points to.
+struct KeptRun {
+  std::array<std::shared_ptr<Room>, kKeptStores.size()> rooms;
+  KeptValues inspected;
+};
 
+struct KeptRooms final : KeptStore {
   size_t bytes() const override { return *total; }
   void clear() override {
     runs.clear();
     total = std::make_shared<size_t>();
+    if (inspected) inspected->clear();
   }
 
-  std::deque<Three> runs;
+  std::deque<KeptRun> runs;
+  std::unique_ptr<KeptStore> inspected;
   std::shared_ptr<size_t> total = std::make_shared<size_t>();
 };
 
 struct Notes {
   Traits traits;
   uint64_t site;
+  std::unique_ptr<Runnable> twin;  // For the inspection.
 };
 
 class GpuDevice final : public Device {
@@ -53,6 +59,7 @@ class GpuDevice final : public Device {
     share(Store::Partials, kFirstReductions * kMaxBlocks * sizeof(uint64_t));
     share(Store::SumKeys, kFirstReductions * sizeof(uint64_t));
     share(Store::Strays, kFirstStrayBytes);
+    if (options.debug) inspection_.emplace(options);
   }
   GpuDevice(const GpuDevice&) = delete;
   GpuDevice& operator=(const GpuDevice&) = delete;
@@ -61,7 +68,11 @@ class GpuDevice final : public Device {
   std::string name() const override { return context_.name; }
   const std::shared_ptr<MemorySpace>& space() const override { return space_; }
   const std::shared_ptr<compiler::Backend>& backend() const override { return backend_; }
-  std::unique_ptr<KeptStore> make_kept_store() override { return std::make_unique<KeptRooms>(); }
+  std::unique_ptr<KeptStore> make_kept_store() override {
+    auto store = std::make_unique<KeptRooms>();
+    if (inspection_) store->inspected = inspection_->make_kept_store();
+    return store;
+  }
   void wait() override { gpu_->queue.wait(); }
   void finish() override {
     if (!device::Context::is_forked()) wait();
@@ -75,7 +86,17 @@ class GpuDevice final : public Device {
     gpu_->queue.check();
     if (runnable.count_groups(launch.range) == 0) return;
     if (!runnable.notes) runnable.notes = std::make_shared<Notes>(Notes{Traits(runnable), ++sites_});
-    auto& [traits, site] = *static_cast<Notes*>(runnable.notes.get());
+    auto& [traits, site, twin] = *static_cast<Notes*>(runnable.notes.get());
+    if (runnable.analysed().task.slot_size != 0 && !runnable.analysed().task.is_reverse)
+      launch.kept->handle = &static_cast<KeptRooms*>(launch.keep_in)->runs.emplace_back();
+    if (inspection_) {
+      if (!twin) twin = inspection_->make_twin(runnable);
+      KeptRun* kept = kept_run(launch);
+      inspection_->inspect(
+          *twin, launch, *gpu_,
+          launch.keep_in != nullptr ? static_cast<KeptRooms*>(launch.keep_in)->inspected.get() : nullptr,
+          kept != nullptr ? &kept->inspected : nullptr);
+    }
     const Needs needs(runnable, traits, launch, options_.deterministic || launch.deterministic);
     const auto& task = static_cast<const LoadedTask&>(
         runnable.executable(launch.parameters, launch.range, !launch.watches.empty(), needs.variant));
@@ -112,6 +133,10 @@ class GpuDevice final : public Device {
   }
 
  private:
+  static KeptRun* kept_run(const Launch& launch) {
+    return launch.kept != nullptr ? static_cast<KeptRun*>(launch.kept->handle) : nullptr;
+  }
+
   // The start of a block that all launches take turns with. Tables must be zeros between them.
   std::shared_ptr<Room> share(Store store, size_t bytes) {
     Block& block = shared_[static_cast<size_t>(store)];
@@ -145,22 +170,18 @@ class GpuDevice final : public Device {
     own(Store::UndoLog, Contents::Zeros);
     if (needs.variant.undoable) room(Store::Cursors) = gpu_->make_room(2 * sizeof(uint64_t), Contents::Zeros);
 
-    if (analysed.task.slot_size == 0) return;
-    if (analysed.task.is_reverse) {
-      const auto* kept = static_cast<const KeptRooms::Three*>(launch.kept->handle);
-      for (size_t i = 0; kept != nullptr && i < kKeptStores.size(); ++i) room(kKeptStores[i]) = (*kept)[i];
-      return;
+    KeptRun* kept = kept_run(launch);
+    if (kept == nullptr) return;
+    if (!analysed.task.is_reverse) {
+      for (const Store store : kKeptStores) own(store, Contents::Unset);
+      if (room(Store::Kept)) room(Store::Kept)->size = needs.kept_slots;
+      run.kept_bytes = static_cast<KeptRooms*>(launch.keep_in)->total;
+      for (size_t i = 0; i < kKeptStores.size(); ++i) {
+        kept->rooms[i] = room(kKeptStores[i]);
+        *run.kept_bytes += bytes(kKeptStores[i]);
+      }
     }
-    for (const Store store : kKeptStores) own(store, Contents::Unset);
-    if (room(Store::Kept)) room(Store::Kept)->size = needs.kept_slots;
-    auto& store = static_cast<KeptRooms&>(*launch.keep_in);
-    KeptRooms::Three& kept = store.runs.emplace_back();
-    for (size_t i = 0; i < kKeptStores.size(); ++i) {
-      kept[i] = room(kKeptStores[i]);
-      *store.total += bytes(kKeptStores[i]);
-    }
-    run.kept_bytes = store.total;
-    launch.kept->handle = &kept;
+    for (size_t i = 0; i < kKeptStores.size(); ++i) room(kKeptStores[i]) = kept->rooms[i];
   }
 
   // By `Place::array`, for those that the task uses. It runs on copies of those that are on the host.
@@ -249,6 +270,7 @@ class GpuDevice final : public Device {
   std::shared_ptr<compiler::Backend> backend_;
   std::array<Block, kStores> shared_;
   uint64_t sites_ = 0;
+  std::optional<Inspection> inspection_;
 };
 
 }  // namespace
