@@ -108,7 +108,7 @@ def test_what_the_guide_for_contributors_quotes_is_in_the_source():
     assert [quote for quote in quotes if "".join(quote.split()) not in source] == []
 
 
-@pytest.mark.parametrize("page", [*PAGES, "README.zh.md", "CONTRIBUTING.md"])
+@pytest.mark.parametrize("page", [*PAGES, "README.zh.md", "CONTRIBUTING.md", "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", read(page), flags=re.DOTALL)
     broken = []
