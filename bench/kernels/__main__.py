@@ -1,6 +1,7 @@
 """Times a whole optimisation step of each simulator, in f32, on Pullback and its peers.
 
 Results must agree before they are timed, in turns and on the same CPUs. PULLBACK_THREADS sets how many.
+With `--device cuda` it times the cloths on a GPU, and has other problems and implementations.
 """
 
 import argparse
@@ -9,10 +10,9 @@ import json
 import sys
 from pathlib import Path
 
+import gpu
 import report
-from race import Contestant, race
-
-import pullback
+from race import Contestant, WorkerError, race
 
 PROBLEMS = {
     "cloth": "36 x 36, 1600 steps",
@@ -42,12 +42,19 @@ PACKAGES = {"taichi": "taichi", "quadrants": "quadrants", "warp": "warp-lang", "
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python bench/kernels", description=__doc__)
-    for name, choices in (("problem", PROBLEMS), ("implementation", IMPLEMENTATIONS)):
+    device = argparse.ArgumentParser(prog="python bench/kernels", add_help=False)
+    device.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")
+    parser = argparse.ArgumentParser(prog=device.prog, description=__doc__, parents=[device])
+    on_gpu = device.parse_known_args()[0].device == "cuda"
+    tables = (gpu.PROBLEMS, gpu.IMPLEMENTATIONS) if on_gpu else (PROBLEMS, IMPLEMENTATIONS)
+    for name, choices in zip(("problem", "implementation"), tables, strict=True):
         text = f"any of {', '.join(choices)}; default: all"
         parser.add_argument(f"--{name}", nargs="+", action="extend", choices=choices, metavar="NAME", help=text)
     parser.add_argument("--rounds", type=int, default=5, metavar="N", help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    if on_gpu:
+        text = "for the simulated driver: a tiny cloth, the peers on the CPU, and no times"
+        parser.add_argument("--rehearse", action="store_true", help=text)
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error(f"--rounds is {arguments.rounds} but must be at least 1")
@@ -56,8 +63,10 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def run_on_cpu(arguments: argparse.Namespace) -> None:
+    # The bundle that times Taichi on a GPU has no room for Pullback.
+    import pullback
+
     threads = pullback.thread_count()
     # By default, a contestant with a thread count of its own runs only if that is fewer than all.
     names = arguments.implementation or [
@@ -87,6 +96,14 @@ def main() -> None:
         versions["pullback"] = pullback.__version__
         summary = {"format": 1, "threads": threads, "versions": versions, "problems": results, "targets": verdicts}
         arguments.json.write_text(json.dumps(summary, indent=2) + "\n")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    try:
+        (gpu.run if arguments.device == "cuda" else run_on_cpu)(arguments)
+    except WorkerError as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,21 @@ class Problem:
     row: int
 
 
-PROBLEMS = {"cloth": Problem(size=36, steps=1600, row=17), "large_cloth": Problem(size=256, steps=100, row=2)}
+PROBLEMS = {
+    "cloth": Problem(size=36, steps=1600, row=17),
+    "large_cloth": Problem(size=256, steps=100, row=2),
+    # Only for a GPU, whose cache it exceeds. It takes 5 GB.
+    "huge_cloth": Problem(size=1024, steps=100, row=8),
+    # For the simulated driver and for sanitizers.
+    "tiny_cloth": Problem(size=12, steps=300, row=1),
+}
+# From `jax_model` on the CPU with JAX_ENABLE_X64=1. A run on a GPU may have no second contestant to agree with.
+EXPECTED = {
+    "cloth": (4.698706, 5.96282e-04, -1.46336),
+    "large_cloth": (3.993585, -8.89300e-07, 2.88457e-04),
+    "huge_cloth": (3.994905, -1.50196e-06, 2.49823e-04),
+    "tiny_cloth": (3.984938, -8.79169e-06, 4.30566e-03),
+}
 
 
 def kernel_model(ti: Any, problem: Problem, tuned: bool) -> Step:
@@ -96,14 +110,14 @@ def kernel_model(ti: Any, problem: Problem, tuned: bool) -> Step:
     return step
 
 
-def warp_model(problem: Problem) -> Step:
+def warp_model(problem: Problem, device: str) -> Step:
     """The tuned form. Both passes are captured once as a graph, which spares Warp its cost of launching from Python."""
     import numpy as np
     import warp as wp
 
     n, steps, row = dataclasses.astuple(problem)
     spacing = SIDE / (n - 1)
-    wp.set_device("cpu")
+    wp.set_device(device)
     wp.set_module_options({"fast_math": True})
     grid, scalar = wp.array2d(dtype=wp.vec3), wp.array(dtype=float)
 
@@ -155,8 +169,11 @@ def warp_model(problem: Problem) -> Step:
     return step
 
 
-def jax_model(problem: Problem, recompute: bool) -> Step:
-    """With `recompute`, the backward pass repeats each step rather than storing its intermediates."""
+def jax_model(problem: Problem, recompute: bool, unroll: int) -> Step:
+    """With `recompute`, the backward pass repeats each step rather than storing its intermediates.
+
+    `unroll` steps make one trip of the loop, which spares a GPU launches.
+    """
     import jax
     import jax.numpy as jnp
 
@@ -181,7 +198,7 @@ def jax_model(problem: Problem, recompute: bool) -> Step:
             return (position + velocity * DT, velocity), None
 
         body = jax.checkpoint(advance, prevent_cse=False) if recompute else advance
-        (position, _), _ = jax.lax.scan(body, (start, jnp.zeros_like(start)), length=steps - 1)
+        (position, _), _ = jax.lax.scan(body, (start, jnp.zeros_like(start)), length=steps - 1, unroll=unroll)
         return jnp.linalg.norm(position[:, row, 0] - position[:, row, n - 1])
 
     compiled = jax.jit(jax.value_and_grad(loss, argnums=(0, 1)))

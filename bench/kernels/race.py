@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -29,21 +30,35 @@ class Contestant:
     threads: int | None = None
     # Whether its first and cached runs are timed too.
     whole_runs: bool = False
+    device: str = "cpu"
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+class WorkerError(Exception):
+    pass
 
 
 class Worker:
     def __init__(self, name: str, process: subprocess.Popen[str], log: Path) -> None:
         self._name, self._process, self._log = name, process, log
 
-    def reply(self) -> dict[str, float]:
+    def kill(self) -> None:
+        self._process.kill()
+
+    def reply(self, patience: float | None = None) -> dict[str, float]:
+        if not select.select([self._process.stdout], [], [], patience)[0]:
+            self.kill()
+            raise WorkerError(f"{self._name} gave no result in {patience:g} s")
         if line := self._process.stdout.readline():
             return json.loads(line)
-        sys.exit(f"error: {self._name} failed:\n{self._log.read_text(errors='replace')[-3000:]}")
+        raise WorkerError(f"{self._name} failed:\n{self._log.read_text(errors='replace')[-3000:]}")
 
-    def step(self) -> dict[str, float]:
+    def step(self, patience: float | None = None) -> dict[str, float]:
         time.sleep(SETTLING_SECONDS)
-        print(file=self._process.stdin, flush=True)
-        return self.reply()
+        # If it has died, its log says why.
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), b"\n")
+        return self.reply(patience)
 
 
 @contextlib.contextmanager
@@ -51,9 +66,10 @@ def start(problem: str, contestant: Contestant, threads: int, folder: Path) -> I
     """The contestant keeps its results, its output and its compiled kernels in `folder`."""
     caches = "PULLBACK_CACHE_DIR", "TI_OFFLINE_CACHE_FILE_PATH", "QD_OFFLINE_CACHE_FILE_PATH", "WARP_CACHE_PATH"
     environment = os.environ | {name: str(folder / name) for name in caches}
-    environment |= {"TI_OFFLINE_CACHE": "1", "TI_SKIP_VERSION_CHECK": "ON", "JAX_PLATFORMS": "cpu"}
+    environment |= {"TI_OFFLINE_CACHE": "1", "TI_SKIP_VERSION_CHECK": "ON", "JAX_PLATFORMS": contestant.device}
+    environment |= contestant.environment
     command = [sys.executable, Path(__file__).with_name("worker.py"), problem, contestant.module, contestant.variant]
-    command += [str(contestant.threads or threads), folder / "results.npz"]
+    command += [contestant.device, str(contestant.threads or threads), folder / "results.npz"]
     pipe = subprocess.PIPE
     with (
         open(folder / "log", "w") as log,

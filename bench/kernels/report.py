@@ -6,6 +6,8 @@ from typing import Any
 
 # A row for each implementation, by problem.
 Results = dict[str, dict[str, dict[str, Any]]]
+# A name, its ratios, their target, and whether that is a ceiling.
+Measure = tuple[str, dict[str, float], float | None, bool]
 
 
 def print_table(problem: str, description: str, rows: dict[str, dict[str, Any]]) -> None:
@@ -21,7 +23,7 @@ def print_table(problem: str, description: str, rows: dict[str, dict[str, Any]])
         print(line, flush=True)
 
 
-def _ratios(results: Results, above: list[str], below: str, *keys: str) -> dict[str, float]:
+def ratios_of(results: Results, above: list[str], below: str, *keys: str) -> dict[str, float]:
     """For each problem that has them, the least figure of those `above`, divided by that of `below`."""
 
     def figure(row: Any) -> float:
@@ -36,30 +38,33 @@ def _ratios(results: Results, above: list[str], below: str, *keys: str) -> dict[
     }
 
 
-def _measures(results: Results, threads: int) -> Iterator[tuple[str, dict[str, float], float | None, bool]]:
-    """A name, its ratios, their target, and whether that is a ceiling."""
+def _measures(results: Results, threads: int) -> Iterator[Measure]:
     cloth, launch = ({name: results[name]} if name in results else {} for name in ("cloth", "launch"))
     simulators = {name: rows for name, rows in results.items() if name != "launch"}
     for peer, target in (("taichi", 5), ("warp", 5), ("jax", 2), ("quadrants", None)):
-        ratios = _ratios(cloth, [peer, f"{peer}-recompute"], "pullback-plain")
+        ratios = ratios_of(cloth, [peer, f"{peer}-recompute"], "pullback-plain")
         yield f"Speed of the reference cloth over {peer}'s", ratios, target, False
-    speeds = _ratios(simulators, ["taichi"], "pullback")
+    speeds = ratios_of(simulators, ["taichi"], "pullback")
     yield "Speed over taichi's", speeds, 1, False
     if len(speeds) > 1:
         yield "Speed over taichi's", {"geometric mean": statistics.geometric_mean(speeds.values())}, 3, False
     two = "pullback" if threads == 2 else "pullback-2-threads"
-    yield "Speed on two threads over one", _ratios(simulators, ["pullback-1-thread"], two), 1.7, False
-    yield "Time of an empty launch over taichi's", _ratios(launch, ["pullback"], "taichi"), 0.1, True
+    yield "Speed on two threads over one", ratios_of(simulators, ["pullback-1-thread"], two), 1.7, False
+    yield "Time of an empty launch over taichi's", ratios_of(launch, ["pullback"], "taichi"), 0.1, True
     for name, keys, target in (
         ("Time of a first run", ("first_run", "seconds"), 1),
         ("Time of a cached run", ("cached_run", "seconds"), 1),
         ("Peak memory of a first run", ("first_run", "peak_bytes"), 1.25),
         ("Peak memory of many steps, cached,", ("peak_bytes",), 1.25),
     ):
-        yield f"{name} over taichi's", _ratios(simulators, ["pullback"], "taichi", *keys), target, True
+        yield f"{name} over taichi's", ratios_of(simulators, ["pullback"], "taichi", *keys), target, True
 
 
 def judge(results: Results, threads: int) -> list[dict[str, Any]]:
+    return verdicts_of(_measures(results, threads))
+
+
+def verdicts_of(measures: Iterator[Measure]) -> list[dict[str, Any]]:
     return [
         {
             "measure": measure,
@@ -68,7 +73,7 @@ def judge(results: Results, threads: int) -> list[dict[str, Any]]:
             "at_most" if ceiling else "at_least": target,
             "met": None if target is None else ratio <= target if ceiling else ratio >= target,
         }
-        for measure, ratios, target, ceiling in _measures(results, threads)
+        for measure, ratios, target, ceiling in measures
         for problem, ratio in ratios.items()
     ]
 
