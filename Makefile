@@ -4,6 +4,7 @@ PREFIX ?= $(HOME)/.local/pullback
 PYTHON ?= python3
 WERROR ?= OFF
 KERNELS ?= 0
+PEER ?=
 
 # Through the environment, the shell sees a path as one word whatever it contains.
 export PREFIX
@@ -16,7 +17,7 @@ WITH_KERNELS := $(filter-out 0 OFF off no,$(KERNELS))
 ON_CPP_FILES := find include src python bench examples tests \( -name '*.h' -o -name '*.cc' \) -print0 | xargs -0
 
 .PHONY: help demo test bench lint format install wheel clean build configure development-packages lint-packages
-.PHONY: test-wheel test-old-cpu test-arm test-sanitizers cuda-simulator
+.PHONY: test-wheel test-old-cpu test-arm test-sanitizers cuda-simulator gpu-bundle
 .NOTPARALLEL:
 
 help:
@@ -29,7 +30,7 @@ help:
 	@echo "               with KERNELS=1, also the library for kernels in C++, which needs LLVM"
 	@echo "make wheel     build a wheel in dist/ whose user needs no LLVM or compiler"
 	@echo "make clean     remove what was built"
-	@echo "CONTRIBUTING.md describes test-wheel, test-old-cpu, test-arm, test-sanitizers and cuda-simulator."
+	@echo "CONTRIBUTING.md describes test-wheel, test-old-cpu, test-arm, test-sanitizers, cuda-simulator and gpu-bundle."
 
 demo: configure
 	cmake --build build --target pullback_python modulate_gradient
@@ -40,7 +41,7 @@ test: build .venv/has-test
 	PULLBACK_CACHE_DIR= ctest --test-dir build --parallel "$$(nproc)" --output-on-failure --no-tests=error --progress --timeout 600
 	PULLBACK_BUILD_DIR="$$PWD/build" $(VENV)/python -m pytest
 
-test-wheel: wheel .venv/has-test-wheel
+test-wheel: wheel cuda-simulator .venv/has-test-wheel
 	$(VENV)/python -m pytest tests/wheel_checks.py
 
 test-old-cpu: build
@@ -94,6 +95,9 @@ install:
 
 wheel: development-packages .venv/has-wheel
 	WERROR=$(WERROR) scripts/build-wheel.sh
+
+gpu-bundle: development-packages
+	WERROR=$(WERROR) scripts/build-gpu-bundle.sh $(PEER)
 
 clean:
 	rm -rf build build-*/ dist python/pullback/*.so

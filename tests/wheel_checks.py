@@ -1,16 +1,19 @@
 """The wheel in dist/, used outside the checkout in a new virtual environment. `make test-wheel` runs this file."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+SIMULATED_DRIVER = ROOT / "build/cuda-simulator/libcuda.so.1"
 # What the manylinux standard promises that every system has.
 SYSTEM_LIBRARIES = r"ld-linux|linux-vdso|lib(c|m|dl|pthread|gcc_s|stdc\+\+|z)\.so"
 
@@ -22,10 +25,14 @@ def run(*command, folder):
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("a user")
+def wheel() -> Path:
     wheels = (ROOT / "dist").glob(f"pullback-*-cp3{sys.version_info.minor}-manylinux*.whl")
-    wheel = max(wheels, key=lambda path: path.stat().st_mtime)
+    return max(wheels, key=lambda path: path.stat().st_mtime)
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, wheel):
+    folder = tmp_path_factory.mktemp("a user")
     venv.create(folder / "venv")
     run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", wheel, folder=folder)
     return folder
@@ -90,6 +97,40 @@ def test_it_works_beside_pytorch_and_jax(home, module, order):
     (home / "together.py").write_text("\n".join(script))
     output = run("venv/bin/python", "-I", "together.py", folder=home)
     assert output.splitlines() == ["12.0"] * 6 + ["1000002.0", str(module), "1"]
+
+
+def run_on_cuda(home: Path, driver: Path) -> subprocess.CompletedProcess[str]:
+    """A taped kernel, and then the number of kernels that the simulated driver has run."""
+    script = USES["pullback"].replace("ti.init()", "ti.init(arch=ti.cuda)")
+    script += f"import ctypes; print(ctypes.CDLL({str(SIMULATED_DRIVER)!r}).pullbackSimulatorGet(b'kernels_run'))"
+    (home / "on_cuda.py").write_text(script)
+    environment = os.environ | {"PULLBACK_CUDA_DRIVER": str(driver)}
+    command = "venv/bin/python", "-I", "on_cuda.py"
+    done = subprocess.run(command, cwd=home, env=environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_it_runs_a_taped_kernel_on_the_simulated_driver(home: Path) -> None:
+    done = run_on_cuda(home, SIMULATED_DRIVER)
+    gradient, kernels = done.stdout.split()
+    assert gradient == "12.0" and int(kernels) > 0
+    assert "on the CPU" not in done.stderr
+
+
+def test_without_a_driver_it_runs_on_the_cpu_and_says_why(home: Path) -> None:
+    done = run_on_cuda(home, home / "absent.so")
+    assert done.stdout.split() == ["12.0", "0"]
+    assert re.search(r"on the CPU, since NVIDIA's driver cannot be loaded \(.*absent\.so", done.stderr)
+
+
+def test_it_neither_carries_nor_links_a_driver(wheel: Path, home: Path, module: Path) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        assert [name for name in archive.namelist() if "libcuda" in name] == []
+        assert [name for name in archive.namelist() if b"pullbackSimulator" in archive.read(name)] == []
+    assert "libcuda" not in run("ldd", module, folder=home)
+    needed = run("nm", "--dynamic", "--undefined-only", "--just-symbols", module, folder=home).split()
+    assert [name for name in needed if re.match("cu(da)?[A-Z]", name)] == []
 
 
 def test_a_type_checker_sees_its_types(home):
