@@ -26,6 +26,7 @@ add_library(pullback_runtime STATIC
   session/session.cc
   session/tape_mode.cc
   storage/box.cc
+  storage/dense_copy.cc
   storage/field.cc
   storage/host_space.cc
   storage/region.cc

@@ -58,8 +58,15 @@ void Journal::on_write(const HostWrite& write) {
     });
   }
   const int64_t count = field->layout().cells() * (component < 0 ? field->layout().components() : 1);
+  std::vector<std::byte> image(write.values.empty() ? count * size_of(type) : 0);
+  if (write.array != nullptr) std::copy_n(write.array, image.size(), image.data());
+  if (write.dense != nullptr) {
+    Region source(write.dense->data(), type, count);
+    source.is_borrowed = write.dense->is_borrowed;
+    field->space().download(source, image.data());
+  }
   add([=, this, plane = write.plane, values = std::vector(write.values.begin(), write.values.end()),
-       array = std::vector(write.array, write.array + (write.array != nullptr ? count * size_of(type) : 0))] {
+       array = std::move(image)] {
     session_.write({field, plane, cell, component, values, array.empty() ? nullptr : array.data()});
   });
 }

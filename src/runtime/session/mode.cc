@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include "runtime/storage/dense_copy.h"
+
 namespace pullback::runtime {
 
 void HostWrite::perform() const {
   Field& target = *field->find(plane);
   if (array != nullptr) return target.copy_in(array, component);
+  if (dense != nullptr) return copy_from_dense(target, *dense, component);
   int next = std::max(component, 0);
   for (const Scalar value : values) {
     cell == kAllCells ? target.space().fill(target.region(box(), next), value) : target.write(cell, next, value);

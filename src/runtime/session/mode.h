@@ -40,9 +40,10 @@ struct HostWrite {
   Plane plane;
   int64_t cell;
   int component;                     ///< Negative for all.
-  std::span<const Scalar> values;    ///< One for each of those components, unless there is an `array`.
+  std::span<const Scalar> values;    ///< One for each of those components, unless there is an array.
   const std::byte* array = nullptr;  ///< As for `Field::copy_in`.
   Shield shield = Shield::None;
+  const Block* dense = nullptr;  ///< Like `array`, but in the field's own space.
 
   Box box() const { return cell == kAllCells ? Box::whole(field->layout()) : Box::of_cell(field->layout(), cell); }
   void perform() const;

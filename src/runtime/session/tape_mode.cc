@@ -27,7 +27,7 @@ void TapeMode::write(const HostWrite& write) {
   step.passes_gradient =
       write.cell != HostWrite::kAllCells && tape_->touches(*write.field, step.box) && updates_.take(write);
   if (step.passes_gradient) warnings_.add(HostUpdates::describe(*write.field));
-  if (tape_->has_checkpoints() && write.array == nullptr) {
+  if (tape_->has_checkpoints() && !write.values.empty()) {
     step.repeat = [field = write.field, cell = write.cell, component = write.component,
                    values = std::vector(write.values.begin(), write.values.end())] {
       HostWrite{field, Plane::Primal, cell, component, values}.perform();
