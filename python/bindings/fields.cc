@@ -1,6 +1,8 @@
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -8,6 +10,7 @@
 #include <numeric>
 
 #include "core/fail.h"
+#include "runtime/storage/dense_copy.h"
 #include "runtime/storage/host_space.h"
 #include "shared_runtime.h"
 
@@ -19,6 +22,22 @@ using FieldPointer = std::shared_ptr<Field>;
 using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
 using ReadOnlyArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 
+// What a DLPack capsule held. Python checks its device, its type and its strides.
+struct Exported {
+  explicit Exported(const nb::capsule& capsule) {
+    const bool has_flags = PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0;
+    nb::ndarray<> writable;
+    const bool is_writable = nb::try_cast(capsule, writable, /*convert=*/false);
+    if (is_writable) array = nb::ndarray<nb::ro>(writable);
+    if (!is_writable && !nb::try_cast(capsule, array, /*convert=*/false))
+      throw nb::type_error("its capsule is not DLPack's, or has been used");
+    if (has_flags) read_only = !is_writable;
+  }
+
+  nb::ndarray<nb::ro> array;
+  std::optional<bool> read_only;  // An old capsule cannot say.
+};
+
 void require_fit(const Field& field, size_t given, int component = -1) {
   const size_t bytes =
       field.layout().cells() * (component < 0 ? field.layout().components() : 1) * size_of(field.type());
@@ -26,27 +45,68 @@ void require_fit(const Field& field, size_t given, int component = -1) {
 }
 
 // Only a kernel's own stores write to it, and the front end refuses those for a read-only array.
-std::shared_ptr<std::byte> memory_of(const ReadOnlyArray& array, const std::string& name, Type type) {
+template <class Source>
+std::shared_ptr<std::byte> memory_of(const Source& array, const std::string& name, Type type) {
   auto* data = const_cast<std::byte*>(static_cast<const std::byte*>(array.data()));
   if (reinterpret_cast<uintptr_t>(data) % size_of(type) != 0)
     fail("{} is not aligned to its elements; pass a copy", name);
   return {data, [array](std::byte*) {}};
 }
 
-// An array in Fortran's order comes as its transpose.
-FieldPointer borrow(const std::string& name, Type type, const ReadOnlyArray& array, bool transposed, bool exclusive) {
-  std::vector<int64_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+template <class Source>
+std::vector<int64_t> shape_of(const Source& array) {
+  return {array.shape_ptr(), array.shape_ptr() + array.ndim()};
+}
+
+template <class Source>
+FieldPointer borrow_in(std::shared_ptr<MemorySpace> space, const std::string& name, Type type, const Source& array,
+                       const std::vector<int64_t>& shape, bool is_fortran, bool exclusive) {
   std::vector<int> nesting(shape.size());
   std::iota(nesting.begin(), nesting.end(), 0);
-  if (transposed) {
-    std::ranges::reverse(shape);
-    std::ranges::reverse(nesting);
-  }
+  if (is_fortran) std::ranges::reverse(nesting);
   auto field =
       std::make_shared<Field>(name, type, compiler::Layout(shape, std::vector<int64_t>(shape.size()), nesting, 1),
-                              host_space(), memory_of(array, name, type), exclusive);
+                              std::move(space), memory_of(array, name, type), exclusive);
   require_fit(*field, array.nbytes());
   return field;
+}
+
+// An array in Fortran's order comes as its transpose.
+FieldPointer borrow(const std::string& name, Type type, const ReadOnlyArray& array, bool transposed, bool exclusive) {
+  std::vector<int64_t> shape = shape_of(array);
+  if (transposed) std::ranges::reverse(shape);
+  return borrow_in(host_space(), name, type, array, shape, transposed, exclusive);
+}
+
+FieldPointer borrow_on_gpu(SharedRuntime& shared, const std::string& name, Type type, const Exported& exported,
+                           bool is_fortran, bool exclusive) {
+  if (!shared.uses_cuda) fail<InternalError>("{} is on a GPU but kernels run on the CPU", name);
+  std::shared_ptr<MemorySpace> space;
+  shared.look([&](Session& core) { space = core.device().space(); });
+  return borrow_in(std::move(space), name, type, exported.array, shape_of(exported.array), is_fortran, exclusive);
+}
+
+template <class Source>
+void borrow_gradient(Field& field, const Source& array, bool is_on_host) {
+  if (is_on_host != field.space().is_host) fail("{0}.grad must be on the same device as {0}", field.name());
+  require_fit(field, array.nbytes());
+  field.borrow_gradient(memory_of(array, field.name() + ".grad", field.type()));
+}
+
+void bind_exported(nb::module_& module) {
+  nb::class_<Exported>(module, "Exported")
+      .def(nb::init<const nb::capsule&>())
+      .def_ro("read_only", &Exported::read_only)
+      .def_prop_ro("address", [](const Exported& self) { return reinterpret_cast<uintptr_t>(self.array.data()); })
+      .def_prop_ro("encoding",
+                   [](const Exported& self) {
+                     const nb::dlpack::dtype type = self.array.dtype();
+                     return std::tuple(type.code, type.bits, type.lanes);
+                   })
+      .def_prop_ro("shape", [](const Exported& self) { return shape_of(self.array); })
+      .def_prop_ro("strides", [](const Exported& self) {
+        return std::vector<int64_t>(self.array.stride_ptr(), self.array.stride_ptr() + self.array.ndim());
+      });
 }
 
 // One plane of a field, or one component of that, as Python reads and writes it.
@@ -121,7 +181,40 @@ class Elements {
     });
   }
 
+  // These three stay on the device, and do not wait.
+  void copy_in_on_gpu(const Exported& source) const {
+    use([&](Session& core, const FieldPointer& field) { write_dense(core, field, block_of(*field, source)); });
+  }
+
+  void copy_out_on_gpu(const Exported& target) const {
+    const Elements held = hold();
+    held.runtime_->look(
+        [&](Session&) { copy_to_dense(held.field_->require(plane_), block_of(*held.field_, target), component_); });
+  }
+
+  void copy_from(const Elements& other) const {
+    const Elements source = other.hold();
+    use([&](Session& core, const FieldPointer& field) {
+      const size_t bytes = source.field_->layout().cells() * source.width() * size_of(source.field_->type());
+      require_fit(*field, bytes, component_);
+      const Block dense = field->space().allocate(bytes, MemorySpace::Contents::Unset);
+      copy_to_dense(source.field_->require(source.plane_), dense, source.component_);
+      write_dense(core, field, dense);
+    });
+  }
+
  private:
+  Block block_of(const Field& field, const Exported& exported) const {
+    if (field.space().is_host) fail<InternalError>("{} is not on a GPU", field.name());
+    require_fit(field, exported.array.nbytes(), component_);
+    return {memory_of(exported.array, "the tensor", field.type()), exported.array.nbytes(), /*is_borrowed=*/true};
+  }
+
+  void write_dense(Session& core, const FieldPointer& field, const Block& dense) const {
+    core.write(
+        {.field = field, .plane = plane_, .cell = HostWrite::kAllCells, .component = component_, .dense = &dense});
+  }
+
   int first() const { return std::max(component_, 0); }
   int width() const { return component_ < 0 ? field_->layout().components() : 1; }
 
@@ -182,6 +275,7 @@ class Elements {
 }  // namespace
 
 void bind_fields(nb::module_& module) {
+  bind_exported(module);
   nb::class_<Field>(module, "Field")
       .def_prop_rw("name", &Field::name, &Field::rename)
       .def_rw("is_array", &Field::is_array)
@@ -192,16 +286,16 @@ void bind_fields(nb::module_& module) {
       .def("require_plane", [](Field& self, Plane plane) { self.require(plane); })
       .def(
           "borrow_gradient",
-          [](Field& self, const ReadOnlyArray& array) {
-            require_fit(self, array.nbytes());
-            self.borrow_gradient(memory_of(array, self.name() + ".grad", self.type()));
-          },
+          [](Field& self, const ReadOnlyArray& array) { borrow_gradient(self, array, /*is_on_host=*/true); },
           nb::arg().noconvert())
+      .def("borrow_gradient_on_gpu",
+           [](Field& self, const Exported& exported) { borrow_gradient(self, exported.array, /*is_on_host=*/false); })
       .def("mark_gradient", [](Field& self, bool is_seed) {
         if (is_seed) return self.gradient_state.add_seed(Box::whole(self.layout()));
         self.gradient_state.computed.add(Box::whole(self.layout()));
       });
   module.def("borrow", &borrow, nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg(), nb::arg());
+  module.def("borrow_on_gpu", &borrow_on_gpu);
 
   nb::class_<Elements>(module, "Elements")
       .def(nb::init<>())
@@ -213,6 +307,9 @@ void bind_fields(nb::module_& module) {
       .def("read", &Elements::read)
       .def("write", &Elements::write)
       .def("fill", &Elements::fill)
+      .def("copy_from", &Elements::copy_from)
+      .def("copy_in_on_gpu", &Elements::copy_in_on_gpu)
+      .def("copy_out_on_gpu", &Elements::copy_out_on_gpu)
       .def("copy_in", &Elements::copy_in)
       .def("copy_out", &Elements::copy_out, nb::arg().noconvert());
 }

@@ -94,6 +94,11 @@ void bind_program(nb::module_& module) {
            [](const BoundProgram& self, const nb::tuple& arguments, bool reverse) {
              return self.launch({PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, reverse);
            })
+      .def("share",
+           [](BoundProgram& self, nb::object find_stream, bool waits) {
+             self.find_stream = std::move(find_stream);
+             self.waits = waits;
+           })
       .def("__str__", [](const BoundProgram& self) { return print(self.program->code().kernel()); });
 }
 
@@ -188,6 +193,12 @@ void bind_runtime(nb::module_& module) {
                    [](SharedRuntime& self) { return ask(self, [](Session& core) { return core.device().name(); }); })
       .def("wait", [](SharedRuntime& self) { self.use([](Session& core) { core.device().wait(); }); })
       .def("finish", [](SharedRuntime& self) { self.use([](Session& core) { core.device().finish(); }); })
+      .def(
+          "follow_stream",
+          [](SharedRuntime& self, std::optional<uintptr_t> stream) {
+            return ask(self, [&](Session&) { return self.follow_stream(stream); });
+          },
+          nb::arg().none())
       .def("make_field",
            [](SharedRuntime& self, std::string name, Type type, const std::vector<int64_t>& shape,
               const std::vector<int64_t>& first, const std::vector<int>& nesting, int components) {

@@ -1,5 +1,7 @@
 #include "shared_runtime.h"
 
+#include <nanobind/stl/optional.h>
+
 #include <chrono>
 #include <thread>
 
@@ -129,10 +131,21 @@ nb::object BoundProgram::launch(std::span<PyObject* const> arguments, bool rever
     values[i] = to_argument(signature.parameters[i], arguments[i], (*labels)[i]);
   std::vector<Scalar> results;
   runtime->used = true;
-  runtime->use([&](runtime::Session& core) {
+  const auto run = [&](runtime::Session& core) {
     if (reverse) return core.launch_reverse(*program, values);
     results = core.launch(program, values);
-  });
+  };
+  if (find_stream.is_valid()) {
+    const auto stream = nb::cast<std::optional<uintptr_t>>(find_stream());
+    runtime->use([&](runtime::Session& core) {
+      // This may be a custom gradient's launch, in a backward pass that follows another stream.
+      const ScopeExit restore([&, outer = runtime->follow_stream(stream)] { runtime->follow_stream(outer); });
+      run(core);
+      if (waits) core.device().wait();
+    });
+  } else {
+    runtime->use(run);
+  }
   if (results.empty()) return nb::none();
   nb::list numbers;
   for (size_t i = 0; i < results.size(); ++i)

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,12 @@ class SharedRuntime {
   /// In a forked child, the threads that were waiting no longer exist.
   void forget_other_threads() { waiting_ = 0; }
 
+  /// As `Device::follow_stream`, within a turn. Gives the stream that was followed until now.
+  std::optional<uintptr_t> follow_stream(std::optional<uintptr_t> stream) {
+    runtime_.device().follow_stream(stream);
+    return std::exchange(followed_stream_, stream);
+  }
+
   /// A Python function in a form that the runtime may call, copy and destroy. Empty for None.
   std::function<void()> callback(nb::object function);
 
@@ -86,6 +93,7 @@ class SharedRuntime {
   runtime::Session runtime_;
   runtime::ChainWatch chains_{runtime_};
   std::unique_ptr<runtime::Journal> journal_;
+  std::optional<uintptr_t> followed_stream_;
   PyThreadState* owner_ = nullptr;  ///< Of the present turn, or else of the last.
   int depth_ = 0;
   int waiting_ = 0;
@@ -99,6 +107,11 @@ struct BoundProgram : std::enable_shared_from_this<BoundProgram> {
   std::shared_ptr<SharedRuntime> runtime;
   std::shared_ptr<runtime::Program> program;
   std::shared_ptr<const std::vector<std::string>> labels;  ///< Of the arguments, for messages.
+
+  /// If it borrows CUDA memory: gives the owner's stream, or None. That may change between launches that run no other
+  /// Python code.
+  nb::object find_stream;
+  bool waits = false;  ///< Some of that memory has an owner whose stream is unknown.
 
   /// Gives None, or a list of what the kernel returns.
   nb::object launch(std::span<PyObject* const> arguments, bool reverse) const;

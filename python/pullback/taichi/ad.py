@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from pullback import _core
 from pullback._warnings import warn
-from pullback.taichi._base import _errors, _external_arrays, _state
+from pullback.taichi._base import _errors, _external_arrays, _state, _torch_cuda
 from pullback.taichi._custom_gradients import grad_for, grad_replaced, no_grad
 from pullback.taichi._fields import _field, _ndarray
 from pullback.taichi._fields._storage import Storage
@@ -109,7 +109,7 @@ class Tape:
             raise _core.Error("a Tape can be entered only once; make a new one for each step")
         context = self._context
         lender = _external_arrays.TapeLender(context.runtime)
-        with context.runtime as runtime:
+        with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
             self._recording = runtime.begin_tape(
                 self._loss_field(lender), self._clear_gradients, self._retain_grad, self._memory_limit, self._validate
             )
@@ -125,7 +125,7 @@ class Tape:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        with self._context.runtime as runtime:
+        with self._context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
             lender = self._context.lender
             assert isinstance(lender, _external_arrays.TapeLender)
             differentiate = False
@@ -197,7 +197,7 @@ class FwdMode:
             runtime.begin_forward_mode(self._storage.use(), self._clear_gradients)
             self._dual.from_numpy(self._seed)
             # A tensor has nowhere to keep a dual.
-            self._outer_lender, context.lender = context.lender, _external_arrays.Lender(with_gradients=False)
+            self._outer_lender, context.lender = context.lender, _external_arrays.Lender(runtime, with_gradients=False)
         return self
 
     def __exit__(
@@ -233,12 +233,14 @@ def gradcheck(
     storage.suggest_name("loss")
     fields = [each.use() for each in _storages_of("inputs", inputs)]
     context = storage.context
-    with context.runtime as runtime:
+    with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
         outer, context.lender = context.lender, _external_arrays.TapeLender(runtime, warns=False)
         try:
             runtime.gradcheck(compute, storage.use(), fields, step, tolerance)
         finally:
             context.lender = outer
+            # It has put back arrays whose owners' streams may be unknown.
+            runtime.wait()
     return True
 
 

@@ -13,14 +13,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pullback import _core, _native
 from pullback._warnings import warn
-from pullback.taichi._base import _external_arrays, _state
+from pullback.taichi._base import _external_arrays, _state, _torch_cuda
 from pullback.taichi._base._external_arrays import Lender, Loan, TapeLender
 from pullback.taichi._values import _dtypes
 from pullback.torch._segments import Argument, Chain, Node, Recording, Segment
@@ -30,7 +29,7 @@ _Result = TypeVar("_Result")
 
 # These look at no element and at no history, so they need not end a segment.
 _METADATA = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cpu", "layout")),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cpu", "is_cuda", "layout")),
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous", "__len__")),
     *(Tensor.new_zeros, Tensor.new_empty, torch.zeros_like, torch.empty_like),
 }
@@ -53,9 +52,10 @@ class _Call(Lender, TorchFunctionMode):
 
     differentiates_copies = True
 
-    def __init__(self, context: _state.Context) -> None:
-        super().__init__()
-        self._runtime = context.runtime
+    def __init__(self, context: _state.Context, arguments: object) -> None:
+        super().__init__(context.runtime)
+        for tensor in _tensors_in(arguments) if self._runtime.uses_cuda else ():
+            self._note_device(tensor)
         self._chain = Chain(context, context.leftovers)
         self._leftovers = _core.Leftovers()
         self._records = torch.is_grad_enabled()
@@ -64,8 +64,12 @@ class _Call(Lender, TorchFunctionMode):
         self._busy = False
         self._begin_segment()
 
+    def _note_device(self, tensor: Tensor) -> None:
+        if _torch_cuda.is_with_kernels(tensor, self._runtime):
+            self.device = tensor.device
+
     def _begin_segment(self) -> None:
-        self._segment = Segment()
+        self._segment = Segment(self._runtime)
         # These keep the originals alive.
         self._tensors: list[Tensor] = []
         self._memories: dict[int | None, list[Argument]] = {}
@@ -76,7 +80,11 @@ class _Call(Lender, TorchFunctionMode):
     def _end_segment(self) -> None:
         pairs = list(zip(self._segment.arguments, self._tensors, strict=True))
         results = {argument: argument.loan.tensor for argument, _ in pairs if argument.written}
-        segment, tape = self._segment, self._runtime.defer_tape() if self._records else None
+        with _torch_cuda.in_stream_order(self._runtime):
+            segment, tape = self._segment, self._runtime.defer_tape() if self._records else None
+        # The tape's copies of the tensors are in order with the current stream alone.
+        if segment.streams and segment.streams != {_torch_cuda.current_stream()}:
+            self._runtime.wait()
         self._runtime.epoch += 1
         self._begin_segment()
         with torch.set_grad_enabled(self._records):
@@ -154,6 +162,7 @@ class _Call(Lender, TorchFunctionMode):
                     if isinstance(each, Tensor) and not self._segment.find(each):
                         self._memories.setdefault(_memory_of(each), []).append(self._segment.add(label, each))
                         self._tensors.append(each)
+                        self._note_device(each)
             finally:
                 self._busy = False
         return self._segment.admit(labels, arguments)
@@ -176,6 +185,9 @@ class _Call(Lender, TorchFunctionMode):
             argument.written = True
         return self._segment.lend(name, scalar_type, loan, written)
 
+    def _stream_finder(self) -> Callable[[], int | None]:
+        return self._segment.find_stream
+
     def numbers_of(self, label: str, tensor: Tensor) -> Any:
         # This ends its segment, if it has one, and so gives it its history.
         numbers = super().numbers_of(label, tensor)
@@ -184,7 +196,7 @@ class _Call(Lender, TorchFunctionMode):
         return numbers
 
     def retain(self, program: _core.Program, arguments: Sequence[Any]) -> bool:
-        if any(isinstance(argument, np.ndarray) for argument in arguments):
+        if any(hasattr(type(each), "__dlpack__") and not isinstance(each, Tensor) for each in arguments):
             return False
         self._programs.append((program, arguments))
         return True
@@ -204,7 +216,8 @@ class _Call(Lender, TorchFunctionMode):
             context.leftovers.freeze()
         context.leftovers = None
         try:
-            with self:
+            # On PyTorch's own thread for a GPU, a backward pass begun in here would wait for ever for our turn.
+            with torch.autograd.set_multithreading_enabled(False), self:
                 result = function()
             self._end_segment()
             self._leftovers.watch()
@@ -233,7 +246,7 @@ def _call(function: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[
             return bound()
         if isinstance(context.lender, TapeLender | Segment):
             raise _core.Unsupported("a differentiable function has a tape of its own, and cannot be called on another")
-        result: _Result = _native.call_with_threads(torch.get_num_threads(), _Call(context).run, bound)
+        result: _Result = _native.call_with_threads(torch.get_num_threads(), _Call(context, (args, kwargs)).run, bound)
         return result
 
 

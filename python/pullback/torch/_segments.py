@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pullback import _core, _native
 from pullback._warnings import warn
-from pullback.taichi._base import _external_arrays, _state
+from pullback.taichi._base import _external_arrays, _state, _torch_cuda
 from pullback.taichi._base._external_arrays import Lender, Loan
 
 
@@ -28,14 +28,29 @@ class Argument:
     written: bool = False
 
 
+def _lend_zero_gradient(loan: Loan) -> Tensor:
+    assert loan.core is not None
+    if isinstance(loan.values, np.ndarray):
+        # NumPy's zeros take no memory until they are written.
+        plane = np.zeros(loan.values.shape, loan.values.dtype)
+        loan.core.borrow_gradient(plane)
+        return torch.from_numpy(plane)
+    zeros: Tensor = loan.tensor.new_zeros(loan.values.shape)
+    loan.core.borrow_gradient_on_gpu(_torch_cuda.view(f"{loan.core.name}.grad", zeros).exported)
+    return zeros
+
+
 class Segment(Lender):
     """As a lender, it serves the custom gradients of its backward pass."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, runtime: _core.Runtime) -> None:
+        super().__init__(runtime)
         # By the id of the original, and of the loan's tensor.
         self._by_id: dict[int, Argument] = {}
         self.arguments: list[Argument] = []
+        # One of its tensors that kernels use on the GPU, and the streams that they followed.
+        self.cuda_tensor: Tensor | None = None
+        self.streams: set[int | None] = set()
 
     def find(self, tensor: Tensor) -> Argument | None:
         found = self._by_id.get(id(tensor))
@@ -43,10 +58,14 @@ class Segment(Lender):
 
     def add(self, label: str, tensor: Tensor) -> Argument:
         narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
-        dense = tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype)
-        _external_arrays.check_tensor(label, dense)
+        on_gpu = _torch_cuda.is_with_kernels(tensor, self._runtime)
+        dense = tensor.detach().to(tensor.device if on_gpu else "cpu", torch.float32 if narrow else tensor.dtype)
+        _external_arrays.check_tensor(label, dense, self._runtime)
         dense = dense.resolve_neg().contiguous()
-        argument = Argument(weakref.ref(tensor), Loan(dense.numpy(), dense, dense.is_floating_point(), exclusive=True))
+        values = _torch_cuda.view(label, dense) if on_gpu else dense.numpy()
+        argument = Argument(weakref.ref(tensor), Loan(values, dense, dense.is_floating_point(), exclusive=True))
+        if on_gpu:
+            self.cuda_tensor = dense
         self._by_id[id(tensor)] = self._by_id[id(dense)] = argument
         self.arguments.append(argument)
         return argument
@@ -59,10 +78,15 @@ class Segment(Lender):
         if not loan.exclusive:
             return super().lend(name, scalar_type, loan, written)
         if loan.core is None:
-            loan.core = loan.borrow(name, scalar_type)
+            loan.core = loan.borrow(name, scalar_type, self._runtime)
             if loan.has_gradient:
-                loan.core.borrow_gradient(np.zeros(loan.values.shape, loan.values.dtype))
+                _lend_zero_gradient(loan)
         return loan.core
+
+    def find_stream(self) -> int | None:
+        stream = _torch_cuda.current_stream()
+        self.streams.add(stream)
+        return stream
 
 
 @dataclasses.dataclass
@@ -88,15 +112,12 @@ class Recording:
         seeds = iter(gradients)
         results = []
         context = self.chain.context
-        with context.runtime as runtime:
+        with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
             for argument in self.inputs:
                 loan, seed = argument.loan, next(seeds) if argument.written else None
-                assert loan.core is not None
-                plane = np.zeros(loan.values.shape, loan.values.dtype)
-                results.append(torch.from_numpy(plane))
+                results.append(_lend_zero_gradient(loan))
                 if seed is not None:
                     results[-1].copy_(seed)
-                loan.core.borrow_gradient(plane)
             adjoints = _core.Adjoints() if is_last or self.chain.adjoints is None else self.chain.adjoints
             self.chain.adjoints = None if is_first else adjoints
             outer, context.lender = context.lender, self.segment
@@ -132,7 +153,10 @@ class Node(torch.autograd.Function):
         ctx.recording = recording
         ctx.devices = [tensor.device for tensor in tensors]
         ctx.set_materialize_grads(False)
-        link = torch.empty(0)
+        ctx.like_link = link.new_empty(0)
+        # PyTorch runs a backward pass on the forward's stream only if the node has an output on that GPU.
+        on_gpu = recording.segment.cuda_tensor
+        link = torch.empty(0) if on_gpu is None else on_gpu.new_empty(0, dtype=torch.float32)
         ctx.save_for_backward(link)
         return link, *(argument.loan.tensor.detach() for argument in recording.inputs if argument.written)
 
@@ -147,7 +171,7 @@ class Node(torch.autograd.Function):
             ctx.recording = None
         with torch.no_grad():
             results = recording.reverse(link is None, not ctx.needs_input_grad[1], gradients)
-        link_gradient = torch.empty(0)
+        link_gradient = ctx.like_link.new_empty(0)
         if torch.is_grad_enabled():
             sources = [each for each in (*ctx.saved_tensors, link, *gradients) if each is not None]
             link_gradient, *results = _Final.apply([link_gradient, *results], *sources)

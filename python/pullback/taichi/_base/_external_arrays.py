@@ -1,4 +1,4 @@
-"""Memory that NumPy or PyTorch owns, on loan to kernels. PyTorch is imported only by those who pass its tensors."""
+"""Memory that another library owns, on loan to kernels. PyTorch is imported only by those who pass its tensors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import sys
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ import numpy.typing as npt
 
 from pullback import _core
 from pullback._warnings import warn
+from pullback.taichi._base import _cuda_arrays, _torch_cuda
+from pullback.taichi._base._cuda_arrays import CudaArray
 
 # On a `.grad` tensor: its version when a tape last finished with it. While that stands, it holds results, not seeds.
 _STAMP = "_pullback_version"
@@ -26,9 +28,12 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def check_tensor(label: str, tensor: Any) -> None:
+def check_tensor(label: str, tensor: Any, runtime: _core.Runtime) -> None:
     if not tensor.is_cpu:
-        raise _core.InvalidArgument(f"{label} is on {tensor.device} but kernels run on the CPU; pass .cpu()")
+        if not tensor.is_cuda:
+            place = "cuda:0" if runtime.uses_cuda else "the CPU"
+            raise _core.InvalidArgument(f"{label} is on {tensor.device} but kernels run on {place}; pass .cpu()")
+        _cuda_arrays.require_our_gpu(label, tensor.device.index, runtime, ".cpu()")
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
         raise TypeError(f"{label} is a sparse or nested tensor but must be a dense one")
     if str(tensor.dtype).removeprefix("torch.") not in _TENSOR_TYPES:
@@ -42,15 +47,14 @@ def describe_lost_gradient(label: str) -> str:
     )
 
 
-def _view(label: str, tensor: Any) -> npt.NDArray[Any]:
-    check_tensor(label, tensor)
+def view(label: str, tensor: Any, runtime: _core.Runtime) -> npt.NDArray[Any] | CudaArray:
+    check_tensor(label, tensor, runtime)
     if not tensor.is_contiguous() or tensor.is_neg():
         raise _core.InvalidArgument(
             f"{label} has shape {tuple(tensor.shape)} and strides {tensor.stride()} but must be contiguous, since it "
             "is used in place; pass .contiguous()"
         )
-    values: npt.NDArray[Any] = tensor.detach().numpy()
-    return values
+    return tensor.detach().numpy() if tensor.is_cpu else _torch_cuda.view(label, tensor)
 
 
 def _gradient_of(tensor: Any) -> Any:
@@ -70,12 +74,14 @@ def _gradient_of(tensor: Any) -> Any:
 class Loan:
     """One array argument."""
 
-    values: npt.NDArray[Any]
+    values: npt.NDArray[Any] | CudaArray
     tensor: Any = None
     has_gradient: bool = False
     # Whether nothing but kernels can change it while a tape needs it.
     exclusive: bool = False
     core: _core.Field | None = None
+    # A CUDA array that is not a tensor, and so is used on a stream that we do not know.
+    exporter: Any = None
 
     @functools.cached_property
     def identity(self) -> Hashable:
@@ -84,14 +90,28 @@ class Loan:
             return self
         owner = _gradient_of(self.tensor).data_ptr() if self.has_gradient else None
         values = self.values
-        return values.__array_interface__["data"][0], values.shape, values.flags.c_contiguous, values.dtype, owner
+        address = values.address if isinstance(values, CudaArray) else values.__array_interface__["data"][0]
+        return address, values.shape, values.flags.c_contiguous, values.dtype, owner
 
-    def borrow(self, name: str, scalar_type: _core.Type) -> _core.Field:
-        transposed = not self.values.flags.c_contiguous
-        return _core.borrow(name, scalar_type, self.values.T if transposed else self.values, transposed, self.exclusive)
+    def may_share_memory(self, other: Loan) -> bool:
+        ours, theirs = self.values, other.values
+        if isinstance(ours, np.ndarray):
+            return isinstance(theirs, np.ndarray) and np.may_share_memory(ours, theirs)
+        return isinstance(theirs, CudaArray) and ours.overlaps(theirs)
 
-    def lend_gradient(self, core: _core.Field) -> None:
-        core.borrow_gradient(_view(f"{core.name}.grad", _gradient_of(self.tensor)))
+    def borrow(self, name: str, scalar_type: _core.Type, runtime: _core.Runtime) -> _core.Field:
+        values = self.values
+        transposed = not values.flags.c_contiguous
+        if isinstance(values, np.ndarray):
+            return _core.borrow(name, scalar_type, values.T if transposed else values, transposed, self.exclusive)
+        return _core.borrow_on_gpu(runtime, name, scalar_type, values.exported, transposed, self.exclusive)
+
+    def lend_gradient(self, core: _core.Field, runtime: _core.Runtime) -> None:
+        gradient = view(f"{core.name}.grad", _gradient_of(self.tensor), runtime)
+        if isinstance(gradient, np.ndarray):
+            core.borrow_gradient(gradient)
+        else:
+            core.borrow_gradient_on_gpu(gradient.exported)
 
 
 class Lender:
@@ -99,34 +119,51 @@ class Lender:
 
     # Whether `from_torch` and `to_torch` carry gradients.
     differentiates_copies = False
+    # Where `to_torch` puts a tensor if it is not told. None is the CPU.
+    device: Any = None
 
-    def __init__(self, with_gradients: bool = True) -> None:
+    def __init__(self, runtime: _core.Runtime, with_gradients: bool = True) -> None:
+        self._runtime = runtime
         self._with_gradients = with_gradients
 
     def admit(self, labels: Sequence[str], arguments: Sequence[Any]) -> list[Any]:
-        """Gives the arguments with a `Loan` for each NumPy array and tensor."""
+        """Gives the arguments with a `Loan` for each NumPy array, tensor and CUDA array."""
         admitted = []
         for label, argument in zip(labels, arguments, strict=True):
             if isinstance(argument, np.ndarray):
                 admitted.append(Loan(argument))
+            elif is_tensor(argument):
+                admitted.append(self._admit_tensor(label, argument))
+            elif _cuda_arrays.is_cuda_array(argument):
+                admitted.append(Loan(_cuda_arrays.view(label, argument, self._runtime), exporter=argument))
             else:
-                admitted.append(self._admit_tensor(label, argument) if is_tensor(argument) else argument)
+                admitted.append(argument)
         return admitted
 
     def _admit_tensor(self, label: str, tensor: Any) -> Loan:
-        return Loan(_view(label, tensor), tensor, self._with_gradients and tensor.requires_grad)
+        return Loan(view(label, tensor, self._runtime), tensor, self._with_gradients and tensor.requires_grad)
 
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
         """The field for a launch that is about to run."""
         if loan.core is None:
-            loan.core = loan.borrow(name, scalar_type)
+            loan.core = loan.borrow(name, scalar_type, self._runtime)
             if loan.has_gradient:
-                loan.lend_gradient(loan.core)
+                loan.lend_gradient(loan.core, self._runtime)
         # So that PyTorch notices if it has saved the old contents for a backward pass of its own. For a view with a
         # history it would also rewrite that history, or refuse the view from then on.
         if written and loan.tensor is not None and not (loan.tensor.requires_grad and loan.tensor._base is not None):
             sys.modules["torch"].autograd.graph.increment_version(loan.tensor)
         return loan.core
+
+    def order(self, program: _core.Program, arrays: Sequence[Any]) -> None:
+        """Has each launch of `program` come in order with what the owners of its CUDA memory do."""
+        loans = [each for each in arrays if isinstance(each, Loan) and isinstance(each.values, CudaArray)]
+        if loans:
+            foreign = [loan.exporter is not None for loan in loans]
+            program.share((lambda: None) if all(foreign) else self._stream_finder(), any(foreign))
+
+    def _stream_finder(self) -> Callable[[], int | None]:
+        return _torch_cuda.current_stream
 
     def numbers_of(self, label: str, tensor: Any) -> Any:
         """For a tensor that is passed by value."""
@@ -145,8 +182,7 @@ class TapeLender(Lender):
     """Knows each array as one field for as long as a tape is open."""
 
     def __init__(self, runtime: _core.Runtime, warns: bool = True) -> None:
-        super().__init__()
-        self._runtime = runtime
+        super().__init__(runtime)
         self._loans: dict[Hashable, Loan] = {}
         self._warns = warns
         # By storage, since views count their changes together.
@@ -195,9 +231,12 @@ class TapeLender(Lender):
     def begin_backward(self) -> None:
         self._warns = False
         for loan in self._loans.values():
+            # The backward pass winds it back, so its owner's work must come first.
+            if loan.exporter is not None and loan.core is not None and loan.values.flags.writeable:
+                _cuda_arrays.export(loan.core.name, loan.exporter)
             if loan.has_gradient and loan.core is not None:
                 gradient = _gradient_of(loan.tensor)
-                loan.lend_gradient(loan.core)
+                loan.lend_gradient(loan.core, self._runtime)
                 loan.core.mark_gradient(getattr(gradient, _STAMP, None) != gradient._version)
 
     def end_backward(self) -> None:

@@ -38,10 +38,13 @@ class Context:
     storages: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
     # Each kernel owns its own.
     instances: weakref.WeakSet[Instances] = dataclasses.field(default_factory=weakref.WeakSet)
-    lender: Lender = dataclasses.field(default_factory=Lender)
+    lender: Lender = dataclasses.field(init=False)
     # What the last `pullback.torch.differentiable` call computed in fields.
     leftovers: _core.Leftovers | None = None
     _newly_placed: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
+
+    def __post_init__(self) -> None:
+        self.lender = Lender(self.runtime)
 
     @property
     def newly_placed(self) -> weakref.WeakSet[Storage]:

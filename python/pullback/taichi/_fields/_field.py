@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 from collections.abc import Iterator, MutableSequence
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
@@ -13,7 +14,7 @@ import numpy.typing as npt
 
 from pullback import _core
 from pullback._core import Plane
-from pullback.taichi._base import _external_arrays, _state
+from pullback.taichi._base import _external_arrays, _state, _torch_cuda
 from pullback.taichi._base._errors import missing_attribute, unsupported
 from pullback.taichi._fields._storage import Component, Storage
 from pullback.taichi._values import _matrix, _references, _scalars, _shapes
@@ -245,20 +246,29 @@ class Field:
             raise TypeError(f"from_numpy: the array holds {array.dtype} but must hold real numbers")
         elements.copy_in(np.ascontiguousarray(array, self.dtype._numpy))
 
+    def _torch_dtype(self) -> Any:
+        return getattr(sys.modules["torch"], np.dtype(self.dtype._numpy).name)
+
     def to_torch(self, device: Any = None, keep_dims: bool = False) -> Any:
         """As `to_numpy`, but a tensor. In a `pullback.torch.differentiable` function it carries the gradient."""
         import torch
 
         from pullback.taichi._kernels import _copy_kernel
 
-        self._on_host("to_torch")
-        if self._storage.context.lender.differentiates_copies and self._is_differentiable():
-            tensor = torch.from_numpy(np.empty(self._array_shape(True), self.dtype._numpy))
+        elements, context = self._on_host("to_torch"), self._storage.context
+        device = context.lender.device if device is None else device
+        on_gpu = _torch_cuda.names_our_gpu(device, context.runtime)
+        if context.lender.differentiates_copies and self._is_differentiable():
+            tensor = torch.empty(self._array_shape(True), dtype=self._torch_dtype(), device=device if on_gpu else "cpu")
             _copy_kernel.copy(tensor, self)
             tensor = tensor if keep_dims or tensor.shape == self._array_shape(False) else tensor.squeeze(-1)
+        elif on_gpu:
+            tensor = torch.empty(self._array_shape(keep_dims), dtype=self._torch_dtype(), device=device)
+            with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
+                elements.copy_out_on_gpu(_torch_cuda.view("to_torch: the tensor", tensor).exported)
         else:
             tensor = torch.from_numpy(self.to_numpy(keep_dims=keep_dims))
-        return tensor if device is None else tensor.to(device)
+        return tensor if device is None or on_gpu else tensor.to(device)
 
     def from_torch(self, arr: Any) -> None:
         """As `from_numpy`, from a tensor. In a `pullback.torch.differentiable` function it carries the gradient."""
@@ -268,14 +278,21 @@ class Field:
 
         from pullback.taichi._kernels import _copy_kernel
 
-        self._on_host("from_torch")
+        elements, context = self._on_host("from_torch"), self._storage.context
         self._require_shape("from_torch: the tensor", tuple(arr.shape))
-        tensor = arr if arr.is_cpu else arr.cpu()
+        on_gpu = _torch_cuda.is_with_kernels(arr, context.runtime)
+        tensor = arr if on_gpu or arr.is_cpu else arr.cpu()
         if tensor.dtype.is_floating_point and tensor.dtype not in (torch.float32, torch.float64):
             tensor = tensor.float()
         floats = tensor.dtype.is_floating_point and np.issubdtype(self.dtype._numpy, np.floating)
-        if self._storage.context.lender.differentiates_copies and floats and self._plane is Plane.primal:
+        if context.lender.differentiates_copies and floats and self._plane is Plane.primal:
             _copy_kernel.copy(self, tensor if tensor.shape == self._array_shape(True) else tensor.unsqueeze(-1))
+        elif on_gpu and not tensor.dtype.is_complex:
+            label, dense = "from_torch: the tensor", tensor.detach().to(self._torch_dtype())
+            _external_arrays.check_tensor(label, dense, context.runtime)
+            source = _torch_cuda.view(label, dense.resolve_neg().contiguous())
+            with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
+                elements.copy_in_on_gpu(source.exported)
         else:
             self.from_numpy(tensor.numpy(force=True))
 
@@ -283,7 +300,7 @@ class Field:
         """Copies from a field of the same shape, converting its type. Gradients flow through the copy."""
         from pullback.taichi._kernels import _copy_kernel
 
-        self._on_host("copy_from")
+        elements, context = self._on_host("copy_from"), self._storage.context
         if not isinstance(other, Field):
             raise TypeError(f"copy_from: the source is of type {type(other).__name__} but must be a field or ndarray")
         ours, theirs = ((field.shape, field._storage.element_shape) for field in (self, other))
@@ -293,6 +310,11 @@ class Field:
                 f"{self!r} has {self._array_shape(True)} and {ours[1]}"
             )
         if other._is_differentiable() and self._plane is Plane.primal and np.issubdtype(self.dtype._numpy, np.floating):
+            _copy_kernel.copy(self, other)
+        elif context.runtime.uses_cuda and self.dtype is other.dtype:
+            elements.copy_from(other._on_host("copy_from"))
+        elif context.runtime.uses_cuda and type(context.lender) is _external_arrays.Lender:
+            # Only to a tape does a kernel's write differ from the host's.
             _copy_kernel.copy(self, other)
         else:
             self.from_numpy(other.to_numpy())

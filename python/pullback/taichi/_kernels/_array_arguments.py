@@ -1,4 +1,4 @@
-"""Arrays as kernel arguments: `ti.ndarray`, and NumPy arrays and PyTorch tensors used in place.
+"""Arrays as kernel arguments: `ti.ndarray`, and NumPy arrays, PyTorch tensors and CUDA arrays used in place.
 
 A kernel is compiled against stand-ins, and bound to the actual arrays at each launch. So its instances serve all arrays
 of one `Form`, and keep none of them alive.
@@ -61,7 +61,7 @@ def _loan_form(label: str, annotation: NdarrayType, loan: Loan) -> Form:
         raise InvalidArgument(
             f"{label} has shape {array.shape} but its last {annotation.element_dim} axes must form an element"
         )
-    owner = "NumPy array" if loan.tensor is None else "tensor"
+    owner = "tensor" if loan.tensor is not None else "NumPy array" if loan.exporter is None else "CUDA array"
     return Form(
         dtype,
         rank,
@@ -156,7 +156,7 @@ def alias_pattern(arrays: Sequence[Loan | Ndarray]) -> tuple[tuple[int, ...], li
         if isinstance(first, Ndarray) or isinstance(second, Ndarray):
             if isinstance(first, Ndarray) and isinstance(second, Ndarray) and first._storage is second._storage:
                 owners[b] = owners[a]
-        elif np.may_share_memory(first.values, second.values):
+        elif first.may_share_memory(second):
             owner = arrays[owners[a]]
             if first.identity != second.identity:
                 overlaps.append((a, b))

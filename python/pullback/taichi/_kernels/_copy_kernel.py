@@ -8,6 +8,7 @@ from pullback.taichi._fields._ndarray import Ndarray
 from pullback.taichi._kernels._kernel import Kernel
 from pullback.taichi._kernels._loops import grouped, static
 from pullback.taichi._values._annotations import NdarrayType, Template
+from pullback.taichi._values._intrinsics import cast
 from pullback.taichi._values._matrix import Vector
 
 
@@ -15,10 +16,10 @@ from pullback.taichi._values._matrix import Vector
 def _copier(target_type: Any, source_type: Any, shift: tuple[int, ...]) -> Kernel:
     def copy(target: target_type, source: source_type) -> None:
         if static(len(shift) == 0):
-            target[None] = source[None]
+            target[None] = cast(source[None], target.dtype)
         else:
             for index in grouped(target):
-                target[index] = source[index + Vector(shift)]
+                target[index] = cast(source[index + Vector(shift)], target.dtype)
 
     return Kernel(copy)
 

@@ -99,7 +99,8 @@ class _Interface:
             assert instance.program is not None
             return instance, instance.program, scalars
         labels = self._array_labels
-        arrays = _state.context().lender.admit(labels, [args[k] for k in self.arrays])
+        context = _state.context()
+        arrays = context.lender.admit(labels, [args[k] for k in self.arrays])
         forms: list[Form] = []
         lengths: tuple[int, ...] = ()
         for parameter, array in zip(self._array_parameters, arrays, strict=True):
@@ -108,7 +109,7 @@ class _Interface:
             lengths += shape
         owners, overlaps = _array_arguments.alias_pattern(arrays)
         instance, settings = self._instance(args, forms, owners, lengths)
-        if instance.lacking_arrays and _state.context().runtime.wants_gradients:
+        if instance.lacking_arrays and context.runtime.wants_gradients:
             for k in instance.lacking_arrays:
                 arrays[k]._storage.add_gradient()
             return self.specialise(args)
@@ -128,7 +129,10 @@ class _Interface:
         ]
         for place in instance.duals:
             fields[place].require_plane(_core.Plane.dual)
-        return instance, instance.code.bind(fields, settings), scalars
+        program = instance.code.bind(fields, settings)
+        if context.runtime.uses_cuda:
+            context.lender.order(program, arrays)
+        return instance, program, scalars
 
     def _instance(
         self, args: tuple[Any, ...], forms: list[Form], owners: tuple[int, ...], lengths: tuple[int, ...]

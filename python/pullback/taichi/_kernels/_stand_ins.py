@@ -92,7 +92,9 @@ class _StandIn(Field):
         element = super()._component(indices, component)
         if self._form.constant:
             element = _references.Constant(element.place, element.indices, element.type)
-        element.refusal = "" if self._form.writable else f"{self!r} is a read-only NumPy array; pass a writable one"
+        element.refusal = (
+            "" if self._form.writable else f"{self!r} is a read-only {self._form.owner}; pass a writable one"
+        )
         return element
 
 
