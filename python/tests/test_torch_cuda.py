@@ -330,6 +330,32 @@ def test_narrow_and_strided_tensors(gpu, dtype):
     check(gpu, x.grad, [3, 0, 4, 0, -6])
 
 
+def test_pytorch_never_sees_a_launch_that_must_run_again(gpu):
+    @ti.kernel
+    def wander(x: Array, trips: Array, y: Array):
+        for i in x:
+            value = x[i]
+            for _ in range(trips[i]):
+                value = ti.sin(value)
+            y[i] += value
+
+    @differentiable
+    def layer(x, trips):
+        wander(x, trips, y := torch.ones_like(x))
+        return y
+
+    trips = [1, 3000, 0, 7, 500]
+    values, slopes = A.copy(), np.ones(5)
+    for i, count in enumerate(trips):
+        for _ in range(count):
+            values[i], slopes[i] = np.sin(values[i]), slopes[i] * np.cos(values[i])
+    x = gpu.tensor(A, grad=True)
+    y = layer(x, gpu.tensor(trips, torch.int32))
+    check(gpu, y, 1 + values, 1e-9)
+    y.sum().backward()
+    check(gpu, x.grad, slopes, 1e-9)
+
+
 def test_results_stay_on_the_cpu_for_inputs_there(gpu):
     result = make_simulation()(torch.tensor(A), torch.tensor(B)[None])
     assert result.is_cpu
