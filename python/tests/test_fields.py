@@ -147,7 +147,7 @@ def test_init_ends_fields_but_not_kernels():
         (lambda x: ti.Vector.field(0, ti.f32), "n is 0 but must be an integer of at least 1"),
         (lambda x: ti.types.ndarray(element_dim=3), "element_dim is 3 but must be 0, 1 or 2"),
         (lambda x: ti.init(arch="cpu"), "arch is 'cpu' but must be ti.cpu"),
-        (lambda x: ti.init(arch=ti.cuda, enable_fallback=False), "there is only a CPU back end"),
+        (lambda x: ti.init(arch=ti.metal, enable_fallback=False), "there is no back end for metal"),
         (lambda x: ti.init(default_fp=ti.i32), "default_fp is i32 but must be ti.f32 or ti.f64"),
         (lambda x: ti.init(cpu_max_num_threads=0), "cpu_max_num_threads is 0 but must be from 1"),
         (lambda x: ti.init(colour=1), "ti.init has no option 'colour'"),

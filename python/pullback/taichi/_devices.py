@@ -6,6 +6,7 @@ import enum
 import functools
 import os
 import sys
+from typing import Any
 
 from pullback import _core
 
@@ -25,7 +26,7 @@ def choices_for(arch: object) -> list[Arch]:
             raise _core.InvalidArgument(
                 f"TI_ARCH is {name!r} but must be x64, arm64 or one of {', '.join(Arch.__members__)}"
             )
-    choices = list(arch) if isinstance(arch, list | tuple) else [Arch.cpu if arch is None else arch]
+    choices: list[Any] = list(arch) if isinstance(arch, list | tuple) else [Arch.cpu if arch is None else arch]
     if not choices or not all(isinstance(choice, Arch) for choice in choices):
         raise _core.InvalidArgument(f"arch is {arch!r} but must be ti.cpu, ti.gpu or the like, or a list of them")
     return choices
