@@ -11,6 +11,8 @@ ROOT = Path(__file__).resolve().parent.parent
 MIB = 2**20
 LIMIT = 64 * MIB
 TESTS = "python/tests/", "examples/", "conftest.py", "pyproject.toml"
+# Taichi links these, and a server may lack them.
+X11 = "libX11.so.6", "libxcb.so.1", "libXau.so.6", "libXdmcp.so.6", "libbsd.so.0", "libmd.so.0"
 
 
 def git(*arguments: str) -> str:
@@ -46,6 +48,9 @@ def main() -> None:
         download(bundle / "wheels", "--group", f"{ROOT}/pyproject.toml:gpu-bundle-taichi")
         # There is no room for it beside Taichi, so the machine must have its own.
         next(bundle.glob("wheels/numpy-*.whl")).unlink()
+        (bundle / "x11").mkdir()
+        for library in (path for name in X11 for path in Path("/usr/lib/x86_64-linux-gnu").glob(name)):
+            shutil.copy(library, bundle / "x11")
     else:
         download(bundle / "wheels", subject, "--group", f"{ROOT}/pyproject.toml:gpu-bundle")
 

@@ -36,6 +36,8 @@ PACKAGES = {"pullback.taichi": "pullback", "taichi": "taichi", "warp": "warp-lan
 PEERS = ("taichi", "warp", "jax")
 # The driver's cache would hide compile time, and JAX would take most of the memory from the others.
 ENVIRONMENT = {"CUDA_CACHE_DISABLE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+# So that the last line of a failure is its cause.
+ENVIRONMENT["JAX_TRACEBACK_FILTERING"] = "off"
 
 
 def version_of(package: str) -> str | None:
@@ -55,7 +57,8 @@ def run_problem(problem: str, names: list[str], arguments: argparse.Namespace) -
             continue
         # The simulated driver has only the calls that Pullback makes.
         device = "cpu" if is_peer and arguments.rehearse else "cuda"
-        environment = contestant.environment | ENVIRONMENT
+        # A TI_ARCH that was left set would override the device.
+        environment = contestant.environment | ENVIRONMENT | ({"TI_ARCH": "cuda"} if device == "cuda" else {})
         contestants[name] = dataclasses.replace(contestant, device=device, environment=environment)
     threads = len(os.sched_getaffinity(0))
     rows = race("tiny_cloth" if arguments.rehearse else problem, contestants, threads, arguments.rounds)

@@ -4,6 +4,7 @@
 """
 
 import argparse
+import ctypes.util
 import importlib.metadata
 import os
 import signal
@@ -85,6 +86,10 @@ def plan(arguments: argparse.Namespace, has_pullback: bool) -> list[Stage]:
     return stages
 
 
+def prefixed(variable: str, folder: Path) -> str:
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+
+
 def main() -> None:
     began = time.monotonic()
     arguments = parse_arguments()
@@ -95,12 +100,14 @@ def main() -> None:
         stages = plan(arguments, has_pullback="pullback" in unpack_wheels(site))
         driver = os.environ.get("PULLBACK_CUDA_DRIVER") or "libcuda.so.1"
         environment = {name: value for name, value in os.environ.items() if not name.startswith("TI_")} | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": prefixed("PYTHONPATH", site),
             "PYTHONUNBUFFERED": "1",
             "PULLBACK_CUDA_DRIVER": str(arguments.rehearse.resolve()) if arguments.rehearse else driver,
             "PULLBACK_CACHE_DIR": "",
             "TMPDIR": scratch,
         }
+        if (BUNDLE / "x11").is_dir() and not ctypes.util.find_library("X11"):
+            environment["LD_LIBRARY_PATH"] = prefixed("LD_LIBRARY_PATH", BUNDLE / "x11")
         is_sound = run_all(stages, arguments.out.resolve(), began + arguments.seconds - time.monotonic(), environment)
     sys.exit(0 if is_sound else 1)
 
