@@ -22,6 +22,16 @@ set_target_properties(pullback_cuda_simulator PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cuda-simulator"
   LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 
+if(PULLBACK_BUILD_TESTS AND PULLBACK_BUILD_COMPILER)
+  add_library(pullback_simulated_gpu OBJECT default_driver.cc)
+  pullback_configure(pullback_simulated_gpu)
+  target_include_directories(pullback_simulated_gpu INTERFACE ..)
+  target_compile_definitions(pullback_simulated_gpu PRIVATE
+                             PULLBACK_SIMULATOR_PATH="$<TARGET_FILE:pullback_cuda_simulator>")
+  target_link_libraries(pullback_simulated_gpu PUBLIC ${CMAKE_DL_LIBS})
+  add_dependencies(pullback_simulated_gpu pullback_cuda_simulator)
+endif()
+
 # Some tests start their own program again, which an emulator cannot follow.
 if(NOT CMAKE_CROSSCOMPILING)
   pullback_add_test(cuda_simulator_test
