@@ -2,6 +2,7 @@
 // of its springs, and on the drag of the air? One backward pass answers both, and finite differences confirm it.
 //
 //     cloth [steps]
+//     TI_ARCH=cuda cloth [steps]
 #include <pullback/kernels.h>
 
 #include <cmath>
@@ -93,12 +94,14 @@ int main(int argument_count, char** arguments) try {
   constexpr double kStiffness = 1000;
   constexpr double kDrag = 1;
 
-  const Cloth<float> cloth;
-  const Tape tape = cloth.runtime.tape(cloth.length, [&] { cloth.simulate(steps, kStiffness, kDrag); });
+  const Runtime runtime;
+  std::printf("on %s\n", runtime.device_name().c_str());
+  const Cloth<float> cloth{runtime};
+  const Tape tape = runtime.tape(cloth.length, [&] { cloth.simulate(steps, kStiffness, kDrag); });
   std::printf("length after %d steps: %.5f, with %.1f MB of tape\n", steps, cloth.length.get(),
               static_cast<double>(tape.peak_bytes()) / 1e6);
 
-  const Cloth<double> exact;
+  const Cloth<double> exact{runtime};
   const auto slope = [&](double more_stiffness, double more_drag) {
     const double ahead = exact.simulate(steps, kStiffness + more_stiffness, kDrag + more_drag);
     const double behind = exact.simulate(steps, kStiffness - more_stiffness, kDrag - more_drag);

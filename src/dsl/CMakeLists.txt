@@ -1,5 +1,5 @@
 add_library(pullback_kernels SHARED
-  control.cc expressions.cc field.cc operators.cc runtime.cc state.cc targets.cc trace.cc)
+  control.cc expressions.cc field.cc host_tensors.cc open_session.cc operators.cc runtime.cc state.cc targets.cc trace.cc)
 pullback_configure(pullback_kernels)
 target_link_libraries(pullback_kernels PUBLIC pullback PRIVATE pullback_runtime)
 set(exports "${PROJECT_SOURCE_DIR}/src/ops/exports.map")
@@ -7,8 +7,8 @@ target_link_options(pullback_kernels PRIVATE "LINKER:--version-script=${exports}
 set_target_properties(pullback_kernels PROPERTIES LINK_DEPENDS "${exports}")
 
 pullback_add_test(pullback_kernels_test
-  SOURCES gradients_test.cc language_test.cc misuse_test.cc operators_test.cc
-  LIBRARIES pullback_kernels)
+  SOURCES devices_test.cc gradients_test.cc language_test.cc misuse_test.cc operators_test.cc
+  LIBRARIES pullback_kernels pullback_simulated_gpu)
 
 function(pullback_add_rejection mistake message)
   add_test(NAME Rejected.${mistake}

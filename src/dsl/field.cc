@@ -49,39 +49,45 @@ detail::Target AnyField::locate(std::initializer_list<detail::Operand> indices, 
 }
 
 void AnyField::read(const Shape& indices, void* element) const {
-  runtime::Session& runtime = state_->owner->host("get()");
-  runtime::Field& field = *state_->field;
-  const int64_t cell = field.locate(indices, /*strict=*/true);
-  auto* next = static_cast<std::byte*>(element);
-  for (int component = 0; component < field.layout().components(); ++component, next += size_of(field.type())) {
-    runtime.read(state_->field, state_->plane, cell, component).write(field.type(), next);
-  }
+  state_->owner->on_host("get()", [&](runtime::Session& session) {
+    const runtime::Field& field = *state_->field;
+    const int64_t cell = field.locate(indices, /*strict=*/true);
+    auto* next = static_cast<std::byte*>(element);
+    for (int component = 0; component < field.layout().components(); ++component, next += size_of(field.type())) {
+      session.read(state_->field, state_->plane, cell, component).write(field.type(), next);
+    }
+  });
 }
 
 void AnyField::write(const Shape& indices, const void* element) const {
-  runtime::Session& runtime = state_->owner->host("set()");
-  const runtime::Field& field = *state_->field;
-  const int64_t cell = field.locate(indices, /*strict=*/true);
-  for (int component = 0; component < field.layout().components(); ++component) {
-    runtime.write(state_->field, state_->plane, cell, component, detail::read_number(field.type(), element, component));
-  }
-  state_->owner->show_warnings();
+  state_->owner->on_host("set()", [&](runtime::Session& session) {
+    const runtime::Field& field = *state_->field;
+    const int64_t cell = field.locate(indices, /*strict=*/true);
+    for (int component = 0; component < field.layout().components(); ++component) {
+      session.write(state_->field, state_->plane, cell, component,
+                    detail::read_number(field.type(), element, component));
+    }
+  });
 }
 
 void AnyField::fill_with(const void* element) const {
   std::vector<detail::Scalar> numbers(state_->field->layout().components());
   for (int i = 0; i < std::ssize(numbers); ++i) numbers[i] = detail::read_number(state_->field->type(), element, i);
-  state_->owner->host("fill()").fill(state_->field, state_->plane, numbers);
+  state_->owner->on_host("fill()",
+                         [&](runtime::Session& session) { session.fill(state_->field, state_->plane, numbers); });
 }
 
 void AnyField::copy_out(void* elements) const {
-  state_->owner->host("to_vector()");
-  state_->field->find(state_->plane)->copy_out(static_cast<std::byte*>(elements));
+  state_->owner->on_host("to_vector()", [&](runtime::Session& /*session*/) {
+    state_->field->find(state_->plane)->copy_out(static_cast<std::byte*>(elements));
+  });
 }
 
 void AnyField::copy_in(const void* elements, size_t count) const {
   if (count != size()) fail("copy_from got {} elements but {}, of shape {}, has {}", count, name(), shape(), size());
-  state_->owner->host("copy_from()").copy_in(state_->field, state_->plane, static_cast<const std::byte*>(elements));
+  state_->owner->on_host("copy_from()", [&](runtime::Session& session) {
+    session.copy_in(state_->field, state_->plane, static_cast<const std::byte*>(elements));
+  });
 }
 
 }  // namespace pullback::kernels

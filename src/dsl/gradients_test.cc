@@ -38,11 +38,8 @@ double plain_loss(const Numbers& x) {
   return std::sqrt(total * total + 1);
 }
 
-// In machine code, and in the interpreter with its checks.
-class Gradients : public KernelTest, public testing::WithParamInterface<bool> {
+class Gradients : public EngineTest {
  protected:
-  Gradients() : KernelTest(/*debug=*/GetParam()) {}
-
   static constexpr int kSize = 19;
   Field<double> x = input("x", {kSize});
   Numbers expected = slopes(plain_loss, x.to_vector());
@@ -119,11 +116,13 @@ TEST_P(Gradients, AnExceptionEndsATapeOrForwardMode) {
   expect_gradient(x, expected);
 }
 
-INSTANTIATE_TEST_SUITE_P(BothBackEnds, Gradients, testing::Bool());
+INSTANTIATE_TEST_SUITE_P(On, Gradients, testing::Values(Engine::Cpu, Engine::Debug, Engine::Gpu),
+                         testing::PrintToStringParamName());
 
-using Diagnostics = KernelTest;
+using Diagnostics = EngineTest;
+PULLBACK_ON_BOTH_DEVICES(Diagnostics);
 
-TEST_F(Diagnostics, RetainGradChoosesWhetherComputedStateHasAGradient) {
+TEST_P(Diagnostics, RetainGradChoosesWhetherComputedStateHasAGradient) {
   const auto x = input("x", {});
   const auto square = output("square", {});
   const auto first = runtime.kernel("first", [&] { square() = x() * x(); });
@@ -135,7 +134,7 @@ TEST_F(Diagnostics, RetainGradChoosesWhetherComputedStateHasAGradient) {
   }
 }
 
-TEST_F(Diagnostics, ACutChainIsNamedByTheWarningTheExplanationAndGradcheck) {
+TEST_P(Diagnostics, ACutChainIsNamedByTheWarningTheExplanationAndGradcheck) {
   const auto x = input("x", {});
   const auto plain = runtime.field<double>("plain", {});
   const auto line = names_line(3);
@@ -156,7 +155,7 @@ TEST_F(Diagnostics, ACutChainIsNamedByTheWarningTheExplanationAndGradcheck) {
 }
 
 TEST(Warnings, GoToStderrByDefault) {
-  const Runtime runtime;
+  const Runtime runtime({.device = Device::Cpu});
   const auto x = runtime.field<float>("x", {4});
   const auto line = names_line(1);
   const auto write = runtime.kernel("write", [&](Var<int64_t> i) { x(i) = 1; });

@@ -7,7 +7,9 @@
 namespace pullback::kernels {
 namespace {
 
-using Language = KernelTest;
+using Language = EngineTest;
+PULLBACK_ON_BOTH_DEVICES(Language);
+
 using Pair = Vector<int, 2>;
 using Whole = Vector<int, 3>;
 
@@ -54,12 +56,12 @@ Number shuffle(Number a) {
          entry;
 }
 
-TEST_F(Language, CopiesAndAssignmentsMeanWhatTheyDoInCpp) {
+TEST_P(Language, CopiesAndAssignmentsMeanWhatTheyDoInCpp) {
   const auto kernel = runtime.kernel("shuffle", shuffle<Int, Var<Pair>>);
   for (const int a : {-4, 0, 9}) EXPECT_EQ(kernel(a), (shuffle<int, Pair>(a)));
 }
 
-TEST_F(Language, AnElementKeepsTheValueThatItWasReadWith) {
+TEST_P(Language, AnElementKeepsTheValueThatItWasReadWith) {
   const auto x = runtime.field<int>("x", {3});
   x.copy_from({1, 2, 3});
   run([&] {
@@ -72,7 +74,7 @@ TEST_F(Language, AnElementKeepsTheValueThatItWasReadWith) {
   EXPECT_THAT(x.to_vector(), ElementsAre(3, 2, 21));
 }
 
-TEST_F(Language, IntegerArithmeticIsCpps) {
+TEST_P(Language, IntegerArithmeticIsCpps) {
   const auto divide = runtime.kernel("divide", [](Int a, Int b) { return Var<Pair>(a / b, a % b); });
   for (const int a : {-7, -6, 0, 6, 7}) {
     for (const int b : {-3, -1, 2, 8}) EXPECT_EQ(divide(a, b), (Pair{a / b, a % b})) << a << " by " << b;
@@ -88,7 +90,7 @@ TEST_F(Language, IntegerArithmeticIsCpps) {
   EXPECT_EQ(mixed(200, -37), mix(uint8_t{200}, -37));
 }
 
-TEST_F(Language, MathFunctionsAreCmaths) {
+TEST_P(Language, MathFunctionsAreCmaths) {
   const auto all = []<class Real>(const Real& x) {
     using std::abs, std::acos, std::asin, std::atan2, std::ceil, std::cos, std::exp, std::floor, std::log, std::max,
         std::min, std::pow, std::round, std::sin, std::sqrt, std::tan, std::tanh;
@@ -100,7 +102,7 @@ TEST_F(Language, MathFunctionsAreCmaths) {
   for (const double x : {0.3, 0.8}) EXPECT_NEAR(kernel(x), all(x), 1e-12);
 }
 
-TEST_F(Language, VectorsAndMatrices) {
+TEST_P(Language, VectorsAndMatrices) {
   using Wide = Matrix<int, 2, 3>;
   static constexpr Wide kWide = {{{1, 2, 3}, {4, 5, 6}}};
   static constexpr Whole kOther = {2, 0, -1};
@@ -113,7 +115,7 @@ TEST_F(Language, VectorsAndMatrices) {
   EXPECT_EQ(run([] { return select(norm(Var<Pair>(3, 4)) == 5, kOther, 0); }), kOther);
 }
 
-TEST_F(Language, RunTimeIndicesTouchOneEntryOrNone) {
+TEST_P(Language, RunTimeIndicesTouchOneEntryOrNone) {
   using Square = Matrix<int, 2, 2>;
   const auto x = runtime.field<Square>("x", {});
   const auto kernel = runtime.kernel("entries", [&](Int row, Int column) {
@@ -132,7 +134,7 @@ TEST_F(Language, RunTimeIndicesTouchOneEntryOrNone) {
   EXPECT_EQ(x.get(), (Square{{{1, 2}, {3, 4}}}));
 }
 
-TEST_F(Language, LoopsVisitTheirGrids) {
+TEST_P(Language, LoopsVisitTheirGrids) {
   const auto x = runtime.field<int>("x", {2, 3});
   const auto kernel = runtime.kernel("loops", [&](Int first) {
     Int order = 0;
@@ -147,7 +149,7 @@ TEST_F(Language, LoopsVisitTheirGrids) {
   EXPECT_THAT(x.to_vector(), ElementsAre(0, 11, 12, 3, 14, 15));
 }
 
-TEST_F(Language, AtomicsWorkOnFieldsAndSharedVariables) {
+TEST_P(Language, AtomicsWorkOnFieldsAndSharedVariables) {
   constexpr int kCount = 100'003;
   const auto next = runtime.field<int>("next", {});
   const auto taken = runtime.field<bool>("taken", {kCount});
@@ -165,7 +167,7 @@ TEST_F(Language, AtomicsWorkOnFieldsAndSharedVariables) {
   EXPECT_EQ(taken.to_vector(), std::vector<bool>(kCount, true));
 }
 
-TEST_F(Language, ALambdaOnTheRightOfAndOrIsSkipped) {
+TEST_P(Language, ALambdaOnTheRightOfAndOrIsSkipped) {
   const auto calls = runtime.field<int>("calls", {2});
   const auto kernel = runtime.kernel("lazy", [&](Bool a) {
     const Bool both = a && [&] { return atomic_add(calls(0), 1) + 2; };
@@ -178,7 +180,7 @@ TEST_F(Language, ALambdaOnTheRightOfAndOrIsSkipped) {
   EXPECT_THAT(calls.to_vector(), ElementsAre(1, 1));
 }
 
-TEST_F(Language, AKernelCanEndEarly) {
+TEST_P(Language, AKernelCanEndEarly) {
   const auto x = runtime.field<int>("x", {3});
   const auto kernel = runtime.kernel("early", [&](Int amount) {
     function([&](Return<> return_) {

@@ -10,7 +10,7 @@ constexpr int kLayers = 40;
 constexpr double kPadValue = 0.25;
 
 // Layers of all four operators and a kernel, on state that each layer overwrites.
-class Mixed : public KernelTest {
+class Mixed : public EngineTest {
  protected:
   void compute() const {
     start();
@@ -79,14 +79,16 @@ class Mixed : public KernelTest {
   });
 };
 
-TEST_F(Mixed, MatchesPlainLoops) {
+PULLBACK_ON_BOTH_DEVICES(Mixed);
+
+TEST_P(Mixed, MatchesPlainLoops) {
   runtime.tape(loss, [&] { compute(); });
   expect_gradients();
   runtime.tape(loss, [&] { compute(); }, {.clear_gradients = false, .retain_grad = false});
   expect_gradients(2);
 }
 
-TEST_F(Mixed, MatchesUnderAMemoryLimit) {
+TEST_P(Mixed, MatchesUnderAMemoryLimit) {
   const size_t limit = runtime.tape(loss, [&] { compute(); }).peak_bytes() / 2;
   const Numbers last = state.to_vector();
   EXPECT_LE(runtime.tape(loss, [&] { compute(); }, {.memory_limit = limit}).peak_bytes(), limit);
@@ -94,11 +96,11 @@ TEST_F(Mixed, MatchesUnderAMemoryLimit) {
   EXPECT_EQ(state.to_vector(), last);
 }
 
-TEST_F(Mixed, PassesGradcheck) {
+TEST_P(Mixed, PassesGradcheck) {
   runtime.gradcheck(loss, [&] { compute(); });
 }
 
-class Operators : public KernelTest {
+class Operators : public EngineTest {
  protected:
   // Records `apply`, and makes the loss the sum of its result, `y`.
   Tape differentiate(const std::function<void()>& apply) {
@@ -110,7 +112,23 @@ class Operators : public KernelTest {
   Field<double> y = output("y", {2, 2});
 };
 
-TEST_F(Operators, OptionalInputsMayBeAbsentOrWithoutGradients) {
+PULLBACK_ON_BOTH_DEVICES(Operators);
+
+TEST_P(Operators, SeeWhatKernelsWroteAndAreSeenByThem) {
+  const auto from = runtime.field<int16_t>("from", {3});
+  const auto to = runtime.field<int16_t>("to", {5});
+  const auto count =
+      runtime.kernel("count", [&](Int first) { parallel_for(from, [&](Int i) { from(i) = first + i; }); });
+  const auto negate = runtime.kernel("negate", [&] { parallel_for(to, [&](Int i) { to(i) = -to(i); }); });
+  for (const int first : {1, 10}) {
+    count(first);
+    pad({.x = from, .pads = {2, 0}, .value = 7, .y = to});
+    negate();
+    EXPECT_THAT(to.to_vector(), ElementsAre(-7, -7, -first, -first - 1, -first - 2));
+  }
+}
+
+TEST_P(Operators, OptionalInputsMayBeAbsentOrWithoutGradients) {
   const auto fixed = runtime.field<double>("fixed", {2});
   fixed.copy_from({2, 3});
   differentiate([&] { modulate({.x = x, .scale = fixed, .y = y}); });
@@ -122,20 +140,20 @@ TEST_F(Operators, OptionalInputsMayBeAbsentOrWithoutGradients) {
   expect_gradient(x, {3, 3, 7, 7});
 }
 
-TEST_F(Operators, AFieldGivenTwiceGetsBothGradients) {
+TEST_P(Operators, AFieldGivenTwiceGetsBothGradients) {
   const auto both = input("both", {2});
   differentiate([&] { modulate({.x = x, .scale = both, .shift = both, .y = y}); });
   const Numbers numbers = x.to_vector();
   expect_gradient(both, {numbers[0] + numbers[2] + 2, numbers[1] + numbers[3] + 2});
 }
 
-TEST_F(Operators, AConstantPadValueIsKept) {
+TEST_P(Operators, AConstantPadValueIsKept) {
   differentiate([&] { pad({.x = x, .pads = {1, -1}, .value = kPadValue, .y = y}); });
   EXPECT_THAT(y.to_vector(), ElementsAre(kPadValue, x.get({0, 0}), kPadValue, x.get({1, 0})));
   expect_gradient(x, {1, 0, 1, 0});
 }
 
-TEST_F(Operators, TheAxesOfAnElementComeLast) {
+TEST_P(Operators, TheAxesOfAnElementComeLast) {
   // Long enough for the planes of the components to be padded.
   using Square = Matrix<double, 2, 2>;
   const auto squares = runtime.field<Square>("squares", {300}, {.needs_grad = true});
@@ -148,7 +166,7 @@ TEST_F(Operators, TheAxesOfAnElementComeLast) {
   EXPECT_EQ(squares.grad().get({298}), Square{});
 }
 
-TEST_F(Operators, AnOutputWithoutAGradientIsExplained) {
+TEST_P(Operators, AnOutputWithoutAGradientIsExplained) {
   const auto plain = runtime.field<double>("plain", {2, 2});
   const auto line = names_line(2);
   const Tape tape = differentiate([&] {
@@ -159,7 +177,7 @@ TEST_F(Operators, AnOutputWithoutAGradientIsExplained) {
   EXPECT_THAT(std::exchange(warnings, {}), ElementsAre(line));
 }
 
-TEST_F(Operators, ARefusalLeavesTheTapeWorking) {
+TEST_P(Operators, ARefusalLeavesTheTapeWorking) {
   const auto foreign = Runtime().field<double>("foreign", {2, 2});
   const auto whole = runtime.field<int>("whole", {2, 2});
   const auto other = runtime.field<int>("other", {2, 2});

@@ -22,7 +22,6 @@ struct TapeState {
 };
 
 void launch(const KernelState& kernel, std::initializer_list<Operand> arguments, void* result) {
-  runtime::Session& runtime = kernel.owner->host("a launch");
   std::vector<Scalar> numbers;
   for (const Operand& argument : arguments) {
     for (int i = 0; i < argument.kind.count; ++i) {
@@ -31,12 +30,13 @@ void launch(const KernelState& kernel, std::initializer_list<Operand> arguments,
   }
   const compiler::Signature& signature = kernel.program->signature();
   auto* next = static_cast<std::byte*>(result);
-  for (const Scalar number : runtime.launch(kernel.program, numbers)) {
-    const Type type = signature.buffers[signature.results.front()].type;
-    number.write(type, next);
-    next += size_of(type);
-  }
-  kernel.owner->show_warnings();
+  kernel.owner->on_host("a launch", [&](runtime::Session& session) {
+    for (const Scalar number : session.launch(kernel.program, numbers)) {
+      const Type type = signature.buffers[signature.results.front()].type;
+      number.write(type, next);
+      next += size_of(type);
+    }
+  });
 }
 
 }  // namespace detail
@@ -100,51 +100,60 @@ std::shared_ptr<const detail::KernelState> Runtime::make_kernel(const std::strin
 }
 
 Tape Runtime::tape(const AnyField& loss, const std::function<void()>& compute, const TapeOptions& options) const {
-  runtime::Session& runtime = state_->host("tape()");
-  require_callable("tape", compute);
-  if (options.memory_limit == size_t{0}) fail("tape: memory_limit is 0 but must be at least one byte, or absent");
-  const detail::TapeState recorded{state_, runtime.begin_tape(differentiable(*state_, "tape", "loss", loss),
-                                                              {.clear_gradients = options.clear_gradients,
-                                                               .retain_grad = options.retain_grad,
-                                                               .memory_limit = options.memory_limit})};
-  try {
-    compute();
-  } catch (...) {
-    runtime.end_tape(/*differentiate=*/false);
-    throw;
-  }
-  runtime.end_tape();
-  recorded.owner->show_warnings();
-  return Tape(std::make_shared<const detail::TapeState>(recorded));
+  detail::TapeState recorded{state_};
+  recorded.owner->on_host("tape()", [&](runtime::Session& session) {
+    require_callable("tape", compute);
+    if (options.memory_limit == size_t{0}) fail("tape: memory_limit is 0 but must be at least one byte, or absent");
+    recorded.tape =
+        session.begin_tape(differentiable(*state_, "tape", "loss", loss), {.clear_gradients = options.clear_gradients,
+                                                                           .retain_grad = options.retain_grad,
+                                                                           .memory_limit = options.memory_limit});
+    try {
+      compute();
+    } catch (...) {
+      session.end_tape(/*differentiate=*/false);
+      throw;
+    }
+    session.end_tape();
+  });
+  return Tape(std::make_shared<const detail::TapeState>(std::move(recorded)));
 }
 
 void Runtime::run_forward_mode(const AnyField& parameter, const void* seed, size_t count,
                                const std::function<void()>& compute) const {
-  runtime::Session& runtime = state_->host("forward_mode()");
-  require_callable("forward_mode", compute);
-  const std::shared_ptr<runtime::Field>& field = differentiable(*state_, "forward_mode", "parameter", parameter);
-  if (count != parameter.size()) {
-    fail("forward_mode: seed has {} elements but must have one for each of the {} of {}", count, parameter.size(),
-         parameter.name());
-  }
-  runtime.begin_forward_mode(field.get());
-  const ScopeExit end([&] { runtime.end_forward_mode(); });
-  runtime.copy_in(field, detail::Plane::Dual, static_cast<const std::byte*>(seed));
-  compute();
+  state_->on_host("forward_mode()", [&](runtime::Session& session) {
+    require_callable("forward_mode", compute);
+    const std::shared_ptr<runtime::Field>& field = differentiable(*state_, "forward_mode", "parameter", parameter);
+    if (count != parameter.size()) {
+      fail("forward_mode: seed has {} elements but must have one for each of the {} of {}", count, parameter.size(),
+           parameter.name());
+    }
+    session.begin_forward_mode(field.get());
+    const ScopeExit end([&] { session.end_forward_mode(); });
+    session.copy_in(field, detail::Plane::Dual, static_cast<const std::byte*>(seed));
+    compute();
+    session.device().wait();
+  });
 }
 
 void Runtime::gradcheck(const AnyField& loss, const std::function<void()>& compute,
                         const GradcheckOptions& options) const {
-  runtime::Session& runtime = state_->host("gradcheck()");
-  require_callable("gradcheck", compute);
-  runtime::GradcheckOptions translated{.step = options.step, .tolerance = options.tolerance};
-  for (const AnyField& input : options.inputs) {
-    translated.inputs.push_back(differentiable(*state_, "gradcheck", "an input", input));
-  }
-  runtime::gradcheck(runtime, compute, differentiable(*state_, "gradcheck", "loss", loss), translated);
-  state_->show_warnings();
+  state_->on_host("gradcheck()", [&](runtime::Session& session) {
+    require_callable("gradcheck", compute);
+    runtime::GradcheckOptions translated{.step = options.step, .tolerance = options.tolerance};
+    for (const AnyField& input : options.inputs) {
+      translated.inputs.push_back(differentiable(*state_, "gradcheck", "an input", input));
+    }
+    runtime::gradcheck(session, compute, differentiable(*state_, "gradcheck", "loss", loss), translated);
+  });
 }
 
 void Runtime::clear_gradients() const { state_->host("clear_gradients()").clear_gradients(); }
+
+void Runtime::sync() const {
+  state_->on_host("sync()", [](runtime::Session& session) { session.device().wait(); });
+}
+
+std::string Runtime::device_name() const { return state_->runtime.device().name(); }
 
 }  // namespace pullback::kernels

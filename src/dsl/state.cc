@@ -3,21 +3,15 @@
 #include <cstdio>
 
 #include "core/fail.h"
-#include "core/parallel.h"
+#include "dsl/open_session.h"
 #include "dsl/trace.h"
 
 namespace pullback::kernels::detail {
 namespace {
 
-runtime::Options translate(const RuntimeOptions& options) {
-  if (options.threads < 0 || options.threads > kMaxThreads) {
-    fail("threads is {} but must be from 1 to {}, or 0 for the default", options.threads, kMaxThreads);
-  }
-  return {.threads = options.threads,
-          .debug = options.debug,
-          .deterministic = options.deterministic,
-          .random_seed = options.random_seed,
-          .cache = compiler::CacheOptions{}};
+void show(const std::function<void(const std::string&)>& on_warning, const std::string& message) {
+  if (on_warning) return on_warning(message);
+  std::fprintf(stderr, "pullback: warning: %s\n", message.c_str());
 }
 
 template <class Exception>
@@ -28,7 +22,17 @@ template <class Exception>
 }  // namespace
 
 RuntimeState::RuntimeState(const RuntimeOptions& options)
-    : runtime(translate(options)), on_warning(options.on_warning) {}
+    : runtime(open_session(options, [&](const std::string& message) { show(options.on_warning, message); })),
+      on_warning(options.on_warning) {}
+
+RuntimeState::~RuntimeState() {
+  try {
+    runtime.device().finish();
+  } catch (const std::exception& error) {
+    runtime.warnings().add(std::string("a launch failed, and nothing waited for it: ") + error.what());
+  }
+  show_warnings_without_throwing();
+}
 
 runtime::Session& RuntimeState::host(std::string_view action) {
   if (const Trace* trace = Trace::active()) {
@@ -39,11 +43,15 @@ runtime::Session& RuntimeState::host(std::string_view action) {
 }
 
 void RuntimeState::show_warnings() {
+  for (const std::string& message : runtime.warnings().take()) show(on_warning, message);
+}
+
+void RuntimeState::show_warnings_without_throwing() noexcept {
   for (const std::string& message : runtime.warnings().take()) {
-    if (on_warning) {
-      on_warning(message);
-    } else {
-      fmt::print(stderr, "pullback: warning: {}\n", message);
+    try {
+      show(on_warning, message);
+    } catch (...) {
+      show(nullptr, message);
     }
   }
 }

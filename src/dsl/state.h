@@ -15,11 +15,29 @@ using compiler::Type;
 
 struct RuntimeState {
   explicit RuntimeState(const RuntimeOptions& options);
+  RuntimeState(const RuntimeState&) = delete;
+  RuntimeState& operator=(const RuntimeState&) = delete;
+  /// Waits for the device. An error that nobody has heard becomes a warning.
+  ~RuntimeState();
 
   /// The runtime, for something that only the host can do. Throws while a kernel is being built, where it would happen
   /// once and not at each launch.
   runtime::Session& host(std::string_view action);
+  /// Calls `use(host(action))`, and then shows the warnings, even if it throws. On a GPU any call may bring those of
+  /// earlier launches.
+  template <class Use>
+  void on_host(std::string_view action, const Use& use) {
+    runtime::Session& session = host(action);
+    try {
+      use(session);
+    } catch (...) {
+      show_warnings_without_throwing();
+      throw;
+    }
+    show_warnings();
+  }
   void show_warnings();
+  void show_warnings_without_throwing() noexcept;
 
   runtime::Session runtime;
   runtime::ChainWatch chains{runtime};

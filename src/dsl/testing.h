@@ -18,11 +18,19 @@ using testing::HasSubstr;
 using Numbers = std::vector<double>;
 using Triple = Vector<double, 3>;
 
+enum class Engine : uint8_t { Cpu, Debug, Gpu };
+
+inline void PrintTo(Engine engine, std::ostream* out) {
+  *out << (engine == Engine::Cpu ? "Cpu" : engine == Engine::Debug ? "Debug" : "Gpu");
+}
+
 /// A runtime whose warnings a test must take if it expects any.
 class KernelTest : public testing::Test {
  protected:
-  explicit KernelTest(bool debug = false)
-      : runtime({.debug = debug, .on_warning = [this](const std::string& text) { warnings.push_back(text); }}) {}
+  explicit KernelTest(Engine engine = Engine::Cpu)
+      : runtime({.debug = engine == Engine::Debug,
+                 .on_warning = [this](const std::string& text) { warnings.push_back(text); },
+                 .device = engine == Engine::Gpu ? Device::Cuda : Device::Cpu}) {}
   void TearDown() override { EXPECT_THAT(warnings, testing::IsEmpty()); }
 
   /// With a gradient, and filled with distinct numbers on both sides of zero.
@@ -49,6 +57,14 @@ class KernelTest : public testing::Test {
  private:
   int drawn_ = 0;
 };
+
+class EngineTest : public KernelTest, public testing::WithParamInterface<Engine> {
+ protected:
+  EngineTest() : KernelTest(GetParam()) {}
+};
+
+#define PULLBACK_ON_BOTH_DEVICES(suite) \
+  INSTANTIATE_TEST_SUITE_P(On, suite, testing::Values(Engine::Cpu, Engine::Gpu), testing::PrintToStringParamName())
 
 /// Central differences of `function` at `x`.
 inline Numbers slopes(const std::function<double(const Numbers&)>& function, Numbers x) {

@@ -13,6 +13,8 @@
 
 namespace pullback::kernels {
 
+enum class Device : uint8_t { Cpu, Cuda };
+
 struct RuntimeOptions {
   /// Interpret kernels, slowly, and make errors of bad indices, data races and gradients that are not finite.
   bool debug = false;
@@ -21,8 +23,11 @@ struct RuntimeOptions {
   uint64_t random_seed = 0;
   /// The most that a kernel uses. Zero for `thread_count()`, which operators always follow.
   int threads = 0;
-  /// Gets each warning once. Without it they go to stderr.
+  /// Gets each warning once, at the latest when the runtime is destroyed. Without it they go to stderr.
   std::function<void(const std::string&)> on_warning = {};
+  /// Without it, the GPU if TI_ARCH is `cuda`, and otherwise the CPU. If the GPU that TI_ARCH asks for cannot be used,
+  /// the CPU takes its place with a warning, unless TI_ENABLE_FALLBACK is 0.
+  std::optional<Device> device = {};
 };
 
 struct FieldOptions {
@@ -67,7 +72,8 @@ PULLBACK_API void launch(const KernelState& kernel, std::initializer_list<Operan
 template <class Signature>
 class Kernel;
 
-/// Made by `Runtime::kernel`. A call takes and gives plain values, and ends when the kernel has.
+/// Made by `Runtime::kernel`. A call takes and gives plain values. On a GPU, one without a result may return before
+/// the kernel has run; see `Runtime::sync`.
 template <class Result, class... Parameters>
 class Kernel<Result(Parameters...)> {
  public:
@@ -113,6 +119,7 @@ class PULLBACK_API Tape {
 /// may use a runtime and what it made.
 class PULLBACK_API Runtime {
  public:
+  /// Throws `Unsupported`, with the cause, if the device cannot be used.
   explicit Runtime(const RuntimeOptions& options = {});
   Runtime(const Runtime&) = default;
   Runtime& operator=(const Runtime&) = default;
@@ -147,6 +154,12 @@ class PULLBACK_API Runtime {
                  const GradcheckOptions& options = {}) const;
 
   void clear_gradients() const;
+
+  /// Waits for all launches, and gives their warnings and errors. So do `get`, `to_vector`, a kernel that returns a
+  /// value, and the end of a tape or forward mode.
+  void sync() const;
+  /// "CPU", or the GPU's name.
+  std::string device_name() const;
 
  private:
   using Build = std::function<std::optional<detail::Local>(std::span<const detail::Local>)>;
