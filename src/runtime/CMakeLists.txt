@@ -42,4 +42,6 @@ add_library(pullback_runtime STATIC
 pullback_configure(pullback_runtime)
 target_link_libraries(pullback_runtime PUBLIC pullback_compiler pullback_device pullback_core)
 
-pullback_add_test(pullback_runtime_test SOURCES session/arithmetic_test.cc storage/box_test.cc LIBRARIES pullback_runtime)
+pullback_add_test(pullback_runtime_test
+  SOURCES session/arithmetic_test.cc session/modes_test.cc storage/box_test.cc storage/storage_test.cc tape/tape_test.cc
+  LIBRARIES pullback_runtime pullback_simulated_gpu)

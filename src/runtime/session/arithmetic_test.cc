@@ -5,6 +5,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <map>
 #include <numbers>
 #include <random>
 
@@ -33,7 +34,9 @@ class Table {
     index_ = builder.begin_for(std::array{Builder::Range(bound(0), bound(count_))});
     for (const int column : {0, 1}) {
       operands[column] = builder.load(add_field(type, count_), index_);
-      for (int64_t row = 0; row < count_; ++row) runtime.write(fields.back(), Plane::Primal, row, 0, rows[row][column]);
+      std::vector<std::byte> image(fields.back()->bytes());
+      for (int64_t row = 0; row < count_; ++row) rows[row][column].write(type, &image[row * size_of(type)]);
+      runtime.copy_in(fields.back(), Plane::Primal, image.data());
     }
   }
 
@@ -72,6 +75,15 @@ double number_at(Field& field, Plane plane, int64_t row) {
   return field.find(plane)->read(row, 0).as_double(field.type());
 }
 
+std::vector<Scalar> scalars_of(const Field& field) {
+  std::vector<std::byte> image(field.bytes());
+  field.copy_out(image.data());
+  std::vector<Scalar> scalars(field.layout().cells());
+  for (size_t row = 0; row < scalars.size(); ++row)
+    scalars[row] = Scalar::read(field.type(), &image[row * size_of(field.type())]);
+  return scalars;
+}
+
 std::vector<std::array<Scalar, 2>> awkward_pairs(Type type) {
   std::vector<Scalar> values;
   for (const int64_t whole :
@@ -89,14 +101,12 @@ std::vector<std::array<Scalar, 2>> awkward_pairs(Type type) {
   return pairs;
 }
 
-class MachineCode : public testing::TestWithParam<int> {};
-
-TEST_P(MachineCode, GivesTheBitsThatTheIrDefines) {
+void check_exact_ops(const Options& options) {
   constexpr int kTypes = static_cast<int>(Type::F64) + 1;
   for (int number = 0; number < kTypes; ++number) {
     const auto type = static_cast<Type>(number);
     const std::vector<std::array<Scalar, 2>> rows = awkward_pairs(type);
-    Table table({.lanes = GetParam()}, type, rows);
+    Table table(options, type, rows);
     std::vector<std::tuple<std::string, std::shared_ptr<Field>, std::function<Scalar(Scalar, Scalar)>>> columns;
     for (auto code = static_cast<int>(Op::Neg); code < static_cast<int>(Op::Select); ++code) {
       const auto op = static_cast<Op>(code);
@@ -111,9 +121,10 @@ TEST_P(MachineCode, GivesTheBitsThatTheIrDefines) {
     }
     table.runtime.launch(table.finish(), {});
     for (const auto& [name, field, define] : columns) {
+      const std::vector<Scalar> results = scalars_of(*field);
       for (int64_t row = 0; row < std::ssize(rows); ++row) {
         const auto [a, b] = rows[row];
-        const Scalar got = table.runtime.read(field, Plane::Primal, row, 0);
+        const Scalar got = results[row];
         if (std::isnan(got.as_double(field->type())) && std::isnan(define(a, b).as_double(field->type()))) continue;
         ASSERT_EQ(got.to_string(field->type()), define(a, b).to_string(field->type()))
             << name << " of " << name_of(type) << " " << a.to_string(type) << ", " << b.to_string(type);
@@ -121,6 +132,12 @@ TEST_P(MachineCode, GivesTheBitsThatTheIrDefines) {
     }
   }
 }
+
+class MachineCode : public testing::TestWithParam<int> {};
+
+TEST_P(MachineCode, GivesTheBitsThatTheIrDefines) { check_exact_ops({.lanes = GetParam()}); }
+
+TEST(GpuCode, GivesTheBitsThatTheIrDefines) { check_exact_ops({.device = DeviceKind::Cuda}); }
 
 long double exact_value(Op op, long double a, long double b) {
   switch (op) {
@@ -138,8 +155,7 @@ long double exact_value(Op op, long double a, long double b) {
   }
 }
 
-template <class T>
-void check_functions(Type type, int lanes) {
+std::vector<std::array<Scalar, 2>> arguments_for_functions(Type type) {
   std::vector<std::array<Scalar, 2>> rows = awkward_pairs(type);
   std::mt19937_64 random;
   const auto add = [&](double a) {
@@ -147,22 +163,35 @@ void check_functions(Type type, int lanes) {
     rows.push_back({Scalar::of_float(type, a), Scalar::of_float(type, rows.size() % 4 == 0 ? std::trunc(b) : b)});
   };
   // Adding zero makes signalling NaNs quiet, as the exact value's arguments will be.
-  for (int count = 0; count < 30'000; ++count) add(Scalar{random() >> (64 - 8 * sizeof(T))}.as_double(type) + 0.0);
+  for (int count = 0; count < 30'000; ++count) add(Scalar{random() >> (64 - 8 * size_of(type))}.as_double(type) + 0.0);
   for (int step = -10'000; step < 10'000; ++step) {
     for (const double unit : {0.000113, 0.0761}) add(step * unit);
   }
   for (int turn = 1; turn < 600'000; turn += 97) add(turn * std::numbers::pi / 2);
-  Table table({.lanes = lanes}, type, rows);
+  return rows;
+}
+
+std::map<Op, std::vector<Scalar>> run_functions(const Options& options, Type type,
+                                                const std::vector<std::array<Scalar, 2>>& rows) {
+  Table table(options, type, rows);
   std::vector<std::pair<Op, std::shared_ptr<Field>>> columns;
   for (const Op op : {Op::Exp, Op::Log, Op::Sin, Op::Cos, Op::Tanh, Op::Tan, Op::Asin, Op::Acos, Op::Atan2, Op::Pow}) {
     columns.emplace_back(op, table.output(table.apply(op)));
   }
   table.runtime.launch(table.finish(), {});
-  for (const auto& [op, field] : columns) {
+  std::map<Op, std::vector<Scalar>> results;
+  for (const auto& [op, field] : columns) results[op] = scalars_of(*field);
+  return results;
+}
+
+template <class T>
+void check_functions(Type type, int lanes) {
+  const std::vector<std::array<Scalar, 2>> rows = arguments_for_functions(type);
+  for (const auto& [op, results] : run_functions({.lanes = lanes}, type, rows)) {
     for (int64_t row = 0; row < std::ssize(rows); ++row) {
       const auto [a, b] = rows[row];
       const long double exact = exact_value(op, a.as_double(type), b.as_double(type));
-      const double got = number_at(*field, Plane::Primal, row);
+      const double got = results[row].as_double(type);
       const T rounded = std::abs(static_cast<T>(exact));
       const long double unit = std::nextafter(rounded, std::numeric_limits<T>::infinity()) - rounded;
       const bool close =
@@ -179,6 +208,22 @@ TEST_P(MachineCode, HasFunctionsWithinThreeUnitsInTheLastPlace) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Lanes, MachineCode, testing::Values(1, 4, 8, 16));
+
+TEST(GpuCode, HasFunctionsWithTheBitsOfTheCpus) {
+  for (const Type type : {Type::F32, Type::F64}) {
+    const std::vector<std::array<Scalar, 2>> rows = arguments_for_functions(type);
+    const std::map<Op, std::vector<Scalar>> on_cpu = run_functions({}, type, rows);
+    for (const auto& [op, results] : run_functions({.device = DeviceKind::Cuda}, type, rows)) {
+      for (size_t row = 0; row < rows.size(); ++row) {
+        const Scalar got = results[row];
+        const Scalar wanted = on_cpu.at(op)[row];
+        if (std::isnan(got.as_double(type)) && std::isnan(wanted.as_double(type))) continue;
+        ASSERT_EQ(got.bits, wanted.bits) << info(op).name << " of " << name_of(type) << " "
+                                         << rows[row][0].to_string(type) << ", " << rows[row][1].to_string(type);
+      }
+    }
+  }
+}
 
 // A new rule is tested here without any change. The ops that only pass a value on are covered by random programs.
 TEST(DerivativeRules, AgreeWithFiniteDifferencesInBothModes) {

@@ -68,6 +68,13 @@ class Session {
   void begin_forward_mode(const Field* parameter = nullptr, bool clear_duals = true);
   void end_forward_mode();
 
+  /// For a mode that the session does not know. All that is asked from now until `remove_mode` passes through it.
+  template <class Kind, class... Arguments>
+  Kind& push_mode(Arguments&&... arguments) {
+    return modes_.push<Kind>(std::forward<Arguments>(arguments)...);
+  }
+  void remove_mode(const Mode& mode) { modes_.remove(mode); }
+
   /// What lets a stretch of launches be repeated to the bit.
   struct Repetition {
     uint64_t draws = 0;  ///< Launches so far that drew random numbers.
@@ -76,7 +83,7 @@ class Session {
   };
   const Repetition& repetition() const { return repetition_; }
   void set_repetition(Repetition repetition);
-  /// Throws unless the stack is empty.
+  /// Throws if a tape, forward mode or a custom call is open.
   void require_idle() const;
 
  private:
