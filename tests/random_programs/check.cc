@@ -17,6 +17,9 @@ namespace {
 
 using runtime::Plane;
 
+constexpr int kMostRounds = 16;
+constexpr int kMostActions = 100;
+
 class Mismatch : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -39,6 +42,13 @@ bool is_chaotic(const Program& program, const Expectation& clean, uint32_t noise
   return !std::ranges::equal(clean.values, noisy->values, near(clean.value_scale)) ||
          !std::ranges::equal(clean.retained_gradients, noisy->retained_gradients, field_near) ||
          !field_near(clean.entry_gradients, noisy->entry_gradients);
+}
+
+// Nothing for a program that cannot be judged.
+std::optional<Expectation> expect_steadily(const Program& program) {
+  std::optional<Expectation> expected = expect(program);
+  if (expected && (is_chaotic(program, *expected, 1) || is_chaotic(program, *expected, 2))) expected.reset();
+  return expected;
 }
 
 class Checker {
@@ -71,7 +81,7 @@ class Checker {
     if (engine == Engine::Interpreter) {
       check_tape(interpreted, /*retain_grad=*/true);
       on_entry = check_tape(interpreted, /*retain_grad=*/false);
-      check_checkpoints(interpreted, dice_.chance(50));
+      check_under_a_limit(interpreted, dice_.chance(50), 25);
     } else {
       on_entry = check_compiled(engine);
     }
@@ -121,7 +131,7 @@ class Checker {
         instance.loss(), {.retain_grad = retain_grad, .memory_limit = limit, .host_writes_inputs = retain_grad});
     std::exception_ptr failure;
     try {
-      instance.run_actions();
+      for (int round = 0; round < rounds_; ++round) instance.run_actions();
     } catch (const OutOfMemory&) {
       instance.runtime().end_tape(/*differentiate=*/false);
       throw;
@@ -151,17 +161,44 @@ class Checker {
     return gradients;
   }
 
-  // A limit below what the whole trail takes forces replays. These small programs may not fit one.
-  void check_checkpoints(Instance& instance, bool retain_grad) {
-    const size_t limit = peak_bytes_ * dice_.between(25, 95) / 100;
-    if (limit == 0) return;
+  // A limit below what the whole trail takes forces replays. Gives whether the program fitted one.
+  bool check_under_a_limit(Instance& instance, bool retain_grad, int least_percent) {
+    const size_t limit = peak_bytes_ * dice_.between(least_percent, 95) / 100;
+    if (limit == 0) return false;
     try {
       check_tape(instance, retain_grad, limit);
-      ++tally_.with_checkpoints;
     } catch (const OutOfMemory&) {
-      return;
+      return false;
     } catch (const Mismatch& mismatch) {
       fail<Mismatch>("with a memory limit of {}, {}", limit, mismatch.what());
+    }
+    ++tally_.with_checkpoints;
+    return true;
+  }
+
+  // Most programs are so short that their trail is smaller than the few copies of their state that checkpoints take.
+  // Those get a second try with their actions repeated, which costs little beside compiling them.
+  void check_checkpoints(Instance& instance, bool retain_grad) {
+    if (check_under_a_limit(instance, retain_grad, 25)) return;
+    const int rounds =
+        std::min(kMostRounds, kMostActions / static_cast<int>(std::max<size_t>(program_.actions.size(), 1)));
+    if (rounds < 2) return;
+    Program longer = program_;
+    for (int round = 1; round < rounds; ++round)
+      std::ranges::copy(program_.actions, std::back_inserter(longer.actions));
+    std::optional<Expectation> other = expect_steadily(longer);
+    if (!other) return;
+    std::swap(expected_, *other);
+    rounds_ = rounds;
+    const ScopeExit shorten([&] {
+      std::swap(expected_, *other);
+      rounds_ = 1;
+    });
+    try {
+      check_tape(instance, retain_grad);
+      check_under_a_limit(instance, retain_grad, 60);
+    } catch (const Mismatch& mismatch) {
+      fail<Mismatch>("with the actions run {} times, {}", rounds, mismatch.what());
     }
   }
 
@@ -230,13 +267,14 @@ class Checker {
   Tally& tally_;
   Arrays initial_;
   size_t peak_bytes_ = 0;
+  int rounds_ = 1;  // How often a tape runs the actions, which `expected_` must agree with.
 };
 
 }  // namespace
 
 std::optional<std::string> check(const Program& program, Engine engine, uint64_t seed, Tally& tally) {
-  std::optional<Expectation> expected = expect(program);
-  if (!expected || is_chaotic(program, *expected, 1) || is_chaotic(program, *expected, 2)) {
+  std::optional<Expectation> expected = expect_steadily(program);
+  if (!expected) {
     ++tally.redrawn;
     return std::nullopt;
   }

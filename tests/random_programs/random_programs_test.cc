@@ -25,7 +25,11 @@ TEST(RandomPrograms, HaveTheTrueGradientInTheInterpreter) {
   EXPECT_GT(check_seeds(Engine::Interpreter, 1500).with_checkpoints, 50);
 }
 
-TEST(RandomPrograms, HaveTheTrueGradientInVectorCode) { EXPECT_GT(check_seeds(Engine::Llvm, 150).with_checkpoints, 0); }
+TEST(RandomPrograms, HaveTheTrueGradientInVectorCode) {
+  EXPECT_GT(check_seeds(Engine::Llvm, 150).with_checkpoints, 20);
+}
+
+TEST(RandomPrograms, HaveTheTrueGradientOnTheGpu) { EXPECT_GT(check_seeds(Engine::Cuda, 300).with_checkpoints, 60); }
 
 int count(const Node& node, const std::function<bool(const Node&)>& matches) {
   int total = matches(node) ? 1 : 0;
