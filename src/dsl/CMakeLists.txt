@@ -26,4 +26,9 @@ if(PULLBACK_BUILD_TESTS)
   pullback_configure(pullback_example_cloth)
   target_link_libraries(pullback_example_cloth PRIVATE pullback_kernels)
   add_test(NAME example_cloth COMMAND pullback_example_cloth 400)
+  add_dependencies(pullback_example_cloth pullback_cuda_simulator)
+  add_test(NAME example_cloth_on_gpu
+           COMMAND sh -c [[PULLBACK_CUDA_DRIVER="${PULLBACK_CUDA_DRIVER:-$0}" "$1" 400]]
+                   $<TARGET_FILE:pullback_cuda_simulator> $<TARGET_FILE:pullback_example_cloth>)
+  set_tests_properties(example_cloth_on_gpu PROPERTIES ENVIRONMENT "TI_ARCH=cuda;TI_ENABLE_FALLBACK=0")
 endif()
