@@ -22,6 +22,8 @@ using Numbers = std::vector<double>;
 using SharedField = std::shared_ptr<Field>;
 using SharedProgram = std::shared_ptr<Program>;
 
+inline void PrintTo(DeviceKind device, std::ostream* out) { *out << (device == DeviceKind::Cuda ? "Gpu" : "Cpu"); }
+
 inline Scalar real(double number) { return Scalar::of_float(Type::F64, number); }
 inline Numbers values(const SharedField& field) { return field->numbers(); }
 inline Numbers gradient(const SharedField& field) { return field->gradient().numbers(); }
@@ -161,16 +163,12 @@ class SessionTest : public testing::TestWithParam<DeviceKind> {
     return tape;
   }
 
-  // The cache spares each process the GPU's self-test.
-  Session session{{.device = GetParam(), .cache = compiler::CacheOptions{}}};
+  Session session{{.device = GetParam()}};
   SharedField loss = field("loss", {});
 };
 
-inline std::string name_device(const testing::TestParamInfo<DeviceKind>& info) {
-  return info.param == DeviceKind::Cuda ? "Gpu" : "Cpu";
-}
-
-#define PULLBACK_ON_BOTH_DEVICES(suite) \
-  INSTANTIATE_TEST_SUITE_P(On, suite, testing::Values(DeviceKind::Cpu, DeviceKind::Cuda), name_device)
+#define PULLBACK_ON_BOTH_DEVICES(suite)                                                   \
+  INSTANTIATE_TEST_SUITE_P(On, suite, testing::Values(DeviceKind::Cpu, DeviceKind::Cuda), \
+                           testing::PrintToStringParamName())
 
 }  // namespace pullback::runtime
