@@ -54,7 +54,7 @@ void Context::load(const std::string& path, int& version) {
   if (library == nullptr) fail<Unsupported>("NVIDIA's driver cannot be loaded ({})", dlerror());
   const auto find = [&]<class Call>(Call& call, const char* symbol) {
     call = reinterpret_cast<Call>(dlsym(library, symbol));
-    if (call == nullptr) fail<Unsupported>("{} is not NVIDIA's driver, since it lacks {}", path, symbol);
+    if (call == nullptr) fail<Unsupported>("{} is not NVIDIA's driver (it lacks {})", path, symbol);
   };
   // An old driver lacks some of the other calls, so its version comes first.
   Result (*get_version)(int*) = nullptr;

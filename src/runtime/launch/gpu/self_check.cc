@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <mutex>
-#include <set>
 
 #include "compiler/ir/builder.h"
 #include "compiler/lower.h"
@@ -99,15 +99,19 @@ void test(Device& device) {
 
 void require_self_test(Device& device, const std::string& identity, compiler::gpu::Compiler& compiler) {
   static std::mutex mutex;
-  static auto* const kPassed = new std::set<std::string>();
+  // Empty for a pass. A failure is kept too, so that its cause is given once, whatever a second try would show.
+  static auto* const kFailures = new std::map<std::string, std::string>();
   const std::string fact = fmt::format("self-test {} passed on {}", kVersion, identity);
   const std::scoped_lock lock(mutex);
-  if (kPassed->contains(fact)) return;
-  if (!compiler.remembers(fact)) {
-    test(device);
-    compiler.remember(fact);
+  if (!kFailures->contains(fact) && !compiler.remembers(fact)) {
+    try {
+      test(device);
+      compiler.remember(fact);
+    } catch (const Unsupported& error) {
+      kFailures->emplace(fact, error.what());
+    }
   }
-  kPassed->insert(fact);
+  if (const std::string& failure = (*kFailures)[fact]; !failure.empty()) fail<Unsupported>("{}", failure);
 }
 
 }  // namespace pullback::runtime::gpu
