@@ -3,9 +3,16 @@
 #include <optional>
 #include <string>
 
+#include "pullback/error.h"
 #include "runtime/launch/launch.h"
 
 namespace pullback::runtime {
+
+/// Memory ran out for a launch that was under way, so it and those after it have not happened.
+class LaunchesLost final : public OutOfMemory {
+ public:
+  using OutOfMemory::OutOfMemory;
+};
 
 /// Runs whole launches, and owns the memory that they run on.
 ///

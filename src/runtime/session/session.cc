@@ -250,7 +250,13 @@ void Session::run_backward(Tape& tape, const Pass& pass) {
   const ThreadCountScope threads(thread_limit());
   const Mode& mode = modes_.push<BackwardMode>(tape);
   const ScopeExit finish([&] { modes_.remove(mode); });
-  pass(mode.below());
+  try {
+    pass(mode.below());
+  } catch (...) {
+    // An error of a launch that is still under way came first, and must not be left for the next call.
+    device_->catch_up();
+    throw;
+  }
 }
 
 void Session::end_tape(bool differentiate) {
@@ -260,7 +266,7 @@ void Session::end_tape(bool differentiate) {
     observers_.tell(&Observer::on_close);
   });
   for (const std::shared_ptr<Field>& field : tape->fields()) field->drop_shadow();
-  if (!differentiate) return;
+  if (!differentiate) return device_->catch_up();
   tape->finish_recording();
   std::set<std::shared_ptr<Field>> fields = tape->fields();
   std::ranges::copy(live_fields(), std::inserter(fields, fields.end()));

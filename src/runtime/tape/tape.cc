@@ -147,6 +147,8 @@ void Tape::record_or_run(const Record& record, const Run& run) {
       respect_limit();
       spoilt_ = false;
       return;
+    } catch (const LaunchesLost&) {
+      throw;
     } catch (const OutOfMemory&) {
       exhausted_ = std::current_exception();
     } catch (const std::bad_alloc&) {

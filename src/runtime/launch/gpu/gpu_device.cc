@@ -73,7 +73,10 @@ class GpuDevice final : public Device {
     if (inspection_) store->inspected = inspection_->make_kept_store();
     return store;
   }
-  void wait() override { gpu_->queue.wait(); }
+  void wait() override {
+    gpu_->queue.wait();
+    gpu_->queue.check_for_reverses();
+  }
   void finish() override {
     if (!device::Context::is_forked()) wait();
   }
@@ -126,7 +129,7 @@ class GpuDevice final : public Device {
     if (waits) {
       const ScopeExit forget([&] { run->staged.clear(); });
       run->unstage();
-      gpu_->queue.wait();
+      launch.prompt ? wait() : gpu_->queue.wait();
       if (const Room* pool = run->rooms[static_cast<size_t>(Store::KeptPool)].get()) launch.kept->room = pool->size;
     }
     gpu_->queue.check();
@@ -149,8 +152,8 @@ class GpuDevice final : public Device {
                   const Launch& launch, bool lists_strays) {
     const auto room = [&](Store store) -> std::shared_ptr<Room>& { return run.rooms[static_cast<size_t>(store)]; };
     const auto bytes = [&](Store store) { return needs.bytes[static_cast<size_t>(store)]; };
-    const auto own = [&](Store store, Contents contents) {
-      if (bytes(store) != 0) room(store) = gpu_->make_room(bytes(store), contents);
+    const auto own = [&](Store store) {
+      if (bytes(store) != 0) room(store) = std::make_shared<Room>(gpu_->make_room(store, bytes(store)));
     };
     if (const size_t count = analysed.reductions.size(); count != 0) {
       room(Store::Partials) = share(Store::Partials, count * needs.blocks * sizeof(uint64_t));
@@ -165,15 +168,13 @@ class GpuDevice final : public Device {
       }
     }
     if (needs.printed_bytes != 0) room(Store::Prints) = gpu_->queue.prints();
-    for (const Store store : {Store::Terms, Store::Stack, Store::StackPool}) own(store, Contents::Unset);
+    for (const Store store : {Store::Terms, Store::Stack, Store::StackPool, Store::UndoLog, Store::Cursors}) own(store);
     if (room(Store::Stack)) room(Store::Stack)->size = needs.stack_slots;
-    own(Store::UndoLog, Contents::Zeros);
-    if (needs.variant.undoable) room(Store::Cursors) = gpu_->make_room(2 * sizeof(uint64_t), Contents::Zeros);
 
     KeptRun* kept = kept_run(launch);
     if (kept == nullptr) return;
     if (!analysed.task.is_reverse) {
-      for (const Store store : kKeptStores) own(store, Contents::Unset);
+      for (const Store store : kKeptStores) own(store);
       if (room(Store::Kept)) room(Store::Kept)->size = needs.kept_slots;
       run.kept_bytes = static_cast<KeptRooms*>(launch.keep_in)->total;
       for (size_t i = 0; i < kKeptStores.size(); ++i) {
@@ -219,7 +220,8 @@ class GpuDevice final : public Device {
       if (field.space().is_host || copy_bytes <= log_bytes) {
         each.saved = std::make_shared<SavedBoxes>(field, each.boxes);
       } else {
-        const std::shared_ptr<Room>& log = run.watch_logs[each.buffer] = gpu_->make_room(log_bytes, Contents::Zeros);
+        const std::shared_ptr<Room>& log = run.watch_logs[each.buffer] =
+            std::make_shared<Room>(gpu_->make_room(Store::WatchLog, log_bytes));
         each.saved = std::make_shared<LoggedCells>(*gpu_, field, each.boxes, log);
       }
     }

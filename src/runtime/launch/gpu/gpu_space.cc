@@ -36,6 +36,14 @@ Block GpuSpace::allocate(size_t bytes, Contents contents) {
   return block;
 }
 
+Room GpuSpace::make_room(Store store, size_t bytes) {
+  const bool outlasts_launch =
+      store == Store::Kept || store == Store::KeptPool || store == Store::KeptMoves || store == Store::WatchLog;
+  Block block = outlasts_launch ? queue.allocate(bytes) : queue.scratch(store, bytes);
+  if (store == Store::UndoLog || store == Store::WatchLog || store == Store::Cursors) clear(block.data(), bytes);
+  return {std::move(block), bytes};
+}
+
 Command GpuSpace::bulk(FixedKernel kernel, Region region, Counterpart other, Scalar value) {
   if (kernel.op < BulkOp::Drain) widen(region, other.start, value);
   kernel.type = region.type;

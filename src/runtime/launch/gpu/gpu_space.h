@@ -20,9 +20,8 @@ class GpuSpace final : public MemorySpace {
   void download(const Region& source, std::byte* target) override;
   void upload(const Region& target, const std::byte* source) override;
 
-  std::shared_ptr<Room> make_room(size_t bytes, Contents contents) {
-    return std::make_shared<Room>(Room{allocate(bytes, contents), bytes});
-  }
+  /// Ready for the next launch.
+  Room make_room(Store store, size_t bytes);
   /// Exchanges a table of `LoggedCell` with its elements, which have moved by `shift` bytes since they were logged.
   void swap_logged(const std::shared_ptr<const Room>& log, int64_t shift, bool is_borrowed) noexcept;
 

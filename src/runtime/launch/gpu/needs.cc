@@ -205,6 +205,7 @@ Needs::Needs(Runnable& runnable, const Traits& traits, const Launch& launch, boo
     const size_t most =
         table_bytes(std::max(elements, learnt(Store::UndoLog) / 2 / sizeof(LoggedCell)), sizeof(LoggedCell));
     set(Store::UndoLog, std::min(log_bytes(Store::UndoLog), most), false);
+    set(Store::Cursors, 2 * sizeof(uint64_t), true);
   }
 
   const double listed = std::min(traits.strayable.in(bounds).most * iterations, strays ? kManyStrays : kFewStrays);

@@ -5,6 +5,7 @@
 
 #include "core/fail.h"
 #include "core/scope_exit.h"
+#include "runtime/launch/device.h"
 #include "runtime/launch/faults.h"
 
 namespace pullback::runtime::gpu {
@@ -26,8 +27,9 @@ Queue::Queue(const device::Context& context, const Options& options, Warnings& w
       warnings_(&warnings),
       pool_(std::make_shared<device::MemoryPool>(context)),
       stream_(context),
-      interrupt_(context),
-      status_(allocate(sizeof(Status))) {
+      interrupt_(context) {
+  // Not among the initialisers, since a failure looks at the other members.
+  status_ = allocate(sizeof(Status));
   stream_.clear(address_of(status_.data()), sizeof(Status));
 }
 
@@ -62,6 +64,12 @@ Block Queue::allocate(size_t bytes) {
                       pool_->free_bytes() >> 20, context_.memory_bytes >> 20);
   }
   return {std::move(memory), bytes};
+}
+
+Block Queue::scratch(Store store, size_t bytes) {
+  Block& block = scratch_[static_cast<size_t>(store)];
+  if (block.size < bytes) block = allocate(bytes);
+  return block;
 }
 
 const std::shared_ptr<Room>& Queue::prints() {
@@ -100,20 +108,26 @@ void Queue::guarded(const Action& action) noexcept {
 }
 
 void Queue::note_failure(std::exception_ptr error, bool spares_forward_tasks) noexcept {
-  if (!error_) error_ = std::move(error);
+  if (!error_ || (!spares_forward_tasks && !drops_forward_tasks_)) error_ = std::move(error);
   if (!spares_forward_tasks) drops_forward_tasks_ = true;
   ++failures_;
 }
 
 void Queue::check() {
   device::Context::require_unforked();
-  if (!error_) return;
-  if (resuming_ != 0) {
-    if (drops_forward_tasks_) std::rethrow_exception(error_);
-    return;
-  }
+  if (!drops_forward_tasks_) return;
+  if (resuming_ != 0) std::rethrow_exception(error_);
   drops_forward_tasks_ = false;
-  std::rethrow_exception(std::exchange(error_, nullptr));
+  try {
+    std::rethrow_exception(std::exchange(error_, nullptr));
+  } catch (const OutOfMemory& error) {
+    throw LaunchesLost(error.what());
+  }
+}
+
+void Queue::check_for_reverses() {
+  check();
+  if (error_ && resuming_ == 0) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
 void Queue::push(Command command) noexcept {
@@ -127,9 +141,8 @@ void Queue::push(Command command) noexcept {
 }
 
 void Queue::send(Command command) {
-  if (error_ &&
-      (command.kind == Command::Kind::ReverseTask || (command.kind == Command::Kind::Task && drops_forward_tasks_)))
-    return;
+  if (error_ && command.kind == Command::Kind::ReverseTask) drops_forward_tasks_ = true;
+  if (drops_forward_tasks_ && command.kind != Command::Kind::Memory) return;
   if (command.reporter) reporters_.push_back(command.reporter);
   command.number = command.reporter ? static_cast<uint32_t>(reporters_.size()) : 0;
   is_busy_ = true;
@@ -167,7 +180,7 @@ void Queue::wait() {
 
 void Queue::catch_up() {
   if (!kept_.empty() || may_fail_) settle();
-  check();
+  check_for_reverses();
 }
 
 // After a pause the rest goes in batches that double, so that many pauses in a row do not cost their number squared.
@@ -187,7 +200,9 @@ void Queue::settle() noexcept {
       });
     }
   }
-  if (--resuming_ == 0) pool_->trim(context_.memory_bytes / kIdleShare);
+  if (--resuming_ != 0) return;
+  scratch_ = {};
+  pool_->trim(context_.memory_bytes / kIdleShare);
 }
 
 void Queue::wait_for_device() {
@@ -247,18 +262,21 @@ void Queue::read_prints(const Header& header, uint32_t undone) {
   std::vector<Scalar> words(header.print_end / sizeof(Scalar));
   stream_.download(words.data(), address_of(prints_->block.data()), header.print_end);
   std::vector<std::pair<PrintRecord, const Scalar*>> lines;
+  // Once a line is lost, so are all after it. So only if the undone launch kept none can it be another's that were.
+  bool will_repeat_loss = false;
   for (const Scalar* next = words.data(); next != words.data() + words.size();) {
     PrintRecord record{};
     std::memcpy(&record, next, sizeof(record));
     next += sizeof(record) / sizeof(Scalar);
     if (record.launch != undone) lines.emplace_back(record, next);
+    will_repeat_loss = will_repeat_loss || record.launch == undone;
     next += reporters_.at(record.launch - 1)->count_values(record.message);
   }
   std::ranges::stable_sort(lines, {},
                            [](const auto& line) { return std::pair(line.first.launch, line.first.iteration); });
   std::string text;
   for (const auto& [record, values] : lines) text += reporters_[record.launch - 1]->print(record.message, values);
-  if (header.lost_lines != 0 && undone == 0) {
+  if (header.lost_lines != 0 && !will_repeat_loss) {
     warnings_->add(fmt::format("kernels printed more than the GPU's buffer of {} MiB holds, so {} lines were lost",
                                kPrintBytes >> 20, header.lost_lines));
   }

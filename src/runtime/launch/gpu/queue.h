@@ -26,17 +26,21 @@ class Queue {
 
   /// Its contents are not set. Throws `OutOfMemory`.
   Block allocate(size_t bytes);
+  /// The same, but all commands until the next wait take turns with it, so a long queue needs no more than one.
+  Block scratch(Store store, size_t bytes);
   const std::shared_ptr<Room>& prints();
   Call bind(const Kernel& kernel, unsigned blocks, const Bindings& bindings);
   /// A failure is kept for the next call that throws.
   void push(Command command) noexcept;
-  /// Later tasks are dropped until the error has been thrown, or only the reverse ones.
+  /// Later tasks are dropped until the error has been thrown, or only those from the next reverse one on.
   void note_failure(std::exception_ptr error, bool spares_forward_tasks = false) noexcept;
 
-  /// Throws an error that is already known.
+  /// Throws an error that is already known, unless it spares forward tasks: that must not cut a kernel short.
   void check();
+  /// Throws either kind.
+  void check_for_reverses();
   void wait();
-  /// Waits only if something may yet pause the queue or fail.
+  /// Waits only if something may yet pause the queue or fail, and throws either kind of error.
   void catch_up();
   int64_t failures() const { return failures_; }
 
@@ -79,6 +83,7 @@ class Queue {
   double printed_bytes_ = 0;
   std::vector<std::shared_ptr<Reporter>> reporters_;  ///< By number, from one.
   std::deque<Command> kept_;
+  std::array<Block, compiler::gpu::kStores> scratch_;
 
   int resuming_ = 0;  ///< How many waits are under way, since a reporter may itself wait.
   bool differed_ = false;

@@ -12,7 +12,6 @@ namespace {
 
 using compiler::Access;
 using compiler::gpu::Status;
-using Contents = MemorySpace::Contents;
 
 // Threads stop as soon as they run out, so nobody knows how much they would have needed.
 constexpr double kGrowth = 4;
@@ -108,7 +107,7 @@ void TaskRun::grow(Store store, Room& grown, size_t bytes) {
   if (grown.size == 0 || bytes <= grown.size) return;
   if (store == Store::KeptPool) *kept_bytes += bytes - grown.size;
   try {
-    grown = {space_.allocate(bytes, is_table(store) ? Contents::Zeros : Contents::Unset), bytes};
+    grown = space_.make_room(store, bytes);
   } catch (const OutOfMemory& error) {
     // The task can do without what is only for its reverse, and then leaves its fields whole.
     const bool is_for_reverse = !task_.task.is_reverse && (store == Store::KeptPool || store == Store::WatchLog);
