@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstdio>
+#include <cstdlib>
 #include <map>
 
 #include "core/fail.h"
@@ -186,6 +188,13 @@ void bind_dispatch(nb::module_& module) {
   // A daemon thread that is in a launch at exit keeps its objects, through no fault of its user's.
   nb::set_leak_warnings(false);
   module.def("set_building", [](bool building) { is_building() = building; });
+  // Python ignores what an exit handler raises. This runs last of all, so the other handlers still have their turn.
+  module.def("fail_at_exit", [] {
+    Py_AtExit([] {
+      std::fflush(nullptr);
+      std::_Exit(EXIT_FAILURE);
+    });
+  });
 
   static const PyType_Slot kKernelSlots[] = {{Py_tp_call, reinterpret_cast<void*>(call_kernel)},
                                              {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_owner)},

@@ -92,7 +92,11 @@ def replace_context(new: Context | None) -> None:
 def _finish() -> None:
     """A GPU's last launches may have yet to print, or to fail."""
     if _context is not None and _context.runtime.uses_cuda:
-        _context.runtime.finish()
+        try:
+            _context.runtime.finish()
+        except _core.Error as error:
+            sys.excepthook(type(error), error, None)
+            _core.fail_at_exit()
 
 
 class _Fork(threading.local):
