@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from support import ENGINES, use_engine
 
@@ -29,6 +31,18 @@ def interpreter(monkeypatch):
 
 @pytest.fixture
 def machine_code():
+    ti.init(default_fp=ti.f64)
+    yield
+    ti.reset()
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """Also makes every later `ti.init` choose the GPU."""
+    # Freeing what earlier tests left would show in the driver's counters.
+    if request.node.get_closest_marker("simulated"):
+        gc.collect()
+    use_engine(monkeypatch, "cuda")
     ti.init(default_fp=ti.f64)
     yield
     ti.reset()

@@ -48,6 +48,29 @@ def use_engine(monkeypatch, name):
         monkeypatch.setenv(variable, value)
 
 
+def on_cpu_and_gpu(program, **options):
+    """What `program` gives on each, in double precision unless `options` say otherwise."""
+    results = []
+    for arch in ("x64", "cuda"):
+        with pytest.MonkeyPatch.context() as patch:
+            for variable, value in (CUDA | {"TI_ARCH": arch}).items():
+                patch.setenv(variable, value)
+            ti.init(**{"default_fp": ti.f64} | options)
+        try:
+            results.append(program())
+        finally:
+            ti.reset()
+    return results
+
+
+def assert_gpu_agrees(program, tolerance=1e-11, **options):
+    """`program` gives a list of arrays, none of which may be all zeros."""
+    for expected, actual in zip(*on_cpu_and_gpu(program, **options), strict=True):
+        scale = np.abs(expected).max()
+        assert 0 < scale < np.inf
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
 def uniform(shape, seed=0, low=0.5, high=1.5):
     return np.random.default_rng(seed).uniform(low, high, shape)
 
