@@ -55,7 +55,7 @@ llvm::Function& declare_thread(llvm::Module& module) {
 }
 
 // The kernel gives the thread its arguments and its frame.
-void add_entry(llvm::Function& thread, size_t arguments, size_t frame_bytes) {
+void add_entry(llvm::Function& thread, size_t arguments, size_t frame_bytes, bool needs_registers) {
   llvm::Module& module = *thread.getParent();
   llvm::LLVMContext& context = module.getContext();
   llvm::IRBuilder<> builder(context);
@@ -72,6 +72,8 @@ void add_entry(llvm::Function& thread, size_t arguments, size_t frame_bytes) {
   const auto number = [&](int value) { return llvm::ConstantAsMetadata::get(builder.getInt32(value)); };
   annotate("kernel", number(1));
   annotate("maxntidx", number(kBlockThreads));
+  // Otherwise the driver would rather spill than run fewer blocks at once.
+  if (needs_registers) annotate("minctasm", number(1));
   if (arguments <= kMaxDirectArguments) {
     entry.addParamAttr(
         0, llvm::Attribute::getWithByValType(context, llvm::ArrayType::get(builder.getInt64Ty(), arguments)));
@@ -109,12 +111,13 @@ class PtxCompiler final : public Compiler {
   Code compile(const AnalysedTask& task, const Promises& promises,
                const std::function<bool(const std::string&)>& is_loaded) override {
     const auto emit = [&](ThreadBuilder& builder) { emit_thread(builder, task, promises, checks_indices_); };
-    return make(task.signature.name, piece_size_, emit, is_loaded);
+    const bool needs_registers = task.task.is_reverse || promises.variant.concurrency == Concurrency::Exact;
+    return make(task.signature.name, piece_size_, needs_registers, emit, is_loaded);
   }
 
   Code compile(FixedKernel kernel) override {
     const auto emit = [&](ThreadBuilder& builder) { emit_fixed_kernel(builder, kernel); };
-    return make("for memory", SIZE_MAX, emit, [](const std::string&) { return false; });
+    return make("for memory", SIZE_MAX, /*needs_registers=*/false, emit, [](const std::string&) { return false; });
   }
 
   bool remembers(const std::string& fact) override { return cache_ && cache_->find(key_of_fact(fact)); }
@@ -125,8 +128,8 @@ class PtxCompiler final : public Compiler {
  private:
   static std::string key_of_fact(const std::string& fact) { return llvm_backend::digest({"fact", fact}); }
 
-  Code make(const std::string& name, size_t piece_size, llvm::function_ref<void(ThreadBuilder&)> emit,
-            const std::function<bool(const std::string&)>& is_loaded) {
+  Code make(const std::string& name, size_t piece_size, bool needs_registers,
+            llvm::function_ref<void(ThreadBuilder&)> emit, const std::function<bool(const std::string&)>& is_loaded) {
     llvm::LLVMContext context;
     llvm::Module module("pullback", context);
     module.setDataLayout(machine_->createDataLayout());
@@ -135,7 +138,7 @@ class PtxCompiler final : public Compiler {
     llvm::Function& thread = declare_thread(module);
     ThreadBuilder builder(thread, &arguments, piece_size);
     emit(builder);
-    add_entry(thread, arguments.all().size(), llvm_backend::share_through_frame(module));
+    add_entry(thread, arguments.all().size(), llvm_backend::share_through_frame(module), needs_registers);
 
     Code code{.key = llvm_backend::key_of(module, *machine_, {kPipeline}), .arguments = arguments.all()};
     code.is_in_pieces = builder.is_in_pieces();
