@@ -13,11 +13,12 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 
 VENV := .venv/bin
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DPULLBACK_WERROR=$(WERROR)
+DUMP_PTX := PULLBACK_SIMULATOR_DUMP="$$PWD/build/ptx"
 WITH_KERNELS := $(filter-out 0 OFF off no,$(KERNELS))
 ON_CPP_FILES := find include src python bench examples tests \( -name '*.h' -o -name '*.cc' \) -print0 | xargs -0
 
 .PHONY: help demo test bench lint format install wheel clean build configure development-packages lint-packages
-.PHONY: test-wheel test-old-cpu test-arm test-sanitizers cuda-simulator gpu-bundle
+.PHONY: test-wheel test-old-cpu test-arm test-sanitizers test-ptx test-planted-faults cuda-simulator gpu-bundle
 .NOTPARALLEL:
 
 help:
@@ -30,7 +31,8 @@ help:
 	@echo "               with KERNELS=1, also the library for kernels in C++, which needs LLVM"
 	@echo "make wheel     build a wheel in dist/ whose user needs no LLVM or compiler"
 	@echo "make clean     remove what was built"
-	@echo "CONTRIBUTING.md describes test-wheel, test-old-cpu, test-arm, test-sanitizers, cuda-simulator and gpu-bundle."
+	@echo "CONTRIBUTING.md describes test-wheel, test-old-cpu, test-ptx, test-planted-faults, test-arm,"
+	@echo "test-sanitizers, cuda-simulator and gpu-bundle."
 
 demo: configure
 	cmake --build build --target pullback_python modulate_gradient
@@ -38,8 +40,17 @@ demo: configure
 	build/examples/aclnn/modulate_gradient
 
 test: build .venv/has-test
-	PULLBACK_CACHE_DIR= ctest --test-dir build --parallel "$$(nproc)" --output-on-failure --no-tests=error --progress --timeout 600
-	PULLBACK_BUILD_DIR="$$PWD/build" $(VENV)/python -m pytest
+	rm -rf build/ptx
+	PULLBACK_CACHE_DIR= $(DUMP_PTX) ctest --test-dir build --parallel "$$(nproc)" --output-on-failure --no-tests=error --progress --timeout 600
+	PULLBACK_BUILD_DIR="$$PWD/build" $(DUMP_PTX) $(VENV)/python -m pytest
+
+# Checks what `make test` has left, or else what the GPU's own tests give.
+test-ptx: build .venv/has-test .venv/has-test-ptx
+	[ -d build/ptx ] || $(DUMP_PTX) $(VENV)/python -m pytest python/tests/test_gpu_*.py
+	$(VENV)/python scripts/check-ptx.py build $(if $(ALL),--all)
+
+test-planted-faults: configure .venv/has-test
+	WERROR=$(WERROR) $(VENV)/python scripts/plant-faults.py
 
 test-wheel: wheel cuda-simulator .venv/has-test-wheel
 	$(VENV)/python -m pytest tests/wheel_checks.py
