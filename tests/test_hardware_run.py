@@ -93,6 +93,7 @@ def test_wrong():
     os.environ["RUINED"] = "1"
     assert 1 == 2
 def test_in_a_new_process(): assert "RUINED" not in os.environ
+def test_large_package(): raise ModuleNotFoundError("No module named 'torch'")
 def test_crash(): os._exit(3)
 def test_skip(): pytest.skip("no second GPU")
 @pytest.mark.simulated
@@ -112,11 +113,11 @@ def test_a_test_that_fails_or_crashes_spoils_no_other(tmp_path: Path) -> None:
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = -m 'not hardware'")
     (folder / "test_gpu_a.py").write_text(TESTS)
     (folder / "test_b.py").write_text(OTHER_TESTS)
-    assert run_script("run_tests.py", tmp_path, "--root", tmp_path) == (1, "2 passed, 2 failed, 1 skipped")
+    assert run_script("run_tests.py", tmp_path, "--root", tmp_path) == (1, "2 passed, 2 failed, 2 skipped")
     results = read(tmp_path / "out.json")
     wrong, crash = results["failed"].values()
     assert "assert 1 == 2" in wrong and crash.endswith("status 3")
-    assert results["skipped"] == {"python/tests/test_gpu_a.py::test_skip": "no second GPU"}
+    assert list(results["skipped"].values()) == ["torch is not installed", "no second GPU"]
 
 
 @pytest.mark.parametrize(

@@ -16,20 +16,20 @@ def note(test: str, outcome: str, text: str = "") -> None:
         print(json.dumps([test, outcome, text[-4000:]]), file=journal)
 
 
-def reason_to_skip(report: pytest.CollectReport | pytest.TestReport) -> str:
-    return report.longrepr[2].removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else "expected to fail"
+def note_trouble(report: pytest.CollectReport | pytest.TestReport) -> None:
+    if report.skipped:
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
+        note(report.nodeid, "skipped", reason.removeprefix("Skipped: "))
+    # These are too large to carry.
+    elif missing := re.search(r"No module named '(torch|jax|matplotlib|ml_dtypes)'", report.longreprtext):
+        note(report.nodeid, "skipped", f"{missing[1]} is not installed")
+    else:
+        note(report.nodeid, "failed", report.longreprtext)
 
 
 def pytest_collectreport(report: pytest.CollectReport) -> None:
-    if report.skipped:
-        note(report.nodeid, "skipped", reason_to_skip(report))
-    elif report.failed:
-        # These are too large to carry.
-        missing = re.search(r"No module named '(torch|jax|matplotlib|ml_dtypes)'", report.longreprtext)
-        if missing:
-            note(report.nodeid, "skipped", f"{missing[1]} is not installed")
-        else:
-            note(report.nodeid, "failed", report.longreprtext)
+    if not report.passed:
+        note_trouble(report)
 
 
 @pytest.hookimpl(trylast=True)
@@ -46,9 +46,7 @@ def pytest_runtest_logstart(nodeid: str) -> None:
 
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
-    if report.failed:
-        note(report.nodeid, "failed", report.longreprtext)
-    elif report.skipped:
-        note(report.nodeid, "skipped", reason_to_skip(report))
+    if not report.passed:
+        note_trouble(report)
     elif report.when == "call":
         note(report.nodeid, "passed")

@@ -86,7 +86,8 @@ class Run:
             states = {test: outcomes.get(test, ("not run", ""))[0] for test in tests}
             done = {test: outcomes[test] for test in tests if states[test] not in ("not run", "running")}
             # A bad end that no test owns up to is laid on the one that was running, or was next, or was last.
-            if not done or (ending and "failed" not in states.values()):
+            is_explained = "failed" in states.values() or any("not installed" in text for _, text in done.values())
+            if not done or (ending and not is_explained):
                 culprit = next((test for test in tests if test not in done), tests[-1])
                 done[culprit] = "failed", ending or "pytest did not run it"
             self._record(done)
