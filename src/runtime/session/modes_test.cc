@@ -107,11 +107,11 @@ class Modes : public Scene {
   std::shared_ptr<Tape> make_tape() { return std::make_shared<Tape>(session.device(), loss, TapeOptions{}); }
   TapeMode& push_tape() { return stack.push<TapeMode>(make_tape(), observers, warnings); }
   void reverse(const TapeMode& mode) {
-    const std::shared_ptr<Tape> tape = mode.tape();
-    stack.remove(mode);
-    tape->finish_recording();
-    const Mode& backward = stack.push<BackwardMode>(*tape);
-    tape->backward(backward.below());
+    const std::unique_ptr<Mode> removed = stack.remove(mode);
+    Tape& tape = *mode.tape();
+    tape.finish_recording();
+    const Mode& backward = stack.push<BackwardMode>(tape);
+    tape.backward(backward.below());
     stack.remove(backward);
   }
 
