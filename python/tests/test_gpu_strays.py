@@ -115,3 +115,65 @@ def test_a_conflict_is_a_warning_without_one(gpu):
         for _ in range(3):
             advance()
         ti.sync()
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": 1_500_000}], ids=str)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_launches_that_stray_and_outgrow_their_room_at_once(options, deterministic):
+    width, threads = 2000, 4
+
+    def program():
+        x, y, loss = field_of(uniform((3, width))), field_of(uniform(threads, 1)), field_of(0.0)
+        trips, random, results = integers_of([1, 30, 0, 7]), np.random.default_rng(1), []
+
+        @ti.kernel
+        def read(row: int, shift: int, scale: int):
+            for i in y:
+                for k in range(trips[i] * scale):
+                    y[i] += 0.01 / (1 + y[i] * x[row, shift + (k * 37 + i) % width] ** 2)
+
+        @ti.kernel
+        def add(row: int, shift: int, scale: int):
+            for i in y:
+                for k in range(trips[i] * scale):
+                    x[row, shift + k * 37 % width] += 0.01 * y[i] ** 2
+
+        @ti.kernel
+        def measure():
+            for i in y:
+                loss[None] += y[i] ** 2
+
+        for most in (2, 6):
+            with ti.ad.Tape(loss, **options):
+                for _ in range(14):
+                    row, target, scale = map(int, random.integers(0, [3, 3, most]))
+                    (read, add)[random.integers(2)](row, (target - row) * width, scale)
+                measure()
+            results += [array.to_numpy() for array in (x, y, x.grad, y.grad)]
+        return results
+
+    assert_gpu_agrees(program, deterministic=deterministic)
+
+
+def test_strays_in_a_replaced_call_and_its_partner():
+    def program():
+        rows = Rows()
+
+        @ti.ad.grad_replaced
+        def step():
+            rows.add(1, COLUMNS)
+
+        @ti.ad.grad_for(step)
+        def reverse_step():
+            rows.add.grad(1, COLUMNS)
+            rows.store(2, COLUMNS)
+
+        with ti.ad.Tape(rows.loss):
+            rows.read(2, 0)
+            rows.read(2, COLUMNS)
+            step()
+            rows.bend(2)
+            rows.measure()
+        return rows.results()
+
+    assert_gpu_agrees(program)
