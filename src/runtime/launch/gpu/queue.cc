@@ -272,8 +272,9 @@ void Queue::read_prints(const Header& header, uint32_t undone) {
     will_repeat_loss = will_repeat_loss || record.launch == undone;
     next += reporters_.at(record.launch - 1)->count_values(record.message);
   }
-  std::ranges::stable_sort(lines, {},
-                           [](const auto& line) { return std::pair(line.first.launch, line.first.iteration); });
+  // One iteration's lines are in the buffer in their order.
+  std::ranges::sort(lines, {},
+                    [](const auto& line) { return std::tuple(line.first.launch, line.first.iteration, line.second); });
   std::string text;
   for (const auto& [record, values] : lines) text += reporters_[record.launch - 1]->print(record.message, values);
   if (header.lost_lines != 0 && !will_repeat_loss) {

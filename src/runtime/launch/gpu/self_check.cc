@@ -63,6 +63,7 @@ compiler::Kernel make_kernel() {
 std::vector<std::vector<double>> run_on(Device& device, const compiler::Kernel& kernel) {
   std::vector<std::unique_ptr<Field>> owned;
   std::vector<Field*> fields;
+  fields.reserve(kParts.size());
   for (const Part& part : kParts)
     fields.push_back(
         owned.emplace_back(std::make_unique<Field>(part.name, part.type, layout_of(part), device.space())).get());
