@@ -21,6 +21,15 @@ class Fault:
     right: str
     wrong: str
     test: str
+    # A second edit, where other code would make up for the first.
+    also: tuple[str, str] | None = None
+
+    def plant_in(self, text: str) -> str:
+        for right, wrong in filter(None, [(self.right, self.wrong), self.also]):
+            if text.count(right) != 1:
+                sys.exit(f"error: {self.file} must have the text for the fault {self.name!r} exactly once")
+            text = text.replace(right, wrong)
+        return text
 
 
 FAULTS = [
@@ -85,7 +94,15 @@ FAULTS = [
         "src/device/stream.cc",
         "  send_held(cuda);\n  if (bytes != 0) cuda.check(cuda->cuMemcpyHtoD_v2",
         "  if (bytes != 0) cuda.check(cuda->cuMemcpyHtoD_v2",
-        "programs.py::test_a_kernel_with_more_arguments_than_a_parameter_holds",
+        "queue.py::test_copies_come_after_the_launches_before_them",
+        also=("  send_held(cuda);\n  const Clock::time_point start", "  const Clock::time_point start"),
+    ),
+    Fault(
+        "held launches overtaken by another",
+        "src/device/stream.cc",
+        "  send_held(cuda);\n  if (!holds)",
+        "  if (holds) send_held(cuda);\n  if (!holds)",
+        "queue.py::test_a_new_kernel_comes_after_those_that_are_held",
     ),
     Fault(
         "held launches not sent before a wait",
@@ -173,8 +190,7 @@ def main() -> int:
     if not faults:
         parser.error("no fault has such a name")
     for fault in faults:
-        if (ROOT / fault.file).read_text().count(fault.right) != 1:
-            sys.exit(f"error: {fault.file} must have the text for the fault {fault.name!r} exactly once")
+        fault.plant_in((ROOT / fault.file).read_text())
 
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch)
@@ -193,7 +209,7 @@ def main() -> int:
         for fault in faults:
             source = copy / fault.file
             text = source.read_text()
-            source.write_text(text.replace(fault.right, fault.wrong))
+            source.write_text(fault.plant_in(text))
             build(copy)
             outcome = run_tests(copy, [fault])
             source.write_text(text)

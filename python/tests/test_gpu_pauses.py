@@ -222,7 +222,6 @@ def test_many_pauses_in_a_row_cost_in_proportion(gpu):
     assert many.copies_to_host >= 120 and many.kernels_run < 4.5 * few.kernels_run
 
 
-@pytest.mark.simulated
 def test_sparse_writes_save_little_of_a_large_field(gpu):
     cells, steps = 100_000, 20
     x, loss, places = ti.field(float, cells, needs_grad=True), field_of(0.0), integers_of(np.arange(8) * 12_001)

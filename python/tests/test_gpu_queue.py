@@ -141,6 +141,23 @@ def test_copies_come_after_the_launches_before_them(gpu):
     np.testing.assert_array_equal(x.to_numpy(), np.arange(N) + 1)
 
 
+def test_a_new_kernel_comes_after_those_that_are_held(gpu):
+    x = integers_of(0)
+
+    @ti.kernel
+    def count():
+        x[None] += 1
+
+    @ti.kernel
+    def double():
+        x[None] *= 2
+
+    for _ in range(20):
+        count()
+    double()
+    assert x[None] == 40
+
+
 def test_threads_take_turns(gpu):
     shared = ti.field(int, N)
 
