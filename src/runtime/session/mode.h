@@ -74,7 +74,7 @@ class Mode : public Launcher {
   virtual ~Mode() = default;
 
   virtual void launch(const KernelCall& call) { below().launch(call); }
-  /// A single task, such as a reverse one, from a mode above.
+  /// A single task from a mode above: one that a tape records, replays or reverses.
   void run(Runnable& runnable, const Launch& launch) override { below().run(runnable, launch); }
   virtual void operate(Operation operation) { below().operate(std::move(operation)); }
   virtual Scalar read(const HostRead& read) { return below().read(read); }

@@ -178,7 +178,7 @@ TEST_P(Modes, ForwardZeroesTheDualOfAConstantOnly) {
   EXPECT_THAT(take(), ElementsAre("write x", "launch", "write x, no gradient", "read x", "write x", "write x"));
 }
 
-TEST_P(Modes, TapeRunsStepsItselfAndPassesDownWhatTheHostDoes) {
+TEST_P(Modes, TapePassesDownTasksAndWhatTheHostDoes) {
   const TapeMode& mode = push_tape();
   send(square);
   operate();
@@ -188,7 +188,8 @@ TEST_P(Modes, TapeRunsStepsItselfAndPassesDownWhatTheHostDoes) {
   note(0, GradientOrigin::ByHand);
   note(0, GradientOrigin::Computed);
   send(measure);
-  EXPECT_THAT(take(), ElementsAre("forward", "read x", "write x", "write x.grad", "seed", "computed"));
+  EXPECT_THAT(take(), ElementsAre("task of 2", "forward", "read x", "write x", "write x.grad", "seed", "computed",
+                                  "task of 1"));
   std::vector<size_t> kinds;
   for (const Step& step : mode.tape()->steps()) kinds.push_back(step.action.index());
   EXPECT_THAT(kinds, ElementsAre(0, 2, 1, 0));
@@ -206,7 +207,7 @@ TEST_P(Modes, TapePutsAPartnerInPlaceOfItsCallAndSkipsOneWithout) {
     stack.top().end_call(*call, /*succeeded=*/true);
   }
   send(measure);
-  EXPECT_THAT(take(), IsEmpty());
+  EXPECT_THAT(take(), ElementsAre("task of 2", "task of 2", "task of 1"));
   reverse(mode);
   EXPECT_THAT(take(), ElementsAre("reverse of 1", "partner"));
   EXPECT_THAT(values(x), ElementsAre(16, 81));
@@ -234,7 +235,7 @@ TEST_P(Modes, BackwardRunsWhatAPartnerAsksAndUndoesWhatTheTapeNeeds) {
   stack.top().begin_call(call);
   stack.top().end_call(call, /*succeeded=*/true);
   reverse(mode);
-  EXPECT_THAT(take(), ElementsAre("computed", "reverse of 2", "reverse of 2"));
+  EXPECT_THAT(take(), ElementsAre("task of 2", "task of 2", "task of 2", "computed", "reverse of 2", "reverse of 2"));
   EXPECT_EQ(tape->steps().size(), 3);
   EXPECT_THAT(values(x), ElementsAre(4, 9));
   EXPECT_THAT(values(scratch), ElementsAre(5));
@@ -303,7 +304,7 @@ TEST_P(NewModes, OneAboveATapeOrForwardModeIsDifferentiated) {
   EXPECT_THAT(dual(loss), ElementsAre(32 + 1080));
 }
 
-TEST_P(NewModes, OneAtTheBottomGetsLaunchesCallsAndReverseTasks) {
+TEST_P(NewModes, OneAtTheBottomGetsLaunchesCallsAndAllOfATapesTasks) {
   const Mode& recorder = session.push_mode<Recorder>(log);
   session.begin_custom_call(skipped);
   launch(square);
@@ -313,7 +314,7 @@ TEST_P(NewModes, OneAtTheBottomGetsLaunchesCallsAndReverseTasks) {
   session.remove_mode(recorder);
   launch(square);
   EXPECT_THAT(take(), ElementsAre("begin skipped", "launch, no gradient", "end skipped", "write x.grad", "seed",
-                                  "reverse of 1", "reverse of 2"));
+                                  "task of 2", "task of 1", "reverse of 1", "reverse of 2"));
   EXPECT_THAT(gradient(x), ElementsAre(8, 180));
 }
 

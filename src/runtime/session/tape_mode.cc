@@ -3,11 +3,11 @@
 namespace pullback::runtime {
 
 void TapeMode::launch(const KernelCall& call) {
-  if (call.shield != Shield::None) return tape_->launch(call.program, call.parameters, call.locals);
+  if (call.shield != Shield::None) return tape_->launch(below(), call.program, call.parameters, call.locals);
   updates_.note_launch();
   observers_.tell(&Observer::on_differentiate, call.program);
   if (tape_->validates()) call.program->require(Plane::Shadow);
-  tape_->launch(tape_->validates() ? call.program->validating() : call.program, call.parameters, call.locals);
+  tape_->launch(below(), tape_->validates() ? call.program->validating() : call.program, call.parameters, call.locals);
 }
 
 void TapeMode::operate(Operation operation) {

@@ -6,7 +6,7 @@
 
 namespace pullback::runtime {
 
-/// Has a tape run and record the launches and writes that reach it.
+/// Has a tape record the launches and writes that reach it. A launch goes on as the tasks that the tape makes of it.
 class TapeMode final : public Mode {
  public:
   TapeMode(std::shared_ptr<Tape> tape, const Observers& observers, Warnings& warnings)
@@ -35,7 +35,7 @@ class BackwardMode final : public Mode {
  public:
   explicit BackwardMode(Tape& tape) : tape_(tape) {}
 
-  void launch(const KernelCall& call) override { tape_.launch(call.program, call.parameters, call.locals); }
+  void launch(const KernelCall& call) override { tape_.launch(below(), call.program, call.parameters, call.locals); }
   void operate(Operation operation) override { tape_.run(std::move(operation)); }
   Scalar read(const HostRead& read) override { return read.field->find(read.plane)->read(read.cell, read.component); }
   void write(const HostWrite& write) override;

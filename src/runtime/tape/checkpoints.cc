@@ -76,25 +76,26 @@ void Checkpoints::hold(size_t bytes) {
   peak_ = std::max(peak_, held_);
 }
 
-void Checkpoints::sweep(const std::function<void(const Step&)>& reverse) {
+void Checkpoints::sweep(Launcher& launcher, const std::function<void(const Step&)>& reverse) {
   Snapshot final_values;
   for (const Segment& segment : segments_) final_values.save_cells_of(segment.start);
   hold(final_values.bytes());
   const ScopeExit put_back([&] { final_values.restore(); });
-  sweep(std::move(segments_), reverse);
+  sweep(launcher, std::move(segments_), reverse);
 }
 
-void Checkpoints::sweep(std::vector<Segment> segments, const std::function<void(const Step&)>& reverse) {
+void Checkpoints::sweep(Launcher& launcher, std::vector<Segment> segments,
+                        const std::function<void(const Step&)>& reverse) {
   for (; !segments.empty(); segments.pop_back()) {
     Segment& segment = segments.back();
     segment.start.restore();
     if (held_ + segment.trail_bytes > limit_ && segment.end - segment.first > 1) {
-      sweep(cut(segment), reverse);
+      sweep(launcher, cut(launcher, segment), reverse);
       continue;
     }
     hold(segment.trail_bytes);
     Trail trail(device_, Trail::Mode::Keep, /*replayable=*/true);
-    for (size_t step = segment.first; step < segment.end; ++step) trail.play(steps_[step], nullptr);
+    for (size_t step = segment.first; step < segment.end; ++step) trail.play(launcher, steps_[step], nullptr);
     for (size_t step = segment.end; step-- > segment.first;) {
       trail.rewind_to(steps_[step]);
       reverse(steps_[step]);
@@ -119,7 +120,7 @@ size_t Checkpoints::count_parts(const Segment& segment) const {
 }
 
 // The first part takes over the segment's own snapshot, which has all that it needs.
-std::vector<Checkpoints::Segment> Checkpoints::cut(Segment& segment) {
+std::vector<Checkpoints::Segment> Checkpoints::cut(Launcher& launcher, Segment& segment) {
   const size_t share = segment.trail_bytes / count_parts(segment);
   std::vector<Segment> parts;
   parts.push_back({.first = segment.first, .end = segment.first, .start = std::move(segment.start)});
@@ -133,7 +134,7 @@ std::vector<Checkpoints::Segment> Checkpoints::cut(Segment& segment) {
       parts.push_back({.first = number, .end = number});
     Segment& part = parts.back();
     const size_t before = part.start.bytes();
-    trail.play(step, parts.size() == 1 ? nullptr : &part.start);
+    trail.play(launcher, step, parts.size() == 1 ? nullptr : &part.start);
     hold(part.start.bytes() - before);
     ++part.end;
     part.trail_bytes += step.trail_bytes;

@@ -31,7 +31,8 @@ class Checkpoints {
   void require_fit() const;
 
   /// Calls `reverse` on each step, last first, with the fields as that step left them. They end as they began.
-  void sweep(const std::function<void(const Step&)>& reverse);
+  /// Replays go to `launcher`.
+  void sweep(Launcher& launcher, const std::function<void(const Step&)>& reverse);
 
  private:
   struct Segment {
@@ -45,8 +46,8 @@ class Checkpoints {
   void hold(size_t bytes);
   [[noreturn]] void refuse(size_t needed) const;
   size_t count_parts(const Segment& segment) const;
-  std::vector<Segment> cut(Segment& segment);
-  void sweep(std::vector<Segment> segments, const std::function<void(const Step&)>& reverse);
+  std::vector<Segment> cut(Launcher& launcher, Segment& segment);
+  void sweep(Launcher& launcher, std::vector<Segment> segments, const std::function<void(const Step&)>& reverse);
 
   Device& device_;
   Steps& steps_;

@@ -169,18 +169,18 @@ void Tape::throw_if_exhausted() {
   }
 }
 
-Step& Tape::record(Step step, const Trail::FirstRun& first) {
+Step& Tape::record(Launcher& launcher, Step step, const Trail::FirstRun& first) {
   if (in_partner()) {
     step.overwrites = overwrites_;
     step.number = partner_->steps.size();
-    partner_->trail.play(partner_->steps.emplace_back(std::move(step)), nullptr, &first);
+    partner_->trail.play(launcher, partner_->steps.emplace_back(std::move(step)), nullptr, &first);
     return partner_->steps.back();
   }
   step.overwrites = {arena_.copy<Overwrite>(overwrites_), overwrites_.size()};
   step.launch = launches_;
   step.number = steps_.size();
   Step& recorded = steps_.emplace_back(std::move(step));
-  trail_->play(recorded, checkpoints_ ? &checkpoints_->open() : nullptr, &first);
+  trail_->play(launcher, recorded, checkpoints_ ? &checkpoints_->open() : nullptr, &first);
   if (const auto* host = std::get_if<HostStep>(&recorded.action); host != nullptr && checkpoints_ && !host->repeat) {
     save_outside(recorded, *host->field, host->box);
   }
@@ -224,7 +224,8 @@ void Tape::respect_limit() {
   }
 }
 
-void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters, std::byte* locals) {
+void Tape::launch(Launcher& launcher, const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
+                  std::byte* locals) {
   Member& member = enrol(program);
   KernelCode& code = program->code();
   TaskStep shared{.program = program.get(), .shield = in_partner() ? Shield::NoGradient : shield_};
@@ -236,18 +237,18 @@ void Tape::launch(const std::shared_ptr<Program>& program, std::span<const Scala
       shared.task = task;
       shared.range = range;
       shared.locals_before = std::exchange(shared.locals, locals_.allocate<std::byte>(code.local_bytes()));
-      record_task(member, shared, locals, started);
+      record_task(launcher, member, shared, locals, started);
     };
     record_or_run(record, [&] {
-      device_.run(code.plain(task),
-                  {.fields = program->fields(), .parameters = parameters, .locals = locals, .range = range});
+      launcher.run(code.plain(task),
+                   {.fields = program->fields(), .parameters = parameters, .locals = locals, .range = range});
     });
   }
   if (is_plain()) ++launches_;
   throw_if_exhausted();
 }
 
-void Tape::record_task(Member& member, const TaskStep& task, std::byte* locals, bool& started) {
+void Tape::record_task(Launcher& launcher, Member& member, const TaskStep& task, std::byte* locals, bool& started) {
   const std::span<Field* const> fields = member.program->fields();
   Runnable& forward = task.forward();
   const std::span<const Box> boxes = forward.find_boxes(task.parameters, task.range);
@@ -258,7 +259,8 @@ void Tape::record_task(Member& member, const TaskStep& task, std::byte* locals, 
     if (fields[footprint.buffer] == nullptr || is_tracked(footprint, fields)) continue;
     save_outside(step, *fields[footprint.buffer]->find(footprint.plane), boxes[i]);
   }
-  const Step& recorded = record(std::move(step), {.started = started, .locals = locals, .muted = options_.muted});
+  const Step& recorded =
+      record(launcher, std::move(step), {.started = started, .locals = locals, .muted = options_.muted});
   if (std::get<TaskStep>(recorded.action).wrote_many) member.dense_tasks.insert(task.task);
   if (in_partner()) return;
 
@@ -347,7 +349,7 @@ void Tape::run(Operation operation) {
       history.touched.add(Box::whole(input->layout()));
       note_need(history, Box::whole(input->layout()));
     }
-    record({.action = std::make_shared<const Operation>(operation)}, {started});
+    record(device_, {.action = std::make_shared<const Operation>(operation)}, {started});
   };
   record_or_run(record_operation, operation.forward);
   ++launches_;
@@ -366,7 +368,7 @@ void Tape::write_from_host(const std::shared_ptr<Field>& field, HostStep step, c
     overwrites_.push_back({field.get(), step.box, need_for(history, step.box, /*replaces=*/false)});
     history.overwritten = history.overwritten || !step.passes_gradient;
     if (!is_input && !in_partner()) note_touch(history, step.box);
-    record({.action = step}, {started, &write});
+    record(device_, {.action = step}, {started, &write});
   };
   record_or_run(record_write, write);
   throw_if_exhausted();
@@ -378,7 +380,9 @@ void Tape::note_host_read(const std::shared_ptr<Field>& field, int64_t cell) {
 
 void Tape::end_shield(std::function<void()> partner) {
   shield_ = Shield::None;
-  const auto record_end = [&](bool& started) { record({.action = PartnerStep{std::move(partner)}}, {started}); };
+  const auto record_end = [&](bool& started) {
+    record(device_, {.action = PartnerStep{std::move(partner)}}, {started});
+  };
   if (partner) record_or_run(record_end, [] {});
   ++launches_;
   throw_if_exhausted();
@@ -425,7 +429,7 @@ void Tape::backward(Launcher& launcher) {
       reverse(step);
     }
   } else {
-    checkpoints_->sweep(reverse);
+    checkpoints_->sweep(launcher, reverse);
     peak_bytes_ = std::max(peak_bytes_, checkpoints_->peak_bytes());
   }
   if (options_.after_reversing) report_down_to(0);

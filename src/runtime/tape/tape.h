@@ -47,9 +47,11 @@ class Tape {
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
 
-  /// These run something and record it. If memory for the tape runs out, they finish what they run and then throw.
+  /// These run something and record it. A kernel's tasks go to `launcher`.
+  /// If memory for the tape runs out, they finish what they run and then throw.
   /// After any exception but a refusal to start, the tape is spoilt: it records no more and has no gradient.
-  void launch(const std::shared_ptr<Program>& program, std::span<const Scalar> parameters, std::byte* locals);
+  void launch(Launcher& launcher, const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
+              std::byte* locals);
   void run(Operation operation);
   void write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write);
   /// Around the outermost call with a custom gradient. `partner` is empty for `Shield::NoGradient`.
@@ -104,11 +106,11 @@ class Tape {
   void note_need(History& history, const Box& box) const;
   template <class Record, class Run>
   void record_or_run(const Record& record, const Run& run);
-  Step& record(Step step, const Trail::FirstRun& first);
+  Step& record(Launcher& launcher, Step step, const Trail::FirstRun& first);
   void respect_limit();
   void throw_if_exhausted();
 
-  void record_task(Member& member, const TaskStep& task, std::byte* locals, bool& started);
+  void record_task(Launcher& launcher, Member& member, const TaskStep& task, std::byte* locals, bool& started);
   void plan_saving(const Member& member, const TaskStep& task, std::span<const Box> boxes);
   void save_outside(Step& step, Field& field, const Box& box);
   void note_stray(const TaskStep& task, size_t number, const Stray& stray);

@@ -57,7 +57,7 @@ void Trail::save(const Step& step, Field& field, const Box& box, Need need) {
   if (mode_ == Mode::Measure) measured_bytes_ += UndoLog::cost(field, box);
 }
 
-void Trail::play(Step& step, Snapshot* checkpoint, const FirstRun* first) {
+void Trail::play(Launcher& launcher, Step& step, Snapshot* checkpoint, const FirstRun* first) {
   const size_t bytes_before = bytes();
   latest_ = &step;
   checkpoint_ = checkpoint;
@@ -70,7 +70,7 @@ void Trail::play(Step& step, Snapshot* checkpoint, const FirstRun* first) {
   if (const auto* task = std::get_if<TaskStep>(&step.action)) {
     const StandIns stand_ins(*task, first == nullptr);
     if (first == nullptr) restore_outside(step);
-    run_task(step, first);
+    run_task(launcher, step, first);
   } else if (const auto* operation = std::get_if<std::shared_ptr<const Operation>>(&step.action)) {
     (*operation)->forward();
   } else if (const auto* host = std::get_if<HostStep>(&step.action); host != nullptr && first == nullptr) {
@@ -85,7 +85,7 @@ void Trail::play(Step& step, Snapshot* checkpoint, const FirstRun* first) {
   }
 }
 
-void Trail::run_task(Step& step, const FirstRun* first) {
+void Trail::run_task(Launcher& launcher, Step& step, const FirstRun* first) {
   auto& task = std::get<TaskStep>(step.action);
   const std::span<Field* const> fields = task.program->fields();
   MemorySpace& space = *device_.space();
@@ -102,20 +102,20 @@ void Trail::run_task(Step& step, const FirstRun* first) {
     watch->boxes.push_back(overwrite.box);
   }
   // A checkpoint must have a stray's cell before the next step begins. A replay strays only where the first run did.
-  device_.run(task.forward(), {.fields = fields,
-                               .parameters = task.parameters,
-                               .locals = first != nullptr ? first->locals : task.locals,
-                               .range = task.range,
-                               .deterministic = replayable_,
-                               .strays = task.strayed,
-                               .muted = first == nullptr || first->muted,
-                               .prompt = replayable_ && (first != nullptr || task.strayed),
-                               .keep_in = kept_.get(),
-                               .kept = &task.kept,
-                               .watches = watches_,
-                               .listener = &listener_,
-                               .ticket = &step,
-                               .started = first != nullptr ? &first->started : nullptr});
+  launcher.run(task.forward(), {.fields = fields,
+                                .parameters = task.parameters,
+                                .locals = first != nullptr ? first->locals : task.locals,
+                                .range = task.range,
+                                .deterministic = replayable_,
+                                .strays = task.strayed,
+                                .muted = first == nullptr || first->muted,
+                                .prompt = replayable_ && (first != nullptr || task.strayed),
+                                .keep_in = kept_.get(),
+                                .kept = &task.kept,
+                                .watches = watches_,
+                                .listener = &listener_,
+                                .ticket = &step,
+                                .started = first != nullptr ? &first->started : nullptr});
   if (first != nullptr) space.copy(task.locals, first->locals, local_bytes);
   save_watched(step);
 }

@@ -30,9 +30,9 @@ class Trail {
   Trail(const Trail&) = delete;
   Trail& operator=(const Trail&) = delete;
 
-  /// Runs `step`, after saving what it overwrites here and in `checkpoint`, if there is one. Without `first` this is a
-  /// replay, which leaves gradients and borrowed memory as they were.
-  void play(Step& step, Snapshot* checkpoint, const FirstRun* first = nullptr);
+  /// Has `launcher` run `step`, after saving what it overwrites here and in `checkpoint`, if there is one. Without
+  /// `first` this is a replay, which leaves gradients and borrowed memory as they were.
+  void play(Launcher& launcher, Step& step, Snapshot* checkpoint, const FirstRun* first = nullptr);
 
   /// Puts the fields as `step` left them, as far as its reverse looks.
   void rewind_to(const Step& step) noexcept { log_.seek(after(step)); }
@@ -46,7 +46,7 @@ class Trail {
   static int64_t after(const Step& step) { return before(step) + 1; }
 
   void save(const Step& step, Field& field, const Box& box, Need need);
-  void run_task(Step& step, const FirstRun* first);
+  void run_task(Launcher& launcher, Step& step, const FirstRun* first);
   void save_watched(Step& step);
   void hear(Step& step, std::span<const Stray> strays);
 

@@ -107,7 +107,7 @@ class GpuDevice final : public Device {
     const auto run = std::make_shared<TaskRun>(*gpu_, options_, warnings_, runnable, traits, launch);
     run->may_outgrow = needs.may_outgrow;
     const bool lists_strays =
-        task.may_stray && !options_.checks_indices() && (launch.listener != nullptr || traits.strays_may_conflict);
+        task.may_stray && !options_.checks_indices() && (launch.listener != nullptr || task.strays_may_conflict);
     give_rooms(*run, runnable.analysed(), task, needs, launch, lists_strays);
     const std::vector<std::byte*> arrays = bind_arrays(*run, runnable, launch);
     watch(*run, needs, launch);

@@ -55,6 +55,9 @@ std::unique_ptr<compiler::Executable> Kernels::compile(const compiler::AnalysedT
   const auto any = [](const std::vector<bool>& flags) { return std::ranges::count(flags, true) != 0; };
   result->has_checks = any(result->plan.checked);
   result->may_stray = any(result->plan.strays_reach) && !task.task.is_reverse;
+  result->strays_may_conflict = std::ranges::any_of(task.accesses.all(), [&](const compiler::Access& access) {
+    return access.writes() && result->plan.strays_reach[access.place().array()];
+  });
   result->puts_off = any(result->plan.put_off);
   return result;
 }

@@ -22,6 +22,8 @@ struct LoadedTask final : compiler::Executable {
   compiler::gpu::AccessPlan plan;
   bool has_checks = false;
   bool may_stray = false;
+  /// Whether a stray could land on an element that the task writes.
+  bool strays_may_conflict = false;
   bool puts_off = false;
 };
 

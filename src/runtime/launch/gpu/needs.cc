@@ -108,9 +108,8 @@ Traits::Traits(const Runnable& runnable) {
     const Sharing sharing = task.sharing[access.number];
     if (is_term(task, access)) footprints.insert(runnable.footprint_of(access.number));
     has_contended_terms = has_contended_terms || (is_term(task, access) && sharing == Sharing::Contended);
-    if (access.indices.size() < 2) continue;
-    owns_sums = owns_sums || (access.instruction->op == Op::Atomic && sharing == Sharing::Owned);
-    strays_may_conflict = strays_may_conflict || access.writes();
+    owns_sums =
+        owns_sums || (access.indices.size() > 1 && access.instruction->op == Op::Atomic && sharing == Sharing::Owned);
   }
   term_footprints.assign(footprints.begin(), footprints.end());
   find_rivals(runnable, *this);

@@ -31,8 +31,6 @@ struct Traits {
   std::vector<int> term_footprints;
   /// Whether it shows once an index strays.
   bool owns_sums = false;
-  /// Whether a stray could land on an element that the task writes.
-  bool strays_may_conflict = false;
 
   /// By store: the bytes for each iteration that launches have turned out to need.
   std::array<double, compiler::gpu::kStores> learnt{};

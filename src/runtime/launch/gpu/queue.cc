@@ -115,7 +115,7 @@ void Queue::note_failure(std::exception_ptr error, bool spares_forward_tasks) no
 
 void Queue::check() {
   device::Context::require_unforked();
-  if (!drops_forward_tasks_) return;
+  if (!drops_forward_tasks_ || is_reading_records_) return;
   if (resuming_ != 0) std::rethrow_exception(error_);
   drops_forward_tasks_ = false;
   try {
@@ -185,6 +185,7 @@ void Queue::catch_up() {
 
 // After a pause the rest goes in batches that double, so that many pauses in a row do not cost their number squared.
 void Queue::settle() noexcept {
+  if (is_reading_records_) return;
   std::deque<Command> unsent;
   ++resuming_;
   for (size_t batch = 1; is_busy_ || !unsent.empty(); batch *= 2) {
@@ -226,10 +227,11 @@ void Queue::read_records(std::deque<Command>& unsent) {
   std::shared_ptr<Reporter> paused;
   {
     const ScopeExit start_afresh([&] {
-      is_busy_ = has_records_ = may_fail_ = false;
+      is_busy_ = has_records_ = may_fail_ = is_reading_records_ = false;
       printed_bytes_ = 0;
       reporters_.clear();
     });
+    is_reading_records_ = true;
     wait_for_device();
     if (has_records_) stream_.download(&header, address_of(status_.data()), sizeof(header));
     differed_ = differed_ || header.differs != 0;

@@ -86,6 +86,8 @@ class Queue {
   std::array<Block, compiler::gpu::kStores> scratch_;
 
   int resuming_ = 0;  ///< How many waits are under way, since a reporter may itself wait.
+  /// While set, the front end's hooks are called. A signal handler may then read fields as they happen to be.
+  bool is_reading_records_ = false;
   bool differed_ = false;
   bool drops_forward_tasks_ = false;
   std::exception_ptr error_;
