@@ -46,17 +46,18 @@ void HandReverse::check(const Check& check, std::span<const Scalar> parameters) 
 void HandReverse::run(Device& device, Launcher& launcher, std::span<Field* const> fields,
                       std::span<const Scalar> parameters) {
   MemorySpace& space = *device.space();
-  const std::unique_ptr<KeptStore> kept = device.make_kept_store();
-  // The locals' gradients, which are zeros, and then their values after each task.
+  std::unique_ptr<KeptStore> kept;
   const size_t bytes = code_.local_bytes();
-  const Block locals = space.allocate(bytes * (parts_.size() + 1), MemorySpace::Contents::Zeros);
+  if (locals_.size == 0) locals_ = space.allocate(bytes * (parts_.size() + 1), MemorySpace::Contents::Unset);
+  space.clear(locals_.data(), bytes);
   for (size_t task = 0; task < parts_.size(); ++task) {
     Part& part = parts_[task];
-    part.locals = locals.data() + (task + 1) * bytes;
+    part.locals = locals_.data() + (task + 1) * bytes;
     space.copy(part.locals, part.locals - bytes, bytes);
     part.range = code_.range_of(task, parameters, space, part.locals);
     part.kept = {};
     if (!part.rehearsal) continue;
+    if (!kept && part.rehearsal->analysed().task.slot_size != 0) kept = device.make_kept_store();
     launcher.run(*part.rehearsal, {.fields = fields,
                                    .parameters = parameters,
                                    .locals = part.locals,
@@ -70,7 +71,7 @@ void HandReverse::run(Device& device, Launcher& launcher, std::span<Field* const
     launcher.run(*part.reverse, {.fields = fields,
                                  .parameters = parameters,
                                  .locals = part.locals,
-                                 .local_derivatives = locals.data(),
+                                 .local_derivatives = locals_.data(),
                                  .range = part.range,
                                  .kept = &part.kept});
   }

@@ -44,6 +44,7 @@ class HandReverse {
   KernelCode& code_;
   std::vector<Part> parts_;
   std::vector<Check> checks_;
+  Block locals_;  ///< Their gradients, and then their values after each task.
 };
 
 }  // namespace pullback::runtime

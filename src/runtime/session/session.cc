@@ -83,8 +83,9 @@ std::vector<Scalar> Session::launch(const std::shared_ptr<Program>& program, std
 
   std::vector<Scalar> results;
   if (signature.results.empty()) return results;
-  std::vector<std::byte> image(bytes);
-  space.download({locals_.data(), Type::U8, static_cast<int64_t>(bytes)}, image.data());
+  std::vector<std::byte> copy(space.is_host ? 0 : bytes);
+  if (!space.is_host) space.download({locals_.data(), Type::U8, static_cast<int64_t>(bytes)}, copy.data());
+  const std::byte* image = space.is_host ? locals_.data() : copy.data();
   results.reserve(signature.results.size());
   for (const int buffer : signature.results)
     results.push_back(Scalar::read(signature.buffers[buffer].type, &image[buffer * sizeof(Scalar)]));

@@ -1,6 +1,7 @@
 // The memory half of the seam between the runtime and a device. Above it nothing looks behind an address.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "compiler/ir/bulk.h"
@@ -53,12 +54,14 @@ class MemorySpace {
 
   void fill(const Region& region, Scalar value = {}) noexcept { apply(BulkOp::Fill, region, {}, value); }
   void apply(BulkOp op, const Region& region, Counterpart other) noexcept { apply(op, region, other, {}); }
-  /// These two are for arrays of `Scalar`.
+  /// These two are for the locals of a launch, whose cost on the host shows in that of the launch.
   void copy(std::byte* target, std::byte* source, size_t bytes) noexcept {
-    if (bytes != 0) apply(BulkOp::Save, scalars(source, bytes), Counterpart::packed(target));
+    if (is_host) return void(std::copy_n(source, bytes, target));
+    apply(BulkOp::Save, scalars(source, bytes), Counterpart::packed(target));
   }
   void clear(std::byte* target, size_t bytes) noexcept {
-    if (bytes != 0) fill(scalars(target, bytes));
+    if (is_host) return void(std::fill_n(target, bytes, std::byte{}));
+    fill(scalars(target, bytes));
   }
 
   /// Whether the host can use its addresses.

@@ -170,12 +170,9 @@ class TaskEmitter final : BlockEmitter {
       emit_run(start, stop, extent(last), [&](llvm::Value* column) { define_index(last, narrow(column)); });
     };
     if (last == 0) return emit_row(builder_.getInt64(0));
-    llvm::AllocaInst* row = builder_.slot_holding(builder_.CreateUDiv(builder_.read(group_), per_row));
+    // A counter would spare the division, but LLVM would then give each access one of its own.
     builder_.repeat_while([&] { return builder_.CreateICmpSLT(builder_.read(group_), end_group_); },
-                          [&] {
-                            emit_row(builder_.read(row));
-                            builder_.CreateStore(builder_.CreateAdd(builder_.read(row), builder_.getInt64(1)), row);
-                          });
+                          [&] { emit_row(builder_.CreateUDiv(builder_.read(group_), per_row)); });
   }
 
   // Up to the last constant slot that is kept outside all branches and loops.
