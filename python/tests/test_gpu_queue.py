@@ -1,5 +1,6 @@
 """When the host waits for the GPU, and how threads and Ctrl-C get on with its queue."""
 
+import queue
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -182,7 +183,7 @@ def test_threads_take_turns(gpu):
 
 @pytest.fixture
 def interrupt():
-    """Presses Ctrl-C soon after it is called. The wait must be endless, so that the moment does not matter."""
+    """Presses Ctrl-C soon after it is called. A test must pass whatever the moment."""
     timer = threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield timer.start
@@ -221,3 +222,23 @@ def test_ctrl_c_ends_an_endless_loop_and_the_queue_behind_it(gpu, interrupt, lat
     spin(0)
     assert_values(sums, uniform(300).reshape(-1, 3).sum(0))
     assert_values(total, uniform(300).sum())
+
+
+def test_a_signal_handler_may_read_a_field_during_a_wait(gpu, interrupt, capfd):
+    state = integers_of(0)
+    seen = queue.SimpleQueue()
+
+    @ti.kernel
+    def churn(rounds: int):
+        value, left = 0, rounds
+        while left:
+            value, left = (5 * value + 1) % 64, left - 1
+        state[None] += value + 7
+        print("done")
+
+    signal.signal(signal.SIGINT, lambda *_: seen.put(state[None]))
+    churn(64 * 20_000)
+    interrupt()
+    ti.sync()
+    assert seen.get() == state[None] == 7
+    assert capfd.readouterr().out == "done\n"
