@@ -31,9 +31,9 @@ class Targets : public KernelTest {
   std::unique_ptr<TaskModule> emit(const Target& target, Task task, int lanes) {
     optimise(kernel.signature, task);
     const AnalysedTask analysed(kernel.signature, std::move(task));
-    return target.emit(
-        analysed, {.lanes = lanes, .flat = false},
-        {.concurrency = Concurrency::Shared, .axes_in_range = std::vector<uint8_t>(analysed.accesses.all().size())});
+    return target.emit(analysed, {.lanes = lanes, .flat = false},
+                       {.variant = {.concurrency = Concurrency::Shared},
+                        .axes_in_range = std::vector<uint8_t>(analysed.accesses.all().size())});
   }
 };
 

@@ -117,7 +117,7 @@ Word ElementEmitter::address_of(const Access& access, Word cell) {
   const Buffer& buffer = task_.buffer_of(access);
   const Word first = builder_.argument(Kind::Array, access.place().array()) + cell * size_of(buffer.type);
   if (access.place().component == 0) return first;
-  return first + builder_.word(length(buffer.plane())) * (access.place().component * size_of(buffer.type));
+  return first + builder_.word(length(buffer.plane())) * (int64_t{access.place().component} * size_of(buffer.type));
 }
 
 llvm::Value* ElementEmitter::emit(const Access& access) {
@@ -202,7 +202,7 @@ llvm::Value* ElementEmitter::update(const Access& atomic, Word address, llvm::Va
   // does.
   const Type type = task_.buffer_of(atomic).type;
   const std::optional<Atomic> native = native_atomic(atomic.instruction->combine, type);
-  if (native && !(is_owned && type == Type::F32)) return builder_.atomic(*native, address, value);
+  if (native && (!is_owned || type != Type::F32)) return builder_.atomic(*native, address, value);
   return update_by_exchange(atomic, address, value);
 }
 
