@@ -37,5 +37,9 @@ if(NOT CMAKE_CROSSCOMPILING)
   pullback_add_test(cuda_simulator_test
     SOURCES tests/devices_test.cc tests/instructions_test.cc tests/memory_test.cc tests/modules_test.cc
             tests/streams_test.cc tests/threads_test.cc
-    LIBRARIES pullback_cuda_simulator Threads::Threads)
+    LIBRARIES -l:libcuda.so.1 Threads::Threads)
+  # Linked as a target, a library without a name of its own would be found only from the build folder.
+  target_link_directories(cuda_simulator_test PRIVATE "${PROJECT_BINARY_DIR}/cuda-simulator")
+  target_include_directories(cuda_simulator_test PRIVATE .)
+  add_dependencies(cuda_simulator_test pullback_cuda_simulator)
 endif()

@@ -6,7 +6,6 @@
 namespace pullback::runtime {
 namespace {
 
-using compiler::kMaxAxes;
 using compiler::Layout;
 
 constexpr size_t kMaxBoxes = 8;

@@ -108,7 +108,7 @@ class CpuDevice::Run final : public compiler::Monitor {
     if (std::ssize(device_.workers_) < workers_) device_.workers_.resize(workers_);
     if (task_.task.slot_size != 0 && !task_.task.is_reverse) {
       auto& store = static_cast<KeptArenas&>(*launch_.keep_in);
-      launch_.kept->handle = store.tables.allocate<std::byte*>(groups_);
+      launch_.kept->handle = static_cast<void*>(store.tables.allocate<std::byte*>(groups_));
       arenas_ = &store.by_worker;
       if (std::ssize(*arenas_) < workers_) arenas_->resize(workers_);
     }
