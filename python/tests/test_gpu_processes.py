@@ -189,6 +189,21 @@ def test_an_error_that_is_pending_at_exit_is_shown(run):
     assert done.stdout == "storing at 1\nstoring at 9\n" and "OutOfRange" in done.stderr
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_worker_shows_what_is_pending_at_its_exit(run, method):
+    work = "def work():" + PENDING + "    store(9)\n"
+    start = f"""
+        import multiprocessing
+        if __name__ == "__main__":
+            worker = multiprocessing.get_context("{method}").Process(target=work)
+            worker.start()
+            worker.join()
+            print("exit", worker.exitcode)
+        """
+    done = run(work + textwrap.dedent(start))
+    assert done.stdout == "storing at 1\nstoring at 9\nexit 1\n" and done.stderr.count("OutOfRange") == 1
+
+
 @simulated
 def test_a_program_that_never_waits_gives_back_what_it_drops(run):
     done = run(

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from pullback import _core
@@ -79,6 +79,8 @@ def replace_context(new: Context | None) -> None:
     if current.build is not None:
         raise _core.Error("ti.init and ti.reset cannot be called inside a kernel")
     old, _context = _context, new
+    if new is not None and new.runtime.uses_cuda:
+        _finish_with_worker()
     if old is not None:
         with old.runtime:
             for storage in old.storages:
@@ -89,14 +91,27 @@ def replace_context(new: Context | None) -> None:
 
 
 @atexit.register
-def _finish() -> None:
+def _finish(fail: Callable[[], None] = _core.fail_at_exit) -> None:
     """A GPU's last launches may have yet to print, or to fail."""
     if _context is not None and _context.runtime.uses_cuda:
         try:
             _context.runtime.finish()
         except _core.Error as error:
             sys.excepthook(type(error), error, None)
-            _core.fail_at_exit()
+            fail()
+
+
+def _finish_with_worker() -> None:
+    """A forked worker of `multiprocessing` runs only that package's finalizers at its exit. Ours is the last."""
+    import multiprocessing.util
+
+    def fail() -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+    if multiprocessing.parent_process() is not None and multiprocessing.get_start_method() != "spawn":
+        multiprocessing.util.Finalize(None, _finish, (fail,), exitpriority=-1000)
 
 
 class _Fork(threading.local):
