@@ -248,3 +248,61 @@ def test_sparse_writes_save_little_of_a_large_field(gpu):
     np.testing.assert_allclose(x.to_numpy(), np.where(chosen, value, 1))
     np.testing.assert_allclose(x.grad.to_numpy(), np.where(chosen, slope, 0))
     assert tape.peak_bytes < cells
+
+
+def run_keeps(loops, extras, **options):
+    loops.x.from_numpy(uniform(N))
+    loops.y.fill(0)
+    with ti.ad.Tape(loops.loss, **options) as tape:
+        for extra in extras:
+            loops.keep(extra)
+        loops.measure()
+    return tape
+
+
+@pytest.mark.parametrize("memory_limit", [None, 200_000])
+def test_one_long_launch_does_not_make_later_tapes_costly(gpu, memory_limit):
+    ti.init(default_fp=ti.f64)
+    loops = Loops(3)
+    before = run_keeps(loops, [0] * 20, memory_limit=memory_limit).peak_bytes
+    expected = loops.results()
+    assert run_keeps(loops, [2000]).peak_bytes > 2000 * N * 8
+    for _ in range(2):
+        after = run_keeps(loops, [0] * 20, memory_limit=memory_limit).peak_bytes
+        for got, wanted in zip(loops.results(), expected, strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=1e-12)
+    assert after <= 1.5 * before
+
+
+def test_one_long_launch_does_not_make_the_rest_of_its_tape_costly(gpu):
+    ti.init(default_fp=ti.f64)
+    alone = run_keeps(Loops(3), [500]).peak_bytes
+    assert run_keeps(Loops(3), [500] + [0] * 100).peak_bytes < 2 * alone
+
+
+def test_kept_values_give_the_same_gradient_after_their_pool_has_shrunk():
+    def run():
+        loops = Loops(30)
+        run_keeps(loops, [300, 0, 0, 20, 0, 0])
+        return loops.results()
+
+    assert_gpu_agrees(run)
+
+
+@pytest.mark.simulated
+def test_a_launch_runs_though_the_room_that_an_earlier_one_needed_is_not_there(gpu):
+    ti.init(default_fp=ti.f64)
+    loops = Loops(3)
+    run_keeps(loops, [5000, 0])
+    expected = loops.x.grad.to_numpy()
+    ti.init(default_fp=ti.f64)
+    loops = Loops(3)
+    loops.y.fill(0)
+    with ti.ad.Tape(loops.loss):
+        loops.keep(5000)
+        ti.sync()
+        with simulator.leaving(3 << 20):
+            loops.keep(0)
+            ti.sync()
+        loops.measure()
+    np.testing.assert_allclose(loops.x.grad.to_numpy(), expected, rtol=1e-12)

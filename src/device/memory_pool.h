@@ -1,8 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <utility>
 
 #include "device/context.h"
@@ -17,8 +17,10 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
   ~MemoryPool() { trim(0); }
 
   /// These give null if they cannot. A block may be let go of on any thread.
-  std::shared_ptr<std::byte> reuse(size_t bytes);
+  std::shared_ptr<std::byte> reuse(size_t bytes, bool only_if_settled);
   std::shared_ptr<std::byte> allocate(size_t bytes);
+  /// No work is under way or still to be sent, so the blocks that are idle now are *settled*.
+  void note_settled() noexcept;
 
   /// Frees idle blocks, the largest first, until they have at most `bytes`. No work that is still to be sent may use
   /// them.
@@ -35,7 +37,9 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
   const Context& context_;
   mutable std::mutex mutex_;
   /// By size, and then by address, so that a loop gets the same blocks in each round and its graphs need no patches.
-  std::set<std::pair<size_t, Address>> idle_;
+  /// Each has the value of `waits_` when it came back.
+  std::map<std::pair<size_t, Address>, uint64_t> idle_;
+  uint64_t waits_ = 0;
   size_t idle_bytes_ = 0;
   bool is_closed_ = false;
 };

@@ -109,7 +109,7 @@ enum class Store : uint8_t {
   StackPool,
   Kept,
   KeptPool,
-  KeptMoves,  ///< By iteration: where its values went, or zero. Empty if there is no pool.
+  KeptMoves,  ///< By iteration: one more than its offset in the pool, or zero. Empty if there is no pool.
   Cursors,    ///< Two zeros: how much of each pool is taken.
 };
 constexpr size_t kStores = static_cast<size_t>(Store::Cursors) + 1;

@@ -56,6 +56,8 @@ class Reporter {
   virtual void make_room(uint32_t stores) = 0;
   /// Before it is sent again for any reason.
   virtual void renew() = 0;
+  /// Once it has run to its end. It may give back room that it did not use.
+  virtual void finish() = 0;
 };
 
 /// What is sent as a whole: a task with the kernels that finish its sums, or one operation on memory.

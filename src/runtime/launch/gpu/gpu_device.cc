@@ -22,6 +22,9 @@ constexpr std::array kKeptStores = {Store::Kept, Store::KeptPool, Store::KeptMov
 constexpr size_t kFirstReductions = 8;
 constexpr size_t kFirstStrayBytes = size_t{64} << 10;
 
+// Pools are sized by a guess, and the host waits to see how good that is once they add up to this.
+constexpr size_t kMaxGuessedBytes = size_t{32} << 20;
+
 // What a run's `KeptValues::handle` points to.
 struct KeptRun {
   std::array<std::shared_ptr<Room>, kKeptStores.size()> rooms;
@@ -100,7 +103,8 @@ class GpuDevice final : public Device {
           launch.keep_in != nullptr ? static_cast<KeptRooms*>(launch.keep_in)->inspected.get() : nullptr,
           kept != nullptr ? &kept->inspected : nullptr);
     }
-    const Needs needs(runnable, traits, launch, options_.deterministic || launch.deterministic);
+    const bool deterministic = options_.deterministic || launch.deterministic;
+    Needs needs(runnable, traits, launch, deterministic);
     const auto& task = static_cast<const LoadedTask&>(
         runnable.executable(launch.parameters, launch.range, !launch.watches.empty(), needs.variant));
 
@@ -108,7 +112,13 @@ class GpuDevice final : public Device {
     run->may_outgrow = needs.may_outgrow;
     const bool lists_strays =
         task.may_stray && !options_.checks_indices() && (launch.listener != nullptr || task.strays_may_conflict);
-    give_rooms(*run, runnable.analysed(), task, needs, launch, lists_strays);
+    try {
+      give_rooms(*run, runnable.analysed(), task, needs, launch, lists_strays);
+    } catch (const OutOfMemory&) {
+      if (!traits.forget_pools()) throw;
+      needs = Needs(runnable, traits, launch, deterministic);
+      give_rooms(*run, runnable.analysed(), task, needs, launch, lists_strays);
+    }
     const std::vector<std::byte*> arrays = bind_arrays(*run, runnable, launch);
     watch(*run, needs, launch);
 
@@ -121,15 +131,19 @@ class GpuDevice final : public Device {
                     .printed_bytes = needs.printed_bytes};
     if (command.may_pause || command.may_fail || task.has_checks || traits.printed.any() || traits.has_variable_slots)
       command.reporter = run;
-    const bool waits = options_.debug || !run->staged.empty() || (launch.prompt && command.may_pause);
+    guessed_bytes_ += needs.bytes[static_cast<size_t>(Store::KeptPool)];
+    const bool waits = options_.debug || !run->staged.empty() || (launch.prompt && command.may_pause) ||
+                       guessed_bytes_ >= kMaxGuessedBytes;
     // Making all that may have waited, and found an error.
     gpu_->queue.check();
     if (launch.started != nullptr) *launch.started = true;
     gpu_->queue.push(std::move(command));
     if (waits) {
       const ScopeExit forget([&] { run->staged.clear(); });
+      guessed_bytes_ = 0;
       run->unstage();
       launch.prompt ? wait() : gpu_->queue.wait();
+      if (launch.prompt) run->fit_pool(2);
       if (const Room* pool = run->rooms[static_cast<size_t>(Store::KeptPool)].get()) launch.kept->room = pool->size;
     }
     gpu_->queue.check();
@@ -168,7 +182,14 @@ class GpuDevice final : public Device {
       }
     }
     if (needs.printed_bytes != 0) room(Store::Prints) = gpu_->queue.prints();
-    for (const Store store : {Store::Terms, Store::Stack, Store::StackPool, Store::UndoLog, Store::Cursors}) own(store);
+    for (const Store store : {Store::Terms, Store::Stack, Store::StackPool, Store::UndoLog}) own(store);
+    if (bytes(Store::KeptPool) == 0) {
+      own(Store::Cursors);
+    } else {
+      // The host reads these after later launches have run.
+      const size_t size = bytes(Store::Cursors);
+      room(Store::Cursors) = std::make_shared<Room>(Room{gpu_->allocate(size, Contents::Zeros), size});
+    }
     if (room(Store::Stack)) room(Store::Stack)->size = needs.stack_slots;
 
     KeptRun* kept = kept_run(launch);
@@ -272,6 +293,7 @@ class GpuDevice final : public Device {
   std::shared_ptr<compiler::Backend> backend_;
   std::array<Block, kStores> shared_;
   uint64_t sites_ = 0;
+  size_t guessed_bytes_ = 0;
   std::optional<Inspection> inspection_;
 };
 

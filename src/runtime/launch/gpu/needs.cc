@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "runtime/launch/gpu/kernels.h"
 
@@ -52,7 +53,7 @@ void find_rivals(const Runnable& runnable, Traits& traits) {
   for (const Access& access : task.accesses.all()) {
     const Instruction& instruction = *access.instruction;
     const bool commutes = instruction.op == Op::Atomic && instruction.results.empty() &&
-                          !(instruction.combine == Op::Mul && is_float(task.buffer_of(access).type));
+                          (instruction.combine != Op::Mul || !is_float(task.buffer_of(access).type));
     const Use use{runnable.footprint_of(access.number), commutes ? instruction.combine : Op::Load};
     auto& [contended, all] = contended_and_all[access.place()];
     all.insert(use);
@@ -113,6 +114,11 @@ Traits::Traits(const Runnable& runnable) {
   }
   term_footprints.assign(footprints.begin(), footprints.end());
   find_rivals(runnable, *this);
+}
+
+bool Traits::forget_pools() {
+  const auto forget = [&](compiler::gpu::Store store) { return std::exchange(learnt[static_cast<size_t>(store)], 0); };
+  return forget(compiler::gpu::Store::StackPool) + forget(compiler::gpu::Store::KeptPool) != 0;
 }
 
 size_t Needs::table_bytes(double entries, size_t entry_size) {

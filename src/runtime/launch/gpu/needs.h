@@ -12,6 +12,9 @@ namespace pullback::runtime::gpu {
 struct Traits {
   explicit Traits(const Runnable& runnable);
 
+  /// Lets the next launch start with the smallest pools. False if it would have anyway.
+  bool forget_pools();
+
   compiler::Repeats pushes;
   compiler::Repeats keeps;
   compiler::Repeats writes;

@@ -46,11 +46,12 @@ void Queue::close() noexcept {
   pool_->close();
 }
 
-// While a pause is dealt with, an idle block may still belong to a command that is yet to be sent again.
+// While a pause is dealt with, a block that has lately become idle may still belong to a command that is yet to be sent
+// again.
 Block Queue::allocate(size_t bytes) {
   if (bytes == 0) return {};
   device::Context::require_unforked();
-  std::shared_ptr<std::byte> memory = resuming_ == 0 ? pool_->reuse(bytes) : nullptr;
+  std::shared_ptr<std::byte> memory = pool_->reuse(bytes, /*only_if_settled=*/resuming_ != 0);
   // A program that never waits must still give back what it has dropped.
   if (!memory && resuming_ == 0 && pool_->idle_bytes() > context_.memory_bytes / kIdleShare) settle();
   if (!memory) memory = pool_->allocate(bytes);
@@ -203,6 +204,7 @@ void Queue::settle() noexcept {
   }
   if (--resuming_ != 0) return;
   scratch_ = {};
+  pool_->note_settled();
   pool_->trim(context_.memory_bytes / kIdleShare);
 }
 
@@ -225,6 +227,7 @@ void Queue::read_records(std::deque<Command>& unsent) {
   std::deque<Command> kept = std::exchange(kept_, {});
   Header header{};
   std::shared_ptr<Reporter> paused;
+  std::vector<std::shared_ptr<Reporter>> finished;
   {
     const ScopeExit start_afresh([&] {
       is_busy_ = has_records_ = may_fail_ = is_reading_records_ = false;
@@ -235,7 +238,6 @@ void Queue::read_records(std::deque<Command>& unsent) {
     wait_for_device();
     if (has_records_) stream_.download(&header, address_of(status_.data()), sizeof(header));
     differed_ = differed_ || header.differs != 0;
-    if ((header.paused | header.failed | header.any_outside | header.print_cursor | header.differs) == 0) return;
 
     const bool is_full = header.full != 0;
     if (header.paused != 0) paused = reporters_.at(header.paused - 1);
@@ -249,8 +251,12 @@ void Queue::read_records(std::deque<Command>& unsent) {
       stream_.download(words.data(), address_of(status_.data()) + offsetof(Status, fault), sizeof(Status::fault));
       guarded([&] { reporters_.at(header.failed - 1)->raise(std::vector<uint32_t>(words.begin(), words.end())); });
     }
-    stream_.clear(address_of(status_.data()), sizeof(Status));
+    if ((header.paused | header.failed | header.any_outside | header.print_cursor | header.differs) != 0)
+      stream_.clear(address_of(status_.data()), sizeof(Status));
+    if (header.failed == 0) finished.swap(reporters_);
+    if (header.failed == 0 && paused) finished.resize(header.paused - 1);
   }
+  for (const std::shared_ptr<Reporter>& reporter : finished) guarded([&] { reporter->finish(); });
   if (paused && header.full != 0) {
     paused->make_room(header.full);
   } else if (paused && !drops_forward_tasks_) {
@@ -308,6 +314,12 @@ void Queue::download(void* target, const std::byte* source, size_t bytes) {
 void Queue::download_as_it_is(void* target, const std::byte* source, size_t bytes) {
   settle();
   stream_.download(target, address_of(source), bytes);
+}
+
+uint64_t Queue::read_finished(const std::byte* source) {
+  uint64_t word = 0;
+  stream_.download(&word, address_of(source), sizeof(word));
+  return word;
 }
 
 bool Queue::find_difference(Command command) {

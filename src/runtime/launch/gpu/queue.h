@@ -49,6 +49,8 @@ class Queue {
   void download(void* target, const std::byte* source, size_t bytes);
   /// The same, whatever has failed.
   void download_as_it_is(void* target, const std::byte* source, size_t bytes);
+  /// A word that a command left, which is known to have run. It reads no records.
+  uint64_t read_finished(const std::byte* source);
   /// Runs a command that may set `Header::differs`.
   bool find_difference(Command command);
 

@@ -15,6 +15,8 @@ using compiler::gpu::Status;
 
 // Threads stop as soon as they run out, so nobody knows how much they would have needed.
 constexpr double kGrowth = 4;
+// Asking how much of a pool was used costs a transfer, which a small one is not worth.
+constexpr size_t kPoolWorthAsking = size_t{16} << 10;
 
 bool is_table(Store store) { return store == Store::UndoLog || store == Store::WatchLog; }
 
@@ -131,6 +133,29 @@ void TaskRun::renew() {
       continue;
     }
     for (const auto& [buffer, log] : watch_logs) grow(store, *log, bytes);
+  }
+}
+
+void TaskRun::finish() {
+  const Room* pool = room(Store::KeptPool);
+  if (pool != nullptr && pool->size >= kPoolWorthAsking) fit_pool(2 * kGrowth);
+}
+
+// One launch that keeps much must not make all later ones as costly.
+void TaskRun::fit_pool(double slack) {
+  constexpr auto kNumber = static_cast<size_t>(Store::KeptPool);
+  if (!may_outgrow[kNumber] || rooms[kNumber]->size == 0) return;
+  Room& pool = *rooms[kNumber];
+  const size_t used = (space_.queue.read_finished(room(Store::Cursors)->block.data() + sizeof(uint64_t)) / 16 + 1) * 16;
+  const double unused = static_cast<double>(pool.size) / static_cast<double>(used);
+  if (unused >= 2 * kGrowth) traits_.learnt[kNumber] = 2 * static_cast<double>(used) / range_.iterations();
+  if (unused < slack) return;
+  try {
+    const Room fitted = space_.make_room(Store::KeptPool, used);
+    space_.copy(fitted.block.data(), pool.block.data(), used);
+    *kept_bytes -= pool.size - used;
+    pool = fitted;
+  } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): the larger pool serves too.
   }
 }
 

@@ -25,6 +25,8 @@ class TaskRun final : public Reporter {
 
   /// Brings back what the launch wrote to copies.
   void unstage();
+  /// Once it has run: moves the kept values to a pool of just their size, if the one they are in is `slack` times that.
+  void fit_pool(double slack);
 
   Rooms rooms;
   std::map<int, std::shared_ptr<Room>> watch_logs;  ///< By buffer.
@@ -43,6 +45,7 @@ class TaskRun final : public Reporter {
   void note_strays(uint64_t count) override;
   void make_room(uint32_t stores) override;
   void renew() override;
+  void finish() override;
 
   Room* room(Store store) const { return rooms[static_cast<size_t>(store)].get(); }
   void grow(Store store, Room& grown, size_t bytes);

@@ -21,7 +21,7 @@ void Slots::begin(Word owner, Word owners) {
 }
 
 void Slots::follow(Word moved) {
-  start_.set(builder_.choose(moved.is(0), start_.get(), moved));
+  start_.set(builder_.choose(moved.is(0), start_.get(), builder_.address_of(stores_.pool) + moved - 1));
   stride_.set(builder_.choose(moved.is(0), stride_.get(), builder_.word(slot_size_)));
   moved_.set(moved);
 }
@@ -49,7 +49,7 @@ Word Slots::make_room(Word slot) {
                               start_.get(), stride_.get(), count_.get()},
                              move);
     records_.require_room(stores_.pool, target.is_not(0));
-    follow(target);
+    follow(target - builder_.address_of(stores_.pool) + 1);
     count_.set(count);
   };
   const auto look_closer = [&] { may_grow_ ? builder_.when(builder_.room_in(stores_.pool).is_not(0), grow) : grow(); };

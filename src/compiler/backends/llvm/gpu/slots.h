@@ -21,7 +21,7 @@ class Slots {
   void begin(Word owner, Word owners);
   /// Goes to where they moved, if `moved` is not zero.
   void follow(Word moved);
-  /// Where they are if they have moved, or zero.
+  /// One more than their offset in the pool, so that the host may move that, or zero if they are not in it.
   Word moved() const { return moved_.get(); }
 
   /// Gives the slot to use. That is another if the host has taken the pool away, since nobody will read the values.
