@@ -22,7 +22,7 @@ def test_missing_dependencies_are_named_in_one_command_and_found_once_they_are_t
 
 
 TREES = {
-    "src/core/a.h includes src/runtime/b.h, but": {"src/core/a.h": '#include "tape/b.h"', "src/runtime/b.h": ""},
+    "src/core/a.h includes src/runtime/b.h, but": {"src/core/a.h": '#include "runtime/b.h"', "src/runtime/b.h": ""},
     "which only src/compiler/backends/llvm may do": {"src/runtime/a.cc": "#include <llvm/IR/Module.h>"},
     "which is for tests": {"src/ops/a.cc": '#include "ops/testing/b.h"', "src/ops/testing/b.h": ""},
     "is in no layer": {"src/new/a.cc": ""},

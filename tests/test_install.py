@@ -110,7 +110,7 @@ def test_every_header_stands_alone_and_the_runtime_ones_are_c(shell: Shell) -> N
 
 
 def exports(shell: Shell, library: str) -> set[str]:
-    listing = shell(f'nm --dynamic --defined-only --demangle "$ASCEND_HOME_PATH/lib64/lib{library}.so"')
+    listing = shell(f'nm --dynamic --defined-only --extern-only --demangle "$ASCEND_HOME_PATH/lib64/lib{library}.so"')
     return {line.split(maxsplit=2)[2] for line in listing.splitlines()}
 
 

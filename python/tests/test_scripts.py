@@ -44,7 +44,7 @@ def test_the_module_runs_a_script_as_python_would(tmp_path, form):
     (folder / "neighbour.py").write_text("FACTOR = 6")
     done = run_python("-m", "pullback.taichi", f"{folder.name}/script.py", "--help", "b", folder=tmp_path)
     assert (done.returncode, done.stdout) == (3, "42 ['--help', 'b']\n"), done.stderr
-    assert done.stderr.count("kernels run on the CPU") == 1
+    assert done.stderr.count("Kernels run on") == 1
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
