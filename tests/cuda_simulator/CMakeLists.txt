@@ -33,7 +33,7 @@ if(PULLBACK_BUILD_TESTS AND PULLBACK_BUILD_COMPILER)
 endif()
 
 # Some tests start their own program again, which an emulator cannot follow.
-if(NOT CMAKE_CROSSCOMPILING)
+if(PULLBACK_BUILD_TESTS AND NOT CMAKE_CROSSCOMPILING)
   pullback_add_test(cuda_simulator_test
     SOURCES tests/devices_test.cc tests/instructions_test.cc tests/memory_test.cc tests/modules_test.cc
             tests/streams_test.cc tests/threads_test.cc
