@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 
 #include "core/fail.h"
@@ -178,6 +179,12 @@ void Field::release_dependants() {
   for (; !dependants_.empty(); dependants_.pop_back()) {
     if (const std::shared_ptr<Dependant> dependant = dependants_.back().lock()) dependant->save(*this);
   }
+}
+
+uint64_t Field::version() {
+  static std::atomic<uint64_t> latest = 0;
+  if (version_ == 0) version_ = ++latest;
+  return version_;
 }
 
 void Field::GradientState::add_seed(const Box& box) {

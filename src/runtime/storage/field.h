@@ -93,8 +93,11 @@ class Field {
   void add_dependant(std::weak_ptr<Dependant> dependant);
   /// Must come before any change to the values.
   void prepare_to_change() {
+    version_ = 0;
     if (!dependants_.empty()) release_dependants();
   }
+  /// Stays the same until the next `prepare_to_change`, and no other field ever has it.
+  uint64_t version();
 
   /// What may be in the gradient besides zeros.
   struct GradientState {
@@ -117,6 +120,7 @@ class Field {
   Block memory_;
   std::shared_ptr<Field> derivatives_[compiler::kPlanes - 1];
   bool is_external_ = false;
+  uint64_t version_ = 0;  ///< Zero until it is asked for.
   std::vector<std::weak_ptr<Dependant>> dependants_;
 };
 
