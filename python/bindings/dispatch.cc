@@ -1,5 +1,6 @@
 // The way from `kernel(...)` to its program that runs no Python code. It knows only the calls that Python has shown it
 // with `_remember`; all others go to the kernel's `_call`.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -11,6 +12,7 @@
 #include <map>
 
 #include "core/fail.h"
+#include "guards.h"
 #include "shared_runtime.h"
 
 namespace pullback::python {
@@ -31,6 +33,13 @@ struct Routes {
     std::weak_ptr<const BoundProgram> program;
     uint64_t epoch;
     bool lacks_gradients;
+    nb::object guards_object;
+    Guards* guards;
+  };
+  // Those for the same arguments and different captured values.
+  struct Choices {
+    std::vector<Route> routes;
+    size_t latest = 0;
   };
   struct Less {
     bool operator()(const Key& a, const Key& b) const {
@@ -41,7 +50,8 @@ struct Routes {
   };
 
   std::vector<bool> is_template;
-  std::map<Key, Route, Less> by_key;
+  std::map<Key, Choices, Less> by_key;
+  uint64_t changes = 0;
   size_t next_sweep = 0;  // The size at which those of dropped programs are removed.
 
   // Puts the other arguments in `values`. Gives false for a call that only Python can judge.
@@ -66,45 +76,79 @@ struct Routes {
     values = values.first(count);
     return true;
   }
+
+  // The route whose guards hold. Buffers are mostly swapped in a circle, so the search starts at the last one taken.
+  const Route* find(const Key& key) {
+    const auto found = by_key.find(key);
+    if (found == by_key.end()) return nullptr;
+    Choices& choices = found->second;
+    const uint64_t before = changes;
+    for (size_t tries = choices.routes.size(), i = choices.latest; tries > 0; --tries, ++i) {
+      if (i >= choices.routes.size()) i = 0;
+      // A property may run any code, even this kernel.
+      const nb::object alive = choices.routes[i].guards_object;
+      const bool hold = choices.routes[i].guards->hold();
+      if (changes != before) return nullptr;
+      if (!hold) continue;
+      choices.latest = i;
+      return &choices.routes[i];
+    }
+    return nullptr;
+  }
 };
+
+// Where the guards of each launch are noted, while Python asks for that.
+PyObject* launch_log = nullptr;
+
+void note_launch(nb::handle guards) {
+  if (launch_log != nullptr && PySet_Add(launch_log, guards.ptr()) != 0) throw nb::python_error();
+}
 
 // The base of a kernel.
 class Dispatcher {
  public:
   void remember(const std::shared_ptr<const BoundProgram>& program, bool is_method, const nb::tuple& arguments,
-                std::vector<bool> is_template, bool lacks_gradients) {
+                std::vector<bool> is_template, bool lacks_gradients, const nb::object& guards) {
     if (arguments.size() > kMaxArguments || std::cmp_greater(std::ranges::count(is_template, true), kMaxTemplates))
       return;
     Routes& routes = routes_[is_method ? 1 : 0];
     routes.is_template = std::move(is_template);
+    ++routes.changes;
+    const uint64_t epoch = program->runtime->epoch;
+    const auto is_stale = [&](const Routes::Route& route) { return route.program.expired() || route.epoch != epoch; };
     if (routes.by_key.size() >= routes.next_sweep) {
-      std::erase_if(routes.by_key, [](const auto& entry) { return entry.second.program.expired(); });
+      std::erase_if(routes.by_key,
+                    [&](const auto& entry) { return std::ranges::all_of(entry.second.routes, is_stale); });
       routes.next_sweep = 2 * routes.by_key.size();
     }
     Key key{};
     std::array<PyObject*, kMaxArguments> room{};
     std::span<PyObject*> values(room);
-    if (routes.split({PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, key, values))
-      routes.by_key[key] = {program, program->runtime->epoch, lacks_gradients};
+    if (!routes.split({PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, key, values)) return;
+    std::vector<Routes::Route>& choices = routes.by_key[key].routes;
+    std::erase_if(choices,
+                  [&](const Routes::Route& route) { return is_stale(route) || route.guards_object.is(guards); });
+    choices.push_back({program, epoch, lacks_gradients, guards, nb::cast<Guards*>(guards)});
   }
 
   // Gives nothing if the call is Python's to make.
-  nb::object try_launch(Arguments arguments, bool is_method, bool reverse) const {
-    const Routes& routes = routes_[is_method ? 1 : 0];
+  nb::object try_launch(Arguments arguments, bool is_method, bool reverse) {
+    Routes& routes = routes_[is_method ? 1 : 0];
     if (arguments.size() != routes.is_template.size() || is_building()) return {};
     Key key{};
     std::array<PyObject*, kMaxArguments> room;  // NOLINT(*-member-init)
     std::span<PyObject*> values(room);
     if (!routes.split(arguments, key, values)) return {};
-    const auto found = routes.by_key.find(key);
-    if (found == routes.by_key.end()) return {};
-    const Routes::Route& route = found->second;
-    const std::shared_ptr<const BoundProgram> program = route.program.lock();
-    if (!program || program->runtime->epoch != route.epoch ||
-        (route.lacks_gradients && program->runtime->wants_gradients)) {
+    const Routes::Route* route = routes.find(key);
+    if (route == nullptr) return {};
+    const std::shared_ptr<const BoundProgram> program = route->program.lock();
+    if (!program || program->runtime->epoch != route->epoch ||
+        (route->lacks_gradients && program->runtime->wants_gradients)) {
       return {};
     }
+    const nb::object guards = route->guards_object;
     const nb::object results = program->launch(values, reverse);
+    note_launch(guards);
     return results.is_none() ? results : nb::object(results[0]);
   }
 
@@ -187,6 +231,15 @@ int traverse_variant(PyObject* self, visitproc visit, void* arg) {
 void bind_dispatch(nb::module_& module) {
   // A daemon thread that is in a launch at exit keeps its objects, through no fault of its user's.
   nb::set_leak_warnings(false);
+  bind_guards(module);
+  module.def("note_launch", &note_launch);
+  module.def(
+      "exchange_launch_log",
+      [](const std::optional<nb::set>& log) {
+        PyObject* const old = std::exchange(launch_log, log ? Py_NewRef(log->ptr()) : nullptr);
+        return old == nullptr ? nb::none() : nb::steal(old);
+      },
+      nb::arg().none());
   module.def("set_building", [](bool building) { is_building() = building; });
   // Python ignores what an exit handler raises. This runs last of all, so the other handlers still have their turn.
   module.def("fail_at_exit", [] {
@@ -203,8 +256,9 @@ void bind_dispatch(nb::module_& module) {
       .def(nb::init<>())
       .def("_remember",
            [](Dispatcher& self, const BoundProgram& program, bool is_method, const nb::tuple& arguments,
-              std::vector<bool> is_template, bool lacks_gradients) {
-             self.remember(program.shared_from_this(), is_method, arguments, std::move(is_template), lacks_gradients);
+              std::vector<bool> is_template, bool lacks_gradients, const nb::object& guards) {
+             self.remember(program.shared_from_this(), is_method, arguments, std::move(is_template), lacks_gradients,
+                           guards);
            })
       .def_prop_ro("grad", [](nb::handle self) { return Variant{nb::borrow(self), {}, true}; });
 

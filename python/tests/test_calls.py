@@ -62,21 +62,6 @@ def test_a_bad_argument_is_named_and_the_next_call_works(arguments, text):
     assert scale(2, [1, 2]) == 6
 
 
-def test_names_are_captured_when_an_instance_first_compiles():
-    size = 1
-
-    @ti.kernel
-    def read(instance: ti.template()) -> int:
-        return size
-
-    size = 2
-    assert read("first") == 2
-    size = 3
-    assert (read("first"), read("second")) == (2, 3)
-    ti.init()
-    assert read("first") == 3
-
-
 def test_template_values_are_told_apart_by_type_and_contents():
     @ti.kernel
     def third(value: ti.template()) -> float:

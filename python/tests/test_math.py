@@ -149,3 +149,22 @@ def test_random_numbers_follow_their_distributions_and_the_seed():
     np.testing.assert_allclose(first.var((0, 1)), [1 / 12, 1], rtol=0.03)
     others = np.stack([first[0, :, 0], first[1, :, 0], first[0, :, 1], draw(2)[0, :, 0], np.roll(first[0, :, 0], 1)])
     np.testing.assert_allclose(np.corrcoef(others), np.eye(5), atol=0.03)
+
+
+def test_random_numbers_never_repeat_across_launches_loops_or_seeds():
+    @ti.kernel
+    def draw(out: ti.types.ndarray()):
+        out[4, 0] = ti.random(ti.u64)
+        for loop in ti.static(range(4)):
+            for i in range(16):
+                out[loop, i] = ti.random(ti.u64)
+                out[loop, 16 + i] = ti.random(ti.u64)
+
+    drawn = []
+    for seed in range(4):
+        ti.init(random_seed=seed)
+        for _ in range(16):
+            out = np.zeros((5, 32), np.uint64)
+            draw(out)
+            drawn += out.ravel()[:129].tolist()
+    assert len({0, *drawn}) == len(drawn) + 1

@@ -76,3 +76,22 @@ def test_assertions_are_checked_only_when_debugging(interpreter, case, text):
         check(case, 2.5)
     assert text in str(caught.value) and "test_printing.py" in str(caught.value)
     assert check(0, 2.5) == 0
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_the_condition_of_an_assertion_runs_whether_or_not_it_is_checked(debug):
+    ti.init(debug=debug)
+    count = ti.field(int, ())
+
+    @ti.func
+    def counted(amount):
+        count[None] += amount
+        return amount
+
+    @ti.kernel
+    def check():
+        for _ in range(3):
+            assert counted(1) > 0, f"the message of {counted(100)} is not needed"
+
+    check()
+    assert count[None] == 3

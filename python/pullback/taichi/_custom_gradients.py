@@ -12,6 +12,7 @@ from pullback import _core
 from pullback.taichi._base import _state
 from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._struct_field import StructField
+from pullback.taichi._kernels._launch_log import LaunchLog
 from pullback.taichi._values import _scalars
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -55,7 +56,10 @@ class CustomGradient:
         if context is None or _state.current.build is not None:
             return function(*args, **kwargs)
 
+        log = LaunchLog(self._name)
+
         def partner() -> None:
+            log.require_unchanged()
             self._call_partner(args, kwargs)
 
         # One turn for all of it, or what other threads launch meanwhile would count as its own, and lose its gradient.
@@ -63,7 +67,8 @@ class CustomGradient:
             runtime.begin_custom_call(self._name, self._file, self._line, partner if self._has_partner else None)
             succeeded = False
             try:
-                result = function(*args, **kwargs)
+                with log:
+                    result = function(*args, **kwargs)
                 args = tuple(map(context.lender.keep, args))
                 kwargs = {name: context.lender.keep(value) for name, value in kwargs.items()}
                 succeeded = True

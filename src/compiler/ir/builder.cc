@@ -214,6 +214,10 @@ Value Builder::random(Type type) {
     high = scramble(e, e.apply(Op::Add, high, low));
     std::swap(low, high);
   };
+  // The launch's key is mixed on its own first, or a step in it and one in the first word would cancel. Any words
+  // will do but zeros, which the hash leaves as they are.
+  absorb(e.number(Type::U32, 0x9E3779B9));
+  absorb(e.number(Type::U32, 0x7F4A7C15));
   for (const Value word : stream.key) absorb(word);
   absorb(e.get(stream.draws));
   e.set(stream.draws, e.apply(Op::Add, e.get(stream.draws), e.number(Type::U32, 1)));

@@ -43,6 +43,11 @@ def _watchable(owner: object) -> object:
     return _tethers.setdefault(id(owner), _Tether(owner))
 
 
+def watch(owner: object) -> weakref.ref[Any]:
+    """A weak reference that dies before the memory of `owner` is used again."""
+    return weakref.ref(_watchable(owner))
+
+
 class OwnedTable(Generic[_Value]):
     """An entry goes before the memory of any of its owners is used again, so a key may hold their ids.
 

@@ -18,6 +18,7 @@ from pullback.taichi._base._external_arrays import Lender
 
 if TYPE_CHECKING:
     from pullback.taichi._fields._storage import Storage
+    from pullback.taichi._kernels._indirect_reads import Reads
     from pullback.taichi._kernels._instances import Instances
 
 
@@ -38,6 +39,8 @@ class Context:
     storages: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
     # Each kernel owns its own.
     instances: weakref.WeakSet[Instances] = dataclasses.field(default_factory=weakref.WeakSet)
+    # The captured constants whose change has drawn its warning.
+    changed_constants: set[str] = dataclasses.field(default_factory=set)
     lender: Lender = dataclasses.field(init=False)
     # What the last `pullback.torch.differentiable` call computed in fields.
     leftovers: _core.Leftovers | None = None
@@ -139,6 +142,7 @@ class Build:
     """One kernel instance under construction."""
 
     builder: _core.Builder
+    reads: Reads
     buffers: dict[_core.Field, int] = dataclasses.field(default_factory=dict)
     # Of those buffers that are the user's.
     storages: dict[_core.Field, Storage] = dataclasses.field(default_factory=dict)
@@ -223,8 +227,8 @@ def builder() -> _core.Builder:
 
 
 @contextlib.contextmanager
-def building(name: str) -> Iterator[Build]:
-    current.build = Build(_core.Builder(name, context().default_float))
+def building(name: str, reads: Reads) -> Iterator[Build]:
+    current.build = Build(_core.Builder(name, context().default_float), reads)
     frames = sys.getrecursionlimit()
     sys.setrecursionlimit(max(frames, _limits.TRANSLATOR_FRAMES))
     try:

@@ -52,6 +52,19 @@ class Expressions(Visitor):
         self._messages: set[ast.expr] = set()
         # What the newest run-time loop runs over.
         self._iterable: ast.expr | None = None
+        self._reads = self._build.reads
+        # The expressions of which only a part is wanted, such as `a` in `a.b`.
+        self._holders: set[ast.expr] = set()
+
+    def _holder(self, node: ast.expr) -> Any:
+        self._holders.add(node)
+        return self.visit(node)
+
+    def _found(self, value: Any, node: ast.expr) -> Any:
+        """`value` is what a name, an attribute or an item gave."""
+        if node not in self._holders and not isinstance(value, Reference):
+            self._reads.use(value)
+        return value
 
     def message(self, node: ast.expr) -> Any:
         pending = [node]
@@ -97,6 +110,7 @@ class Expressions(Visitor):
         if scope is not None:
             return self._named(scope[node.id], node)
         value = self.source.lookup(node.id, itertools.chain(*self.scopes))
+        self._reads.name(self.source.function, node.id)
         if self._assigned.get(node.id, node.lineno) < node.lineno and not isinstance(value, FIELDS):
             self._build.warn(
                 f"this {node.id} is the global, since the local of line {self._assigned[node.id]} ended with its "
@@ -104,10 +118,10 @@ class Expressions(Visitor):
             )
         return self._named(value, node)
 
-    @staticmethod
-    def _named(value: Any, node: ast.expr) -> Any:
-        if isinstance(value, FIELDS):
-            suggest_name(value, _spelling(node))
+    def _named(self, value: Any, node: ast.expr) -> Any:
+        if not isinstance(value, FIELDS):
+            return self._found(value, node)
+        suggest_name(value, _spelling(node))
         return value
 
     def visit_Tuple(self, node: ast.Tuple) -> Any:
@@ -163,7 +177,7 @@ class Expressions(Visitor):
         return format(conversions[node.conversion](value) if node.conversion in conversions else value, spec)
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
-        owner = self.visit(node.value)
+        owner = self._holder(node.value)
         if isinstance(owner, Tensor):
             if components := _shapes.swizzle(node.attr):
                 entries = [_references.entry_of(owner, k) for k in components]
@@ -177,14 +191,15 @@ class Expressions(Visitor):
             raise TypeError(f"a scalar has no attribute {node.attr!r}; use a ti. function, or make it a vector")
         if node.attr == "shape" and isinstance(owner, Field):
             return owner._storage.lengths
-        return self._named(getattr(owner, node.attr), node)
+        return self._named(self._reads.getattr(owner, node.attr), node)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        owner = self.visit(node.value)
+        owner = self._holder(node.value)
         key = self.value(node.slice)
         if isinstance(owner, FIELDS):
             return owner._reference(key)
         if isinstance(owner, (Tensor, Matrix)):
+            self._reads.whole(owner)
             return _references.entry_of(owner, tuple(key) if isinstance(key, (Matrix, list)) else key)
         if isinstance(owner, Record):
             return owner.members[key]
@@ -195,8 +210,9 @@ class Expressions(Visitor):
                 "a NumPy array from outside the kernel is a constant and needs static indices; pass it as an argument "
                 "annotated with ti.types.ndarray()"
             )
-        found = owner[key]
-        return Locals(found) if isinstance(owner, Locals) and isinstance(key, slice) else found
+        if isinstance(owner, Locals):
+            return Locals(owner[key]) if isinstance(key, slice) else self._found(owner[key], node)
+        return self._found(self._reads.getitem(owner, key), node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         return _operators.unary(node.op, self.value(node.operand))
@@ -256,18 +272,20 @@ class Expressions(Visitor):
             return found if isinstance(found, (Tensor, Locals, Record)) else load(found)
         if function is print:
             return self.message(node)
+        if function is len or function is getattr or function is hasattr:
+            return load(self._holder(node))
         if isinstance(function, Inlined):
             by_reference = function._takes_reference(parameter)
         else:
             by_reference = parameter in (0, "x") and id(function) in _ATOMICS
-        return self.visit(node) if by_reference else self.value(node)
+        return self._holder(node) if by_reference else self.value(node)
 
     def visit_Call(self, node: ast.Call) -> Any:
         function = self.value(node.func)
         if not callable(function):
             raise TypeError(f"{_scalars.describe(function)} cannot be called; index with [ ] and multiply with *")
         if isinstance(type(function).__call__, Inlined):
-            function = function.__call__
+            function = self._reads.getattr(function, "__call__")
         self._build.static_depth += function is _loops.static
         args: list[Any] = []
         for part in node.args:

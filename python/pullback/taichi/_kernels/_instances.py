@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import warnings
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,22 +12,25 @@ from typing import Any
 import numpy as np
 
 from pullback import _core
+from pullback._warnings import PullbackWarning
 from pullback.taichi._base import _external_arrays, _state
 from pullback.taichi._base._lengths import Formulas
 from pullback.taichi._base._ownership import OwnedTable
 from pullback.taichi._fields._ndarray import Ndarray
 from pullback.taichi._fields._storage import Storage
-from pullback.taichi._values import _scalars, _structs
+from pullback.taichi._kernels._captures import Captured, is_number
+from pullback.taichi._values import _structs
 from pullback.taichi._values._annotations import MatrixType
 from pullback.taichi._values._matrix import Matrix
 
-_BY_VALUE = (*_scalars.NUMBERS, str, range)
 _RECENT_CODES = 4
+# How many instances are kept that differ only in captured numbers.
+_MAX_VARIANTS = 16
 
 
 def template_key(label: str, value: Any, owners: list[object]) -> object:
     """Adds to `owners` the objects that the key names by their ids."""
-    if isinstance(value, _BY_VALUE):
+    if is_number(value) or isinstance(value, str | range):
         return type(value), repr(value)
     if isinstance(value, (np.ndarray, Ndarray)) or _external_arrays.is_tensor(value):
         raise TypeError(f"{label} is an array, so it must be annotated with ti.types.ndarray(), not ti.template()")
@@ -62,6 +66,7 @@ class Instance:
     lacking_arrays: list[int]
     # Zeros with the structure of what the body returned.
     result: Any
+    captured: Captured
     # For a kernel without array arguments.
     program: _core.Program | None = None
     # Its programs on particular ndarrays, by their ids.
@@ -87,11 +92,15 @@ class Instance:
 
 
 class Instances:
-    """Those of one kernel since the last `ti.init`. Instances that differ only in their lengths are a *family*."""
+    """Those of one kernel since the last `ti.init`.
+
+    Instances that differ only in their lengths and in what they have captured are a *family*.
+    """
 
     def __init__(self, context: _state.Context) -> None:
         self.registry = context.instances
         self.registry.add(self)
+        self._changed_constants, self._has_warned = context.changed_constants, False
         self._families: OwnedTable[list[Instance]] = OwnedTable()
         # They hold no fields. They keep machine code loaded for the next object that is like a dropped one.
         self._recent: collections.deque[_core.Code] = collections.deque(maxlen=_RECENT_CODES)
@@ -99,10 +108,28 @@ class Instances:
     def family(self, key: Hashable) -> Sequence[Instance]:
         return self._families.entries.get(key, ())
 
+    def warn_of_change(self, old: Captured) -> None:
+        """Once for each kernel and each constant. `old` is of the instance that no longer serves."""
+        changes = [change for change in old.changes() if change.is_constant]
+        is_new = self._changed_constants.isdisjoint(change.name for change in changes)
+        self._changed_constants.update(change.name for change in changes)
+        if changes and is_new and not self._has_warned:
+            self._has_warned = True
+            message = (
+                f"{changes[0].name} has changed, so kernel {old.kernel} compiles again, where Taichi would keep the "
+                "old value. Pass a value that changes as an argument, or keep it in a field"
+            )
+            warnings.warn_explicit(message, PullbackWarning, *changes[0].position)
+
     def add(self, key: Hashable, instance: Instance, owners: Sequence[object]) -> None:
         """The family ends with any of `owners`."""
         everyone = {id(owner): owner for owner in (*self._families.owners(key), *owners)}
-        self._families.put(key, [*self.family(key), instance], everyone.values())
+        family = [other for other in self.family(key) if other.captured.can_hold()]
+        objects = instance.captured.identities.keys()
+        alike = [other for other in family if other.captured.identities.keys() == objects]
+        for other in [other for other in alike if not other.captured.hold()][: -(_MAX_VARIANTS - 1)]:
+            family.remove(other)
+        self._families.put(key, [*family, instance], everyone.values())
         self._recent.append(instance.code)
 
     def forget(self, field: _core.Field | None) -> None:

@@ -22,6 +22,7 @@ from pullback.taichi._fields._storage import Storage
 from pullback.taichi._kernels import _array_arguments
 from pullback.taichi._kernels._array_arguments import Form
 from pullback.taichi._kernels._func import Definition
+from pullback.taichi._kernels._indirect_reads import Reads
 from pullback.taichi._kernels._instances import Instance, Instances, template_key
 from pullback.taichi._kernels._stand_ins import StandIns, short_inner_axes
 from pullback.taichi._kernels._statements import Body
@@ -143,20 +144,24 @@ class _Interface:
             self._instances = Instances(context)
         objects: list[object] = []
         key = (*[template_key(self.labels[k], args[k], objects) for k in self.templates], *forms, owners)
-        family = self._instances.family(key)
+        family, current = self._instances.family(key), []
         for instance in family:
-            if (settings := instance.settings_for(lengths)) is not None:
-                break
+            if instance.captured.hold():
+                current.append(instance)
+                if (settings := instance.settings_for(lengths)) is not None:
+                    break
         else:
             start = time.perf_counter()
             try:
-                instance, storages = self._extend(family, args, forms, owners, lengths)
+                instance, storages = self._extend(current, args, forms, owners, lengths)
             except TaichiCompilationError as error:
                 # The translator's own frames would only bury the user's line.
                 raise error.with_traceback(None) from None
             finally:
                 context.compile_seconds += time.perf_counter() - start
             self._instances.add(key, instance, [*objects, *storages])
+            if family and not current:
+                self._instances.warn_of_change(family[-1].captured)
             settings = instance.settings_for(lengths)
             assert settings is not None
         if not (instance.lacking_fields and context.runtime.wants_gradients):
@@ -203,6 +208,15 @@ class _Interface:
             builder.set_results([_scalars.lower(value) for value in _structs.scalars_in(result)])
         return result
 
+    def _template_objects(self, args: tuple[Any, ...]) -> list[tuple[str, object]]:
+        """The objects in the template arguments, each with its argument's name."""
+        found: list[tuple[str, object]] = []
+        for k in self.templates:
+            objects: list[object] = []
+            template_key(self.labels[k], args[k], objects)
+            found += [(self.names[k], value) for value in objects]
+        return found
+
     def _compile(
         self, args: tuple[Any, ...], forms: list[Form], owners: tuple[int, ...], formulas: Formulas
     ) -> tuple[Instance, list[Storage]]:
@@ -210,12 +224,13 @@ class _Interface:
         names = [self.names[k] for k in self.arrays]
         stand_ins = StandIns(names, forms, owners, formulas)
         arguments = {self.names[k]: args[k] for k in self.templates} | dict(zip(names, stand_ins.fields, strict=True))
+        reads = Reads(self.definition.source.function, self._template_objects(args))
         stopped: dict[int, set[_core.Field]] = {}
         with formulas:
             # `stop_grad` holds for all of its block, so one that comes after a read takes a second pass.
             for _ in range(2):
                 labels: list[str] = []
-                with _state.building(self.definition.name) as build:
+                with _state.building(self.definition.name, reads) as build:
                     build.stopped, build.has_symbols = stopped, len(formulas.fixed) < len(formulas.lengths)
                     result = self._translate(dict(arguments), labels)
                 if not build.stopped_late:
@@ -241,6 +256,7 @@ class _Interface:
             [weakref.ref(storage) for core, storage in lacking.items() if core not in positions],
             [position for core, position in positions.items() if core in lacking and not forms[position].owner],
             None if result is None else _structs.shaped_like(result, itertools.repeat(0)),
+            reads.finish(),
             None if forms else code.bind(list(build.buffers), []),
         )
         return instance, [storage for core, storage in build.storages.items() if core not in positions]
@@ -277,6 +293,7 @@ class Kernel(_core.Dispatcher):
                 context.runtime.wait()
             start = time.perf_counter()
             numbers = program.launch(scalars, reverse)
+            _core.note_launch(instance.captured)
             if context.timings is not None:
                 context.runtime.wait()
         if context.timings is not None:
@@ -299,7 +316,8 @@ class Kernel(_core.Dispatcher):
             if type(value) not in (int, float, bool) and template_key("", value, []) != id(value):
                 return
         in_key = [k not in interface.values for k in range(len(args))]
-        self._remember(program, is_method, args, in_key, bool(instance.lacking_fields or instance.lacking_arrays))
+        lacks_gradients = bool(instance.lacking_fields or instance.lacking_arrays)
+        self._remember(program, is_method, args, in_key, lacks_gradients, instance.captured)
 
     def __reduce__(self) -> str:
         """Copied and pickled by name, as a function is."""
@@ -312,5 +330,5 @@ def kernel(fn: Callable[..., Any]) -> Kernel:
 
 
 def data_oriented(cls: _Class) -> _Class:
-    """Marks a class whose methods are kernels. Each object compiles them with its attributes as constants."""
+    """Marks a class whose methods are kernels. They are compiled for each object, and follow its attributes."""
     return cls

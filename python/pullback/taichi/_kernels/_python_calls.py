@@ -105,6 +105,7 @@ def call(spelling: str, function: Any, args: list[Any], kwargs: dict[str, Any]) 
                 raise TypeError(f"NumPy's {spelling} cannot take a run-time value or a vector; use the ti. function")
             return meaning(*args, **kwargs)
     build = _state.build()
+    build.reads.before_call(function, args, kwargs, _is_pure(function))
     if build.has_symbols and _holds_symbol([args, kwargs]):
         result = _call_with_symbols(function, args, kwargs)
     else:

@@ -152,13 +152,13 @@ class Body(Expressions):
             target.store(_operators.binary(node.op, target.load(), value))
 
     def visit_Assert(self, node: ast.Assert) -> None:
-        # As in Taichi, only debug=True checks assertions.
-        if not _state.context().debug:
-            return
         self._builder.begin_if(self._condition(node.test))
         self._builder.begin_else()
         with self.scope(), self._build.run_time_control():
-            _printing.fail(ast.unparse(node.test) if node.msg is None else self.message(node.msg))
+            message = ast.unparse(node.test) if node.msg is None else self.message(node.msg)
+            # As in Taichi, only debug=True checks assertions. The rest is dead code then, but for its effects.
+            if _state.context().debug:
+                _printing.fail(message)
         self._builder.end_if([], [])
 
     def _condition(self, node: ast.expr) -> _core.Value:
