@@ -82,16 +82,17 @@ struct Routes {
     const auto found = by_key.find(key);
     if (found == by_key.end()) return nullptr;
     Choices& choices = found->second;
+    for (size_t tries = choices.routes.size(); tries > 0; --tries, ++choices.latest) {
+      if (choices.latest >= choices.routes.size()) choices.latest = 0;
+      if (choices.routes[choices.latest].guards->surely_hold()) return &choices.routes[choices.latest];
+    }
     const uint64_t before = changes;
-    for (size_t tries = choices.routes.size(), i = choices.latest; tries > 0; --tries, ++i) {
-      if (i >= choices.routes.size()) i = 0;
+    for (const Route& route : choices.routes) {
       // A property may run any code, even this kernel.
-      const nb::object alive = choices.routes[i].guards_object;
-      const bool hold = choices.routes[i].guards->hold();
+      const nb::object alive = route.guards_object;
+      const bool hold = route.guards->hold();
       if (changes != before) return nullptr;
-      if (!hold) continue;
-      choices.latest = i;
-      return &choices.routes[i];
+      if (hold) return &route;
     }
     return nullptr;
   }

@@ -3,7 +3,6 @@
 #include <nanobind/stl/vector.h>
 #include <structmember.h>
 
-#include <array>
 #include <bit>
 
 #include "shared_runtime.h"
@@ -11,10 +10,21 @@
 namespace pullback::python {
 namespace {
 
-constexpr size_t kGuardsOnStack = 128;
+PyObject** referent_of(nb::handle watch) { return &reinterpret_cast<PyWeakReference*>(watch.ptr())->wr_object; }
+bool is_gone(nb::handle watch) { return *referent_of(watch) == Py_None; }
 
-bool is_gone(nb::handle watch) {
-  return watch.is_valid() && reinterpret_cast<PyWeakReference*>(watch.ptr())->wr_object == Py_None;
+Py_ssize_t index_in(PyObject* sequence, Py_ssize_t index) { return index < 0 ? index + Py_SIZE(sequence) : index; }
+
+PyObject** slot_of(PyObject* object, Py_ssize_t offset) {
+  return reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset);
+}
+
+PyCellObject* cell_of(PyObject* function, Py_ssize_t index) {
+  return reinterpret_cast<PyCellObject*>(PyTuple_GET_ITEM(PyFunction_GET_CLOSURE(function), index));
+}
+
+PyTypeObject* class_of(PyObject* object) {
+  return PyType_Check(object) ? reinterpret_cast<PyTypeObject*>(object) : Py_TYPE(object);
 }
 
 // A value that cannot be read is absent: translating the kernel again reports why, with its line.
@@ -32,21 +42,6 @@ auto running_python(const Action& action) {
   } catch (...) {
     sleep_for_good();
   }
-}
-
-// An entry mostly stays where it is, and looking there takes a third of the time of hashing.
-PyObject* find_entry(PyObject* dict, PyObject* key, Py_ssize_t& position) {
-  PyObject* found_key = nullptr;
-  PyObject* value = nullptr;
-  Py_ssize_t next = position;
-  if (position >= 0 && PyDict_Next(dict, &next, &found_key, &value) != 0 && found_key == key) return value;
-  PyObject* const wanted = or_absent(PyDict_GetItemWithError(dict, key));
-  if (wanted == nullptr || position < 0) return wanted;
-  for (position = next = 0; PyDict_Next(dict, &next, &found_key, &value) != 0; position = next) {
-    if (found_key == key) return wanted;
-  }
-  position = -1;  // The dict's key is another object, though an equal one.
-  return wanted;
 }
 
 bool is_equal(PyObject* value, PyObject* constant) {
@@ -78,26 +73,25 @@ void Guards::add(int holder, Read read, nb::handle key, Test test, nb::handle ex
   }
   if (test == Test::Equal) guard.constant = nb::borrow(expected);
   if (!watch.is_none()) guard.watch = nb::borrow(watch);
+  runs_python_ |= read >= Read::Attribute;
   guards_.push_back(std::move(guard));
 }
 
 // Gives a new reference, or null. The holder's own guard has checked its type.
-inline PyObject* Guards::fetch(Guard& guard, PyObject* holder) {
+PyObject* Guards::fetch(const Guard& guard, PyObject* holder) {
   PyObject* const key = guard.key.ptr();
   switch (guard.read) {
     case Read::Root: return Py_NewRef(guard.expected);
-    case Read::Entry: return Py_XNewRef(find_entry(holder, key, guard.number));
+    case Read::Entry: return Py_XNewRef(or_absent(PyDict_GetItemWithError(holder, key)));
     case Read::Element: {
-      const Py_ssize_t index = guard.number < 0 ? guard.number + Py_SIZE(holder) : guard.number;
+      const Py_ssize_t index = index_in(holder, guard.number);
       return index >= 0 && index < Py_SIZE(holder) ? Py_NewRef(PySequence_Fast_ITEMS(holder)[index]) : nullptr;
     }
-    case Read::Slot: return Py_XNewRef(*reinterpret_cast<PyObject**>(reinterpret_cast<char*>(holder) + guard.number));
-    case Read::Cell: return Py_XNewRef(PyCell_GET(PyTuple_GET_ITEM(PyFunction_GET_CLOSURE(holder), guard.number)));
+    case Read::Slot: return Py_XNewRef(*slot_of(holder, guard.number));
+    case Read::Cell: return Py_XNewRef(cell_of(holder, guard.number)->ob_ref);
     case Read::Globals: return Py_NewRef(PyFunction_GET_GLOBALS(holder));
     case Read::Dict: return or_absent(PyObject_GenericGetDict(holder, nullptr));
-    case Read::Inherited:
-      return Py_XNewRef(
-          _PyType_Lookup(PyType_Check(holder) ? reinterpret_cast<PyTypeObject*>(holder) : Py_TYPE(holder), key));
+    case Read::Inherited: return Py_XNewRef(_PyType_Lookup(class_of(holder), key));
     case Read::Holder: return Py_NewRef(holder);
     case Read::Attribute: return or_absent(running_python([&] { return PyObject_GetAttr(holder, key); }));
     case Read::Item: return or_absent(running_python([&] { return PyObject_GetItem(holder, key); }));
@@ -106,7 +100,7 @@ inline PyObject* Guards::fetch(Guard& guard, PyObject* holder) {
   return nullptr;
 }
 
-inline bool Guards::passes(const Guard& guard, PyObject* value, PyObject* const* values) {
+bool Guards::passes(const Guard& guard, PyObject* value, std::span<const nb::object> values) {
   if (value == nullptr) return guard.test == Test::Absent;
   switch (guard.test) {
     case Test::Present: return true;
@@ -115,40 +109,55 @@ inline bool Guards::passes(const Guard& guard, PyObject* value, PyObject* const*
     case Test::Identical: return value == guard.expected && !is_gone(guard.watch);
     case Test::OfType: return reinterpret_cast<PyObject*>(Py_TYPE(value)) == guard.expected && !is_gone(guard.watch);
     case Test::OfLength: return Py_SIZE(value) == guard.expected_number;
-    case Test::Alias: return value == values[guard.expected_number];
+    case Test::Alias: return value == values[guard.expected_number].ptr();
   }
   return false;
 }
 
-bool Guards::check(std::vector<int>* failed) {
-  // They are owned, since a property may drop any of them.
-  struct Values {
-    std::array<PyObject*, kGuardsOnStack> few;
-    std::vector<PyObject*> many;
-    PyObject** all;
-    size_t count = 0;
-
-    explicit Values(size_t size)  // NOLINT(*-member-init)
-        : many(size > kGuardsOnStack ? size : 0), all(many.empty() ? few.data() : many.data()) {}
-    Values(const Values&) = delete;
-    Values& operator=(const Values&) = delete;
-    ~Values() {
-      for (size_t i = 0; i < count; ++i) Py_XDECREF(all[i]);
-    }
-  } values(guards_.size());
-
-  for (Guard& guard : guards_) {
-    PyObject* const holder = guard.read == Read::Root ? nullptr : values.all[guard.holder];
-    const bool is_reached = guard.read == Read::Root ? !is_gone(guard.watch) : holder != nullptr;
-    PyObject*& value = values.all[values.count];
-    value = is_reached ? fetch(guard, holder) : nullptr;
-    ++values.count;
-    if (is_reached && !passes(guard, value, values.all)) {
-      if (failed == nullptr) return false;
-      failed->push_back(static_cast<int>(values.count) - 1);
-      Py_CLEAR(value);
-    }
+// `value` has passed.
+void Guards::note(Footprint& footprint, Guard& guard, PyObject* holder, PyObject* value) {
+  switch (guard.read) {
+    case Read::Entry: footprint.note_entry(holder, guard.key, value, guard.number); break;
+    case Read::Element: footprint.note_element(holder, index_in(holder, guard.number)); break;
+    case Read::Slot: footprint.note(slot_of(holder, guard.number)); break;
+    case Read::Cell: footprint.note(&cell_of(holder, guard.number)->ob_ref); break;
+    case Read::Dict: footprint.note_dict_of(holder); break;
+    case Read::Inherited: footprint.note_class(class_of(holder)); break;
+    default: break;
   }
+  if (guard.watch.is_valid()) footprint.note(referent_of(guard.watch));
+  if (guard.test == Test::OfType) footprint.note(&value->ob_type);
+  if (guard.test == Test::OfLength) footprint.note_length(value);
+  if (guard.test == Test::Equal) {
+    // Or another number could come to have its address.
+    guard.constant = nb::borrow(value);
+    guard.expected = value;
+  }
+}
+
+bool Guards::check(std::vector<int>* failed) {
+  // They are owned, since a property may drop any of them. One that is not reached or that fails is null.
+  std::vector<nb::object> values(guards_.size());
+  const auto holder_of = [&](const Guard& guard) {
+    return guard.read == Read::Root ? nullptr : values[guard.holder].ptr();
+  };
+  const auto is_reached = [&](const Guard& guard) {
+    return guard.read == Read::Root ? !is_gone(guard.watch) : holder_of(guard) != nullptr;
+  };
+  for (size_t i = 0; i < guards_.size(); ++i) {
+    if (!is_reached(guards_[i])) continue;
+    values[i] = nb::steal(fetch(guards_[i], holder_of(guards_[i])));
+    if (passes(guards_[i], values[i].ptr(), values)) continue;
+    if (failed == nullptr) return false;
+    failed->push_back(static_cast<int>(i));
+    values[i].reset();
+  }
+  if (failed != nullptr || runs_python_) return true;
+  footprint_.restart();
+  for (size_t i = 0; i < guards_.size(); ++i) {
+    if (is_reached(guards_[i])) note(footprint_, guards_[i], holder_of(guards_[i]), values[i].ptr());
+  }
+  footprint_.complete();
   return true;
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "bindings.h"
+#include "footprint.h"
 
 namespace pullback::python {
 
@@ -38,11 +40,13 @@ class Guards {
     Alias,     ///< The value of the guard with this number.
   };
 
-  /// `expected` is an object or a number, as `test` needs. `watch`, if not None, is a weak reference that dies no later
-  /// than that object.
+  /// `expected` is an object or a number, as `test` needs. For a root, an identity or a type, `watch` is a weak
+  /// reference that dies no later than that object.
   void add(int holder, Read read, nb::handle key, Test test, nb::handle expected, nb::handle watch);
 
-  bool hold() { return guards_.empty() || check(nullptr); }
+  bool hold() { return surely_hold() || check(nullptr); }
+  /// Quick, and runs no Python code, but may give false although they hold.
+  bool surely_hold() const { return footprint_.is_unchanged(); }
   /// The guards that do not hold, without those under them.
   std::vector<int> failures();
 
@@ -51,7 +55,7 @@ class Guards {
     Read read;
     Test test;
     int holder;
-    Py_ssize_t number = 0;  // For an entry, the position at which the dict last had it.
+    Py_ssize_t number = 0;  // For an entry, where the dict last had it.
     Py_ssize_t expected_number = 0;
     PyObject* expected = nullptr;  // Only compared, unless `watch` shows that it is alive.
     nb::object key;
@@ -60,10 +64,13 @@ class Guards {
   };
 
   bool check(std::vector<int>* failed);
-  static PyObject* fetch(Guard& guard, PyObject* holder);
-  static bool passes(const Guard& guard, PyObject* value, PyObject* const* values);
+  static PyObject* fetch(const Guard& guard, PyObject* holder);
+  static void note(Footprint& footprint, Guard& guard, PyObject* holder, PyObject* value);
+  static bool passes(const Guard& guard, PyObject* value, std::span<const nb::object> values);
 
   std::vector<Guard> guards_;
+  bool runs_python_ = false;
+  Footprint footprint_;  // Of the last check that passed.
 };
 
 void bind_guards(nb::module_& module);
