@@ -12,6 +12,7 @@
 #include <map>
 
 #include "core/fail.h"
+#include "deferred.h"
 #include "guards.h"
 #include "shared_runtime.h"
 
@@ -186,7 +187,8 @@ PyObject* as_slot(const Action& action) noexcept {
 PyObject* call(nb::handle kernel, nb::handle owner, bool reverse, PyObject* args, PyObject* kwargs) {
   return as_slot([&] {
     const Arguments given(PySequence_Fast_ITEMS(args), PyTuple_GET_SIZE(args));
-    if ((kwargs == nullptr || PyDict_Size(kwargs) == 0) && given.size() < kMaxArguments && nb::inst_ready(kernel)) {
+    if ((kwargs == nullptr || PyDict_Size(kwargs) == 0) && given.size() < kMaxArguments && nb::inst_ready(kernel) &&
+        grad_mode_is_expected()) {
       std::array<PyObject*, kMaxArguments> all;  // NOLINT(*-member-init)
       all[0] = owner.ptr();
       std::ranges::copy(given, all.begin() + 1);

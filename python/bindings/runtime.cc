@@ -8,6 +8,7 @@
 
 #include "compiler/ir/builder.h"
 #include "compiler/ir/printer.h"
+#include "deferred.h"
 #include "runtime/diagnostics/explain.h"
 #include "runtime/diagnostics/gradcheck.h"
 #include "shared_runtime.h"
@@ -18,14 +19,6 @@ namespace {
 using namespace runtime;
 using FieldPointer = std::shared_ptr<Field>;
 using Fields = std::vector<FieldPointer>;
-
-struct HeldAdjoints {
-  HeldAdjoints() = default;
-  HeldAdjoints(const HeldAdjoints&) = delete;
-  HeldAdjoints& operator=(const HeldAdjoints&) = delete;
-
-  Adjoints planes;
-};
 
 // Gives what `action` gives.
 template <class Action>
@@ -88,7 +81,10 @@ void bind_options(nb::module_& module) {
 }
 
 void bind_program(nb::module_& module) {
-  nb::class_<Code>(module, "Code").def("bind", &Code::bind).def_prop_ro("writes", &Code::writes);
+  nb::class_<Code>(module, "Code")
+      .def("bind", &Code::bind)
+      .def_prop_ro("writes", &Code::writes)
+      .def_prop_ro("writes_gradients", [](const Code& self) { return !self.code->seeding_tasks().empty(); });
   nb::class_<BoundProgram>(module, "Program")
       .def("launch",
            [](const BoundProgram& self, const nb::tuple& arguments, bool reverse) {
@@ -106,17 +102,6 @@ void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
   nb::class_<Tape>(module, "Tape")
       .def_prop_ro("peak_bytes", &Tape::peak_bytes)
       .def("let_go_of_fields", &Tape::let_go_of_fields);
-  const nb::class_<DeferredTape> deferred(module, "DeferredTape");
-  nb::class_<HeldAdjoints>(module, "Adjoints").def(nb::init<>());
-  nb::class_<Leftovers>(module, "Leftovers")
-      .def(nb::new_([] { return std::make_shared<Leftovers>(); }))
-      .def("add", &Leftovers::add)
-      .def("watch", &Leftovers::watch)
-      .def("freeze", &Leftovers::freeze)
-      .def("find_dependence", [](const Leftovers& self, const HeldAdjoints& adjoints) {
-        const Field* field = self.find_dependence(adjoints.planes);
-        return field != nullptr ? std::optional(field->name()) : std::nullopt;
-      });
   runtime.def("clear_gradients", [](SharedRuntime& self) { self.use([](Session& core) { core.clear_gradients(); }); })
       .def("begin_tape",
            [](SharedRuntime& self, const FieldPointer& loss, bool clear_gradients, bool retain_grad,
@@ -144,10 +129,6 @@ void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
                  [](Session& core) { core.begin_tape(nullptr, {.retain_grad = false, .host_writes_inputs = false}); });
            })
       .def("defer_tape", [](SharedRuntime& self) { return ask(self, [](Session& core) { return core.defer_tape(); }); })
-      .def("reverse",
-           [](SharedRuntime& self, DeferredTape& tape, HeldAdjoints& adjoints) {
-             self.use([&](Session& core) { core.reverse(tape, adjoints.planes); });
-           })
       .def(
           "begin_custom_call",
           [](SharedRuntime& self, const std::string& name, std::string file, int line, nb::object partner) {
@@ -213,6 +194,7 @@ void bind_runtime(nb::module_& module) {
            });
   bind_fields(module);
   bind_program(module);
+  bind_deferred(module);
   bind_tapes(module, runtime);
   bind_dispatch(module);
 }

@@ -129,25 +129,28 @@ def test_needs_grad_false_makes_an_argument_a_constant(engine):
 
 def test_pytorch_and_the_tape_learn_of_each_other_s_writes(interpreter):
     x, loss = leaf(uniform(N)), leaf(0.0)
-    y = x.exp()
+    y = x * 1
+    squares = y * y
     accumulate(x.detach(), y)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        squares.sum().backward()
+    with pytest.raises(pullback.GradientError, match=r"(?s)a kernel overwrote y.*differentiable.*test_tensors\.py"):
         y.sum().backward()
     y = leaf(np.zeros(N))
-    with pytest.warns(pullback.PullbackWarning, match="PyTorch changed y in place"), ti.ad.Tape(loss):
+    with pytest.raises(pullback.GradientError, match="PyTorch changed argument y of .* in place"), ti.ad.Tape(loss):
         accumulate(x, y)
         y.detach().mul_(2)
         measure(y, loss)
 
 
-def test_a_view_of_what_the_tape_wrote_draws_a_warning(interpreter):
+def test_a_view_of_what_the_tape_wrote_is_refused_if_that_has_a_gradient_of_its_own(interpreter):
     x, y, loss = leaf(uniform(N)), leaf(np.zeros((2, N))), leaf(0.0)
     rows = list(y.unbind())
     with ti.ad.Tape(loss):
         accumulate(x, rows[1])
         accumulate(rows[1], rows[0])
         measure(rows[0], loss)
-        with pytest.warns(pullback.PullbackWarning, match="y shares memory with another tensor that this tape has"):
+        with pytest.raises(pullback.GradientError, match="y shares memory with another tensor that a kernel has"):
             measure(y.view(-1)[N - 1 : N], loss)
 
 

@@ -127,7 +127,7 @@ def test_calls_and_backward_passes_in_any_order():
     )
 
 
-def test_state_that_one_call_leaves_for_the_next_draws_a_warning():
+def test_state_that_one_call_leaves_for_the_next_is_refused():
     simulation, pushes = Simulation(), leaf(STEPS)
 
     @differentiable
@@ -145,7 +145,7 @@ def test_state_that_one_call_leaves_for_the_next_draws_a_warning():
     (first + advance(1)).sum().backward()
     advance(2).sum().backward()
     advance(3)
-    with pytest.warns(pullback.PullbackWarning, match=r"depends on what an earlier call left in .*[xv]\."):
+    with pytest.raises(pullback.GradientError, match=r"[xv] held on entry, which an earlier call computed"):
         advance(4).sum().backward()
 
 
@@ -382,9 +382,8 @@ def test_a_tensor_that_is_passed_by_value_must_not_need_a_gradient():
         with pytest.raises(pullback.GradientError, match=f"argument {name} of .* passed by value and so gets none"):
             call()
     loss = leaf()
-    with pytest.warns(pullback.PullbackWarning, match="passed by value"), ti.ad.Tape(loss):
+    with pytest.raises(pullback.GradientError, match="passed by value"), ti.ad.Tape(loss):
         store(x[0])
-        multiply(x[0], x[0], loss)
 
 
 def test_what_has_no_right_gradient_is_refused_and_the_next_call_works():
@@ -432,17 +431,6 @@ def test_forward_mode_is_refused_under_no_grad_too():
     forward = torch.autograd.forward_ad
     with forward.dual_level(), torch.no_grad(), pytest.raises(pullback.Unsupported, match="forward mode"):
         waved(forward.make_dual(leaf(N), leaf(N, seed=1)))
-
-
-def test_an_inner_call_under_no_grad_draws_a_warning():
-    @differentiable
-    def outer(x):
-        with torch.no_grad():
-            teacher = waved(x)
-        return teacher * x
-
-    with pytest.warns(pullback.PullbackWarning, match="does not stop the gradients"):
-        outer(leaf(N))
 
 
 @pytest.mark.parametrize("view", [lambda y: y[:, 0], lambda y: y[0]], ids=["column", "row"])

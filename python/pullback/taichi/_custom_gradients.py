@@ -64,7 +64,8 @@ class CustomGradient:
 
         # One turn for all of it, or what other threads launch meanwhile would count as its own, and lose its gradient.
         with context.runtime as runtime:
-            runtime.begin_custom_call(self._name, self._file, self._line, partner if self._has_partner else None)
+            reverse = context.lender.partner_for(partner if self._has_partner else None)
+            runtime.begin_custom_call(self._name, self._file, self._line, reverse)
             succeeded = False
             try:
                 with log:

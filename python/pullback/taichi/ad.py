@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from pullback import _core
 from pullback._warnings import warn
-from pullback.taichi._base import _errors, _external_arrays, _state, _torch_cuda
+from pullback.taichi._base import _errors, _external_arrays, _mode_lenders, _state, _torch_cuda
 from pullback.taichi._custom_gradients import grad_for, grad_replaced, no_grad
 from pullback.taichi._fields import _field, _ndarray
 from pullback.taichi._fields._storage import Storage
@@ -108,7 +108,7 @@ class Tape:
         if self._recording is not None:
             raise _core.Error("a Tape can be entered only once; make a new one for each step")
         context = self._context
-        lender = _external_arrays.TapeLender(context.runtime)
+        lender = _mode_lenders.TapeLender(context)
         with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
             self._recording = runtime.begin_tape(
                 self._loss_field(lender), self._clear_gradients, self._retain_grad, self._memory_limit, self._validate
@@ -127,11 +127,11 @@ class Tape:
     ) -> None:
         with self._context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
             lender = self._context.lender
-            assert isinstance(lender, _external_arrays.TapeLender)
+            assert isinstance(lender, _mode_lenders.TapeLender)
             differentiate = False
             try:
                 if kind is None:
-                    lender.begin_backward()
+                    lender.begin_backward(self._loss)
                     differentiate = True
             finally:
                 try:
@@ -196,8 +196,7 @@ class FwdMode:
         with context.runtime as runtime:
             runtime.begin_forward_mode(self._storage.use(), self._clear_gradients)
             self._dual.from_numpy(self._seed)
-            # A tensor has nowhere to keep a dual.
-            self._outer_lender, context.lender = context.lender, _external_arrays.Lender(runtime, with_gradients=False)
+            self._outer_lender, context.lender = context.lender, _mode_lenders.ForwardLender(runtime)
         return self
 
     def __exit__(
@@ -234,7 +233,7 @@ def gradcheck(
     fields = [each.use() for each in _storages_of("inputs", inputs)]
     context = storage.context
     with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
-        outer, context.lender = context.lender, _external_arrays.TapeLender(runtime, warns=False)
+        outer, context.lender = context.lender, _mode_lenders.ModeLender(runtime)
         try:
             runtime.gradcheck(compute, storage.use(), fields, step, tolerance)
         finally:

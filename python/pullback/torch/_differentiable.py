@@ -9,6 +9,7 @@ in an order that an empty tensor enforces.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -18,11 +19,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pullback import _core, _native
-from pullback._warnings import warn
-from pullback.taichi._base import _external_arrays, _state, _torch_cuda
-from pullback.taichi._base._external_arrays import Lender, Loan, TapeLender
+from pullback.taichi._base import _external_arrays, _state, _torch_autograd, _torch_cuda
+from pullback.taichi._base._external_arrays import Lender, Loan
+from pullback.taichi._base._mode_lenders import TapeLender
+from pullback.taichi._base._torch_autograd import base_of, memory_of
 from pullback.taichi._values import _dtypes
-from pullback.torch._segments import Argument, Chain, Node, Recording, Segment
+from pullback.torch import _recomputation
+from pullback.torch._guards import Guards
+from pullback.torch._segments import Argument, Chain, Node, Recording, Segment, tensors_in
+from pullback.torch._untracked import Untracked
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -35,34 +40,38 @@ _METADATA = {
 }
 
 
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(member)
-
-
-def _memory_of(tensor: Tensor) -> int | None:
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided and tensor.numel() else None
+def _awaits_history(argument: Argument) -> bool:
+    return argument.written and argument.loan.has_gradient
 
 
 class _Call(Lender, TorchFunctionMode):
     """One call of a differentiable function, while it runs."""
 
-    differentiates_copies = True
-
     def __init__(self, context: _state.Context, arguments: object) -> None:
         super().__init__(context.runtime)
-        for tensor in _tensors_in(arguments) if self._runtime.uses_cuda else ():
+        for tensor in tensors_in(arguments) if self._runtime.uses_cuda else ():
             self._note_device(tensor)
-        self._chain = Chain(context, context.leftovers)
-        self._leftovers = _core.Leftovers()
+        self._chain = Chain(context)
+        self._leftovers = context.leftovers = context.leftovers or _core.Leftovers(context.runtime)
+        # From the first time that gradients are enabled, there is a tape.
         self._records = torch.is_grad_enabled()
         self._link = torch.empty(0)
+        self._tapes: list[_core.DeferredTape] = []
         # Whether the PyTorch code that is running is our own.
         self._busy = False
+        # Whether the custom call that is running began with gradients disabled.
+        self._call_is_cut = False
         self._begin_segment()
+
+    @property
+    def differentiates_copies(self) -> bool:
+        return not self._is_cut()
+
+    def _is_cut(self) -> bool:
+        """Whether the tape must skip what is done now."""
+        if not self._records:
+            return False
+        return self._call_is_cut if self._runtime.in_custom_call else not torch.is_grad_enabled()
 
     def _note_device(self, tensor: Tensor) -> None:
         if _torch_cuda.is_with_kernels(tensor, self._runtime):
@@ -74,56 +83,123 @@ class _Call(Lender, TorchFunctionMode):
         self._tensors: list[Tensor] = []
         self._memories: dict[int | None, list[Argument]] = {}
         self._programs: list[object] = []
+        self._guards = Guards()
         if self._records:
+            self._inherited = None if self._link.requires_grad else self._leftovers.inherit()
             self._runtime.begin_deferred_tape()
 
-    def _end_segment(self) -> None:
+    def _end_segment(self, then_record: bool = False) -> None:
+        # PyTorch makes no nodes in inference mode, whatever the grad mode.
+        is_inferring = self._records and torch.is_inference_mode_enabled()
+        with torch.inference_mode(False) if is_inferring else contextlib.nullcontext():
+            busy, self._busy = self._busy, True
+            try:
+                with torch.set_grad_enabled(self._records):
+                    self._hand_over(then_record)
+            finally:
+                self._busy = busy
+
+    def _hand_over(self, then_record: bool) -> None:
+        self._guards.release()
         pairs = list(zip(self._segment.arguments, self._tensors, strict=True))
         results = {argument: argument.loan.tensor for argument, _ in pairs if argument.written}
         with _torch_cuda.in_stream_order(self._runtime):
             segment, tape = self._segment, self._runtime.defer_tape() if self._records else None
-        # The tape's copies of the tensors are in order with the current stream alone.
-        if segment.streams and segment.streams != {_torch_cuda.current_stream()}:
-            self._runtime.wait()
-        self._runtime.epoch += 1
-        self._begin_segment()
-        with torch.set_grad_enabled(self._records):
-            if tape is not None:
-                inputs = {each: tensor for each, tensor in pairs if each.loan.has_gradient and each.loan.core}
-                recording = Recording(self._chain, tape, segment, list(inputs))
-                self._link, *outputs = Node.apply(recording, self._link, *inputs.values())
-                if self._link.requires_grad:
-                    self._leftovers.add(tape)
+        try:
+            # The tape's copies of the tensors are in order with the current stream alone.
+            if segment.streams and segment.streams != {_torch_cuda.current_stream()}:
+                self._runtime.wait()
+            inputs = {each: tensor for each, tensor in pairs if each.loan.has_gradient and each.loan.core}
+            if tape is not None and (inputs or tape.shares_gradients):
+                outputs = self._add_node(Recording(self._chain, tape, segment, list(inputs), self._inherited), inputs)
                 results.update(zip([each for each in inputs if each.written], outputs, strict=True))
-            # Between tensors with the same memory this copies nothing but the history.
-            for argument, tensor in pairs:
-                if argument.written:
-                    tensor.copy_(results[argument])
+        finally:
+            self._runtime.epoch += 1
+            self._records |= then_record
+            self._begin_segment()
+        # Between tensors with the same memory this copies nothing but the history.
+        for argument, tensor in pairs:
+            if argument.written:
+                Tensor.copy_(tensor, results[argument])
+
+    def _add_node(self, recording: Recording, inputs: dict[Argument, Tensor]) -> list[Tensor]:
+        if not recording.tape.shares_gradients:
+            return list(Node.apply(recording, torch.empty(0), *inputs.values())[1:])
+        if recording.inherited is not None and self._leftovers.were_read:
+            # So that a backward pass comes here to look, even if no tensor leads it to.
+            self._link = torch.empty(0, requires_grad=True)
+        self._link, *outputs = Node.apply(recording, self._link, *inputs.values())
+        if self._link.requires_grad:
+            self._tapes.append(recording.tape)
+        return outputs
+
+    def _follow_grad_mode(self) -> None:
+        if not self._records and torch.is_grad_enabled() and not self._runtime.in_custom_call:
+            self._end_segment(then_record=True)
+            _core.expect_grad_mode(torch.is_grad_enabled, True)
+
+    def launching(self, arguments: Sequence[Any], reverse: bool) -> contextlib.AbstractContextManager[None]:
+        self._follow_grad_mode()
+        return self._untracked(arguments, reverse) if reverse or self._is_cut() else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _untracked(self, arguments: Sequence[Any], reverse: bool) -> Iterator[None]:
+        """Around a launch that is no part of the graph."""
+        context, runtime = self._chain.context, self._runtime
+        self._before_use(arguments)
+        self._busy = True
+        try:
+            if reverse and torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(arguments)):
+                raise _core.Unsupported(
+                    "a differentiable function cannot differentiate kernel.grad(); use torch.autograd.grad, or call "
+                    "it under torch.no_grad()"
+                )
+            for tensor in tensors_in(arguments) if runtime.uses_cuda else ():
+                self._note_device(tensor)
+            context.lender = lender = Untracked(runtime)
+            with lender.launching(arguments, reverse):
+                yield
+        finally:
+            context.lender, self._busy = self, False
+
+    def partner_for(self, partner: Callable[[], None] | None) -> Callable[[], None] | None:
+        if not self._runtime.in_custom_call:
+            self._follow_grad_mode()
+            self._call_is_cut = self._is_cut()
+            # A segment cannot end inside the call.
+            if self._call_is_cut and self._memories:
+                self._end_segment()
+        return None if self._call_is_cut else partner
 
     def _sharing(self, tensors: Iterator[Tensor]) -> list[Argument]:
-        memories = {_memory_of(tensor) for tensor in tensors} - {None}
+        memories = {memory_of(tensor) for tensor in tensors} - {None}
         return [argument for memory in memories for argument in self._memories.get(memory, ())]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if self._memories and not self._busy and func not in _METADATA:
-            sharing = self._sharing(_tensors_in((args, kwargs)))
-            if sharing and not self._runtime.in_custom_call:
-                # Only a Function's forward turns both modes off, and it has taken the tensor's old history by then.
-                in_function = not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
-                if in_function and self._records and not torch.is_inference_mode_enabled():
-                    self._refuse_function(sharing)
-                self._end_segment()
+            self._before_use((args, kwargs))
         return func(*args, **(kwargs or {}))
 
-    @staticmethod
-    def _refuse_function(sharing: list[Argument]) -> None:
-        if any(argument.written and argument.loan.has_gradient for argument in sharing):
-            raise _core.GradientError(
-                "a tensor went straight from a kernel into a torch.autograd.Function, which hides it until its "
-                "gradient is lost; pass the Function tensor.clone()"
-            )
+    def _before_use(self, values: object) -> None:
+        """Gives the tensors in `values` their history, if they are waiting for it."""
+        busy, self._busy = self._busy, True
+        try:
+            if not (sharing := self._sharing(tensors_in(values))):
+                return
+            if self._runtime.in_custom_call:
+                self._guards.drop(tensors_in(values))
+                return
+            # A Function has taken the history of its inputs before its forward runs.
+            if self._records and _torch_autograd.in_function_forward() and any(map(_awaits_history, sharing)):
+                raise _core.GradientError(
+                    "a tensor went straight from a kernel into a torch.autograd.Function, which hides it until its "
+                    "gradient is lost; pass the Function tensor.clone()"
+                )
+            self._end_segment()
+        finally:
+            self._busy = busy
 
     def _merge_twins(self, arguments: Sequence[Any]) -> list[Any]:
         """Equal views of one tensor are one argument."""
@@ -160,9 +236,11 @@ class _Call(Lender, TorchFunctionMode):
                         raise _core.Unsupported("a custom gradient cannot take two views of a tensor that it writes")
                 for label, each in zip(labels, arguments, strict=True):
                     if isinstance(each, Tensor) and not self._segment.find(each):
-                        self._memories.setdefault(_memory_of(each), []).append(self._segment.add(label, each))
+                        self._memories.setdefault(memory_of(each), []).append(self._segment.add(label, each))
                         self._tensors.append(each)
                         self._note_device(each)
+                        if self._records:
+                            self._guards.watch(label, each)
             finally:
                 self._busy = False
         return self._segment.admit(labels, arguments)
@@ -174,12 +252,13 @@ class _Call(Lender, TorchFunctionMode):
             try:
                 tensor = argument.original()
                 assert tensor is not None
-                base = tensor if tensor._base is None else tensor._base
-                if self._records and base.is_leaf and base.requires_grad:
+                if self._records and any(each.requires_grad and each.is_leaf for each in (base_of(tensor), tensor)):
                     raise RuntimeError(
                         f"a kernel would write {name}, a leaf tensor that requires grad, in place. Clone an input "
                         "first, and create an output without requires_grad: it gets its gradient by itself"
                     )
+                if self._records and loan.has_gradient:
+                    self._guards.arm(name, tensor)
             finally:
                 self._busy = False
             argument.written = True
@@ -202,51 +281,67 @@ class _Call(Lender, TorchFunctionMode):
         return True
 
     def keep(self, argument: Any) -> Any:
-        if not isinstance(argument, Tensor):
+        if not isinstance(argument, Tensor) or self._call_is_cut:
             return argument
         (loan,) = self.admit(["an argument of a custom gradient"], [argument])
         self.lend("a tensor", _dtypes.BY_NUMPY[loan.values.dtype]._core, loan, written=False)
         return loan.tensor
 
+    def _leave_state(self) -> None:
+        origin = self._chain.origin = _core.Origin(
+            "which an earlier call computed. No gradient can flow back into that call; reset the field, pass the state "
+            "as a tensor, put all the calls inside one differentiable function, or make the earlier one under "
+            f"torch.no_grad().\n{_torch_autograd.user_line()}"
+        )
+        for tape in self._tapes:
+            self._leftovers.add_tape(tape, origin)
+
     def run(self, function: Callable[[], _Result]) -> _Result:
         context = self._chain.context
         outer, context.lender = context.lender, self
         self._runtime.wants_gradients = True
-        if context.leftovers is not None:
-            context.leftovers.freeze()
-        context.leftovers = None
+        # Launches that Python has seen before would not come here to ask.
+        _core.expect_grad_mode(torch.is_grad_enabled, self._records)
         try:
             # On PyTorch's own thread for a GPU, a backward pass begun in here would wait for ever for our turn.
             with torch.autograd.set_multithreading_enabled(False), self:
                 result = function()
             self._end_segment()
-            self._leftovers.watch()
-            context.leftovers = self._leftovers
+            if self._tapes and not _recomputation.in_backward():
+                self._leave_state()
             return result
         finally:
             context.lender = outer
+            self._chain.is_running = False
+            _core.expect_grad_mode(None, False)
             self._runtime.wants_gradients = False
             self._runtime.epoch += 1
             if self._records:
                 self._runtime.end_tape(False)
 
 
+def _watch_loaded(context: _state.Context) -> None:
+    for storage in context.loaded:
+        if storage._core is not None and context.leftovers is not None and context.leftovers.has(storage.core):
+            storage.add_gradient()
+    context.loaded.clear()
+
+
 def _call(function: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result:
     context = _state.context()
     bound = functools.partial(function, *args, **kwargs)
-    if torch.autograd.forward_ad._current_level >= 0 and not torch.is_grad_enabled():
-        raise _core.Unsupported("a differentiable function has no forward mode; use ti.ad.FwdMode on fields")
     with context.runtime:
         if isinstance(context.lender, _Call):
-            if context.lender._records and not torch.is_grad_enabled() and not context.runtime.in_custom_call:
-                warn(
-                    "torch.no_grad() inside a differentiable function does not stop the gradients of kernels; "
-                    "detach the result, or mark the call with ti.ad.no_grad"
-                )
             return bound()
         if isinstance(context.lender, TapeLender | Segment):
             raise _core.Unsupported("a differentiable function has a tape of its own, and cannot be called on another")
-        result: _Result = _native.call_with_threads(torch.get_num_threads(), _Call(context, (args, kwargs)).run, bound)
+        if context.loaded:
+            _watch_loaded(context)
+
+        def run() -> Any:
+            return _native.call_with_threads(torch.get_num_threads(), _Call(context, (args, kwargs)).run, bound)
+
+        result: _Result = _recomputation.run_repeatably(context, run, (args, kwargs))
         return result
 
 
@@ -255,7 +350,7 @@ def differentiable(function: Callable[_Parameters, _Result]) -> Callable[_Parame
 
     Inside it, gradients flow through tensors that are passed to kernels, through fields, through `from_torch` and
     `to_torch`, and through PyTorch's own operators and modules. Nothing needs `needs_grad`, and no `.grad` of a field
-    changes. What a field holds on entry is a constant, so one call should span a whole simulation.
+    changes. No gradient reaches what a field holds on entry, so one call should span a whole simulation.
     """
     if not callable(function):
         raise TypeError(f"differentiable takes a function but got {function!r}")

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pullback import _core, _native
-from pullback._warnings import warn
-from pullback.taichi._base import _external_arrays, _state, _torch_cuda
+from pullback.taichi._base import _external_arrays, _state, _torch_autograd, _torch_cuda
 from pullback.taichi._base._external_arrays import Lender, Loan
 
 
@@ -28,16 +26,22 @@ class Argument:
     written: bool = False
 
 
-def _lend_zero_gradient(loan: Loan) -> Tensor:
-    assert loan.core is not None
-    if isinstance(loan.values, np.ndarray):
-        # NumPy's zeros take no memory until they are written.
-        plane = np.zeros(loan.values.shape, loan.values.dtype)
-        loan.core.borrow_gradient(plane)
-        return torch.from_numpy(plane)
-    zeros: Tensor = loan.tensor.new_zeros(loan.values.shape)
-    loan.core.borrow_gradient_on_gpu(_torch_cuda.view(f"{loan.core.name}.grad", zeros).exported)
-    return zeros
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(member)
+
+
+def densify(label: str, tensor: Tensor, runtime: _core.Runtime) -> Tensor:
+    """Its values as kernels can use them: the same memory if possible, and otherwise a copy."""
+    _torch_autograd.refuse_dual(label, tensor)
+    narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
+    device = tensor.device if _torch_cuda.is_with_kernels(tensor, runtime) else "cpu"
+    dense: Tensor = _torch_autograd.values_of(label, tensor).to(device, torch.float32 if narrow else tensor.dtype)
+    _external_arrays.check_tensor(label, dense, runtime)
+    return dense.resolve_neg().contiguous()
 
 
 class Segment(Lender):
@@ -57,11 +61,8 @@ class Segment(Lender):
         return found if found and (found.original() is tensor or found.loan.tensor is tensor) else None
 
     def add(self, label: str, tensor: Tensor) -> Argument:
-        narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
-        on_gpu = _torch_cuda.is_with_kernels(tensor, self._runtime)
-        dense = tensor.detach().to(tensor.device if on_gpu else "cpu", torch.float32 if narrow else tensor.dtype)
-        _external_arrays.check_tensor(label, dense, self._runtime)
-        dense = dense.resolve_neg().contiguous()
+        dense = densify(label, tensor, self._runtime)
+        on_gpu = dense.is_cuda
         values = _torch_cuda.view(label, dense) if on_gpu else dense.numpy()
         argument = Argument(weakref.ref(tensor), Loan(values, dense, dense.is_floating_point(), exclusive=True))
         if on_gpu:
@@ -80,7 +81,7 @@ class Segment(Lender):
         if loan.core is None:
             loan.core = loan.borrow(name, scalar_type, self._runtime)
             if loan.has_gradient:
-                _lend_zero_gradient(loan)
+                loan.lend_zero_gradient()
         return loan.core
 
     def find_stream(self) -> int | None:
@@ -94,8 +95,9 @@ class Chain:
     """What the nodes of one call share."""
 
     context: _state.Context
-    # Of the call before, if its backward pass was still to come.
-    inherited: _core.Leftovers | None
+    is_running: bool = True
+    # Of what the call left in fields.
+    origin: _core.Origin | None = None
     # While a backward pass is among them.
     adjoints: _core.Adjoints | None = None
 
@@ -106,32 +108,30 @@ class Recording:
     tape: _core.DeferredTape
     segment: Segment
     inputs: list[Argument]
+    # What it found in fields, if no node comes before it.
+    inherited: _core.Inheritance | None
 
-    def reverse(self, is_last: bool, is_first: bool, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    def reverse(self, is_last: bool, gradients: Sequence[Tensor | None]) -> list[Tensor]:
         """From the gradients of the written tensors to those of all."""
         seeds = iter(gradients)
         results = []
-        context = self.chain.context
+        chain, context = self.chain, self.chain.context
         with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
             for argument in self.inputs:
                 loan, seed = argument.loan, next(seeds) if argument.written else None
-                results.append(_lend_zero_gradient(loan))
+                results.append(loan.lend_zero_gradient())
                 if seed is not None:
                     results[-1].copy_(seed)
-            adjoints = _core.Adjoints() if is_last or self.chain.adjoints is None else self.chain.adjoints
-            self.chain.adjoints = None if is_first else adjoints
+            adjoints = _core.Adjoints() if is_last or chain.adjoints is None else chain.adjoints
+            if self.tape.shares_gradients:
+                chain.adjoints = adjoints if self.inherited is None else None
             outer, context.lender = context.lender, self.segment
             try:
-                _native.call_with_threads(torch.get_num_threads(), runtime.reverse, self.tape, adjoints)
+                _native.call_with_threads(torch.get_num_threads(), self.tape.reverse, runtime, adjoints)
             finally:
                 context.lender = outer
-            context.leftovers = None
-            if is_first and self.chain.inherited and (name := self.chain.inherited.find_dependence(adjoints)):
-                warn(
-                    f"the result depends on what an earlier call left in {name}. To a differentiable function that is "
-                    "a constant, so no gradient flows back into the earlier call; reset the field, pass the state as "
-                    "a tensor, or put all the calls inside one differentiable function"
-                )
+            if self.inherited and (found := self.inherited.find_dependence(adjoints)):
+                raise _core.GradientError("the result depends on what {} held on entry, {}".format(*found))
         return results
 
 
@@ -166,11 +166,14 @@ class Node(torch.autograd.Function):
         if recording is None:
             _ = ctx.saved_tensors  # Freed too, so this raises PyTorch's usual error.
             raise RuntimeError("these kernels have had their backward pass; give the first one retain_graph=True")
-        # Freed now, it spares the next call a copy of the fields that it needed.
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        # Freed now, it spares the next call a copy of the fields that it needed. A backward pass inside the function
+        # leaves it, since later nodes may depend on its fields.
+        if not (recording.chain.is_running or torch._C._autograd._get_current_graph_task_keep_graph()):
             ctx.recording = None
+            if recording.chain.origin is not None:
+                recording.chain.origin.is_settled = True
         with torch.no_grad():
-            results = recording.reverse(link is None, not ctx.needs_input_grad[1], gradients)
+            results = recording.reverse(link is None, gradients)
         link_gradient = ctx.like_link.new_empty(0)
         if torch.is_grad_enabled():
             sources = [each for each in (*ctx.saved_tensors, link, *gradients) if each is not None]

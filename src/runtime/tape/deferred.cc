@@ -65,33 +65,4 @@ void DeferredTape::reverse(Launcher& launcher, Adjoints& adjoints) {
   tape_->backward(launcher);
 }
 
-void Leftovers::add(const DeferredTape& deferred) {
-  for (const std::shared_ptr<Field>& field : deferred.tape()->fields()) {
-    if (field->is_external() || !field->has_gradient()) continue;
-    for (const Box& box : deferred.tape()->histories().at(field.get()).written.boxes()) {
-      cells_[field->share_buffer()].add(box);
-      unwatched_.insert(field);
-    }
-  }
-}
-
-void Leftovers::watch() {
-  for (const std::shared_ptr<Field>& field : std::exchange(unwatched_, {})) field->add_dependant(weak_from_this());
-}
-
-void Leftovers::save(Field& field) {
-  if (!frozen_) cells_.erase(field.share_buffer());
-}
-
-const Field* Leftovers::find_dependence(const Adjoints& adjoints) const {
-  for (const auto& [field, plane] : adjoints) {
-    const auto cells = cells_.find(field->share_buffer());
-    if (cells == cells_.end()) continue;
-    for (const Box& box : cells->second.boxes()) {
-      if (field->space().differs(field->region_in(plane, box), {})) return field.get();
-    }
-  }
-  return nullptr;
-}
-
 }  // namespace pullback::runtime

@@ -2,7 +2,6 @@
 
 #include <map>
 #include <memory>
-#include <set>
 
 #include "runtime/tape/tape.h"
 
@@ -29,26 +28,6 @@ class DeferredTape final : public Field::Dependant {
   std::shared_ptr<Tape> tape_;
   Snapshot saved_;
   bool has_partners_ = false;
-};
-
-/// The cells that deferred tapes wrote. To a later tape they are constants, which their user may not expect.
-class Leftovers final : public Field::Dependant, public std::enable_shared_from_this<Leftovers> {
- public:
-  void add(const DeferredTape& deferred);
-  /// Between these two, a field that changes is forgotten.
-  void watch();
-  void freeze() { frozen_ = true; }
-
-  /// A field that has an adjoint in these cells, or null.
-  const Field* find_dependence(const Adjoints& adjoints) const;
-
- private:
-  void save(Field& field) override;
-
-  /// By each field's buffer, which identifies it without keeping it alive.
-  std::map<std::shared_ptr<const compiler::Buffer>, BoxSet> cells_;
-  std::set<std::shared_ptr<Field>> unwatched_;
-  bool frozen_ = false;
 };
 
 }  // namespace pullback::runtime

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "runtime/diagnostics/leftovers.h"
 #include "runtime/launch/faults.h"
 #include "runtime/testing.h"
 
@@ -392,12 +393,13 @@ TEST_P(Deferring, ATapeCanBeReversedAgainWhateverHappensToItsFields) {
 TEST_P(Deferring, AdjointsPassFromOneTapeToTheOneBefore) {
   const auto earlier = defer([&] { simulate(3); });
   const auto later = defer([&] { simulate(4), launch(measure); });
-  Leftovers leftovers;
-  leftovers.add(*earlier);
+  Leftovers leftovers(session);
+  leftovers.add(*earlier, std::make_shared<Leftovers::Origin>("the earlier tape"));
+  const Leftovers::Inheritance inherited = leftovers.inherit();
   Adjoints adjoints = from_loss();
-  EXPECT_EQ(leftovers.find_dependence(adjoints), nullptr);
+  EXPECT_FALSE(inherited.find_dependence(adjoints));
   session.reverse(*later, adjoints);
-  EXPECT_EQ(leftovers.find_dependence(adjoints), x.get());
+  EXPECT_EQ(inherited.find_dependence(adjoints), std::pair(x->name(), std::string("the earlier tape")));
   session.reverse(*earlier, adjoints);
   publish(adjoints);
   expect_like(x, first, [](State& numbers) { advance_all(numbers, 7); });

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
+import contextlib
 import dataclasses
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,12 +13,10 @@ import numpy as np
 import numpy.typing as npt
 
 from pullback import _core
-from pullback._warnings import warn
-from pullback.taichi._base import _cuda_arrays, _torch_cuda
+from pullback.taichi._base import _cuda_arrays, _torch_autograd, _torch_cuda, _torch_functions
 from pullback.taichi._base._cuda_arrays import CudaArray
 
-# On a `.grad` tensor: its version when a tape last finished with it. While that stands, it holds results, not seeds.
-_STAMP = "_pullback_version"
+_NOTHING = contextlib.nullcontext()
 _TENSOR_TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64".split()
 
 
@@ -49,25 +46,13 @@ def describe_lost_gradient(label: str) -> str:
 
 def view(label: str, tensor: Any, runtime: _core.Runtime) -> npt.NDArray[Any] | CudaArray:
     check_tensor(label, tensor, runtime)
+    tensor = _torch_autograd.values_of(label, tensor)
     if not tensor.is_contiguous() or tensor.is_neg():
         raise _core.InvalidArgument(
             f"{label} has shape {tuple(tensor.shape)} and strides {tensor.stride()} but must be contiguous, since it "
             "is used in place; pass .contiguous()"
         )
-    return tensor.detach().numpy() if tensor.is_cpu else _torch_cuda.view(label, tensor)
-
-
-def _gradient_of(tensor: Any) -> Any:
-    """As in Taichi, a tensor that requires a gradient has one from its first launch on, leaf or not."""
-    if tensor.is_leaf:
-        gradient = tensor.grad
-    else:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)
-            gradient = tensor.grad
-    if gradient is None:
-        gradient = tensor.grad = tensor.new_zeros(tensor.shape)
-    return gradient
+    return tensor.numpy() if tensor.is_cpu else _torch_cuda.view(label, tensor)
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,13 +67,15 @@ class Loan:
     core: _core.Field | None = None
     # A CUDA array that is not a tensor, and so is used on a stream that we do not know.
     exporter: Any = None
+    # Whether no gradient may leave or enter it in this launch, although it has one.
+    constant: bool = False
 
     @functools.cached_property
     def identity(self) -> Hashable:
         """Loans that agree on this are one array to a kernel."""
         if self.exclusive:
             return self
-        owner = _gradient_of(self.tensor).data_ptr() if self.has_gradient else None
+        owner = id(self.tensor) if self.has_gradient else None
         values = self.values
         address = values.address if isinstance(values, CudaArray) else values.__array_interface__["data"][0]
         return address, values.shape, values.flags.c_contiguous, values.dtype, owner
@@ -107,24 +94,54 @@ class Loan:
         return _core.borrow_on_gpu(runtime, name, scalar_type, values.exported, transposed, self.exclusive)
 
     def lend_gradient(self, core: _core.Field, runtime: _core.Runtime) -> None:
-        gradient = view(f"{core.name}.grad", _gradient_of(self.tensor), runtime)
+        gradient = view(f"{core.name}.grad", _torch_autograd.gradient_of(self.tensor), runtime)
         if isinstance(gradient, np.ndarray):
             core.borrow_gradient(gradient)
         else:
             core.borrow_gradient_on_gpu(gradient.exported)
 
+    def lend_zero_gradient(self) -> Any:
+        """Gives the new tensor that serves in place of `.grad`."""
+        assert self.core is not None
+        if isinstance(self.values, np.ndarray):
+            # NumPy's zeros take no memory until they are written.
+            plane = np.zeros(self.values.shape, self.values.dtype)
+            self.core.borrow_gradient(plane)
+            return sys.modules["torch"].from_numpy(plane)
+        zeros = self.tensor.new_zeros(self.values.shape)
+        self.core.borrow_gradient_on_gpu(_torch_cuda.view(f"{self.core.name}.grad", zeros).exported)
+        return zeros
+
 
 class Lender:
     """Turns a launch's arrays into fields. This one remembers nothing from launch to launch."""
 
-    # Whether `from_torch` and `to_torch` carry gradients.
-    differentiates_copies = False
     # Where `to_torch` puts a tensor if it is not told. None is the CPU.
     device: Any = None
 
-    def __init__(self, runtime: _core.Runtime, with_gradients: bool = True) -> None:
+    def __init__(self, runtime: _core.Runtime) -> None:
         self._runtime = runtime
-        self._with_gradients = with_gradients
+        # Of the launch that is being made.
+        self._reverse = False
+        self.writes_gradients = False
+
+    @property
+    def differentiates_copies(self) -> bool:
+        """Whether `from_torch` and `to_torch` are launches."""
+        return False
+
+    def follows(self, tensor: Any) -> bool:
+        """Whether the open mode has a derivative to carry through this tensor."""
+        return False
+
+    def launching(self, arguments: Sequence[Any], reverse: bool) -> contextlib.AbstractContextManager[None]:
+        """Goes around each launch that Python makes, and may have another lender serve it."""
+        self._reverse = reverse
+        return _NOTHING
+
+    def partner_for(self, partner: Callable[[], None] | None) -> Callable[[], None] | None:
+        """What the tape is given as the partner of a custom call that is about to begin."""
+        return partner
 
     def admit(self, labels: Sequence[str], arguments: Sequence[Any]) -> list[Any]:
         """Gives the arguments with a `Loan` for each NumPy array, tensor and CUDA array."""
@@ -141,18 +158,37 @@ class Lender:
         return admitted
 
     def _admit_tensor(self, label: str, tensor: Any) -> Loan:
-        return Loan(view(label, tensor, self._runtime), tensor, self._with_gradients and tensor.requires_grad)
+        _torch_autograd.refuse_dual(label, tensor)
+        return Loan(view(label, tensor, self._runtime), tensor, tensor.requires_grad)
+
+    def _has_real_gradient(self, loan: Loan) -> bool:
+        """Under `torch.no_grad()` no `.grad` is made for nothing, since an optimizer would then step with it."""
+        return (
+            self._reverse
+            or self.writes_gradients
+            or _torch_autograd.is_grad_enabled()
+            or _torch_autograd.find_gradient(loan.tensor) is not None
+            or _torch_autograd.in_function_forward()
+        )
+
+    def _lend_gradient(self, loan: Loan, core: _core.Field, written: bool) -> None:
+        if not self._has_real_gradient(loan):
+            loan.lend_zero_gradient()
+            return
+        if self._reverse or self.writes_gradients:
+            _torch_functions.claim_gradient(core.name, loan.tensor, written)
+        elif _torch_autograd.in_function_forward():
+            _torch_functions.note_forward(loan.tensor)
+        loan.lend_gradient(core, self._runtime)
 
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
-        """The field for a launch that is about to run."""
+        """The field for a launch that is about to run. `written` is true of the kernel, not of its reverse."""
         if loan.core is None:
             loan.core = loan.borrow(name, scalar_type, self._runtime)
             if loan.has_gradient:
-                loan.lend_gradient(loan.core, self._runtime)
-        # So that PyTorch notices if it has saved the old contents for a backward pass of its own. For a view with a
-        # history it would also rewrite that history, or refuse the view from then on.
-        if written and loan.tensor is not None and not (loan.tensor.requires_grad and loan.tensor._base is not None):
-            sys.modules["torch"].autograd.graph.increment_version(loan.tensor)
+                self._lend_gradient(loan, loan.core, written)
+        if written and loan.tensor is not None and not self._reverse:
+            _torch_autograd.note_write(name, loan.tensor)
         return loan.core
 
     def order(self, program: _core.Program, arrays: Sequence[Any]) -> None:
@@ -167,6 +203,7 @@ class Lender:
 
     def numbers_of(self, label: str, tensor: Any) -> Any:
         """For a tensor that is passed by value."""
+        _torch_autograd.refuse_dual(label, tensor)
         return tensor.tolist() if tensor.ndim != 1 or len(tensor) != 1 else tensor.item()
 
     def retain(self, program: _core.Program, arguments: Sequence[Any]) -> bool:
@@ -176,71 +213,3 @@ class Lender:
     def keep(self, argument: Any) -> Any:
         """What a custom gradient is given later in place of this argument of its call."""
         return argument
-
-
-class TapeLender(Lender):
-    """Knows each array as one field for as long as a tape is open."""
-
-    def __init__(self, runtime: _core.Runtime, warns: bool = True) -> None:
-        super().__init__(runtime)
-        self._loans: dict[Hashable, Loan] = {}
-        self._warns = warns
-        # By storage, since views count their changes together.
-        self._versions: dict[int, int] = {}
-        # The start, end and loan of each tensor with a gradient that was written, in order and apart.
-        self._written: list[tuple[int, int, Loan]] = []
-
-    def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
-        known = self._loans.setdefault(loan.identity, loan)
-        loan.core = known.core
-        if loan.tensor is None:
-            known.core = super().lend(name, scalar_type, loan, written)
-            return known.core
-        storage = loan.tensor.untyped_storage().data_ptr()
-        changed = loan.has_gradient and self._versions.get(storage, loan.tensor._version) != loan.tensor._version
-        if changed and self._warns and not self._runtime.in_custom_call:
-            warn(
-                f"PyTorch changed {name} in place between two launches on this tape. The tape cannot see how, so it "
-                "takes that as adding a constant; do it in a kernel, or use pullback.torch.differentiable"
-            )
-        known.core = super().lend(name, scalar_type, loan, written)
-        if loan.has_gradient:
-            self._versions[storage] = loan.tensor._version
-            self._watch_views(name, known, written)
-        return known.core
-
-    def numbers_of(self, label: str, tensor: Any) -> Any:
-        if tensor.requires_grad and self._warns and not self._runtime.in_custom_call:
-            warn(describe_lost_gradient(label))
-        return super().numbers_of(label, tensor)
-
-    def _watch_views(self, name: str, loan: Loan, written: bool) -> None:
-        start = loan.tensor.data_ptr()
-        end = start + loan.values.nbytes
-        place = bisect.bisect_left(self._written, end, key=lambda entry: entry[0])
-        if place == 0 or self._written[place - 1][1] <= start:
-            if written and start < end:
-                self._written.insert(place, (start, end, loan))
-        elif self._written[place - 1][2] is not loan and self._warns:
-            warn(
-                f"{name} shares memory with another tensor that this tape has written. Each view has a .grad of its "
-                "own, so no gradient flows between them; pass one tensor to both kernels, or use "
-                "pullback.torch.differentiable"
-            )
-
-    def begin_backward(self) -> None:
-        self._warns = False
-        for loan in self._loans.values():
-            # The backward pass winds it back, so its owner's work must come first.
-            if loan.exporter is not None and loan.core is not None and loan.values.flags.writeable:
-                _cuda_arrays.export(loan.core.name, loan.exporter)
-            if loan.has_gradient and loan.core is not None:
-                gradient = _gradient_of(loan.tensor)
-                loan.lend_gradient(loan.core, self._runtime)
-                loan.core.mark_gradient(getattr(gradient, _STAMP, None) != gradient._version)
-
-    def end_backward(self) -> None:
-        for loan in self._loans.values():
-            if loan.has_gradient:
-                gradient = _gradient_of(loan.tensor)
-                setattr(gradient, _STAMP, gradient._version)

@@ -42,8 +42,10 @@ class Context:
     # The captured constants whose change has drawn its warning.
     changed_constants: set[str] = dataclasses.field(default_factory=set)
     lender: Lender = dataclasses.field(init=False)
-    # What the last `pullback.torch.differentiable` call computed in fields.
+    # What fields hold from PyTorch's graph between `pullback.torch.differentiable` calls.
     leftovers: _core.Leftovers | None = None
+    # Those of them that `from_torch` filled, and that may lack the gradient that would show their use.
+    loaded: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
     _newly_placed: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
 
     def __post_init__(self) -> None:

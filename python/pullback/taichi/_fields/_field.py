@@ -271,12 +271,12 @@ class Field:
         return tensor if device is None or on_gpu else tensor.to(device)
 
     def from_torch(self, arr: Any) -> None:
-        """As `from_numpy`, from a tensor. In a `pullback.torch.differentiable` function it carries the gradient."""
+        """As `from_numpy`, from a tensor. On a tape and in a `differentiable` function it carries the gradient."""
         if not _external_arrays.is_tensor(arr):
             raise TypeError(f"from_torch: the argument is of type {type(arr).__name__} but must be a tensor")
         import torch
 
-        from pullback.taichi._kernels import _copy_kernel
+        from pullback.taichi._kernels import _copy_kernel, _tensor_loads
 
         elements, context = self._on_host("from_torch"), self._storage.context
         self._require_shape("from_torch: the tensor", tuple(arr.shape))
@@ -285,8 +285,11 @@ class Field:
         if tensor.dtype.is_floating_point and tensor.dtype not in (torch.float32, torch.float64):
             tensor = tensor.float()
         floats = tensor.dtype.is_floating_point and np.issubdtype(self.dtype._numpy, np.floating)
-        if context.lender.differentiates_copies and floats and self._plane is Plane.primal:
+        carries = floats and self._plane is Plane.primal
+        if carries and context.lender.differentiates_copies:
             _copy_kernel.copy(self, tensor if tensor.shape == self._array_shape(True) else tensor.unsqueeze(-1))
+        elif carries and context.lender.follows(tensor):
+            _tensor_loads.load_with_derivative(self, tensor)
         elif on_gpu and not tensor.dtype.is_complex:
             label, dense = "from_torch: the tensor", tensor.detach().to(self._torch_dtype())
             _external_arrays.check_tensor(label, dense, context.runtime)
@@ -295,6 +298,8 @@ class Field:
                 elements.copy_in_on_gpu(source.exported)
         else:
             self.from_numpy(tensor.numpy(force=True))
+        if carries:
+            _tensor_loads.note_load(self, tensor)
 
     def copy_from(self, other: Field) -> None:
         """Copies from a field of the same shape, converting its type. Gradients flow through the copy."""

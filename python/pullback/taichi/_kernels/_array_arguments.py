@@ -35,7 +35,7 @@ class Form(NamedTuple):
     exclusive: bool = False
     writable: bool = True
     order: Literal["C", "F"] = "C"
-    # Annotated with needs_grad=False.
+    # Annotated with needs_grad=False, or passed under `torch.no_grad()` on a tape.
     constant: bool = False
 
 
@@ -72,6 +72,7 @@ def _loan_form(label: str, annotation: NdarrayType, loan: Loan) -> Form:
         loan.exclusive,
         flags.writeable,
         "C" if flags.c_contiguous else "F",
+        loan.constant,
     )
 
 
@@ -131,7 +132,7 @@ class Parameter:
             return _form_of(self._label, self._annotation, array), array.shape
         values, shape = array.values, array.values.shape
         rank = len(shape) - (self._annotation.element_dim or 0)
-        loan = array.tensor is None, array.has_gradient, array.exclusive
+        loan = array.tensor is None, array.has_gradient, array.exclusive, array.constant
         kind = type(values), values.dtype, values.flags.num, rank, shape[rank:], loan
         if (form := self._forms.get(kind)) is None:
             form = self._forms[kind] = _form_of(self._label, self._annotation, array)

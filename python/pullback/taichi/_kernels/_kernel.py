@@ -120,6 +120,7 @@ class _Interface:
                     f"{labels[a]} and {labels[b]} overlap in memory but are not the same array, and the kernel writes "
                     "one; pass a copy of one, or pass the whole array and offsets into it"
                 )
+        context.lender.writes_gradients = instance.code.writes_gradients
         fields = [
             _array_arguments.core_field(
                 self.names[self.arrays[field]], forms[field], arrays[field], field in instance.written
@@ -285,7 +286,7 @@ class Kernel(_core.Dispatcher):
         if kwargs or len(args) != interface.count:
             args = tuple(self._definition.bind(args, kwargs).values())
         # The turn keeps other threads from the arrays' fields, and from a lender that is not theirs.
-        with context.runtime:
+        with context.runtime, context.lender.launching(args, reverse):
             instance, program, scalars = interface.specialise(args)
             if context.timings is None:
                 self._offer(interface, instance, program, is_method, args)

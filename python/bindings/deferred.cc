@@ -1,0 +1,98 @@
+// What it takes to make launches a part of PyTorch's graph.
+#include "deferred.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+
+#include "runtime/diagnostics/leftovers.h"
+#include "shared_runtime.h"
+
+namespace pullback::python {
+namespace {
+
+using namespace runtime;
+
+// A function of PyTorch's, which outlives this.
+nb::handle grad_mode;
+bool expected_grad_mode = false;
+
+struct HeldAdjoints {
+  HeldAdjoints() = default;
+  HeldAdjoints(const HeldAdjoints&) = delete;
+  HeldAdjoints& operator=(const HeldAdjoints&) = delete;
+
+  Adjoints planes;
+};
+
+// Python makes, uses and drops it within a turn.
+struct HeldLeftovers {
+  explicit HeldLeftovers(std::shared_ptr<SharedRuntime> shared) : runtime(std::move(shared)) {
+    runtime->look([&](Session& core) { leftovers = std::make_unique<Leftovers>(core); });
+  }
+
+  std::shared_ptr<SharedRuntime> runtime;
+  std::unique_ptr<Leftovers> leftovers;
+};
+
+void bind_leftovers(nb::module_& module) {
+  using Origin = std::shared_ptr<Leftovers::Origin>;
+  nb::class_<Leftovers::Origin>(module, "Origin")
+      .def(nb::new_([](std::string text) { return std::make_shared<Leftovers::Origin>(std::move(text)); }))
+      .def_rw("is_settled", &Leftovers::Origin::is_settled);
+  nb::class_<Leftovers::Inheritance>(module, "Inheritance")
+      .def("find_dependence", [](const Leftovers::Inheritance& self, const HeldAdjoints& adjoints) {
+        return self.find_dependence(adjoints.planes);
+      });
+  nb::class_<HeldLeftovers>(module, "Leftovers")
+      .def(nb::init<std::shared_ptr<SharedRuntime>>())
+      .def("add_field", [](HeldLeftovers& self, const Field& field,
+                           const Origin& origin) { self.leftovers->add(field, Box::whole(field.layout()), origin); })
+      .def("add_tape", [](HeldLeftovers& self, const DeferredTape& tape,
+                          const Origin& origin) { self.leftovers->add(tape, origin); })
+      .def("has", [](const HeldLeftovers& self, const Field& field) { return self.leftovers->has(field); })
+      .def("inherit", [](HeldLeftovers& self) { return self.leftovers->inherit(); })
+      .def_prop_ro("were_read", [](const HeldLeftovers& self) { return self.leftovers->were_read(); });
+}
+
+}  // namespace
+
+bool grad_mode_is_expected() { return !grad_mode.is_valid() || (grad_mode().ptr() == Py_True) == expected_grad_mode; }
+
+void bind_deferred(nb::module_& module) {
+  module.def(
+      "expect_grad_mode",
+      [](nb::handle query, bool answer) {
+        grad_mode = query.is_none() ? nb::handle() : query;
+        expected_grad_mode = answer;
+      },
+      nb::arg().none(), nb::arg());
+  nb::class_<HeldAdjoints>(module, "Adjoints").def(nb::init<>());
+  nb::class_<DeferredTape>(module, "DeferredTape")
+      .def("reverse",
+           [](DeferredTape& self, SharedRuntime& shared, HeldAdjoints& adjoints) {
+             shared.use([&](Session& core) { core.reverse(self, adjoints.planes); });
+           })
+      .def_prop_ro("shares_gradients", [](const DeferredTape& self) {
+        return std::ranges::any_of(self.tape()->fields(),
+                                   [](const auto& field) { return field->has_gradient() && !field->is_external(); });
+      });
+  module.def("count_draws", [](SharedRuntime& shared) {
+    uint64_t draws = 0;
+    shared.look([&](Session& core) { draws = core.repetition().draws; });
+    return draws;
+  });
+  module.def("set_draws", [](SharedRuntime& shared, uint64_t draws) {
+    shared.use([&](Session& core) {
+      Session::Repetition repetition = core.repetition();
+      repetition.draws = draws;
+      core.set_repetition(repetition);
+    });
+  });
+  bind_leftovers(module);
+}
+
+}  // namespace pullback::python

@@ -1,0 +1,171 @@
+"""Tensors that PyTorch computes inside a tape or forward mode, and that kernels are then given."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from typing import Any
+
+from pullback import _core
+from pullback.taichi._base._torch_autograd import (
+    base_of,
+    find_gradient,
+    gradient_of,
+    is_own_gradient,
+    memory_of,
+    user_line,
+)
+
+# A node of PyTorch's graph, and which of its outputs.
+Edge = tuple[Any, int]
+
+
+def now() -> int:
+    """PyTorch numbers the nodes that a thread makes. This is the next number."""
+    torch = sys.modules.get("torch")
+    return 0 if torch is None else int(torch.autograd._get_sequence_nr())
+
+
+def edge_of(tensor: Any) -> Edge:
+    return tensor.grad_fn, tensor.output_nr
+
+
+@dataclasses.dataclass
+class Source:
+    """A tensor whose `.grad` takes the gradient that reaches it in PyTorch's graph."""
+
+    tensor: Any
+    edge: Edge
+    # The number of the first node that read it.
+    read_at: int
+
+
+class Graph:
+    """The part of PyTorch's graph that one mode has met."""
+
+    def __init__(self) -> None:
+        self._start = now()
+        # The tensors that kernels were given, under each history that they had.
+        self._known: dict[Edge, Any] = {}
+        # By base, when a kernel last wrote it and under which name.
+        self.writes: dict[int, tuple[int, str]] = {}
+
+    def is_new(self, tensor: Any) -> bool:
+        """Whether it has a history that is from inside the mode, and that no kernel has seen."""
+        node = tensor.grad_fn
+        return node is not None and node._sequence_nr() >= self._start and not self.knows(tensor)
+
+    def knows(self, tensor: Any) -> bool:
+        return edge_of(tensor) in self._known
+
+    def add(self, tensor: Any) -> None:
+        if tensor.grad_fn is not None:
+            self._known[edge_of(tensor)] = tensor
+
+    def note_write(self, name: str, tensor: Any) -> None:
+        self.add(base := base_of(tensor))
+        self.writes[id(base)] = now(), name
+
+    def sources_of(self, tensor: Any) -> list[Source]:
+        sources: dict[Edge, Source] = {}
+        seen, stack = {tensor.grad_fn}, [tensor.grad_fn]
+        while stack:
+            node = stack.pop()
+            for edge in node.next_functions:
+                if (found := self._known.get(edge, getattr(edge[0], "variable", None))) is not None:
+                    source = sources.setdefault(edge, Source(found, edge, node._sequence_nr()))
+                    source.read_at = min(source.read_at, node._sequence_nr())
+                elif edge[0] is not None and edge[0] not in seen:
+                    seen.add(edge[0])
+                    stack.append(edge[0])
+        return list(sources.values())
+
+
+class Carrier:
+    """Has PyTorch carry a tape's gradients on, from the tensors that it computed to their sources."""
+
+    _is_running = False
+
+    def __init__(self) -> None:
+        # By source, the sum of what it was given. At the end also its `.grad`, and the version of that.
+        self._sums: dict[int, tuple[Any, Any]] = {}
+        self._left: list[tuple[Any, Any, Any, int]] = []
+        self._hooks: list[Any] = []
+
+    def carry(self, edge: Edge, gradient: Any, sources: list[Source]) -> None:
+        torch = sys.modules["torch"]
+        as_edge = torch.autograd.graph.GradientEdge
+        planes = [gradient_of(source.tensor) for source in sources]
+        # What reaches a source goes no further, even if another source lies behind it.
+        stops = [
+            node.register_prehook(lambda parts, k=k: (*parts[:k], None, *parts[k + 1 :]))
+            for node, k in (source.edge for source in sources)
+        ]
+        outer, Carrier._is_running = Carrier._is_running, True
+        try:
+            # On PyTorch's own thread for a GPU, a Function's kernels would wait for ever for our turn.
+            with torch.autograd.set_multithreading_enabled(False):
+                inputs = [as_edge(*source.edge) for source in sources]
+                parts = torch.autograd.grad([as_edge(*edge)], inputs, [gradient], retain_graph=True, allow_unused=True)
+        finally:
+            Carrier._is_running = outer
+            for stop in stops:
+                stop.remove()
+        for source, plane, part in zip(sources, planes, parts, strict=True):
+            source.tensor.grad = plane
+            if part is not None:
+                plane.detach().add_(part)
+                _, total = self._sums.get(id(source.tensor), (None, None))
+                self._sums[id(source.tensor)] = source.tensor, part if total is None else total + part
+
+    def watch(self, tensors: list[tuple[str, Edge, Any]]) -> None:
+        """After the tape, keeps a backward pass by hand from carrying the same gradients a second time."""
+        carried = {id(tensor) for _, _, tensor in tensors}
+        self._left = [
+            (tensor, total, gradient_of(tensor), gradient_of(tensor)._version)
+            for key, (tensor, total) in self._sums.items()
+            if key not in carried
+        ]
+        self._sums.clear()
+        line = user_line()
+        for name, (node, k), tensor in tensors:
+
+            def check(parts: Any, name: str = name, k: int = k, own: Any = find_gradient(tensor)) -> None:
+                if not Carrier._is_running and parts[k] is not None and not self._take_back(parts[k], own):
+                    raise _core.GradientError(
+                        f"PyTorch computed {name} inside a tape, which has carried its gradient back already. To do "
+                        f"that by hand, give the kernel {name}.detach().requires_grad_().\n{line}"
+                    )
+
+            self._hooks.append(node.register_prehook(check))
+
+    def _take_back(self, gradient: Any, own: Any) -> bool:
+        """If the user carries on from `.grad`, the sources are put back as they would be without the tape's help."""
+        if not is_own_gradient(gradient, own):
+            return False
+        held = [entry for entry in self._left if (found := find_gradient(entry[0])) is not None and found.any()]
+        if any(find_gradient(tensor) is not plane or plane._version != version for tensor, _, plane, version in held):
+            return False
+        for _, total, plane, _ in held:
+            plane.detach().sub_(total)
+        for hook in self._hooks:
+            hook.remove()
+        return True
+
+
+def hand_to_view(view: Any) -> None:
+    """The reverse of a write through a view: the gradient of that part of the base is the view's."""
+    base = base_of(view)
+    whole = gradient_of(base).detach()
+    part = whole.as_strided(
+        view.shape, view.stride(), whole.storage_offset() + view.storage_offset() - base.storage_offset()
+    )
+    gradient_of(view).detach().add_(part)
+    part.zero_()
+
+
+def is_part_of_base(tensor: Any) -> bool:
+    """Whether it is a view whose place in its base is also that of its gradient in the base's."""
+    base = tensor._base
+    is_alike = base is not None and base.requires_grad and base.dtype is tensor.dtype
+    return bool(is_alike and base.is_contiguous() and memory_of(base) is not None)

@@ -1,0 +1,80 @@
+#include "runtime/diagnostics/leftovers.h"
+
+namespace pullback::runtime {
+namespace {
+
+// A kernel that first stores to a field is taken to read only what it stored.
+bool begins_by_reading(const compiler::Kernel& kernel, int buffer) {
+  std::optional<compiler::Op> first;
+  for (const compiler::Task& task : kernel.tasks) {
+    walk(task.body, [&](const compiler::Instruction& access) {
+      if (!first && is_access(access.op) && access.place.buffer == buffer && access.place.plane == Plane::Primal)
+        first = access.op;
+    });
+  }
+  return first && first != compiler::Op::Store;
+}
+
+}  // namespace
+
+std::optional<std::pair<std::string, std::string>> Leftovers::Inheritance::find_dependence(
+    const Adjoints& adjoints) const {
+  for (const auto& [field, plane] : adjoints) {
+    const auto found = entries_.find(&field->buffer());
+    if (found == entries_.end()) continue;
+    const Entry& entry = found->second;
+    for (const Box& cell : entry.replaced) field->space().fill(field->region_in(plane, cell));
+    for (const Box& box : entry.cells.boxes()) {
+      if (field->space().differs(field->region_in(plane, box), {}))
+        return std::pair(field->name(), entry.origin->description);
+    }
+  }
+  return std::nullopt;
+}
+
+void Leftovers::add(const Field& field, const Box& box, const std::shared_ptr<const Origin>& origin) {
+  Inheritance::Entry& entry = present_.entries_[&field.buffer()];
+  if (entry.origin != origin) entry = {.buffer = field.share_buffer(), .origin = origin};
+  entry.cells.add(box);
+}
+
+void Leftovers::add(const DeferredTape& deferred, const std::shared_ptr<const Origin>& origin) {
+  for (const std::shared_ptr<Field>& field : deferred.tape()->fields()) {
+    if (field->is_external() || !field->has_gradient()) continue;
+    for (const Box& box : deferred.tape()->histories().at(field.get()).written.boxes()) add(*field, box, origin);
+  }
+}
+
+Leftovers::Inheritance Leftovers::inherit() {
+  std::erase_if(present_.entries_, [](const auto& entry) {
+    return entry.second.buffer.use_count() == 1 || entry.second.origin->is_settled;
+  });
+  were_read_ = false;
+  return present_;
+}
+
+void Leftovers::on_launch(const std::shared_ptr<Program>& program, std::span<const Scalar> /*arguments*/,
+                          bool /*is_step*/) {
+  if (present_.entries_.empty()) return;
+  for (int buffer = 0; !were_read_ && buffer < std::ssize(program->fields()); ++buffer) {
+    const Field* field = program->fields()[buffer];
+    were_read_ = field != nullptr && has(*field) && begins_by_reading(program->code().kernel(), buffer);
+  }
+  for (const int buffer : program->code().written_buffers())
+    present_.entries_.erase(&program->fields()[buffer]->buffer());
+}
+
+void Leftovers::on_operation(const Operation& operation) {
+  for (const std::shared_ptr<Field>& input : operation.inputs) were_read_ = were_read_ || has(*input);
+  for (const std::shared_ptr<Field>& output : operation.outputs) present_.entries_.erase(&output->buffer());
+}
+
+void Leftovers::on_write(const HostWrite& write) {
+  const auto found = present_.entries_.find(&write.field->buffer());
+  if (found == present_.entries_.end() || write.plane != Plane::Primal) return;
+  if (write.cell != HostWrite::kAllCells) found->second.replaced.insert(write.box());
+  if (write.cell == HostWrite::kAllCells || std::ssize(found->second.replaced) == write.field->layout().cells())
+    present_.entries_.erase(found);
+}
+
+}  // namespace pullback::runtime

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "runtime/session/session.h"
+
+namespace pullback::runtime {
+
+/// Follows the cells of fields whose values have a derivative that a later deferred tape cannot carry back to: what an
+/// earlier one wrote, and what the front end copied from a graph of its own.
+class Leftovers final : public Observer {
+ public:
+  struct Origin {
+    std::string description;
+    bool is_settled = false;  ///< Its gradients are complete, so what it left counts as constants.
+  };
+
+  /// The leftovers at one moment.
+  class Inheritance {
+   public:
+    /// The name of a field that has an adjoint in such a cell, and the description of its origin.
+    std::optional<std::pair<std::string, std::string>> find_dependence(const Adjoints& adjoints) const;
+
+   private:
+    friend class Leftovers;
+
+    struct Entry {
+      std::shared_ptr<const compiler::Buffer> buffer;
+      std::shared_ptr<const Origin> origin;
+      BoxSet cells;
+      std::set<Box> replaced;  ///< Single cells that the host has written since.
+    };
+    /// By each field's buffer, which identifies it without keeping it alive.
+    std::map<const compiler::Buffer*, Entry> entries_;
+  };
+
+  explicit Leftovers(Session& session) : Observer(session.observers()) {}
+
+  void add(const Field& field, const Box& box, const std::shared_ptr<const Origin>& origin);
+  /// All that it wrote in fields with a gradient.
+  void add(const DeferredTape& deferred, const std::shared_ptr<const Origin>& origin);
+  bool has(const Field& field) const { return present_.entries_.contains(&field.buffer()); }
+
+  Inheritance inherit();
+  /// Whether a kernel may have read any since `inherit`.
+  bool were_read() const { return were_read_; }
+
+ private:
+  void on_launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments, bool is_step) override;
+  void on_operation(const Operation& operation) override;
+  void on_write(const HostWrite& write) override;
+
+  Inheritance present_;
+  bool were_read_ = true;
+};
+
+}  // namespace pullback::runtime
