@@ -212,26 +212,6 @@ def test_a_captured_element_draws_a_warning():
         assert read() == 3
 
 
-def test_only_a_race_on_a_shared_local_draws_a_warning():
-    @ti.kernel
-    def totals() -> tuple[int, int, int]:
-        atomic, single, serial, racy = 0, 1, 1, 0
-        for i in range(5):
-            private = i
-            private = private * 2
-            atomic += private
-            racy = max(racy, i)  # here
-        for _ in range(1):
-            single = single * 3
-        ti.loop_config(serialize=True)
-        for i in range(1, 5):
-            serial = serial * i
-        return atomic, single, serial
-
-    with one_warning("share a local that they read and then assign, which is a race"):
-        assert totals() == (20, 3, 24)
-
-
 LIMIT = 7
 
 

@@ -351,13 +351,11 @@ class TestDebugMode:
                 elif ti.static(kind == "unlike atomics"):
                     total[None] += 1
                     ti.atomic_max(total[None], 2)
-                elif ti.static(kind == "same varied value"):
-                    total[None] = x[0]
                 else:
                     last = i
             x[0] = last
 
-        for kind in ("stores", "update", "unlike atomics", "same varied value", "local"):
+        for kind in ("stores", "update", "unlike atomics", "local"):
             with pytest.raises(pullback.DataRace, match="two iterations"):
                 race(kind)
 

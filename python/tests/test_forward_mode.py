@@ -58,18 +58,17 @@ def test_a_store_replaces_the_dual_and_each_block_starts_afresh(engine):
         assert loss.dual[None] == 3 * 2.0**2 + 7
 
 
-def test_the_result_of_a_shared_atomic_is_refused_before_anything_runs(engine):
+def test_the_result_of_a_shared_atomic_is_that_of_running_in_order(engine):
     x, total, loss = field_of(X), field_of(0.0), field_of(0.0)
 
     @ti.kernel
     def running_sum():
-        loss[None] = 5
         for i in x:
-            x[i] = ti.atomic_add(total[None], x[i])  # here
+            loss[None] += ti.atomic_add(total[None], x[i])
 
-    with refused(pullback.Unsupported, "uses the result of an atomic on total"), ti.ad.FwdMode(loss, x, DIRECTION):
+    with ti.ad.FwdMode(loss, x, DIRECTION):
         running_sum()
-    assert loss[None] == 0
+    assert_values(loss.dual, np.cumsum(DIRECTION)[:-1].sum())
 
 
 def test_bad_arguments_are_named(interpreter):

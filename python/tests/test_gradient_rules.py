@@ -202,7 +202,7 @@ def test_earlier_gradients_are_added_to_and_not_carried_back_again(retain_grad):
     assert_zero(x.grad)
 
 
-def test_the_float_result_of_a_shared_atomic_is_refused():
+def test_the_float_result_of_a_shared_atomic_is_that_of_running_in_order():
     x, total, loss = field_of(X), field_of(0.0), field_of(0.0)
 
     @ti.kernel
@@ -210,8 +210,9 @@ def test_the_float_result_of_a_shared_atomic_is_refused():
         for i in x:
             loss[None] += ti.atomic_add(total[None], x[i]) * x[i]
 
-    with pytest.raises(pullback.Unsupported, match=r"(?s)atomic.*ti\.atomic_add\(total\[None\]"), ti.ad.Tape(loss):
+    with ti.ad.Tape(loss):
         prefix()
+    assert_values(x.grad, X.sum() - X)
 
 
 def test_the_result_of_an_unshared_atomic_is_differentiated():

@@ -477,17 +477,16 @@ def test_one_array_as_two_arguments_with_different_elements(engine, counter):
     assert counter.count == 2
 
 
-def test_the_race_warning_does_not_depend_on_the_form(interpreter):
+def test_a_race_runs_in_order_in_either_form(machine_code):
     @ti.kernel
     def total(x: Array) -> float:
         found = 0.0
         for i in x:
-            found = found + x[i]  # here
+            found = found + x[i]
         return found
 
     assert total(np.ones(1, np.float32)) == 1
-    with one_warning("which is a race"):
-        total(np.ones(3, np.float32))
+    assert total(np.ones(3, np.float32)) == 3
 
 
 @pytest.mark.parametrize("make", [np.zeros, lambda n: ti.ndarray(ti.f64, n)], ids=["numpy", "ndarray"])

@@ -33,12 +33,15 @@ target_include_directories(pullback_llvm SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 add_library(pullback_compiler STATIC
   analysis/accesses.cc
   analysis/affine.cc
+  analysis/conflicts.cc
   analysis/cost.cc
+  analysis/distances.cc
   analysis/flat.cc
   analysis/overwrites.cc
   analysis/ranges.cc
   analysis/repeats.cc
   analysis/sharing.cc
+  analysis/sources.cc
   analysis/spreads.cc
   analysis/stencils.cc
   autodiff/activity.cc
@@ -77,6 +80,8 @@ add_library(pullback_compiler STATIC
   passes/remove_dead_code.cc
   passes/simplify.cc
   passes/split_tasks.cc
+  passes/store_once.cc
+  probe.cc
   $<TARGET_OBJECTS:pullback_llvm>)
 pullback_configure(pullback_compiler)
 if(PULLBACK_STATIC_LLVM)

@@ -16,6 +16,10 @@ add_library(pullback_runtime STATIC
   launch/gpu/queue.cc
   launch/gpu/self_check.cc
   launch/gpu/task_run.cc
+  launch/races/prober.cc
+  launch/races/race_guard.cc
+  launch/races/report.cc
+  launch/races/verdicts.cc
   launch/runnable.cc
   programs/coverage.cc
   programs/hand_reverse.cc

@@ -18,7 +18,13 @@ void Affine::add(const Affine& other, uint32_t times) {
   }
 }
 
-AffineForms::AffineForms(const Task& task) { visit(task.body, 0); }
+AffineForms::AffineForms(const Task& task) {
+  std::set<Place> written;
+  walk(task.body, [&](const Instruction& instruction) {
+    if (is_write(instruction.op)) written.insert(instruction.place);
+  });
+  visit(task.body, 0, written);
+}
 
 Affine AffineForms::of(Value value) const { return forms_.at(value).value_or(Affine{.terms = {{value.id, 1}}}); }
 
@@ -28,11 +34,14 @@ int AffineForms::level(const Affine& form) const {
   return highest;
 }
 
-void AffineForms::visit(const Block& block, int level) {
+void AffineForms::visit(const Block& block, int level, const std::set<Place>& written) {
   for (const Value argument : block.arguments) levels_[argument] = level;
   for (const Instruction& instruction : block.instructions) {
-    for (const Block& region : instruction.regions) visit(region, level + (instruction.op == Op::Loop ? 1 : 0));
-    const bool invariant = is_pure(instruction.op) && std::ranges::all_of(instruction.operands, [&](Value operand) {
+    for (const Block& region : instruction.regions)
+      visit(region, level + (instruction.op == Op::Loop ? 1 : 0), written);
+    const bool repeats =
+        is_pure(instruction.op) || (instruction.op == Op::Load && !written.contains(instruction.place));
+    const bool invariant = repeats && std::ranges::all_of(instruction.operands, [&](Value operand) {
                              return levels_.at(operand) == kInvariant;
                            });
     for (const Value result : instruction.results) levels_[result] = invariant ? kInvariant : level;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "compiler/ir/ir.h"
 
@@ -33,7 +34,7 @@ class AffineForms {
   int level(const Affine& form) const;
 
  private:
-  void visit(const Block& block, int level);
+  void visit(const Block& block, int level, const std::set<Place>& written);
   std::optional<Affine> combine(const Instruction& instruction) const;
 
   ValueMap<std::optional<Affine>> forms_;

@@ -3,27 +3,12 @@
 #include "compiler/analysis/sharing.h"
 #include "compiler/autodiff/activity.h"
 #include "compiler/ir/emitter.h"
-#include "core/fail.h"
 
 namespace pullback::compiler {
 namespace {
 
 bool needs_expanding(const Signature& signature, const Instruction& instruction) {
   return instruction.op == Op::Atomic && instruction.combine != Op::Add && is_differentiable(signature, instruction);
-}
-
-// The old value of a shared element depends on the order of iterations, and so would its derivative.
-void refuse_shared_results(const Signature& signature, const Accesses& accesses, const std::vector<Sharing>& sharing) {
-  for (const Access& access : accesses.all()) {
-    const Instruction& atomic = *access.instruction;
-    if (sharing[access.number] == Sharing::Owned || atomic.results.empty() || !is_differentiable(signature, atomic)) {
-      continue;
-    }
-    fail<Unsupported>(
-        "kernel {} uses the result of an atomic on {}, which other iterations may update too. That value depends on "
-        "their order and has no gradient; read the element after the loop, or make the loop serial.\n{}",
-        signature.name, signature.buffers[atomic.place.buffer].name, signature.positions[atomic.position].to_string());
-  }
 }
 
 }  // namespace
@@ -33,11 +18,14 @@ bool normalise_atomics(const Signature& signature, Task& task) {
   {
     const Accesses accesses(task);
     const std::vector<Sharing> sharing = find_sharing(task, accesses);
-    refuse_shared_results(signature, accesses, sharing);
     for (const Access& access : accesses.all()) {
-      if (!needs_expanding(signature, *access.instruction)) continue;
+      const Instruction& instruction = *access.instruction;
+      const bool is_shared = sharing[access.number] != Sharing::Owned;
+      // The old value of a shared element depends on the order of iterations, and so does its derivative.
+      const bool shows_order = is_shared && !instruction.results.empty() && is_differentiable(signature, instruction);
+      if (!needs_expanding(signature, instruction) && !shows_order) continue;
       found = true;
-      task.ordered = task.ordered || sharing[access.number] != Sharing::Owned;
+      task.ordered = task.ordered || is_shared;
     }
   }
   rewrite_nested(task, task.body, [&](Emitter& emitter, Instruction& instruction) {

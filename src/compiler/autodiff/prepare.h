@@ -23,7 +23,6 @@ std::vector<Value> find_unrepeatable(const Signature& signature, const Task& tas
 TapedTask keep_needed(const Signature& signature, const Task& task, std::vector<Value>& values);
 
 /// Makes a lowered task keep the values that its reverse needs and cannot read again.
-/// Throws `Unsupported` for what has no gradient that could be trusted.
 TapedTask prepare_for_tape(const Signature& signature, const Task& plain);
 
 }  // namespace pullback::compiler

@@ -4,7 +4,7 @@
 #include <deque>
 #include <set>
 
-#include "compiler/analysis/accesses.h"
+#include "compiler/analysis/distances.h"
 #include "compiler/autodiff/atomics.h"
 #include "compiler/autodiff/prepare.h"
 #include "compiler/ir/emitter.h"
@@ -32,6 +32,7 @@ class Planner {
   explicit Planner(const Kernel& kernel) : signature_(kernel.signature) {
     plan_.tasks.reserve(kernel.tasks.size());
     for (Task task : kernel.tasks) {
+      races_.push_back(task.ordered);
       normalise_atomics(signature_, task);
       accesses_.emplace_back(plan_.tasks.emplace_back(UntapedTask{.forward = std::move(task)}).forward);
     }
@@ -105,6 +106,14 @@ class Planner {
     const Accesses& accesses = accesses_[task];
     std::vector<std::pair<Hazard, bool>> found;  // With whether each is sure.
     std::vector<Value> suspects;
+    const Dependences dependences(signature_, forward, accesses);
+    const Distances distances(forward, dependences);
+    // A loop that runs in order because it races gets no benefit of the doubt.
+    const auto follows_in_race = [&](const Access& load, const Access& write) {
+      if (!races_[task] || !accesses.may_meet(load, write)) return false;
+      const std::optional<Distance> distance = distances.between(load, write);
+      return distance && distance->may_be_forwards(forward.axes.size());
+    };
     for (const Access& load : accesses.all()) {
       if (load.instruction->results.empty() || is_local(*load.instruction) || load.place().plane != Plane::Primal)
         continue;
@@ -114,7 +123,8 @@ class Planner {
         for (const int number : accesses_[later].to(load.place())) {
           const Access& write = accesses_[later].all()[number];
           if (!write.writes()) continue;
-          const bool sure = later == task && surely_follows(forward, accesses, load, write);
+          const bool sure =
+              later == task && (surely_follows(forward, accesses, load, write) || follows_in_race(load, write));
           // Without a race, an element that a loop both reads and writes belongs to one iteration.
           const bool in_order = later != task || (load.loops.empty() && write.loops.empty() && !forward.ordered &&
                                                   accesses.may_follow(load, write));
@@ -140,6 +150,7 @@ class Planner {
   const Signature& signature_;
   UntapedReverse plan_;
   std::deque<Accesses> accesses_;
+  std::vector<bool> races_;  // By task.
   std::set<int> wanted_locals_;
 };
 

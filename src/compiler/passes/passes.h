@@ -28,6 +28,10 @@ void fuse_branches(Task& task);
 /// buffers. A loop's bound that follows from parameters alone becomes one itself.
 void split_tasks(Kernel& kernel);
 
+/// Where the iterations along an axis all store one computed value in one element, leaves that to the last of them, so
+/// that the value gets its gradient once. Gives whether it changed anything.
+bool store_once(const Signature& signature, Task& task);
+
 /// Replaces each `Graft` with its value. Only for a task that will not be differentiated.
 void drop_grafts(Task& task);
 

@@ -56,6 +56,10 @@ void HandReverse::run(Device& device, Launcher& launcher, std::span<Field* const
     space.copy(part.locals, part.locals - bytes, bytes);
     part.range = code_.range_of(task, parameters, space, part.locals);
     part.kept = {};
+    // Nothing but locals has changed yet, so it can start again.
+    const Launch forward{.fields = fields, .parameters = parameters, .locals = part.locals, .range = part.range};
+    if (part.reverse && code_.needs_order(task, device, forward, Scrutiny::Rewound))
+      return code_.in_order(task)->hand_reverse().run(device, launcher, fields, parameters);
     if (!part.rehearsal) continue;
     if (!kept && part.rehearsal->analysed().task.slot_size != 0) kept = device.make_kept_store();
     launcher.run(*part.rehearsal, {.fields = fields,

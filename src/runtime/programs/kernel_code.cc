@@ -66,6 +66,18 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
     local_bytes_ = signature().buffers.size() * sizeof(Scalar);
 }
 
+KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised,
+                       OnRace on_race)
+    : KernelCode(std::move(backend), std::move(kernel), optimised) {
+  for (size_t task = 0; task < task_count(); ++task)
+    guards_.push_back(make_race_guard(kernel_, task, written_buffers_, on_race));
+}
+
+KernelCode::KernelCode(const KernelCode& original, compiler::Kernel kernel)
+    : KernelCode(original.backend_, std::move(kernel), original.optimised_) {
+  guards_ = original.guards_;
+}
+
 Range KernelCode::range_of(size_t task, std::span<const Scalar> parameters, MemorySpace& space,
                            std::byte* locals) const {
   const auto evaluate = [&](compiler::Bound bound) {
@@ -124,7 +136,7 @@ const std::shared_ptr<KernelCode>& KernelCode::validating() {
   if (!validating_) {
     compiler::Kernel checked = kernel_;
     add_access_checks(checked);
-    validating_ = std::make_shared<KernelCode>(backend_, std::move(checked), optimised_);
+    validating_ = std::make_shared<KernelCode>(*this, std::move(checked));
   }
   return validating_;
 }
@@ -133,9 +145,20 @@ const std::shared_ptr<KernelCode>& KernelCode::tangent() {
   if (!tangent_) {
     compiler::Kernel extended{signature()};
     for (const compiler::Task& task : kernel_.tasks) extended.tasks.push_back(with_tangents(signature(), task));
-    tangent_ = std::make_shared<KernelCode>(backend_, std::move(extended), optimised_);
+    tangent_ = std::make_shared<KernelCode>(*this, std::move(extended));
   }
   return tangent_;
+}
+
+const std::shared_ptr<KernelCode>& KernelCode::in_order(size_t task) {
+  std::shared_ptr<KernelCode>& code = forms_[task].in_order;
+  if (!code) {
+    compiler::Kernel ordered = kernel_;
+    ordered.tasks[task].ordered = true;
+    code = std::make_shared<KernelCode>(*this, std::move(ordered));
+    code->guards_[task] = nullptr;
+  }
+  return code;
 }
 
 }  // namespace pullback::runtime

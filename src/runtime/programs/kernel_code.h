@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "compiler/autodiff/reverse.h"
+#include "runtime/launch/races/race_guard.h"
 #include "runtime/launch/runnable.h"
 #include "runtime/programs/hand_reverse.h"
 
@@ -38,7 +39,9 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   };
 
   /// `kernel` is lowered. Unless `optimised`, each access keeps its own source line.
-  KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised);
+  KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised, OnRace on_race);
+  /// Another form of `original`, with the same tasks. It races where that does.
+  KernelCode(const KernelCode& original, compiler::Kernel kernel);
   KernelCode(const KernelCode&) = delete;
   KernelCode& operator=(const KernelCode&) = delete;
 
@@ -56,6 +59,10 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   size_t local_bytes() const { return local_bytes_; }
   /// Waits for the device if a bound is one of the `locals`.
   Range range_of(size_t task, std::span<const Scalar> parameters, MemorySpace& space, std::byte* locals) const;
+  /// Whether this launch of a task races, so that it must be that of `in_order`. See `RaceGuard`.
+  bool needs_order(size_t task, Device& device, const Launch& launch, Scrutiny scrutiny) {
+    return guards_[task] && guards_[task]->needs_order(device, launch, scrutiny);
+  }
   Runnable& plain(size_t task);
   TapedForm& taped(size_t task);
   Runnable& reverse(size_t task, const std::vector<compiler::StoreRule>& rules);
@@ -64,6 +71,8 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   const std::shared_ptr<KernelCode>& validating();
   /// The kernel that also carries derivatives forward, through the duals.
   const std::shared_ptr<KernelCode>& tangent();
+  /// The same kernel, in which the iterations of that task run one after another.
+  const std::shared_ptr<KernelCode>& in_order(size_t task);
 
   /// For a task that is made from one of this kernel's: as it is, and ready to run.
   std::unique_ptr<Runnable> analyse(compiler::Task task, Runnable::Boxes boxes = Runnable::Boxes::Joined);
@@ -73,7 +82,10 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   struct Forms {
     std::unique_ptr<Runnable> plain;
     std::unique_ptr<TapedForm> taped;
+    std::shared_ptr<KernelCode> in_order;
   };
+
+  KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised);
 
   std::shared_ptr<compiler::Backend> backend_;
   compiler::Kernel kernel_;
@@ -83,6 +95,7 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   std::vector<int> written_buffers_;
   std::vector<Link> links_;
   std::vector<Forms> forms_;
+  std::vector<std::shared_ptr<RaceGuard>> guards_;  ///< By task; null where there can be no race.
   std::unique_ptr<HandReverse> hand_reverse_;
   std::shared_ptr<KernelCode> validating_;
   std::shared_ptr<KernelCode> tangent_;

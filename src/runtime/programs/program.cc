@@ -49,6 +49,7 @@ void Program::bind(std::span<const Scalar> arguments, uint64_t random_key, std::
 Program Program::on_outlines(const std::function<std::shared_ptr<Field>(const Field&)>& outline_of) const {
   Program twin = *this;
   twin.validating_ = twin.tangent_ = nullptr;
+  twin.in_order_.clear();
   for (size_t buffer = 0; buffer < fields_.size(); ++buffer) {
     if (fields_[buffer] == nullptr) continue;
     twin.owned_fields_[buffer] = outline_of(*fields_[buffer]);
@@ -68,6 +69,7 @@ const std::shared_ptr<Program>& Program::derive(std::shared_ptr<Program>& place,
   if (!place) {
     place = std::make_shared<Program>(*this);
     place->code_ = code;
+    place->in_order_.clear();
   }
   return place;
 }

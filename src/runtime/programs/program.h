@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -34,6 +35,7 @@ class Program {
   /// As those of `KernelCode`, on the same fields.
   const std::shared_ptr<Program>& validating() { return derive(validating_, code_->validating()); }
   const std::shared_ptr<Program>& tangent() { return derive(tangent_, code_->tangent()); }
+  const std::shared_ptr<Program>& in_order(size_t task) { return derive(in_order_[task], code_->in_order(task)); }
 
  private:
   const std::shared_ptr<Program>& derive(std::shared_ptr<Program>& place, const std::shared_ptr<KernelCode>& code);
@@ -44,6 +46,7 @@ class Program {
   std::vector<Scalar> parameters_;  ///< With the settings and the lengths of the fields filled in.
   std::shared_ptr<Program> validating_;
   std::shared_ptr<Program> tangent_;
+  std::map<size_t, std::shared_ptr<Program>> in_order_;  ///< By task.
 };
 
 }  // namespace pullback::runtime

@@ -5,14 +5,18 @@
 namespace pullback::runtime {
 
 void ForwardMode::launch(const KernelCall& call) {
-  if (call.shield == Shield::NoGradient) return below().launch(call);
+  const auto pass_on = [&](const std::shared_ptr<Program>& program) {
+    below().launch(
+        {program, call.parameters, call.locals, call.local_derivatives, call.muted, call.shield, Scrutiny::Data});
+  };
+  if (call.shield == Shield::NoGradient) return pass_on(call.program);
   any_launch_ = true;
   updates_.note_launch();
   observers_.tell(&Observer::on_differentiate, call.program);
   // What cannot be differentiated is refused here, before any of the kernel runs.
   const std::shared_ptr<Program>& tangent = call.program->tangent();
   tangent->require(Plane::Dual);
-  below().launch({tangent, call.parameters, call.locals, call.local_derivatives, call.muted, call.shield});
+  pass_on(tangent);
 }
 
 void ForwardMode::operate(Operation operation) {

@@ -21,6 +21,7 @@ struct KernelCall {
   std::byte* local_derivatives;
   bool muted;
   Shield shield = Shield::None;  ///< The strongest of the custom calls that it has passed.
+  Scrutiny scrutiny = Scrutiny::Text;
 };
 
 /// One number that the host reads.

@@ -49,7 +49,8 @@ std::vector<std::shared_ptr<Field>> Session::live_fields() {
 
 std::shared_ptr<KernelCode> Session::compile(compiler::Kernel kernel) {
   lower(kernel, options_.max_branch_depth.value_or(compiler::kMaxBranchDepth));
-  return std::make_shared<KernelCode>(device_->backend(), std::move(kernel), !options_.debug);
+  return std::make_shared<KernelCode>(device_->backend(), std::move(kernel), !options_.debug,
+                                      options_.debug ? OnRace::Raise : OnRace::RunInOrder);
 }
 
 std::shared_ptr<Program> Session::make_program(compiler::Kernel kernel, std::vector<std::shared_ptr<Field>> fields) {

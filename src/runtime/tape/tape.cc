@@ -228,21 +228,22 @@ void Tape::launch(Launcher& launcher, const std::shared_ptr<Program>& program, s
                   std::byte* locals) {
   Member& member = enrol(program);
   KernelCode& code = program->code();
-  TaskStep shared{.program = program.get(), .shield = in_partner() ? Shield::NoGradient : shield_};
+  TaskStep shared{.shield = in_partner() ? Shield::NoGradient : shield_};
   for (size_t task = 0; task < code.task_count(); ++task) {
     const Range range = code.range_of(task, parameters, *device_.space(), locals);
     if (range.iterations() == 0) continue;
+    const Launch plain{.fields = program->fields(), .parameters = parameters, .locals = locals, .range = range};
+    const bool races = code.needs_order(task, device_, plain, in_partner() ? Scrutiny::Rewound : Scrutiny::Data);
+    Member& form = races ? enrol(program->in_order(task)) : member;
     const auto record = [&](bool& started) {
       if (shared.parameters.empty()) shared.parameters = {arena_.copy(parameters), parameters.size()};
+      shared.program = form.program.get();
       shared.task = task;
       shared.range = range;
       shared.locals_before = std::exchange(shared.locals, locals_.allocate<std::byte>(code.local_bytes()));
-      record_task(launcher, member, shared, locals, started);
+      record_task(launcher, form, shared, locals, started);
     };
-    record_or_run(record, [&] {
-      launcher.run(code.plain(task),
-                   {.fields = program->fields(), .parameters = parameters, .locals = locals, .range = range});
-    });
+    record_or_run(record, [&] { launcher.run(form.program->code().plain(task), plain); });
   }
   if (is_plain()) ++launches_;
   throw_if_exhausted();

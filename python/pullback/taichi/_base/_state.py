@@ -156,8 +156,6 @@ class Build:
     warnings: dict[tuple[str, str, int], None] = dataclasses.field(default_factory=dict)
     # A token for each reason why the current code may not run exactly once: a branch, a loop or an earlier jump.
     doubts: tuple[object, ...] = ()
-    # A token for the loop around the current code whose iterations run at the same time, if there is one.
-    parallel_loop: object = None
     next_loop_is_serial: bool = False
     inlining_depth: int = 0
     real_func_depth: int = 0

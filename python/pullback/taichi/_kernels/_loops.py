@@ -25,10 +25,6 @@ class IndexSpace:
     # For a range with a step, whose one axis only counts the trips: its start and step.
     stride: tuple[Any, Any] | None = None
 
-    def has_one_point(self) -> bool:
-        """As far as is known while compiling."""
-        return all(type(begin) is type(end) is int and end - begin == 1 for begin, end in self.bounds)
-
     def __length_hint__(self) -> int:
         known = all(isinstance(bound, int) for bounds in self.bounds for bound in bounds)
         return int(math.prod(max(end - begin, 0) for begin, end in self.bounds)) if known else 0

@@ -223,14 +223,10 @@ class Body(Expressions):
         indices = [Expr(index) for index in self._builder.begin_for(ranges, serial)]
         if space.stride is not None:
             indices = [_scalars.convert(space.stride[0] + indices[0] * space.stride[1], _dtypes.i32)]
-        outer = self._build.parallel_loop
-        if not (serial or self._build.doubts or space.has_one_point()):
-            self._build.parallel_loop = object()
         with self.scope():
             value = Vector._of((len(indices),), indices) if space.grouped else indices if unpacks else indices[0]
             self.bind(node.target, value, self._name_index)
             self._loop_body(node)
-        self._build.parallel_loop = outer
         return None
 
     def _unroll(self, node: ast.For) -> Jump | None:

@@ -44,21 +44,11 @@ def _scalar(value: Any, target: _core.Type) -> _core.Value:
 class Local(Reference):
     def __init__(self, variable: _core.Variable) -> None:
         self.variable = variable
-        # Parallel loops: the one that it is private to, and the last one that read it.
-        self._owner = self._reader = _state.build().parallel_loop
 
     def load(self) -> Expr:
-        build = _state.build()
-        self._reader = build.parallel_loop
-        return Expr(build.builder.get(self.variable))
+        return Expr(builder().get(self.variable))
 
     def store(self, value: Any) -> None:
-        build = _state.build()
-        if build.parallel_loop is self._reader and self._reader not in (None, self._owner):
-            build.warn(
-                "the iterations of this parallel loop share a local that they read and then assign, which is a race; "
-                "use +=, ti.atomic_min or ti.atomic_max, or ti.loop_config(serialize=True)"
-            )
         builder().set(self.variable, _scalar(value, self.variable.type))
 
     def update(self, op: str, value: Any) -> Expr:

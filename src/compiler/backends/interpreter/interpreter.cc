@@ -149,7 +149,7 @@ class Machine {
     const int64_t element = place.component * layout.plane() + *layout.cell(indices);
     std::byte* address = context_.arrays[place.array()] + element * size_of(buffer.type);
     const Scalar old = Scalar::read(buffer.type, address);
-    if (inspector_ != nullptr) inspector_->accessing(instruction, indices, element, group_, context_, values_);
+    if (inspector_ != nullptr) inspector_->accessing(instruction, indices, values_);
     if (instruction.op == Op::Store) at(instruction.operands.back()).write(buffer.type, address);
     if (instruction.op == Op::Atomic) {
       evaluate(instruction.combine, buffer.type, at(instruction.operands.back()), old).write(buffer.type, address);
@@ -176,8 +176,6 @@ class InterpretedTask final : public HostExecutable {
       : task_(task), inspector_(inspect ? std::make_unique<Inspector>(task) : nullptr) {}
 
   void run(Context& context, int64_t first_group, int64_t end_group) const override {
-    // A forward run comes in chunks, in order, and a race may span them.
-    if (inspector_ && first_group == 0) inspector_->begin_run();
     Machine machine(task_, context, inspector_.get());
     try {
       for (int64_t group = first_group; group < end_group; ++group) machine.run_iteration(group);

@@ -6,7 +6,7 @@
 
 namespace pullback::runtime::gpu {
 
-/// Debug mode's search for races and for gradients that are not finite, which only the interpreter can make. It runs
+/// Debug mode's search for gradients that are not finite, which only the interpreter can make. It runs
 /// each task on copies of what that can touch, before the GPU runs it in earnest.
 class Inspection {
  public:
@@ -14,7 +14,7 @@ class Inspection {
 
   std::unique_ptr<Runnable> make_twin(const Runnable& runnable);
   std::unique_ptr<KeptStore> make_kept_store() { return cpu_->make_kept_store(); }
-  /// Throws `DataRace` or `GradientError`. `space` has the launch's locals; the last two are as in `Launch`.
+  /// Throws `GradientError`. `space` has the launch's locals; the last two are as in `Launch`.
   void inspect(Runnable& twin, const Launch& launch, MemorySpace& space, KeptStore* keep_in, KeptValues* kept);
 
  private:
