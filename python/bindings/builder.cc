@@ -68,6 +68,8 @@ void bind_builder(nb::module_& module) {
            [](Builder& self, Type type, nb::handle number) { return self.constant(type, to_scalar(type, number)); })
       .def("cast", &Builder::cast)
       .def("bit_cast", &Builder::bit_cast)
+      .def("detach", &Builder::detach)
+      .def("norm", [](Builder& self, const Values& values, Value extra) { return self.norm(values, extra); })
       .def("unary", [](Builder& self, std::string_view op, Value a) { return self.unary(op_named(op), a); })
       .def("binary",
            [](Builder& self, std::string_view op, Value a, Value b) { return self.binary(op_named(op), a, b); })

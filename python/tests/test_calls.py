@@ -215,12 +215,12 @@ def test_a_captured_element_draws_a_warning():
 LIMIT = 7
 
 
-def test_a_global_behind_a_local_that_has_ended_draws_a_warning():
+def test_a_global_behind_a_local_that_has_ended_is_refused():
     @ti.kernel
     def limit(n: int) -> int:
         if n > 0:
             LIMIT = 1
         return LIMIT  # here
 
-    with one_warning("this LIMIT is the global, since the local of line"):
-        assert limit(1) == 7
+    with refused(ti.TaichiNameError, "ended with its block, and this would be the global"):
+        limit(1)

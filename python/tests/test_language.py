@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_values, field_of, integers_of, one_warning, uniform
+from support import assert_values, field_of, integers_of, refused, uniform
 
 import pullback.taichi as ti
 
@@ -48,7 +48,7 @@ def test_dicts_generators_membership_and_the_walrus(interpreter):
 
 def test_static_blocks_have_names_of_their_own(interpreter):
     @ti.kernel
-    def run() -> float:
+    def run(reads_outer: ti.template()) -> float:
         total, unit = 0.0, 100
         fixed = ti.static(1)
         if ti.static(True):
@@ -56,12 +56,15 @@ def test_static_blocks_have_names_of_their_own(interpreter):
             total += part
         if ti.static(True):
             part = 0.5
-            fixed = ti.static(10)  # here
+            fixed = ti.static(10)
             total += part + fixed
-        return total + unit * fixed
+        if ti.static(reads_outer):
+            total += fixed  # here
+        return total + unit
 
-    with one_warning("this makes a new fixed, which ends with its block"):
-        assert run() == 112.5
+    assert run(False) == 112.5
+    with refused(ti.TaichiNameError, "made a new fixed, which ended with its block"):
+        run(True)
 
 
 def test_a_loop_index_can_be_assigned_for_the_rest_of_its_trip(engine):

@@ -21,6 +21,7 @@ add_library(pullback_llvm OBJECT
   backends/llvm/math_arcs.cc
   backends/llvm/math_powers.cc
   backends/llvm/math_real.cc
+  backends/llvm/math_remainders.cc
   backends/llvm/object_cache.cc
   backends/llvm/optimise.cc
   backends/llvm/scratch.cc
@@ -64,6 +65,7 @@ add_library(pullback_compiler STATIC
   ir/ir.cc
   ir/layout.cc
   ir/message.cc
+  ir/norms.cc
   ir/op.cc
   ir/parameters.cc
   ir/printer.cc

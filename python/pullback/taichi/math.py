@@ -34,6 +34,7 @@ from pullback.taichi._values._intrinsics import (
     tanh,
 )
 from pullback.taichi._values._matrix import Matrix, Vector, as_tensor, elementwise, shape_of
+from pullback.taichi._values._scaling import unit_scale
 from pullback.taichi._values._shapes import describe_shape
 
 __all__ = [
@@ -109,8 +110,8 @@ def fract(x: Any) -> Any:
 
 @_elementwise
 def mod(x: Any, y: Any) -> Any:
-    """x - y * floor(x / y), which is a float also for integers."""
-    return x - y * floor(_scalars.binary("div", x, y))
+    """x % y, which is a float also for integers."""
+    return nan if isinstance(x, _scalars.NUMBERS) and type(y) in (int, float) and y == 0 else x * 1.0 % y
 
 
 @_elementwise
@@ -301,13 +302,15 @@ def cconj(z: Any) -> Matrix:
 def cdiv(z1: Any, z2: Any) -> Any:
     """The complex quotient."""
     z1, z2 = _tensor("cdiv", "z1", z1, (2,)), _tensor("cdiv", "z2", z2, (2,))
-    return cmul(z1, cconj(z2)) / z2.norm_sqr()
+    factor = unit_scale(z2)
+    return cmul(z1, cconj(z2 * factor)) / (z2 * factor).norm_sqr() * factor
 
 
 def cinv(z: Any) -> Any:
     """The complex reciprocal."""
     z = _tensor("cinv", "z", z, (2,))
-    return cconj(z) / z.norm_sqr()
+    factor = unit_scale(z)
+    return cconj(z * factor) / (z * factor).norm_sqr() * factor
 
 
 def cexp(z: Any) -> Any:
@@ -319,20 +322,21 @@ def cexp(z: Any) -> Any:
 def clog(z: Any) -> Matrix:
     """The principal complex logarithm."""
     z = _tensor("clog", "z", z, (2,))
-    return Vector([log(z.norm_sqr()) / 2, atan2(z[1], z[0])])
+    return Vector([log(z.norm()), atan2(z[1], z[0])])
 
 
 def cpow(z: Any, n: Any) -> Any:
     """The principal power, for a real `n`. Any power of zero is zero."""
     z = _tensor("cpow", "z", z, (2,))
-    return select(z.any(), cexp(n * clog(z)), 0.0)
+    return select(z.any(), cexp(n * clog(z)), select(n == 1, z, 0.0))
 
 
 def csqrt(z: Any) -> Any:
     """The principal square root."""
     z = _tensor("csqrt", "z", z, (2,))
     # The larger part comes from a sum, which cannot cancel, and the other from that.
-    large = sqrt((z.norm() + abs(z[0])) / 2)
+    # `abs` would lose the slope on the imaginary axis.
+    large = sqrt((z.norm() + select(z[0] < 0, -z[0], z[0])) / 2)
     small = _scalars.binary("div", z[1], 2 * large)
     side = select(z[1] < 0, -1, 1)
     return select(z.any(), select(z[0] < 0, side * Vector([small, large]), Vector([large, small])), 0.0)

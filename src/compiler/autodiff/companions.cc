@@ -7,7 +7,8 @@ namespace pullback::compiler {
 void add_tangent(Emitter& emitter, const Instruction& instruction, Companions& tangents,
                  const std::function<Value(Value)>& primal) {
   const Value result = instruction.result();
-  Site site{.input = [&](size_t i) { return Term{&emitter, primal(instruction.operands[i])}; },
+  Site site{.is_forward = true,
+            .input = [&](size_t i) { return Term{&emitter, primal(instruction.operands[i])}; },
             .output = [&] { return Term{&emitter, primal(result)}; }};
   Value sum = emitter.number(result.type, 0);
   for (site.operand = 0; site.operand < instruction.operands.size(); ++site.operand) {

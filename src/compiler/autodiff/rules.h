@@ -18,6 +18,7 @@ struct Term {
 struct Site {
   Term seed;       ///< The result's adjoint, or the operand's tangent.
   size_t operand;  ///< Which operand to differentiate by.
+  bool is_forward = false;
   std::function<Term(size_t)> input;
   std::function<Term()> output;
 };

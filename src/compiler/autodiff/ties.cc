@@ -31,9 +31,7 @@ ValueMap<bool> downstream_of(const Task& task, Op source) {
 }
 
 Value detach(Emitter& emitter, Value value) {
-  const Value bits =
-      emitter.emit(value.type == Type::F32 ? Type::I32 : Type::I64, {.op = Op::Bitcast, .operands = {value}});
-  return emitter.emit(value.type, {.op = Op::Bitcast, .operands = {bits}});
+  return emitter.emit(value.type, {.op = Op::Bitcast, .operands = {value}});
 }
 
 class TieResolver {

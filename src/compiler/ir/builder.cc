@@ -97,6 +97,8 @@ Value Builder::bit_cast(Value value, Type type) {
   return emitter().emit(type, {.op = Op::Bitcast, .operands = {value}});
 }
 
+Value Builder::detach(Value value) { return emitter().emit(value.type, {.op = Op::Bitcast, .operands = {value}}); }
+
 Value Builder::unary(Op op, Value a) {
   if (is_conversion(op) || info(op).arity != 1) fail<InternalError>("{} is no unary op", info(op).name);
   const bool rounds = op == Op::Floor || op == Op::Ceil || op == Op::Round;
@@ -105,6 +107,15 @@ Value Builder::unary(Op op, Value a) {
   if (info(op).domain == Domain::Numbers) a = as_number(a);
   require_domain(op, a.type);
   return emitter().apply(op, a);
+}
+
+Value Builder::norm(std::span<const Value> values, Value extra) {
+  Type type = extra.type;
+  for (const Value value : values) type = promote(type, value.type);
+  if (!is_float(type)) type = default_float_;
+  std::vector<Value> operands = {cast(extra, type)};
+  for (const Value value : values) operands.push_back(cast(value, type));
+  return emitter().emit(type, {.op = Op::NormRoot, .operands = std::move(operands)});
 }
 
 Value Builder::binary(Op op, Value a, Value b) {
@@ -122,10 +133,7 @@ Value Builder::binary(Op op, Value a, Value b) {
   if (type == Type::Bool && info(op).domain != Domain::Bits) type = Type::I32;
   a = cast(a, type);
   b = cast(b, type);
-  if (is_float(type) && (op == Op::FloorDiv || op == Op::Mod)) {
-    const Value quotient = emitter().apply(Op::Floor, emitter().apply(Op::Div, a, b));
-    return op == Op::FloorDiv ? quotient : emitter().apply(Op::Sub, a, emitter().apply(Op::Mul, b, quotient));
-  }
+  if (is_float(type) && (op == Op::FloorDiv || op == Op::Mod)) return emitter().apply(op, a, b);
   require_domain(op, type);
   return emitter().apply(op, a, b);
 }
@@ -152,7 +160,13 @@ Value Builder::power(Value base, Value exponent) {
 
 Value Builder::constant_power(Value base, int64_t exponent) {
   Value product = emitter().number(base.type, 1);
-  if (exponent < 0) return emitter().apply(Op::Div, product, constant_power(base, -exponent));
+  if (exponent < 0) {
+    const Value value = emitter().apply(Op::Div, product, constant_power(base, -exponent));
+    if (exponent == -1) return value;
+    // That rounds less than a power of the reciprocal, but its adjoint on the way is the square of the result.
+    const Value derivative = constant_power(emitter().apply(Op::Div, product, base), -exponent);
+    return emitter().apply(Op::Graft, detach(value), derivative);
+  }
   for (; exponent != 0; exponent /= 2) {
     if (exponent % 2 != 0) product = emitter().apply(Op::Mul, product, base);
     base = emitter().apply(Op::Mul, base, base);

@@ -42,8 +42,12 @@ class Builder {
   Value cast(Value value, Type type) { return emitter().cast(value, type); }
   /// The same bits as another type of the same size.
   Value bit_cast(Value value, Type type);
+  /// The same value, without a derivative.
+  Value detach(Value value);
   Value unary(Op op, Value a);
   /// `Div` always gives a float. `FloorDiv` and `Mod` accept floats, and `Pow` integers.
+  /// The root of `extra` plus the squares of `values`.
+  Value norm(std::span<const Value> values, Value extra);
   Value binary(Op op, Value a, Value b);
   /// Whether `Pow` takes a shortcut for this constant exponent, which may round differently from the general way.
   static bool has_shortcut(double exponent);

@@ -17,6 +17,26 @@ bool compare(Op op, T a, T b) {
   }
 }
 
+// `fmod` is exact, and rounds the quotient towards zero. This says whether that was up.
+template <class T>
+bool truncates_up(T a, T b) {
+  return std::fmod(a, b) * std::copysign(T{1}, b) < 0;
+}
+
+template <class T>
+T float_remainder(T a, T b) {
+  return std::copysign(std::fmod(a, b) + (truncates_up(a, b) ? b : 0), b);
+}
+
+// The quotient that goes with that remainder, where `floor(a / b)` may be one more.
+template <class T>
+T float_floor_divide(T a, T b) {
+  if (b == 0) return a / b;
+  const T near = (a - std::fmod(a, b)) / b - (truncates_up(a, b) ? 1 : 0);
+  const T below = std::floor(near);
+  return std::copysign(near - below > T{0.5} ? below + 1 : below, a / b);
+}
+
 template <class T>
 T evaluate_float(Op op, T a, T b) {
   switch (op) {
@@ -40,6 +60,8 @@ T evaluate_float(Op op, T a, T b) {
     case Op::Mul: return a * b;
     case Op::Scale: return a == 0 ? 0 : a * b;
     case Op::Div: return a / b;
+    case Op::FloorDiv: return float_floor_divide(a, b);
+    case Op::Mod: return float_remainder(a, b);
     case Op::Pow: return std::pow(a, b);
     case Op::Atan2: return std::atan2(a, b);
     case Op::Graft:

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "compiler/ir/evaluate.h"
+#include "compiler/ir/norms.h"
 
 namespace pullback::compiler {
 
@@ -73,6 +74,9 @@ void derive_parameters(const Signature& signature, std::span<Scalar> parameters)
       case Op::Cast: result = convert(first, from, to); break;
       case Op::Bitcast: result = reinterpret(first, to); break;
       case Op::Select: result = first.bits != 0 ? parameters[derived.operands[1]] : last; break;
+      case Op::NormRoot:
+        result = evaluate_norm(to, derived.operands, [&](int operand) { return parameters[operand]; });
+        break;
       default: result = evaluate(derived.op, from, first, last);
     }
   }

@@ -106,7 +106,7 @@ class Verifier {
 
   void check_arithmetic(const Instruction& instruction) const {
     const Op op = instruction.op;
-    require_counts(1, info(op).arity);
+    require_counts(1, op == Op::NormRoot ? std::max<size_t>(instruction.operands.size(), 1) : info(op).arity);
     if (op == Op::Cast) return;
     const Type type = instruction.operands.back().type;
     if (op == Op::Bitcast) return require(size_of(type) == size_of(instruction.result().type), "sizes agree");

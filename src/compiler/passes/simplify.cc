@@ -7,6 +7,7 @@
 
 #include "compiler/ir/emitter.h"
 #include "compiler/ir/evaluate.h"
+#include "compiler/ir/norms.h"
 #include "compiler/passes/passes.h"
 
 namespace pullback::compiler {
@@ -150,7 +151,12 @@ class Simplifier {
     const Value a = instruction.operands.front();
     const Value b = instruction.operands.back();
     if (op == Op::Select) return fold_select(emitter, instruction);
-    if (op == Op::Bitcast) return constant(a) ? leaf(Op::Const, type, reinterpret(*constant(a), type).bits) : Value{};
+    if (op == Op::NormRoot) {
+      if (!std::ranges::all_of(instruction.operands, [&](Value value) { return is(value, Op::Const); })) return {};
+      const auto read = [&](Value value) { return definitions_.at(value).constant; };
+      return leaf(Op::Const, type, evaluate_norm(type, instruction.operands, read).bits);
+    }
+    if (op == Op::Bitcast && constant(a)) return leaf(Op::Const, type, reinterpret(*constant(a), type).bits);
     if (constant(a) && constant(b) && !is_approximate(op)) {
       const Scalar value =
           op == Op::Cast ? convert(*constant(a), a.type, type) : evaluate(op, a.type, *constant(a), *constant(b));
@@ -161,6 +167,8 @@ class Simplifier {
       case Op::Cast:
         if (is(a, Op::Cast) && inner.type == Type::Bool && type == Type::Bool) return inner;
         return a.type == type ? a : Value{};
+      // There and back keeps the derivative. To the same type, it is `detach`.
+      case Op::Bitcast: return is(a, op) && inner.type == type && a.type != type ? inner : Value{};
       case Op::Neg:
       case Op::Not: return is(a, op) ? inner : Value{};
       case Op::Add:
@@ -172,8 +180,8 @@ class Simplifier {
         if (equals(b, -1)) return make(emitter, Op::Neg, type, {a}, instruction.position);
         if (equals(b, 0) && !is_float(type)) return b;
         [[fallthrough]];
-      case Op::Div:
-      case Op::FloorDiv: return equals(b, 1) ? a : Value{};
+      case Op::Div: return equals(b, 1) ? a : Value{};
+      case Op::FloorDiv: return equals(b, 1) && !is_float(type) ? a : Value{};
       case Op::Scale:
         if (equals(a, 0) || equals(b, 0)) return number(type, 0);
         if (constant(a) || (constant(b) && std::isfinite(constant(b)->as_double(type)))) {

@@ -267,7 +267,8 @@ TEST(DerivativeRules, AgreeWithFiniteDifferencesInBothModes) {
 TEST(DerivativeRules, ExistForEveryFloatOpThatIsNotPiecewiseConstant) {
   for (auto code = static_cast<int>(Op::Cast); code <= static_cast<int>(Op::Select); ++code) {
     const auto op = static_cast<Op>(code);
-    const bool flat = is_comparison(op) || op == Op::Bitcast || op == Op::Floor || op == Op::Ceil || op == Op::Round;
+    const bool flat = is_comparison(op) || op == Op::Bitcast || op == Op::FloorDiv || op == Op::Floor ||
+                      op == Op::Ceil || op == Op::Round;
     // `resolve_ties` removes its marks before anything is differentiated.
     const bool wanted = accepts(info(op).domain, Type::F32) && !flat && op != Op::Spread && op != Op::Turn;
     EXPECT_EQ(compiler::find_rule(op) != nullptr, wanted) << info(op).name;

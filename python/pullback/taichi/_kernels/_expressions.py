@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import itertools
 import operator
@@ -41,6 +42,16 @@ def unroll(iterable: Any) -> Iterator[Any]:
 @functools.lru_cache(maxsize=1024)
 def _spelling(node: ast.expr) -> str:
     return node.id if isinstance(node, ast.Name) else ast.unparse(node)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hidden:
+    """Takes the place of a static value once an inner block has given its name to another.
+
+    Python would go on with the new value and Taichi with the old, so neither is assumed.
+    """
+
+    line: int
 
 
 class Expressions(Visitor):
@@ -108,13 +119,18 @@ class Expressions(Visitor):
     def visit_Name(self, node: ast.Name) -> Any:
         scope = self.scope_of(node.id)
         if scope is not None:
-            return self._named(scope[node.id], node)
+            if type(value := scope[node.id]) is Hidden:
+                raise NameError(
+                    f"line {value.line} made a new {node.id}, which ended with its block and left this one as it was; "
+                    "give the new one another name"
+                )
+            return self._named(value, node)
         value = self.source.lookup(node.id, itertools.chain(*self.scopes))
         self._reads.name(self.source.function, node.id)
         if self._assigned.get(node.id, node.lineno) < node.lineno and not isinstance(value, FIELDS):
-            self._build.warn(
-                f"this {node.id} is the global, since the local of line {self._assigned[node.id]} ended with its "
-                "block; create the local before the block"
+            raise NameError(
+                f"the local {node.id} of line {self._assigned[node.id]} ended with its block, and this would be the "
+                "global; create the local before the block, or give it another name"
             )
         return self._named(value, node)
 

@@ -13,7 +13,7 @@ from pullback.taichi._base import _state
 from pullback.taichi._base._errors import TaichiSyntaxError, unsupported
 from pullback.taichi._fields._struct_field import FIELDS, suggest_name
 from pullback.taichi._kernels import _loops, _operators, _printing
-from pullback.taichi._kernels._expressions import Expressions, unroll
+from pullback.taichi._kernels._expressions import Expressions, Hidden, unroll
 from pullback.taichi._kernels._source import Source
 from pullback.taichi._values import _dtypes, _matrix, _references, _scalars, _structs
 from pullback.taichi._values._annotations import assemble, conform, is_value_type, scalar_types
@@ -118,10 +118,7 @@ class Body(Expressions):
             scope = self.scope_of(target.id)
             if scope is None or not isinstance(scope[target.id], _references.Reference | Locals):
                 if scope is not None and scope is not self.scopes[-1] and scope[target.id] is not value:
-                    self._build.warn(
-                        f"this makes a new {target.id}, which ends with its block and leaves the outer one as it is; "
-                        "give it another name"
-                    )
+                    scope[target.id] = Hidden(target.lineno)
                 return self.give_name(target, value)
         return self._assign(target, _references.load(value))
 

@@ -65,7 +65,7 @@ class _Operand:
         return self.matrix * self.dtype(1 / self.size())
 
     def detached(self) -> Any:
-        return bit_cast(bit_cast(self.normalised(), self.word), self.dtype)
+        return elementwise(lambda entry: Expr(_state.builder().detach(entry.value)), self.normalised())
 
     def finish(self, *results: Any) -> tuple[Matrix, ...]:
         return tuple(result.cast(self.dtype) for result in results)

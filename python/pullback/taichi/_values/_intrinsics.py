@@ -102,7 +102,7 @@ def cast(obj: Any, dtype: object) -> Any:
 
 
 def bit_cast(obj: Any, dtype: object) -> Any:
-    """The same bits as another type of the same size. It has no gradient."""
+    """The same bits as another type of the same size. Only a float that comes back unchanged keeps its gradient."""
     target = _dtypes.resolve(dtype)._core
     return elementwise(lambda scalar: _scalars.Expr(_state.builder().bit_cast(_scalars.lower(scalar), target)), obj)
 

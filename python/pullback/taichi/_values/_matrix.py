@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._errors import missing_attribute
-from pullback.taichi._values import _dtypes, _scalars
+from pullback.taichi._values import _dtypes, _scalars, _scaling
 from pullback.taichi._values._shapes import describe_shape, flat_index, require_small, slice_keys, swizzle
 
 if TYPE_CHECKING:
@@ -275,7 +275,9 @@ class Matrix(_scalars.Operators):
 
     def norm(self, eps: Any = 0) -> Any:
         """sqrt(norm_sqr + eps). Its gradient at the zero vector is zero."""
-        return _scalars.unary("norm_root", self.norm_sqr() + eps)
+        if not (_scalars.is_scalar(eps) and any(isinstance(entry, _scalars.Expr) for entry in self._entries)):
+            return _scalars.unary("norm_root", self.norm_sqr() + eps)
+        return _scalars.Expr(_state.builder().norm(list(map(_scalars.lower, self._entries)), _scalars.lower(eps)))
 
     def norm_inv(self, eps: Any = 0) -> Any:
         """1 / sqrt(norm_sqr + eps)."""
@@ -283,7 +285,8 @@ class Matrix(_scalars.Operators):
 
     def normalized(self, eps: Any = 0) -> Any:
         """self / (norm + eps)."""
-        return _scalars.binary("div", 1, self.norm() + eps) * self
+        reciprocal, correction = _scaling.split_reciprocal(self.norm() + eps)
+        return reciprocal * self * correction
 
     def cross(self, other: Any) -> Any:
         """A scalar for vectors of 2, a vector for vectors of 3."""
@@ -339,8 +342,11 @@ class Matrix(_scalars.Operators):
 
     def inverse(self) -> Any:
         self._require_square("inverse", 4)
-        adjugate = Matrix._build(self._shape, lambda i, j: self._cofactor(j, i))
-        return _scalars.binary("div", 1, self.determinant()) * adjugate
+        # The determinant is a high power of the entries, so each row is brought near 1 first.
+        factors = [_scaling.unit_scale(row) for row in self]
+        scaled = Matrix._build(self._shape, lambda i, j: self[i, j] * factors[i])
+        reciprocal = _scalars.binary("div", 1, scaled.determinant())
+        return Matrix._build(self._shape, lambda i, j: reciprocal * scaled._cofactor(j, i) * factors[j])
 
 
 # The slots' own setters, which are quicker than a `__setattr__` that looks for swizzles.

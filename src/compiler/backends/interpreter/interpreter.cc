@@ -5,6 +5,7 @@
 #include "compiler/backends/backend.h"
 #include "compiler/backends/interpreter/inspector.h"
 #include "compiler/ir/evaluate.h"
+#include "compiler/ir/norms.h"
 #include "compiler/ir/parameters.h"
 #include "core/fail.h"
 
@@ -97,6 +98,7 @@ class Machine {
       case Op::Bitcast: return reinterpret(at(operands[0]), instruction.result().type);
       case Op::Report: return report(instruction);
       case Op::Select: return at(operands[at(operands[0]).bits != 0 ? 1 : 2]);
+      case Op::NormRoot: return evaluate_norm(operands[0].type, operands, [&](Value value) { return at(value); });
       case Op::Push: return stack_.emplace_back(at(operands[0]));
       case Op::Pop: return pop();
       case Op::Keep: return keep(operands[0], slot_offset(operands[1]));

@@ -27,8 +27,7 @@ llvm::Value* float_arithmetic(LaneBuilder& builder, Op op, Type type, llvm::Valu
   switch (op) {
     case Op::Neg: return builder.CreateFNeg(a);
     case Op::Abs: return builder.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, a);
-    case Op::Sqrt:
-    case Op::NormRoot: return builder.CreateUnaryIntrinsic(llvm::Intrinsic::sqrt, a);
+    case Op::Sqrt: return builder.CreateUnaryIntrinsic(llvm::Intrinsic::sqrt, a);
     case Op::Floor: return builder.CreateUnaryIntrinsic(llvm::Intrinsic::floor, a);
     case Op::Ceil: return builder.CreateUnaryIntrinsic(llvm::Intrinsic::ceil, a);
     case Op::Round: return builder.CreateUnaryIntrinsic(llvm::Intrinsic::round, a);

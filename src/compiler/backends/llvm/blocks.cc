@@ -4,6 +4,7 @@
 
 #include "compiler/backends/backend.h"
 #include "compiler/backends/llvm/arithmetic.h"
+#include "compiler/backends/llvm/math.h"
 
 namespace pullback::compiler::llvm_backend {
 namespace {
@@ -68,6 +69,11 @@ llvm::Value* BlockEmitter::compute(const Instruction& instruction) {
     case Op::Undef: return LaneBuilder::zero(type_of(result));
     case Op::Cast: return emit_cast(builder_, operand(operands[0]), operands[0].type, result.type);
     case Op::Bitcast: return builder_.CreateBitCast(operand(operands[0]), type_of(result));
+    case Op::NormRoot: {
+      std::vector<llvm::Value*> all;
+      std::ranges::transform(operands, std::back_inserter(all), operand);
+      return emit_norm(builder_, all);
+    }
     case Op::Select: {
       llvm::Value* a = operand(operands[1]);
       return builder_.blend(values_.at(operands[0]).value, a, operand(operands[2]));
