@@ -137,7 +137,7 @@ def test_pytorch_and_the_tape_learn_of_each_other_s_writes(interpreter):
     with pytest.raises(pullback.GradientError, match=r"(?s)a kernel overwrote y.*differentiable.*test_tensors\.py"):
         y.sum().backward()
     y = leaf(np.zeros(N))
-    with pytest.raises(pullback.GradientError, match="PyTorch changed argument y of .* in place"), ti.ad.Tape(loss):
+    with pytest.raises(pullback.GradientError, match=r"PyTorch changed argument y of .* in place"), ti.ad.Tape(loss):
         accumulate(x, y)
         y.detach().mul_(2)
         measure(y, loss)

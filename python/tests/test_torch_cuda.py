@@ -161,6 +161,26 @@ def test_a_tape_keeps_what_pytorch_overwrites(gpu):
     check(gpu, weights, 2 * B + 1)
 
 
+def test_a_tape_follows_pytorch_between_launches(gpu):
+    x, y, loss = gpu.tensor(A, grad=True), gpu.tensor(B, grad=True), gpu.tensor(0.0, torch.float64, grad=True)
+    with ti.ad.Tape(loss):
+        square(x * 2, y)
+        add_up(y * x, loss)
+    check(gpu, x.grad, 12 * A**2)
+
+
+def test_an_inner_no_grad_gives_constants(gpu):
+    @differentiable
+    def layer(x):
+        with torch.no_grad():
+            target = squared(x)
+        return squared(x) * target
+
+    x = gpu.tensor(A, grad=True)
+    layer(x).sum().backward()
+    check(gpu, x.grad, 2 * A**3)
+
+
 def test_a_reverse_by_hand(gpu):
     x, y = gpu.tensor(A, grad=True), gpu.tensor(A, grad=True)
     square(x, y)

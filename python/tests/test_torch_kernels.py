@@ -104,7 +104,7 @@ def test_a_simulation_is_one_node_and_leaves_the_fields_alone():
     assert_close(simulation.x.to_torch(), plain_simulation(*inputs))
     assert not simulation.x.grad.to_numpy().any()
     assert all(each.grad is None for each in inputs)
-    node = simulation(*inputs).grad_fn.next_functions[1][0]
+    node = simulation(*inputs).grad_fn
     assert {type(edge).__name__ for edge, _ in node.next_functions} == {"AccumulateGrad", "NoneType"}
 
 
@@ -351,7 +351,7 @@ def test_an_unused_graph_is_freed_without_the_collector():
     gc.disable()
     try:
         output = product(leaf(N), leaf(N))
-        recording = weakref.ref(output.grad_fn.next_functions[1][0].recording)
+        recording = weakref.ref(output.grad_fn.recording)
         del output
         assert recording() is None
     finally:

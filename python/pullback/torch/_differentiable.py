@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from pullback import _core, _native
 from pullback.taichi._base import _external_arrays, _state, _torch_autograd, _torch_cuda
 from pullback.taichi._base._external_arrays import Lender, Loan
-from pullback.taichi._base._mode_lenders import TapeLender
+from pullback.taichi._base._mode_lenders import ModeLender
 from pullback.taichi._base._torch_autograd import base_of, memory_of
 from pullback.taichi._values import _dtypes
 from pullback.torch import _recomputation
@@ -38,6 +38,9 @@ _METADATA = {
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous", "__len__")),
     *(Tensor.new_zeros, Tensor.new_empty, torch.zeros_like, torch.empty_like),
 }
+_NO_LINK = torch.empty(0, device="cpu")
+# Around our own use of tensors, which neither the mode nor a subclass should see.
+_unwatched = torch._C.DisableTorchFunction
 
 
 def _awaits_history(argument: Argument) -> bool:
@@ -55,10 +58,8 @@ class _Call(Lender, TorchFunctionMode):
         self._leftovers = context.leftovers = context.leftovers or _core.Leftovers(context.runtime)
         # From the first time that gradients are enabled, there is a tape.
         self._records = torch.is_grad_enabled()
-        self._link = torch.empty(0)
+        self._link = _NO_LINK
         self._tapes: list[_core.DeferredTape] = []
-        # Whether the PyTorch code that is running is our own.
-        self._busy = False
         # Whether the custom call that is running began with gradients disabled.
         self._call_is_cut = False
         self._begin_segment()
@@ -88,79 +89,90 @@ class _Call(Lender, TorchFunctionMode):
             self._inherited = None if self._link.requires_grad else self._leftovers.inherit()
             self._runtime.begin_deferred_tape()
 
-    def _end_segment(self, then_record: bool = False) -> None:
-        # PyTorch makes no nodes in inference mode, whatever the grad mode.
-        is_inferring = self._records and torch.is_inference_mode_enabled()
-        with torch.inference_mode(False) if is_inferring else contextlib.nullcontext():
-            busy, self._busy = self._busy, True
-            try:
-                with torch.set_grad_enabled(self._records):
-                    self._hand_over(then_record)
-            finally:
-                self._busy = busy
-
-    def _hand_over(self, then_record: bool) -> None:
-        self._guards.release()
-        pairs = list(zip(self._segment.arguments, self._tensors, strict=True))
-        results = {argument: argument.loan.tensor for argument, _ in pairs if argument.written}
-        with _torch_cuda.in_stream_order(self._runtime):
-            segment, tape = self._segment, self._runtime.defer_tape() if self._records else None
+    def _end_segment(self) -> None:
+        """Also begins the next."""
         try:
-            # The tape's copies of the tensors are in order with the current stream alone.
-            if segment.streams and segment.streams != {_torch_cuda.current_stream()}:
-                self._runtime.wait()
-            inputs = {each: tensor for each, tensor in pairs if each.loan.has_gradient and each.loan.core}
-            if tape is not None and (inputs or tape.shares_gradients):
-                outputs = self._add_node(Recording(self._chain, tape, segment, list(inputs), self._inherited), inputs)
-                results.update(zip([each for each in inputs if each.written], outputs, strict=True))
+            self._close_segment()
         finally:
-            self._runtime.epoch += 1
-            self._records |= then_record
             self._begin_segment()
-        # Between tensors with the same memory this copies nothing but the history.
-        for argument, tensor in pairs:
-            if argument.written:
-                Tensor.copy_(tensor, results[argument])
 
-    def _add_node(self, recording: Recording, inputs: dict[Argument, Tensor]) -> list[Tensor]:
+    def _close_segment(self) -> None:
+        self._runtime.epoch += 1
+        if not self._records:
+            with torch.no_grad():
+                self._copy_back({})
+        elif torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            self._join_graph()
+        else:
+            with torch.inference_mode(False), torch.enable_grad():
+                self._join_graph()
+
+    def _join_graph(self) -> None:
+        with _torch_cuda.in_stream_order(self._runtime):
+            segment, tape = self._segment, self._runtime.defer_tape()
+        # The tape's copies of the tensors are in order with the current stream alone.
+        if segment.streams and segment.streams != {_torch_cuda.current_stream()}:
+            self._runtime.wait()
+        self._guards.release()
+        pairs = zip(segment.arguments, self._tensors, strict=True)
+        inputs = {each: tensor for each, tensor in pairs if each.loan.has_gradient and each.loan.core}
+        outputs = self._add_node(Recording(self._chain, tape, segment, list(inputs), self._inherited), inputs)
+        self._copy_back(dict(zip([each for each in inputs if each.written], outputs, strict=True)))
+
+    def _copy_back(self, results: dict[Argument, Tensor]) -> None:
+        """Between tensors with the same memory this copies nothing but the history."""
+        for argument, tensor in zip(self._segment.arguments, self._tensors, strict=True):
+            if argument.written and (result := results.get(argument, argument.loan.tensor)) is not tensor:
+                Tensor.copy_(tensor, result)
+
+    def _add_node(self, recording: Recording, inputs: dict[Argument, Tensor]) -> Sequence[Tensor]:
+        """Gives the written tensors."""
         if not recording.tape.shares_gradients:
-            return list(Node.apply(recording, torch.empty(0), *inputs.values())[1:])
+            return list(Node.apply(recording, _NO_LINK, *inputs.values())[1:]) if inputs else []
         if recording.inherited is not None and self._leftovers.were_read:
             # So that a backward pass comes here to look, even if no tensor leads it to.
             self._link = torch.empty(0, requires_grad=True)
         self._link, *outputs = Node.apply(recording, self._link, *inputs.values())
         if self._link.requires_grad:
             self._tapes.append(recording.tape)
-        return outputs
+        return list(outputs)
 
     def _follow_grad_mode(self) -> None:
         if not self._records and torch.is_grad_enabled() and not self._runtime.in_custom_call:
-            self._end_segment(then_record=True)
+            with _unwatched():
+                self._close_segment()
+                self._records = True
+                self._begin_segment()
             _core.expect_grad_mode(torch.is_grad_enabled, True)
 
-    def launching(self, arguments: Sequence[Any], reverse: bool) -> contextlib.AbstractContextManager[None]:
+    def launching(self, arguments: Sequence[Any], reverse: bool) -> contextlib.AbstractContextManager[Any]:
         self._follow_grad_mode()
-        return self._untracked(arguments, reverse) if reverse or self._is_cut() else contextlib.nullcontext()
+        return self._untracked(arguments, reverse) if reverse or self._is_cut() else _unwatched()
 
     @contextlib.contextmanager
     def _untracked(self, arguments: Sequence[Any], reverse: bool) -> Iterator[None]:
         """Around a launch that is no part of the graph."""
         context, runtime = self._chain.context, self._runtime
-        self._before_use(arguments)
-        self._busy = True
-        try:
+        with _unwatched():
+            self._before_use(arguments)
             if reverse and torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(arguments)):
                 raise _core.Unsupported(
                     "a differentiable function cannot differentiate kernel.grad(); use torch.autograd.grad, or call "
                     "it under torch.no_grad()"
                 )
+            if _torch_autograd.in_function_forward() and _recomputation.in_checkpoint(_call.__code__):
+                raise _core.GradientError(
+                    "activation checkpointing would repeat this launch outside the differentiable function, where it "
+                    "has no gradient; make the checkpointed function differentiable too"
+                )
             for tensor in tensors_in(arguments) if runtime.uses_cuda else ():
                 self._note_device(tensor)
             context.lender = lender = Untracked(runtime)
-            with lender.launching(arguments, reverse):
-                yield
-        finally:
-            context.lender, self._busy = self, False
+            try:
+                with lender.launching(arguments, reverse):
+                    yield
+            finally:
+                context.lender = self
 
     def partner_for(self, partner: Callable[[], None] | None) -> Callable[[], None] | None:
         if not self._runtime.in_custom_call:
@@ -168,7 +180,8 @@ class _Call(Lender, TorchFunctionMode):
             self._call_is_cut = self._is_cut()
             # A segment cannot end inside the call.
             if self._call_is_cut and self._memories:
-                self._end_segment()
+                with _unwatched():
+                    self._end_segment()
         return None if self._call_is_cut else partner
 
     def _sharing(self, tensors: Iterator[Tensor]) -> list[Argument]:
@@ -178,28 +191,25 @@ class _Call(Lender, TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if self._memories and not self._busy and func not in _METADATA:
-            self._before_use((args, kwargs))
+        if self._memories and func not in _METADATA:
+            with _unwatched():
+                self._before_use((args, kwargs))
         return func(*args, **(kwargs or {}))
 
     def _before_use(self, values: object) -> None:
         """Gives the tensors in `values` their history, if they are waiting for it."""
-        busy, self._busy = self._busy, True
-        try:
-            if not (sharing := self._sharing(tensors_in(values))):
-                return
-            if self._runtime.in_custom_call:
-                self._guards.drop(tensors_in(values))
-                return
-            # A Function has taken the history of its inputs before its forward runs.
-            if self._records and _torch_autograd.in_function_forward() and any(map(_awaits_history, sharing)):
-                raise _core.GradientError(
-                    "a tensor went straight from a kernel into a torch.autograd.Function, which hides it until its "
-                    "gradient is lost; pass the Function tensor.clone()"
-                )
-            self._end_segment()
-        finally:
-            self._busy = busy
+        if not (sharing := self._sharing(tensors_in(values))):
+            return
+        if self._runtime.in_custom_call:
+            self._guards.drop(tensors_in(values))
+            return
+        # A Function has taken the history of its inputs before its forward runs.
+        if self._records and _torch_autograd.in_function_forward() and any(map(_awaits_history, sharing)):
+            raise _core.GradientError(
+                "a tensor went straight from a kernel into a torch.autograd.Function, which hides it until its "
+                "gradient is lost; pass the Function tensor.clone()"
+            )
+        self._end_segment()
 
     def _merge_twins(self, arguments: Sequence[Any]) -> list[Any]:
         """Equal views of one tensor are one argument."""
@@ -211,56 +221,44 @@ class _Call(Lender, TorchFunctionMode):
             key = (id(it._base), it.storage_offset(), it.shape, it.stride(), it.dtype, it.requires_grad)
             return firsts.setdefault(key, it)
 
-        self._busy = True
-        try:
-            return [first_like(each) for each in arguments]
-        finally:
-            self._busy = False
+        return [first_like(each) for each in arguments]
 
     def admit(self, labels: Sequence[str], arguments: Sequence[Any]) -> list[Any]:
         if len(arguments) > 1 and any(isinstance(it, Tensor) and not self._segment.find(it) for it in arguments):
             arguments = self._merge_twins(arguments)
-        new = {
-            id(each): (label, each)
-            for label, each in zip(labels, arguments, strict=True)
-            if isinstance(each, Tensor) and not self._segment.find(each)
-        }
+        new = [each for each in arguments if isinstance(each, Tensor) and not self._segment.find(each)]
         if new:
-            self._busy = True
-            try:
-                # Two views of one tensor are two fields, so only PyTorch can carry a gradient between them.
-                if sharing := self._sharing(tensor for _, tensor in new.values()):
-                    if not self._runtime.in_custom_call:
-                        self._end_segment()
-                    elif any(argument.written for argument in sharing):
-                        raise _core.Unsupported("a custom gradient cannot take two views of a tensor that it writes")
-                for label, each in zip(labels, arguments, strict=True):
-                    if isinstance(each, Tensor) and not self._segment.find(each):
-                        self._memories.setdefault(memory_of(each), []).append(self._segment.add(label, each))
-                        self._tensors.append(each)
-                        self._note_device(each)
-                        if self._records:
-                            self._guards.watch(label, each)
-            finally:
-                self._busy = False
+            # Two views of one tensor are two fields, so only PyTorch can carry a gradient between them.
+            if self._memories and (sharing := self._sharing(iter(new))):
+                if not self._runtime.in_custom_call:
+                    self._end_segment()
+                elif any(argument.written for argument in sharing):
+                    raise _core.Unsupported("a custom gradient cannot take two views of a tensor that it writes")
+            for label, each in zip(labels, arguments, strict=True):
+                if isinstance(each, Tensor) and not self._segment.find(each):
+                    self._add(label, each)
         return self._segment.admit(labels, arguments)
+
+    def _add(self, label: str, tensor: Tensor) -> None:
+        argument, memory = self._segment.add(label, tensor), memory_of(tensor)
+        self._memories.setdefault(memory, []).append(argument)
+        self._tensors.append(tensor)
+        self._note_device(tensor)
+        if self._records:
+            self._guards.watch(label, tensor, memory)
 
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
         argument = self._segment.find(loan.tensor) if written and loan.exclusive else None
         if argument is not None and not argument.written:
-            self._busy = True
-            try:
-                tensor = argument.original()
-                assert tensor is not None
-                if self._records and any(each.requires_grad and each.is_leaf for each in (base_of(tensor), tensor)):
-                    raise RuntimeError(
-                        f"a kernel would write {name}, a leaf tensor that requires grad, in place. Clone an input "
-                        "first, and create an output without requires_grad: it gets its gradient by itself"
-                    )
-                if self._records and loan.has_gradient:
-                    self._guards.arm(name, tensor)
-            finally:
-                self._busy = False
+            tensor = argument.original()
+            assert tensor is not None
+            if self._records and tensor.requires_grad and (base_of(tensor).is_leaf or tensor.is_leaf):
+                raise RuntimeError(
+                    f"a kernel would write {name}, a leaf tensor that requires grad, in place. Clone an input "
+                    "first, and create an output without requires_grad: it gets its gradient by itself"
+                )
+            if self._records and loan.has_gradient:
+                self._guards.arm(name, tensor)
             argument.written = True
         return self._segment.lend(name, scalar_type, loan, written)
 
@@ -268,7 +266,7 @@ class _Call(Lender, TorchFunctionMode):
         return self._segment.find_stream
 
     def numbers_of(self, label: str, tensor: Tensor) -> Any:
-        # This ends its segment, if it has one, and so gives it its history.
+        self._before_use(tensor)
         numbers = super().numbers_of(label, tensor)
         if self._records and tensor.requires_grad and not self._runtime.in_custom_call:
             raise _core.GradientError(_external_arrays.describe_lost_gradient(label))
@@ -283,8 +281,9 @@ class _Call(Lender, TorchFunctionMode):
     def keep(self, argument: Any) -> Any:
         if not isinstance(argument, Tensor) or self._call_is_cut:
             return argument
-        (loan,) = self.admit(["an argument of a custom gradient"], [argument])
-        self.lend("a tensor", _dtypes.BY_NUMPY[loan.values.dtype]._core, loan, written=False)
+        with _unwatched():
+            (loan,) = self.admit(["an argument of a custom gradient"], [argument])
+            self.lend("a tensor", _dtypes.BY_NUMPY[loan.values.dtype]._core, loan, written=False)
         return loan.tensor
 
     def _leave_state(self) -> None:
@@ -302,12 +301,15 @@ class _Call(Lender, TorchFunctionMode):
         self._runtime.wants_gradients = True
         # Launches that Python has seen before would not come here to ask.
         _core.expect_grad_mode(torch.is_grad_enabled, self._records)
+        is_open = True
         try:
             # On PyTorch's own thread for a GPU, a backward pass begun in here would wait for ever for our turn.
             with torch.autograd.set_multithreading_enabled(False), self:
                 result = function()
-            self._end_segment()
-            if self._tapes and not _recomputation.in_backward():
+            is_open = False
+            with _unwatched():
+                self._close_segment()
+            if self._tapes and not _torch_autograd.in_backward():
                 self._leave_state()
             return result
         finally:
@@ -316,32 +318,36 @@ class _Call(Lender, TorchFunctionMode):
             _core.expect_grad_mode(None, False)
             self._runtime.wants_gradients = False
             self._runtime.epoch += 1
-            if self._records:
+            if self._records and is_open:
                 self._runtime.end_tape(False)
 
 
-def _watch_loaded(context: _state.Context) -> None:
-    for storage in context.loaded:
+def _run(context: _state.Context, bound: functools.partial[Any]) -> Any:
+    # Only by its gradient can it be seen that a result depends on a field.
+    for storage in context.loaded or ():
         if storage._core is not None and context.leftovers is not None and context.leftovers.has(storage.core):
             storage.add_gradient()
     context.loaded.clear()
+    call = _Call(context, (bound.args, bound.keywords))
+    return _native.call_with_threads(torch.get_num_threads(), call.run, bound)
 
 
 def _call(function: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result:
     context = _state.context()
     bound = functools.partial(function, *args, **kwargs)
+    is_checkpointed = _recomputation.in_checkpoint(_call.__code__)
     with context.runtime:
-        if isinstance(context.lender, _Call):
-            return bound()
-        if isinstance(context.lender, TapeLender | Segment):
+        if isinstance(context.lender, ModeLender | Segment):
             raise _core.Unsupported("a differentiable function has a tape of its own, and cannot be called on another")
-        if context.loaded:
-            _watch_loaded(context)
-
-        def run() -> Any:
-            return _native.call_with_threads(torch.get_num_threads(), _Call(context, (args, kwargs)).run, bound)
-
-        result: _Result = _recomputation.run_repeatably(context, run, (args, kwargs))
+        is_nested = isinstance(context.lender, _Call)
+        run = bound if is_nested else functools.partial(_run, context, bound)
+        result: _Result
+        if is_checkpointed:
+            result = _recomputation.run_repeatably(context, run, (args, kwargs))
+        elif not is_nested and _torch_autograd.in_backward():
+            result = _recomputation.run_without_draws(context, run)
+        else:
+            result = run()
         return result
 
 

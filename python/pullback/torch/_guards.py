@@ -5,6 +5,7 @@ A `torch.autograd.Function`, TorchScript, a C++ extension and another thread can
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,12 +18,19 @@ from pullback.taichi._base._torch_autograd import base_of, memory_of, user_line
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
+def _lost(name: str, line: str) -> Exception:
+    return _core.GradientError(
+        f"a kernel wrote {name}, and it went straight into code that hides it until its gradient is lost, such as a "
+        f"torch.autograd.Function, TorchScript or an extension; pass that a .clone().\n{line}"
+    )
+
+
 class _Pending(torch.autograd.Function):
-    """The history of a tensor from a kernel's write to the end of the segment. Also gives an alias with the old one."""
+    """The history of a tensor from a kernel's write to the end of the segment. Its second output has the old one."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, anchor: Tensor, name: str) -> tuple[Tensor, Tensor | None]:
-        ctx.name, ctx.line = name, user_line()
+        ctx.write = name, user_line()
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(tensor)
         return tensor, tensor.new_empty(()).expand(tensor.shape).detach() if ctx.needs_input_grad[0] else None
@@ -30,10 +38,7 @@ class _Pending(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, hidden: Tensor | None, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
         if hidden is not None and hidden.any():
-            raise _core.GradientError(
-                f"a kernel wrote {ctx.name}, and it went straight into code that hides it until its gradient is lost, "
-                f"such as a torch.autograd.Function, TorchScript or an extension; pass that a .clone().\n{ctx.line}"
-            )
+            raise _lost(*ctx.write)
         return gradient, None, None
 
 
@@ -60,16 +65,16 @@ class Guards:
         # By the id of each written base: itself, and what holds its old history.
         self._pending: dict[int, tuple[Tensor, Tensor | None]] = {}
 
-    def watch(self, label: str, tensor: Tensor) -> None:
-        if (memory := memory_of(tensor)) is not None and not tensor.is_inference():
+    def watch(self, label: str, tensor: Tensor, memory: int | None) -> None:
+        if memory is not None and not tensor.is_inference():
             self._versions[memory] = label, tensor, tensor._version
 
     def arm(self, name: str, tensor: Tensor) -> None:
         base = base_of(tensor)
         if id(base) not in self._pending and torch.is_grad_enabled():
-            self._check(memory_of(tensor))
+            self._check(memory := memory_of(tensor))
             self._pending[id(base)] = _Pending.apply(base, _ANCHOR, name)
-            self.watch(name, tensor)
+            self.watch(name, tensor, memory)
 
     def _check(self, memory: int | None) -> None:
         if memory in self._versions:
@@ -82,17 +87,21 @@ class Guards:
 
     def _disarm(self, key: int) -> None:
         base, old = self._pending.pop(key)
-        if old is None:
-            base.detach_()
-        else:
+        if old is not None:
             _Restore.apply(base, old)
+            return
+        # This node leads to no input, so a backward pass might skip it. But only a hidden reader keeps it alive.
+        node: Any = weakref.ref(base.grad_fn)
+        base.detach_()
+        if node() is not None:
+            raise _lost(*node().write)
 
     def drop(self, tensors: Iterable[Tensor]) -> None:
         """Inside a custom gradient PyTorch may do anything, since the partner answers for it."""
         for tensor in tensors:
             self._versions.pop(memory_of(tensor), None)
             if id(base_of(tensor)) in self._pending:
-                with torch.enable_grad():  # type: ignore[no-untyped-call]
+                with torch.enable_grad():
                     self._disarm(id(base_of(tensor)))
 
     def release(self) -> None:

@@ -12,7 +12,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Hashable
-from types import FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from pullback import _core
 from pullback.taichi._base import _state
+from pullback.taichi._base._torch_autograd import in_backward
 from pullback.torch._segments import tensors_in
 
 # Of the keys that are remembered, and of the runs with one key.
@@ -43,15 +44,14 @@ _runs: weakref.WeakKeyDictionary[_state.Context, collections.OrderedDict[Hashabl
 _runs = weakref.WeakKeyDictionary()
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def _in_checkpoint() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+def in_checkpoint(boundary: CodeType) -> bool:
+    """Whether checkpointing is among the callers, nearer than any that runs `boundary`."""
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_code is not boundary:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def _summarise(value: object) -> _Summary:
@@ -122,9 +122,13 @@ def _unknown_draws() -> Exception:
     )
 
 
+def run_without_draws(context: _state.Context, run: Callable[[], Any]) -> Any:
+    """For a call in a backward pass that some other kind of checkpointing may have made."""
+    return _run_again(context.runtime, run, [])
+
+
 def run_repeatably(context: _state.Context, run: Callable[[], Any], arguments: object) -> Any:
-    if not _in_checkpoint():
-        return _run_again(context.runtime, run, []) if in_backward() else run()
+    """For a call under checkpointing."""
     table = _runs.setdefault(context, collections.OrderedDict())
     key = hash(torch.get_rng_state().numpy().tobytes()), _summarise(arguments)
     if in_backward():

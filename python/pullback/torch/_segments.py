@@ -23,6 +23,8 @@ class Argument:
     original: weakref.ref[Tensor]
     # Its `tensor` has no history. It is the original's memory if kernels can use that, and otherwise a copy.
     loan: Loan
+    # Whether it is no view, and kernels use it in place.
+    is_whole: bool
     written: bool = False
 
 
@@ -64,7 +66,8 @@ class Segment(Lender):
         dense = densify(label, tensor, self._runtime)
         on_gpu = dense.is_cuda
         values = _torch_cuda.view(label, dense) if on_gpu else dense.numpy()
-        argument = Argument(weakref.ref(tensor), Loan(values, dense, dense.is_floating_point(), exclusive=True))
+        loan = Loan(values, dense, dense.is_floating_point(), exclusive=True)
+        argument = Argument(weakref.ref(tensor), loan, tensor._base is None and dense.data_ptr() == tensor.data_ptr())
         if on_gpu:
             self.cuda_tensor = dense
         self._by_id[id(tensor)] = self._by_id[id(dense)] = argument
@@ -158,7 +161,10 @@ class Node(torch.autograd.Function):
         on_gpu = recording.segment.cuda_tensor
         link = torch.empty(0) if on_gpu is None else on_gpu.new_empty(0, dtype=torch.float32)
         ctx.save_for_backward(link)
-        return link, *(argument.loan.tensor.detach() for argument in recording.inputs if argument.written)
+        # Only a node with one output may change a view in place.
+        written = [(each, tensor) for each, tensor in zip(recording.inputs, tensors, strict=True) if each.written]
+        ctx.mark_dirty(*(tensor for each, tensor in written if each.is_whole))
+        return link, *(tensor if each.is_whole else each.loan.tensor.detach() for each, tensor in written)
 
     @staticmethod
     def backward(ctx: Any, link: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -170,7 +176,7 @@ class Node(torch.autograd.Function):
         # leaves it, since later nodes may depend on its fields.
         if not (recording.chain.is_running or torch._C._autograd._get_current_graph_task_keep_graph()):
             ctx.recording = None
-            if recording.chain.origin is not None:
+            if recording.chain.origin is not None and recording.inherited and recording.tape.shares_gradients:
                 recording.chain.origin.is_settled = True
         with torch.no_grad():
             results = recording.reverse(link is None, gradients)

@@ -25,6 +25,11 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+@functools.cache
+def _is_supported(dtype: object) -> bool:
+    return str(dtype).removeprefix("torch.") in _TENSOR_TYPES
+
+
 def check_tensor(label: str, tensor: Any, runtime: _core.Runtime) -> None:
     if not tensor.is_cpu:
         if not tensor.is_cuda:
@@ -33,7 +38,7 @@ def check_tensor(label: str, tensor: Any, runtime: _core.Runtime) -> None:
         _cuda_arrays.require_our_gpu(label, tensor.device.index, runtime, ".cpu()")
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
         raise TypeError(f"{label} is a sparse or nested tensor but must be a dense one")
-    if str(tensor.dtype).removeprefix("torch.") not in _TENSOR_TYPES:
+    if not _is_supported(tensor.dtype):
         raise TypeError(f"{label} holds {tensor.dtype} but must hold integers, bool, float32 or float64")
 
 
@@ -46,7 +51,8 @@ def describe_lost_gradient(label: str) -> str:
 
 def view(label: str, tensor: Any, runtime: _core.Runtime) -> npt.NDArray[Any] | CudaArray:
     check_tensor(label, tensor, runtime)
-    tensor = _torch_autograd.values_of(label, tensor)
+    if tensor.requires_grad or type(tensor) is not sys.modules["torch"].Tensor:
+        tensor = _torch_autograd.values_of(label, tensor)
     if not tensor.is_contiguous() or tensor.is_neg():
         raise _core.InvalidArgument(
             f"{label} has shape {tuple(tensor.shape)} and strides {tensor.stride()} but must be contiguous, since it "
@@ -70,14 +76,17 @@ class Loan:
     # Whether no gradient may leave or enter it in this launch, although it has one.
     constant: bool = False
 
-    @functools.cached_property
+    @property
     def identity(self) -> Hashable:
         """Loans that agree on this are one array to a kernel."""
         if self.exclusive:
             return self
         owner = id(self.tensor) if self.has_gradient else None
         values = self.values
-        address = values.address if isinstance(values, CudaArray) else values.__array_interface__["data"][0]
+        if isinstance(values, CudaArray):
+            address = values.address
+        else:
+            address = values.__array_interface__["data"][0] if self.tensor is None else self.tensor.data_ptr()
         return address, values.shape, values.flags.c_contiguous, values.dtype, owner
 
     def may_share_memory(self, other: Loan) -> bool:
@@ -177,8 +186,6 @@ class Lender:
             return
         if self._reverse or self.writes_gradients:
             _torch_functions.claim_gradient(core.name, loan.tensor, written)
-        elif _torch_autograd.in_function_forward():
-            _torch_functions.note_forward(loan.tensor)
         loan.lend_gradient(core, self._runtime)
 
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
@@ -187,6 +194,8 @@ class Lender:
             loan.core = loan.borrow(name, scalar_type, self._runtime)
             if loan.has_gradient:
                 self._lend_gradient(loan, loan.core, written)
+        if loan.has_gradient and _torch_autograd.in_function_forward():
+            _torch_functions.note_forward(loan.tensor)
         if written and loan.tensor is not None and not self._reverse:
             _torch_autograd.note_write(name, loan.tensor)
         return loan.core

@@ -20,7 +20,7 @@ from pullback.taichi._base import (
 )
 from pullback.taichi._base._external_arrays import Lender, Loan, describe_lost_gradient
 from pullback.taichi._base._torch_autograd import base_of, find_gradient, gradient_of, memory_of
-from pullback.taichi._base._torch_crossings import Edge, Source, edge_of
+from pullback.taichi._base._torch_crossings import Edge, Region, Source, edge_of
 
 _CURE = "or use pullback.torch.differentiable"
 
@@ -81,8 +81,8 @@ class _WatchingLender(ModeLender):
                 f"own, so none would flow between them; pass one tensor to both kernels, {_CURE}"
             )
 
-    def _written_sources(self, sources: list[Source]) -> Iterator[tuple[Source, int, str]]:
-        for source in sources:
+    def _written_sources(self, region: Region) -> Iterator[tuple[Source, int, str]]:
+        for source in region.sources.values():
             if write := self._graph.writes.get(id(base_of(source.tensor))):
                 yield source, *write
 
@@ -95,8 +95,13 @@ class ForwardLender(_WatchingLender):
 
     def _written_origin(self, tensor: Any) -> str | None:
         """The name of a tensor that a kernel wrote, and that PyTorch then computed this one from."""
-        sources = self._graph.sources_of(tensor) if self._graph.writes and self._graph.is_new(tensor) else []
-        return next((name for _, _, name in self._written_sources(sources)), None)
+        if not (self._graph.writes and self._graph.is_new(tensor)):
+            return None
+        region = self._graph.region_of(tensor)
+        origin = next((name for _, _, name in self._written_sources(region)), None)
+        if origin is None:
+            self._graph.settle(region)
+        return origin
 
     def follows(self, tensor: Any) -> bool:
         return tensor.requires_grad and bool(id(base_of(tensor)) in self._graph.writes or self._written_origin(tensor))
@@ -215,8 +220,8 @@ class TapeLender(_WatchingLender):
         return super().launching(arguments, reverse)
 
     def _cross(self, name: str, tensor: Any) -> None:
-        sources = self._graph.sources_of(tensor)
-        for source, written_at, origin in self._written_sources(sources):
+        region = self._graph.region_of(tensor)
+        for source, written_at, origin in self._written_sources(region):
             self._watch_overlaps(origin, source.tensor, written=False)
             if source.read_at < written_at and source.tensor is not tensor._base:
                 raise _core.GradientError(
@@ -230,10 +235,11 @@ class TapeLender(_WatchingLender):
             seed = gradient.clone()
             if had_other_history:
                 gradient.zero_()
-            self._carrier.carry(edge, seed, sources)
+            self._carrier.carry(edge, seed, region)
 
         self._crossed.setdefault(id(tensor), (name, edge, tensor))
         self._graph.add(tensor)
+        self._graph.settle(region)
         self._detour.after.append(carry)
         self._record_detour()
 
@@ -322,4 +328,6 @@ class TapeLender(_WatchingLender):
             gradient.add_(earlier)
         for key, loan in self._flowing.items():
             _tensor_seeds.note_result(loan.tensor, key in self._seeded)
+            if loan.core is not None and _torch_autograd.in_function_forward():
+                _torch_functions.watch_result(loan.core.name, loan.tensor)
         self._carrier.watch(list(self._crossed.values()))

@@ -6,6 +6,7 @@ import functools
 import sys
 import warnings
 import weakref
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -15,10 +16,18 @@ from pullback import _core
 _SPLITS = ("Unbind", "Split", "Chunk")
 
 
+def callers() -> Iterator[FrameType]:
+    """Innermost first."""
+    frame = sys._getframe().f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def user_line() -> str:
     """Where the code that called into the package is."""
-    frame: FrameType = sys._getframe()
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("pullback.", "contextlib")):
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("pullback.", "torch.")):
         frame = frame.f_back
     return f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'
 
@@ -33,6 +42,10 @@ def in_function_forward() -> bool:
     """Only there are both kinds of derivative turned off, outside inference mode."""
     torch = sys.modules["torch"]
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_backward() -> bool:
+    return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
 
 
 def refuse_dual(label: str, tensor: Any) -> None:
@@ -90,11 +103,11 @@ def is_own_gradient(gradient: Any, own: Any) -> bool:
 
 @functools.cache
 def _overwritten() -> Any:
-    class Overwritten(sys.modules["torch"].autograd.Function):  # type: ignore[misc, name-defined]
+    class Overwritten(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(ctx: Any, tensor: Any, name: str) -> Any:
             ctx.mark_dirty(tensor)
-            ctx.tensor, ctx.name, ctx.line = weakref.ref(tensor), name, user_line()
+            ctx.tensor, ctx.label, ctx.line = weakref.ref(tensor), name, user_line()
             return tensor
 
         @staticmethod
@@ -102,7 +115,7 @@ def _overwritten() -> Any:
             tensor = ctx.tensor()
             if gradient.any() and not is_own_gradient(gradient, None if tensor is None else find_gradient(tensor)):
                 raise _core.GradientError(
-                    f"a kernel overwrote {ctx.name}, a tensor that PyTorch had computed, and PyTorch cannot "
+                    f"a kernel overwrote {ctx.label}, a tensor that PyTorch had computed, and PyTorch cannot "
                     f"differentiate that launch; make it in a pullback.torch.differentiable function.\n{ctx.line}"
                 )
             return gradient, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 from typing import Any
 
@@ -35,9 +36,17 @@ class Source:
     """A tensor whose `.grad` takes the gradient that reaches it in PyTorch's graph."""
 
     tensor: Any
-    edge: Edge
     # The number of the first node that read it.
     read_at: int
+
+
+@dataclasses.dataclass
+class Region:
+    """The nodes behind a tensor, as far as its sources and the regions of earlier tensors."""
+
+    nodes: set[Any] = dataclasses.field(default_factory=set)
+    sources: dict[Edge, Source] = dataclasses.field(default_factory=dict)
+    exits: set[Edge] = dataclasses.field(default_factory=set)
 
 
 class Graph:
@@ -47,6 +56,7 @@ class Graph:
         self._start = now()
         # The tensors that kernels were given, under each history that they had.
         self._known: dict[Edge, Any] = {}
+        self._settled: set[Any] = set()
         # By base, when a kernel last wrote it and under which name.
         self.writes: dict[int, tuple[int, str]] = {}
 
@@ -66,19 +76,48 @@ class Graph:
         self.add(base := base_of(tensor))
         self.writes[id(base)] = now(), name
 
-    def sources_of(self, tensor: Any) -> list[Source]:
-        sources: dict[Edge, Source] = {}
-        seen, stack = {tensor.grad_fn}, [tensor.grad_fn]
+    def region_of(self, tensor: Any) -> Region:
+        if tensor.grad_fn in self._settled and tensor._base is None:
+            return Region(exits={edge_of(tensor)})
+        region, stack = Region({tensor.grad_fn}), [tensor.grad_fn]
         while stack:
             node = stack.pop()
             for edge in node.next_functions:
                 if (found := self._known.get(edge, getattr(edge[0], "variable", None))) is not None:
-                    source = sources.setdefault(edge, Source(found, edge, node._sequence_nr()))
+                    source = region.sources.setdefault(edge, Source(found, node._sequence_nr()))
                     source.read_at = min(source.read_at, node._sequence_nr())
-                elif edge[0] is not None and edge[0] not in seen:
-                    seen.add(edge[0])
+                elif edge[0] in self._settled:
+                    region.exits.add(edge)
+                elif edge[0] is not None and edge[0] not in region.nodes:
+                    region.nodes.add(edge[0])
                     stack.append(edge[0])
-        return list(sources.values())
+        return region
+
+    def settle(self, region: Region) -> None:
+        """Later regions end where this one begins."""
+        region.nodes -= self._settled
+        self._settled |= region.nodes
+
+
+def _backward_between(seeds: list[tuple[Edge, Any]], ends: list[Edge]) -> tuple[Any, ...]:
+    torch = sys.modules["torch"]
+    as_edge = torch.autograd.graph.GradientEdge
+    # What reaches an end goes no further, even if another lies behind it.
+    stops = [node.register_prehook(lambda parts, k=k: (*parts[:k], None, *parts[k + 1 :])) for node, k in ends]
+    try:
+        # On PyTorch's own thread for a GPU, a Function's kernels would wait for ever for our turn.
+        with torch.autograd.set_multithreading_enabled(False):
+            parts: tuple[Any, ...] = torch.autograd.grad(
+                [as_edge(*edge) for edge, _ in seeds],
+                [as_edge(*edge) for edge in ends],
+                [seed for _, seed in seeds],
+                retain_graph=True,
+                allow_unused=True,
+            )
+            return parts
+    finally:
+        for stop in stops:
+            stop.remove()
 
 
 class Carrier:
@@ -87,36 +126,40 @@ class Carrier:
     _is_running = False
 
     def __init__(self) -> None:
+        # By node, the gradients of its outputs that later regions have left.
+        self._waiting: dict[Any, list[tuple[int, Any]]] = {}
         # By source, the sum of what it was given. At the end also its `.grad`, and the version of that.
         self._sums: dict[int, tuple[Any, Any]] = {}
         self._left: list[tuple[Any, Any, Any, int]] = []
         self._hooks: list[Any] = []
 
-    def carry(self, edge: Edge, gradient: Any, sources: list[Source]) -> None:
-        torch = sys.modules["torch"]
-        as_edge = torch.autograd.graph.GradientEdge
-        planes = [gradient_of(source.tensor) for source in sources]
-        # What reaches a source goes no further, even if another source lies behind it.
-        stops = [
-            node.register_prehook(lambda parts, k=k: (*parts[:k], None, *parts[k + 1 :]))
-            for node, k in (source.edge for source in sources)
-        ]
+    def carry(self, edge: Edge, gradient: Any, region: Region) -> None:
+        if edge in region.exits:
+            self._keep(edge, gradient)
+            return
+        seeds = [(edge, gradient)]
+        for node in region.nodes:
+            seeds += [((node, k), part) for k, part in self._waiting.pop(node, [])]
+        planes = [gradient_of(source.tensor) for source in region.sources.values()]
+        exits = list(region.exits)
         outer, Carrier._is_running = Carrier._is_running, True
         try:
-            # On PyTorch's own thread for a GPU, a Function's kernels would wait for ever for our turn.
-            with torch.autograd.set_multithreading_enabled(False):
-                inputs = [as_edge(*source.edge) for source in sources]
-                parts = torch.autograd.grad([as_edge(*edge)], inputs, [gradient], retain_graph=True, allow_unused=True)
+            parts = _backward_between(seeds, [*region.sources, *exits])
         finally:
             Carrier._is_running = outer
-            for stop in stops:
-                stop.remove()
-        for source, plane, part in zip(sources, planes, parts, strict=True):
+        for source, plane, part in zip(region.sources.values(), planes, parts, strict=False):
+            # A Function's backward may have replaced the one that the tape uses.
             source.tensor.grad = plane
             if part is not None:
                 plane.detach().add_(part)
                 _, total = self._sums.get(id(source.tensor), (None, None))
                 self._sums[id(source.tensor)] = source.tensor, part if total is None else total + part
+        for place, part in zip(exits, parts[len(planes) :], strict=True):
+            if part is not None:
+                self._keep(place, part)
+
+    def _keep(self, edge: Edge, gradient: Any) -> None:
+        self._waiting.setdefault(edge[0], []).append((edge[1], gradient))
 
     def watch(self, tensors: list[tuple[str, Edge, Any]]) -> None:
         """After the tape, keeps a backward pass by hand from carrying the same gradients a second time."""
@@ -129,15 +172,15 @@ class Carrier:
         self._sums.clear()
         line = user_line()
         for name, (node, k), tensor in tensors:
-
-            def check(parts: Any, name: str = name, k: int = k, own: Any = find_gradient(tensor)) -> None:
-                if not Carrier._is_running and parts[k] is not None and not self._take_back(parts[k], own):
-                    raise _core.GradientError(
-                        f"PyTorch computed {name} inside a tape, which has carried its gradient back already. To do "
-                        f"that by hand, give the kernel {name}.detach().requires_grad_().\n{line}"
-                    )
-
+            check = functools.partial(self._check, name, line, k, find_gradient(tensor))
             self._hooks.append(node.register_prehook(check))
+
+    def _check(self, name: str, line: str, k: int, own: Any, parts: tuple[Any, ...]) -> None:
+        if not Carrier._is_running and parts[k] is not None and not self._take_back(parts[k], own):
+            raise _core.GradientError(
+                f"PyTorch computed {name} inside a tape, which has carried its gradient back already. To do that by "
+                f"hand, give the kernel the tensor's .detach().requires_grad_().\n{line}"
+            )
 
     def _take_back(self, gradient: Any, own: Any) -> bool:
         """If the user carries on from `.grad`, the sources are put back as they would be without the tape's help."""

@@ -21,10 +21,14 @@ def current_stream() -> int | None:
     return stream
 
 
-@contextlib.contextmanager
-def in_stream_order(runtime: _core.Runtime) -> Iterator[None]:
+def in_stream_order(runtime: _core.Runtime) -> contextlib.AbstractContextManager[None]:
     """For what touches tensors and is not a launch. The caller has the runtime's turn."""
-    outer = runtime.follow_stream(current_stream() if runtime.uses_cuda else None)
+    return _following_stream(runtime) if runtime.uses_cuda else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _following_stream(runtime: _core.Runtime) -> Iterator[None]:
+    outer = runtime.follow_stream(current_stream())
     try:
         yield
     finally:

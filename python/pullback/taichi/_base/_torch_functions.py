@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from types import FrameType
+from collections.abc import Sequence
 from typing import Any
 
 from pullback import _core
-from pullback.taichi._base._torch_autograd import find_gradient, gradient_of, memory_of
+from pullback.taichi._base._torch_autograd import callers, find_gradient, gradient_of, in_backward, memory_of
 
 # On a `.grad` that was there during a Function's forward, and so is no seed that its backward has made.
 _SEEN = "_pullback_seen"
@@ -30,6 +30,13 @@ class _Claim:
     may_be_seed: bool = False
 
 
+def _positions_of(tensor: Any, edges: Sequence[tuple[Any, int]]) -> list[int]:
+    """Among the inputs of a node."""
+    if tensor.is_leaf:
+        return [k for k, (node, _) in enumerate(edges) if getattr(node, "variable", None) is tensor]
+    return [k for k, edge in enumerate(edges) if edge == (tensor.grad_fn, tensor.output_nr)]
+
+
 class _Backward:
     """One run of a Function's backward."""
 
@@ -41,11 +48,6 @@ class _Backward:
         self._claims: dict[int, _Claim] = {}
         self.hook = node.register_hook(self._finish)
 
-    def _positions_of(self, tensor: Any) -> list[int]:
-        if tensor.is_leaf:
-            return [k for k, (node, _) in enumerate(self._edges) if getattr(node, "variable", None) is tensor]
-        return [k for k, edge in enumerate(self._edges) if edge == (tensor.grad_fn, tensor.output_nr)]
-
     def claim(self, name: str, tensor: Any, written: bool) -> None:
         gradient = find_gradient(tensor)
         is_incoming = gradient is not None and memory_of(gradient) in self._incoming
@@ -53,7 +55,7 @@ class _Backward:
             tensor.grad = gradient.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
         if id(tensor) in self._claims:
             return
-        claim = self._claims[id(tensor)] = _Claim(name, tensor, self._positions_of(tensor))
+        claim = self._claims[id(tensor)] = _Claim(name, tensor, _positions_of(tensor, self._edges))
         is_summed = claim.positions and (tensor.is_leaf or tensor.retains_grad)
         if is_summed and gradient is not None and not (is_incoming or written):
             claim.earlier, claim.may_be_seed = gradient.clone(), not hasattr(gradient, _SEEN)
@@ -90,8 +92,7 @@ class _Backward:
 
 def _running_backward() -> _Backward | None:
     kind = sys.modules["torch"].autograd.function.BackwardCFunction
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in callers():
         if frame.f_code.co_name in ("apply", "apply_boxed") and frame.f_globals["__name__"] == kind.__module__:
             node, arguments = frame.f_locals.get("self"), frame.f_locals.get("args", ())
             if isinstance(node, kind):
@@ -101,7 +102,6 @@ def _running_backward() -> _Backward | None:
                         running.hook.remove()
                     running = node.metadata[_KEY] = _Backward(node, arguments)
                 return running
-        frame = frame.f_back
     return None
 
 
@@ -111,5 +111,27 @@ def note_forward(tensor: Any) -> None:
 
 def claim_gradient(name: str, tensor: Any, written: bool) -> None:
     """Before kernels write a tensor's `.grad`. In a Function's backward, they then write nothing of PyTorch's."""
-    if (running := _running_backward()) is not None:
+    if in_backward() and (running := _running_backward()) is not None:
         running.claim(name, tensor, written)
+
+
+def watch_result(name: str, tensor: Any) -> None:
+    """After a tape in a Function's forward. If an input's `.grad` keeps that result, PyTorch adds it a second time."""
+    kind = sys.modules["torch"].autograd.function.BackwardCFunction
+    forwards = (frame for frame in callers() if frame.f_code.co_name == "forward" and frame.f_code.co_argcount)
+    firsts = (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in forwards)
+    node = next((each for each in firsts if isinstance(each, kind)), None)
+    if node is None or not tensor.is_leaf or not (positions := _positions_of(tensor, node.next_functions)):
+        return
+    gradient = gradient_of(tensor)
+    version = gradient._version
+
+    def check(results: tuple[Any, ...], _: object) -> None:
+        is_kept = find_gradient(tensor) is gradient and gradient._version == version
+        if is_kept and any(results[k] is not None for k in positions):
+            raise _core.GradientError(
+                f"a tape in this Function's forward left its result in {name}.grad, where PyTorch would now add it "
+                f"again; give the tape's kernels {name}.detach().requires_grad_()"
+            )
+
+    node.register_hook(check)
