@@ -38,7 +38,7 @@ LIBRARIES = {
     "fmt/": ("src", "python/bindings"),
 }
 # The folders of pullback.taichi. Each may import those before it.
-TAICHI_LAYERS = ("_base", "_values", "_fields", "_kernels", "_display")
+TAICHI_LAYERS = ("_base", "_tracking", "_values", "_fields", "_kernels", "_display")
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 TEST_CODE = re.compile(r"_test\.cc$|(^|/)(tests|testing)[/.]|test_support|/reference\.h$")
 

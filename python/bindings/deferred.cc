@@ -26,6 +26,7 @@ struct HeldAdjoints {
   HeldAdjoints& operator=(const HeldAdjoints&) = delete;
 
   Adjoints planes;
+  NumberAdjoints numbers;
 };
 
 // Python makes, uses and drops it within a turn.
@@ -74,11 +75,12 @@ void bind_deferred(nb::module_& module) {
   nb::class_<DeferredTape>(module, "DeferredTape")
       .def("reverse",
            [](DeferredTape& self, SharedRuntime& shared, HeldAdjoints& adjoints) {
-             shared.use([&](Session& core) { core.reverse(self, adjoints.planes); });
+             shared.use([&](Session& core) { core.reverse(self, adjoints.planes, &adjoints.numbers); });
            })
       .def_prop_ro("shares_gradients", [](const DeferredTape& self) {
-        return std::ranges::any_of(self.tape()->fields(),
-                                   [](const auto& field) { return field->has_gradient() && !field->is_external(); });
+        return self.tape()->has_numbers() || std::ranges::any_of(self.tape()->fields(), [](const auto& field) {
+                 return field->has_gradient() && !field->is_external();
+               });
       });
   module.def("count_draws", [](SharedRuntime& shared) {
     uint64_t draws = 0;

@@ -145,7 +145,7 @@ class Elements {
     if (std::ssize(numbers) != width() || is_sequence != (width() > 1) || !std::ranges::all_of(numbers, is_number))
       return false;
     const int64_t cell = find(key);
-    if (cell >= 0) store(cell, 0, scalars_of(numbers));
+    if (cell >= 0) store(cell, 0, numbers);
     return cell >= 0;
   }
 
@@ -153,24 +153,49 @@ class Elements {
     if (!field_) return nb::none();
     const Elements held = *this;
     Scalar value;
-    held.runtime_->look([&](Session& core) { value = core.read(held.field_, plane_, cell, first() + component); });
-    return to_python(held.field_->type(), value);
+    NumberPointer number;
+    held.runtime_->look(
+        [&](Session& core) { value = core.read(held.field_, plane_, cell, first() + component, &number); });
+    const Type type = held.field_->type();
+    return number ? to_tracked(value.as_double(type), std::move(number)) : to_python(type, value);
   }
 
-  void write(int64_t cell, int component, const nb::sequence& numbers) const {
-    store(cell, component, scalars_of(numbers));
-  }
+  void write(int64_t cell, int component, const nb::sequence& numbers) const { store(cell, component, numbers); }
 
   void fill(const nb::sequence& numbers) const {
-    const std::vector<Scalar> element = scalars_of(numbers);
-    use([&](Session& core, const FieldPointer& field) { core.fill(field, plane_, element, component_); });
+    const Values values = convert(numbers);
+    if (!values.tracked.empty()) return store(kAllCells, 0, values);
+    use([&](Session& core, const FieldPointer& field) {
+      core.fill({.field = field,
+                 .plane = plane_,
+                 .cell = kAllCells,
+                 .component = component_,
+                 .values = values.scalars,
+                 .position = &values.position,
+                 .is_literal = values.are_literals});
+    });
   }
 
   void copy_in(const ReadOnlyArray& source) const {
+    const compiler::SourcePosition position = is_seeded_again() ? position_of_caller() : compiler::SourcePosition{};
     use([&](Session& core, const FieldPointer& field) {
       require_fit(*field, source.nbytes(), component_);
-      core.copy_in(field, plane_, static_cast<const std::byte*>(source.data()), component_);
+      core.write({.field = field,
+                  .plane = plane_,
+                  .cell = kAllCells,
+                  .component = component_,
+                  .array = static_cast<const std::byte*>(source.data()),
+
+                  .position = &position});
     });
+  }
+
+  // As `Session::note_copy`.
+  bool note_copy() const {
+    const Elements held = hold();
+    bool loses = false;
+    held.runtime_->look([&](Session& core) { loses = core.note_copy(held.field_, plane_, component_); });
+    return loses;
   }
 
   void copy_out(const Array& target) const {
@@ -204,6 +229,13 @@ class Elements {
   }
 
  private:
+  struct Values {
+    std::vector<Scalar> scalars;
+    std::vector<NumberPointer> tracked;  // Up to the last that is.
+    bool are_literals;
+    compiler::SourcePosition position;
+  };
+
   Block block_of(const Field& field, const Exported& exported) const {
     if (field.space().is_host) fail<InternalError>("{} is not on a GPU", field.name());
     require_fit(field, exported.array.nbytes(), component_);
@@ -211,8 +243,7 @@ class Elements {
   }
 
   void write_dense(Session& core, const FieldPointer& field, const Block& dense) const {
-    core.write(
-        {.field = field, .plane = plane_, .cell = HostWrite::kAllCells, .component = component_, .dense = &dense});
+    core.write({.field = field, .plane = plane_, .cell = kAllCells, .component = component_, .dense = &dense});
   }
 
   int first() const { return std::max(component_, 0); }
@@ -230,17 +261,45 @@ class Elements {
     held.runtime_->use([&](Session& core) { action(core, held.field_); });
   }
 
+  bool is_seeded_again() const { return plane_ == Plane::Gradient && !hold().field_->gradient_state.read.empty(); }
+
+  // What only a few writes need to know is worked out for those alone.
   template <class Numbers>
-  std::vector<Scalar> scalars_of(const Numbers& numbers) const {
-    const Type type = hold().field_->type();
-    std::vector<Scalar> values;
-    for (const nb::handle number : numbers) values.push_back(to_scalar(type, number));
+  Values convert(const Numbers& numbers) const {
+    const Elements held = hold();
+    const Type type = held.field_->type();
+    const Session& session = held.runtime_->session();
+    Values values{.are_literals = is_seeded_again() || (session.region() != 0 && !session.tracks())};
+    for (const nb::handle number : numbers) {
+      Handed handed = held.runtime_->take(number, is_float(type), values.scalars.size());
+      values.scalars.push_back(to_scalar(type, handed.plain));
+      values.are_literals = values.are_literals && is_literal(number);
+      if (!handed.number || handed.number->region != session.region()) continue;
+      values.tracked.resize(values.scalars.size());
+      values.tracked.back() = std::move(handed.number);
+    }
+    if (is_seeded_again() || (!values.tracked.empty() && !held.field_->has_gradient()))
+      values.position = position_of_caller();
     return values;
   }
 
-  void store(int64_t cell, int component, const std::vector<Scalar>& values) const {
+  template <class Numbers>
+  void store(int64_t cell, int component, const Numbers& numbers) const {
+    store(cell, component, convert(numbers));
+  }
+
+  void store(int64_t cell, int component, const Values& values) const {
     use([&](Session& core, const FieldPointer& field) {
-      for (const Scalar value : values) core.write(field, plane_, cell, first() + component++, value);
+      for (size_t i = 0; i < values.scalars.size(); ++i) {
+        core.write({.field = field,
+                    .plane = plane_,
+                    .cell = cell,
+                    .component = first() + component++,
+                    .values = {&values.scalars[i], 1},
+                    .number = i < values.tracked.size() ? values.tracked[i] : nullptr,
+                    .position = &values.position,
+                    .is_literal = values.are_literals});
+      }
     });
   }
 
@@ -278,7 +337,7 @@ void bind_fields(nb::module_& module) {
   bind_exported(module);
   nb::class_<Field>(module, "Field")
       .def_prop_rw("name", &Field::name, &Field::rename)
-      .def_rw("is_array", &Field::is_array)
+      .def_rw("stops_gradient", &Field::stops_gradient)
       .def_prop_ro("has_gradient", &Field::has_gradient)
       .def_prop_ro(
           "declaration", [](const Field& self) { return self.buffer(); }, nb::rv_policy::move)
@@ -310,6 +369,7 @@ void bind_fields(nb::module_& module) {
       .def("copy_from", &Elements::copy_from)
       .def("copy_in_on_gpu", &Elements::copy_in_on_gpu)
       .def("copy_out_on_gpu", &Elements::copy_out_on_gpu)
+      .def("note_copy", &Elements::note_copy)
       .def("copy_in", &Elements::copy_in)
       .def("copy_out", &Elements::copy_out, nb::arg().noconvert());
 }

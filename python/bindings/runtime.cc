@@ -47,12 +47,12 @@ struct Code {
     return bound;
   }
 
-  // For each buffer that is not a local.
-  std::vector<bool> writes() const {
+  // For each buffer that is not a local, whether it is one of `chosen`.
+  std::vector<bool> flags(const std::vector<int>& chosen) const {
     const std::vector<compiler::Buffer>& buffers = code->signature().buffers;
     std::vector<bool> written;
     for (int buffer = 0; buffer < std::ssize(buffers); ++buffer) {
-      if (!buffers[buffer].is_local) written.push_back(std::ranges::count(code->written_buffers(), buffer) != 0);
+      if (!buffers[buffer].is_local) written.push_back(std::ranges::count(chosen, buffer) != 0);
     }
     return written;
   }
@@ -83,7 +83,8 @@ void bind_options(nb::module_& module) {
 void bind_program(nb::module_& module) {
   nb::class_<Code>(module, "Code")
       .def("bind", &Code::bind)
-      .def_prop_ro("writes", &Code::writes)
+      .def_prop_ro("writes", [](const Code& self) { return self.flags(self.code->written_buffers()); })
+      .def_prop_ro("varies", [](const Code& self) { return self.flags(self.code->varied_buffers()); })
       .def_prop_ro("writes_gradients", [](const Code& self) { return !self.code->seeding_tasks().empty(); });
   nb::class_<BoundProgram>(module, "Program")
       .def("launch",
@@ -117,6 +118,7 @@ void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
            [](SharedRuntime& self, const Fields& inputs, double tolerance) {
              self.check_at_end({.inputs = inputs, .tolerance = tolerance, .accept_constant_loss = true});
            })
+      .def("close_region", &SharedRuntime::close_region)
       .def("end_tape", &SharedRuntime::end_tape)
       .def("explain",
            [](SharedRuntime& self, const Tape& tape, const Field& field) {
@@ -131,12 +133,15 @@ void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
       .def("defer_tape", [](SharedRuntime& self) { return ask(self, [](Session& core) { return core.defer_tape(); }); })
       .def(
           "begin_custom_call",
-          [](SharedRuntime& self, const std::string& name, std::string file, int line, nb::object partner) {
+          [](SharedRuntime& self, const std::string& name, std::string file, int line, nb::object partner,
+             const std::optional<std::string>& lost) {
             std::function<void()> callback = self.callback(std::move(partner));
-            self.use(
-                [&](Session& core) { core.begin_custom_call({name, {std::move(file), line}, std::move(callback)}); });
+            self.use([&](Session& core) {
+              core.begin_custom_call(
+                  {name, {std::move(file), line}, std::move(callback), lost ? core.cut_number(*lost)->cut : nullptr});
+            });
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none() = nb::none())
       .def("end_custom_call", [](SharedRuntime& self,
                                  bool succeeded) { self.use([&](Session& core) { core.end_custom_call(succeeded); }); })
       .def_prop_ro("in_custom_call",
@@ -145,11 +150,29 @@ void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
            [](SharedRuntime& self, const Field& parameter, bool clear_duals) {
              self.use([&](Session& core) { core.begin_forward_mode(&parameter, clear_duals); });
            })
-      .def("end_forward_mode", [](SharedRuntime& self) { self.use([](Session& core) { core.end_forward_mode(); }); })
+      .def("end_forward_mode", &SharedRuntime::end_forward_mode)
       .def("gradcheck", [](SharedRuntime& self, nb::object compute, const FieldPointer& loss, Fields inputs,
                            std::optional<double> step, std::optional<double> tolerance) {
         const std::function<void()> callback = self.callback(std::move(compute));
         self.use([&](Session& core) { gradcheck(core, callback, loss, {std::move(inputs), step, tolerance}); });
+      });
+}
+
+void bind_tracking(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
+  bind_numbers(module);
+  runtime.def_prop_ro("region", [](const SharedRuntime& self) { return self.session().region(); })
+      .def_prop_ro("tracks", [](const SharedRuntime& self) { return self.session().tracks(); })
+      .def_prop_ro("has_cuts", [](const SharedRuntime& self) { return self.session().has_cuts(); })
+      .def_prop_rw("suspicion", &SharedRuntime::suspicion, &SharedRuntime::suspect)
+      .def("cut_number",
+           [](const SharedRuntime& self, double value, std::string reason) {
+             return to_tracked(value, self.session().cut_number(std::move(reason)));
+           })
+      .def("cut_array", [](SharedRuntime& self, const FieldPointer& field, std::string reason) {
+        self.use([&](Session& core) {
+          core.cuts().set(field, Plane::Primal, Box::whole(field->layout()), -1,
+                          core.cut_number(std::move(reason))->cut);
+        });
       });
 }
 
@@ -196,6 +219,7 @@ void bind_runtime(nb::module_& module) {
   bind_program(module);
   bind_deferred(module);
   bind_tapes(module, runtime);
+  bind_tracking(module, runtime);
   bind_dispatch(module);
 }
 

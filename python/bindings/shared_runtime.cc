@@ -95,7 +95,18 @@ void SharedRuntime::check_at_end(runtime::GradcheckOptions options) {
   use([&](runtime::Session& core) { journal_ = std::make_unique<runtime::Journal>(core, std::move(options)); });
 }
 
+void SharedRuntime::end_forward_mode(const std::vector<std::shared_ptr<runtime::Field>>& results) {
+  handovers_.enter(0);
+  use([&](runtime::Session& core) { core.end_forward_mode(results); });
+}
+
+void SharedRuntime::close_region() {
+  handovers_.enter(0);
+  use([&](runtime::Session& core) { core.close_region(); });
+}
+
 void SharedRuntime::end_tape(bool differentiate) {
+  handovers_.enter(0);
   use([&](runtime::Session& core) {
     const std::unique_ptr<runtime::Journal> journal = std::move(journal_);
     core.end_tape(differentiate);
@@ -127,13 +138,18 @@ nb::object BoundProgram::launch(std::span<PyObject* const> arguments, bool rever
   std::array<Scalar, 8> few;
   std::vector<Scalar> many(arguments.size() > few.size() ? arguments.size() : 0);
   const std::span<Scalar> values(many.empty() ? few.data() : many.data(), arguments.size());
-  for (size_t i = 0; i < values.size(); ++i)
-    values[i] = to_argument(signature.parameters[i], arguments[i], (*labels)[i]);
+  runtime::CallNumbers tracked;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Type type = signature.parameters[i];
+    Handed handed = runtime->take(arguments[i], is_float(type), i);
+    values[i] = to_argument(type, handed.plain.ptr(), (*labels)[i]);
+    if (handed.number) tracked.arguments.push_back({static_cast<int>(i), std::move(handed.number)});
+  }
   std::vector<Scalar> results;
   runtime->used = true;
   const auto run = [&](runtime::Session& core) {
     if (reverse) return core.launch_reverse(*program, values);
-    results = core.launch(program, values);
+    results = core.launch(program, values, tracked.arguments.empty() && signature.results.empty() ? nullptr : &tracked);
   };
   if (find_stream.is_valid()) {
     const auto stream = nb::cast<std::optional<uintptr_t>>(find_stream());
@@ -148,8 +164,12 @@ nb::object BoundProgram::launch(std::span<PyObject* const> arguments, bool rever
   }
   if (results.empty()) return nb::none();
   nb::list numbers;
-  for (size_t i = 0; i < results.size(); ++i)
-    numbers.append(to_python(signature.buffers[signature.results[i]].type, results[i]));
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Type type = signature.buffers[signature.results[i]].type;
+    const bool has_number = i < tracked.results.size() && tracked.results[i];
+    numbers.append(has_number ? to_tracked(results[i].as_double(type), tracked.results[i])
+                              : to_python(type, results[i]));
+  }
   return numbers;
 }
 

@@ -8,6 +8,7 @@
 
 #include "bindings.h"
 #include "core/scope_exit.h"
+#include "numbers.h"
 #include "runtime/diagnostics/chain_watch.h"
 #include "runtime/diagnostics/journal.h"
 
@@ -63,6 +64,13 @@ class SharedRuntime {
     return std::exchange(followed_stream_, stream);
   }
 
+  /// These need no turn, and may run Python code. As in `Handovers`.
+  Handed take(nb::handle value, bool is_float, size_t slot) { return handovers_.take(runtime_, value, is_float, slot); }
+  nb::object suspicion() { return handovers_.suspicion(runtime_); }
+  void suspect(nb::object suspicion) { handovers_.suspect(runtime_, std::move(suspicion)); }
+  /// For questions that change nothing.
+  const runtime::Session& session() const { return runtime_; }
+
   /// A Python function in a form that the runtime may call, copy and destroy. Empty for None.
   std::function<void()> callback(nb::object function);
 
@@ -78,6 +86,8 @@ class SharedRuntime {
   /// Has the end of the tape that was just begun compare its gradients with finite differences.
   void check_at_end(runtime::GradcheckOptions options);
   void end_tape(bool differentiate);
+  void close_region();
+  void end_forward_mode(const std::vector<std::shared_ptr<runtime::Field>>& results);
 
  private:
   static PyThreadState* this_thread() { return PyThreadState_Get(); }
@@ -92,6 +102,7 @@ class SharedRuntime {
 
   runtime::Session runtime_;
   runtime::ChainWatch chains_{runtime_};
+  Handovers handovers_;
   std::unique_ptr<runtime::Journal> journal_;
   std::optional<uintptr_t> followed_stream_;
   PyThreadState* owner_ = nullptr;  ///< Of the present turn, or else of the last.

@@ -51,3 +51,4 @@ def gpu(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _default_environment(monkeypatch):
     monkeypatch.delenv("PULLBACK_RETAIN_GRAD", raising=False)
+    monkeypatch.delenv("PULLBACK_INFER_GRAD", raising=False)

@@ -109,7 +109,7 @@ def dot(first: ti.types.ndarray(), second: ti.types.ndarray(needs_grad=False), o
 
 
 for _ in range(2):
-    with ti.ad.Tape(total):
+    with ti.ad.Tape(total, clear_gradients=False):
         dot(a, b, total)
 results.update(arrays=a.grad.to_numpy() + b.grad.to_numpy(), total=total.to_numpy(), kept=x.grad.to_numpy())
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from support import assert_values, assert_zero, field_of, refused, uniform
 
-import pullback
 import pullback.taichi as ti
 
 X, Y = uniform(19, 1), uniform(19, 2)
@@ -145,15 +144,6 @@ def test_a_finished_tape_keeps_no_array(interpreter):
     del factors
     gc.collect()
     assert alive() is None
-
-
-def test_a_numpy_array_on_the_path_cuts_the_chain_with_a_warning(engine):
-    x, loss, scratch = ndarray_of(X), ndarray_of([0.0]), np.zeros(19)
-    with pytest.warns(pullback.PullbackWarning, match="gradient"), ti.ad.Tape(loss):
-        multiply(x, scratch)
-        add_squares(scratch, loss)
-        add_squares(x, loss)
-    assert_values(x.grad, 2 * X)
 
 
 def test_vector_and_matrix_ndarrays_mix_with_fields(engine):

@@ -289,12 +289,12 @@ def test_partners_may_step_the_state_backwards_themselves(engine):
         for i in x:
             loss[None] += x[i] ** 2
 
-    with ti.ad.Tape(loss) as tape:
+    with ti.ad.Tape(loss):
         for _ in range(5):
             grow()
         measure()
     assert_values(gain.grad, 10 * 1.1**9 * (values**2).sum())
-    assert tape.peak_bytes == 0
+    assert_values(x, 1.1**5 * values)
 
 
 def test_a_gradient_seeded_under_no_grad_needs_no_loss(engine):

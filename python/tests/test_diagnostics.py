@@ -53,7 +53,7 @@ class TestExplain:
             assert "5 of the 5 numbers of its gradient are not zero" in answer
 
     def test_a_field_without_a_gradient_on_the_way(self):
-        x, y, loss = field_of(X), ti.field(ti.f64, 5, name="middle"), field_of(0.0)
+        x, y, loss = field_of(X), ti.field(ti.f64, 5, name="middle", needs_grad=False), field_of(0.0)
         with ti.ad.Tape(loss) as tape:
             sine(x, y)
             measure(y, loss)
@@ -242,7 +242,7 @@ class TestGradcheck:
         assert marks(e.value) == ["mix"]
         assert_values(x, X, 1e-7)
 
-    def test_it_finds_a_value_that_passes_through_python(self, interpreter):
+    def test_it_finds_a_value_that_is_cut_in_python(self, interpreter):
         x, y, loss = field_of(X), field_of(X), field_of(0.0)
 
         @ti.kernel
@@ -253,14 +253,14 @@ class TestGradcheck:
         def compute():
             sine(x, y)
             scale(2.0)
-            scale(y[0])
+            scale(ti.ad.constant(y[0]))
             measure(y, loss)
 
         with pytest.raises(pullback.GradientError, match="number 3 of 4, kernel scale"):
             ti.ad.gradcheck(compute, loss, [x])
 
     def test_a_gradient_that_is_wholly_lost_fails(self, interpreter):
-        x, hidden, loss = field_of(uniform(100)), ti.field(ti.f64, 100), field_of(0.0)
+        x, hidden, loss = field_of(uniform(100)), ti.field(ti.f64, 100, needs_grad=False), field_of(0.0)
         with pytest.raises(pullback.GradientError, match=r"the tape gives 0 but .* kernel measure"):
             ti.ad.gradcheck(lambda: (sine(x, hidden), measure(hidden, loss)), loss)
 

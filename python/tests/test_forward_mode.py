@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import assert_values, assert_zero, complex_step, field_of, refused, uniform
+from support import assert_values, assert_zero, complex_step, field_of, uniform
 
 import pullback
 import pullback.taichi as ti

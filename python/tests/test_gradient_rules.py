@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_values, assert_zero, field_of, integers_of, one_warning, uniform
+from support import assert_values, assert_zero, field_of, integers_of, uniform
 
 import pullback
 import pullback.taichi as ti
@@ -229,37 +229,19 @@ def test_the_result_of_an_unshared_atomic_is_differentiated():
     assert_values(y.grad, 2 * Y + X)
 
 
-def test_a_field_without_gradient_cuts_the_chain_with_a_warning():
+def test_a_field_that_needs_no_gradient_cuts_the_chain():
     x, plain, loss = field_of(X), field_of(Y, needs_grad=False), field_of(0.0)
 
     @ti.kernel
     def detour():
         for i in x:
-            plain[i] = x[i] * x[i]  # here
+            plain[i] = x[i] * x[i]
         for i in x:
             loss[None] += plain[i] * x[i]
 
-    with one_warning("plain"):
-        for _ in range(2):
-            with ti.ad.Tape(loss):
-                detour()
+    with ti.ad.Tape(loss):
+        detour()
     assert_values(x.grad, X**2)
-
-
-def test_a_return_value_cuts_the_chain_with_a_warning():
-    x, loss = field_of(X), field_of(0.0)
-
-    @ti.kernel
-    def first() -> float:
-        return x[0] * 2  # here
-
-    @ti.kernel
-    def scale(factor: float):
-        loss[None] = factor * x[1]
-
-    with one_warning("return"), ti.ad.Tape(loss):
-        scale(first())
-    assert_values(x.grad, 2 * X[0] * (np.arange(N) == 1))
 
 
 def test_a_write_from_python_before_any_launch_is_an_input(retain_grad):
@@ -281,7 +263,7 @@ def test_a_later_write_from_python_is_a_constant(how, retain_grad):
         elif how == "fill":
             x.fill(3.0)
         else:
-            x.from_numpy(x.to_numpy() * 0 + 3)
+            x.from_numpy(np.full(N, 3.0))
         add_cubes(x, loss)
     assert_values(x.grad, np.where(overwritten, 3, 6) * X**2)
     assert_values(x, np.where(overwritten, 3, X))
@@ -303,13 +285,12 @@ def test_python_writes_one_component_of_a_vector():
     assert_values(v, [10, 3])
 
 
-def test_adding_to_the_loss_from_python_passes_the_gradient_with_a_warning():
+def test_adding_to_the_loss_from_python_passes_the_gradient():
     x, loss = field_of(X), field_of(0.0)
-    with pytest.warns(pullback.PullbackWarning, match="loss") as caught, ti.ad.Tape(loss):
+    with ti.ad.Tape(loss):
         for _ in range(2):
             add_cubes(x, loss)
             loss[None] += 1
-    assert len(caught) == 1
     assert_values(x.grad, 6 * X**2)
     assert_values(loss, 2 * np.sum(X**3) + 2)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_values, field_of, one_warning, refused, uniform
+from support import assert_values, field_of, refused, uniform
 
 import pullback
 import pullback.taichi as ti
@@ -52,26 +52,6 @@ def test_writing_one_gradient_does_not_make_seeds_of_the_others(engine):
     assert_values(x.grad, np.full(6, 6))
 
 
-def test_a_seed_that_cannot_be_told_from_earlier_gradients_draws_a_warning(interpreter):
-    x, loss, chosen = field_of(X), field_of(0.0), ti.field(int, ())
-
-    @ti.kernel
-    def seed():
-        x.grad[chosen[None]] = 10  # here
-
-    with ti.ad.Tape(loss):
-        total(x, loss)
-    seed()
-    with one_warning("count as seeds too"), ti.ad.Tape(loss, clear_gradients=False):
-        total(x, loss)
-
-    ti.ad.clear_all_gradients()
-    seed()
-    with ti.ad.Tape(loss, clear_gradients=False):
-        total(x, loss)
-    assert_values(x.grad, [11, 1, 1, 1, 1, 1])
-
-
 def test_earlier_gradients_can_be_read_and_cleared_inside_a_tape(interpreter):
     x, loss = field_of(X), field_of(0.0)
     with ti.ad.Tape(loss):
@@ -108,33 +88,16 @@ def test_forward_mode_treats_the_host_and_cuts_as_a_tape_does(interpreter):
     with ti.ad.FwdMode(loss, x):
         x[0] = 5
         total(x, loss)
-        with one_warning("taken as adding a constant"):
-            loss[None] += 1  # here
+        loss[None] += 1
         x[0] = 7
         total(x, loss)
         triple(x, hidden)
-        with pytest.warns(pullback.PullbackWarning, match="has no gradient itself"):
-            total(hidden, loss)
+        total(hidden, loss)
     assert loss.dual[None] == 1
 
     with ti.ad.FwdMode(x, x):
         triple(x, x)
     assert x.dual[0] == 3
-
-
-def test_a_line_can_warn_of_an_index_and_of_a_cut(interpreter):
-    x, hidden, loss = field_of(X), field_of(X, needs_grad=False), field_of(0.0)
-
-    @ti.kernel
-    def differences():
-        for i in x:
-            hidden[i] = x[i + 1] - x[i]
-
-    with pytest.warns(pullback.PullbackWarning) as caught, ti.ad.Tape(loss):
-        differences()
-        total(hidden, loss)
-        total(x, loss)
-    assert ["out of range" in str(warning.message) for warning in caught] == [True, False]
 
 
 def test_a_stray_index_that_meets_another_access_is_never_silent(engine):

@@ -117,7 +117,7 @@ def test_copy_from_converts_and_carries_gradients(engine):
         target.copy_from(field_of(values))
 
 
-def test_the_gradients_of_arrays_are_added_to(interpreter):
+def test_the_gradients_of_ndarrays_are_cleared_like_those_of_fields(interpreter):
     x, field = ti.ndarray(float, (), needs_grad=True), field_of(1.0, ti.f32)
     losses = ti.ndarray(float, 1, needs_grad=True), ti.field(float, 1, needs_grad=True)
 
@@ -126,10 +126,12 @@ def test_the_gradients_of_arrays_are_added_to(interpreter):
         loss[0] += a[None] + field[None]
         losses[1][0] += a[None] + field[None]
 
-    for loss, expected in [(0, (1, 1)), (0, (2, 2)), (1, (3, 1))]:
-        with ti.ad.Tape(losses[loss]):
+    for loss, options, expected in [(0, {}, 1), (0, {"clear_gradients": False}, 2), (0, {}, 1), (1, {}, 1)]:
+        with ti.ad.Tape(losses[loss], **options):
             run(x, losses[0])
-        assert (x.grad[None], field.grad[None]) == expected
+        assert x.grad[None] == field.grad[None] == expected
+    ti.ad.clear_all_gradients()
+    assert x.grad[None] == 0
 
 
 def test_variables_stand_in_for_options(monkeypatch):

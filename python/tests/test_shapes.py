@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from support import assert_values, complex_step, import_text, one_warning, refused, uniform
+from support import assert_values, complex_step, import_text, refused, uniform
 
 import pullback
 import pullback.taichi as ti

@@ -47,6 +47,7 @@ add_library(pullback_compiler STATIC
   analysis/stencils.cc
   autodiff/activity.cc
   autodiff/atomics.cc
+  autodiff/boundaries.cc
   autodiff/companions.cc
   autodiff/prepare.cc
   autodiff/reverse.cc

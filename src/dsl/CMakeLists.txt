@@ -1,5 +1,6 @@
 add_library(pullback_kernels SHARED
-  control.cc expressions.cc field.cc host_tensors.cc open_session.cc operators.cc runtime.cc state.cc targets.cc trace.cc)
+  control.cc expressions.cc field.cc host_tensors.cc open_session.cc operators.cc runtime.cc state.cc stripping.cc
+  targets.cc trace.cc)
 pullback_configure(pullback_kernels)
 target_link_libraries(pullback_kernels PUBLIC pullback PRIVATE pullback_runtime)
 set(exports "${PROJECT_SOURCE_DIR}/src/ops/exports.map")

@@ -22,6 +22,18 @@ AnyField view(FieldState state, Plane plane, std::string_view accessor) {
   return detail::Access::make(std::move(state));
 }
 
+// A cut, if any of the numbers that the host is about to write has one.
+runtime::NumberPointer judge(const FieldState& target, const runtime::Session& session, const void* numbers,
+                             int64_t count) {
+  const detail::Type type = target.field->type();
+  for (int64_t i = 0; target.plane == Plane::Primal && session.tracks() && i < count; ++i) {
+    const detail::Scalar value = detail::Scalar::read(type, static_cast<const std::byte*>(numbers) + i * size_of(type));
+    if (runtime::NumberPointer cut = target.owner->stripping.judge(session, target.field->name(), type, value))
+      return cut;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 const std::string& AnyField::name() const { return state_->field->name(); }
@@ -54,7 +66,10 @@ void AnyField::read(const Shape& indices, void* element) const {
     const int64_t cell = field.locate(indices, /*strict=*/true);
     auto* next = static_cast<std::byte*>(element);
     for (int component = 0; component < field.layout().components(); ++component, next += size_of(field.type())) {
-      session.read(state_->field, state_->plane, cell, component).write(field.type(), next);
+      runtime::NumberPointer number;
+      const detail::Scalar value = session.read(state_->field, state_->plane, cell, component, &number);
+      if (number) state_->owner->stripping.note(session, field.name(), field.type(), value);
+      value.write(field.type(), next);
     }
   });
 }
@@ -64,8 +79,14 @@ void AnyField::write(const Shape& indices, const void* element) const {
     const runtime::Field& field = *state_->field;
     const int64_t cell = field.locate(indices, /*strict=*/true);
     for (int component = 0; component < field.layout().components(); ++component) {
-      session.write(state_->field, state_->plane, cell, component,
-                    detail::read_number(field.type(), element, component));
+      const detail::Scalar value = detail::read_number(field.type(), element, component);
+      session.write({.field = state_->field,
+                     .plane = state_->plane,
+                     .cell = cell,
+                     .component = component,
+                     .values = {&value, 1},
+                     .number = judge(*state_, session, &value, 1),
+                     .is_literal = value.bits == 0});
     }
   });
 }
@@ -73,12 +94,21 @@ void AnyField::write(const Shape& indices, const void* element) const {
 void AnyField::fill_with(const void* element) const {
   std::vector<detail::Scalar> numbers(state_->field->layout().components());
   for (int i = 0; i < std::ssize(numbers); ++i) numbers[i] = detail::read_number(state_->field->type(), element, i);
-  state_->owner->on_host("fill()",
-                         [&](runtime::Session& session) { session.fill(state_->field, state_->plane, numbers); });
+  state_->owner->on_host("fill()", [&](runtime::Session& session) {
+    const int count = state_->field->layout().components();
+    session.fill({.field = state_->field,
+                  .plane = state_->plane,
+                  .cell = runtime::kAllCells,
+                  .component = -1,
+                  .values = numbers,
+                  .number = judge(*state_, session, element, count),
+                  .is_literal = std::ranges::count(numbers, detail::Scalar{}) == count});
+  });
 }
 
 void AnyField::copy_out(void* elements) const {
-  state_->owner->on_host("to_vector()", [&](runtime::Session& /*session*/) {
+  state_->owner->on_host("to_vector()", [&](runtime::Session& session) {
+    if (session.note_copy(state_->field, state_->plane)) state_->owner->stripping.note(session, name());
     state_->field->find(state_->plane)->copy_out(static_cast<std::byte*>(elements));
   });
 }
@@ -86,7 +116,13 @@ void AnyField::copy_out(void* elements) const {
 void AnyField::copy_in(const void* elements, size_t count) const {
   if (count != size()) fail("copy_from got {} elements but {}, of shape {}, has {}", count, name(), shape(), size());
   state_->owner->on_host("copy_from()", [&](runtime::Session& session) {
-    session.copy_in(state_->field, state_->plane, static_cast<const std::byte*>(elements));
+    const int64_t numbers = static_cast<int64_t>(count) * state_->field->layout().components();
+    session.write({.field = state_->field,
+                   .plane = state_->plane,
+                   .cell = runtime::kAllCells,
+                   .component = -1,
+                   .array = static_cast<const std::byte*>(elements),
+                   .number = judge(*state_, session, elements, numbers)});
   });
 }
 

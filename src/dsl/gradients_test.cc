@@ -134,9 +134,9 @@ TEST_P(Diagnostics, RetainGradChoosesWhetherComputedStateHasAGradient) {
   }
 }
 
-TEST_P(Diagnostics, ACutChainIsNamedByTheWarningTheExplanationAndGradcheck) {
+TEST_P(Diagnostics, AChainThatIsMeantToEndIsNamedByTheExplanationAndGradcheck) {
   const auto x = input("x", {});
-  const auto plain = runtime.field<double>("plain", {});
+  const auto plain = runtime.field<double>("plain", {}, {.needs_grad = false});
   const auto line = names_line(3);
   const auto first = runtime.kernel("first", [&] {
     const Double square = x() * x();
@@ -149,9 +149,43 @@ TEST_P(Diagnostics, ACutChainIsNamedByTheWarningTheExplanationAndGradcheck) {
   const Explanation explanation = runtime.tape(loss, compute).explain(x);
   EXPECT_FALSE(explanation.reaches_loss);
   EXPECT_THAT(explanation.text, AllOf(HasSubstr("ends in kernel first, at plain"), line));
-  EXPECT_THAT(std::exchange(warnings, {}), ElementsAre(AllOf(HasSubstr("plain is computed from fields"), line)));
   EXPECT_THAT(message_of<GradientError>([&] { runtime.gradcheck(loss, compute, {.inputs = {x}}); }),
               AllOf(HasSubstr("by x, the tape gives 0"), HasSubstr("kernel second"), readers_line));
+}
+
+TEST_P(Diagnostics, AChainThroughAFieldWithoutNeedsGradIsAnError) {
+  const auto x = input("x", {});
+  const auto scratch = runtime.field<double>("scratch", {});
+  const auto line = names_line(1);
+  const auto first = runtime.kernel("first", [&] { scratch() = x() * x(); });
+  const auto second = runtime.kernel("second", [&] { loss() += scratch() + x(); });
+  const auto compute = [&] { first(), second(); };
+  const auto names_it = AllOf(HasSubstr("scratch was created without needs_grad"), line);
+  EXPECT_THAT(message_of<GradientError>([&] { runtime.tape(loss, compute); }), names_it);
+  EXPECT_THAT(message_of<GradientError>([&] { runtime.forward_mode(x, {1}, compute); }), names_it);
+  runtime.tape(loss, [&] { second(), first(); });
+  expect_gradient(x, {1});
+}
+
+TEST_P(Diagnostics, ANumberThatComesBackFromTheHostIsAnErrorUnlessItWasTakenWithoutGradient) {
+  const auto x = input("x", {});
+  const auto square = runtime.kernel("square", [&] { return Double(x() * x()); });
+  const auto add = runtime.kernel("add", [&](Double scale) { loss() += scale * x(); });
+  for (const std::function<void()>& compute : std::initializer_list<std::function<void()>>{
+           [&] { add(square()); },
+           [&] { add(std::exp(x.to_vector()[0])); },
+           [&] { add(1), loss.set({}, loss.get() / 10); },
+       }) {
+    EXPECT_THAT(message_of<GradientError>([&] { runtime.tape(loss, compute); }), HasSubstr("runtime.no_grad()"));
+  }
+  double taken = 0;
+  runtime.tape(loss, [&] {
+    runtime.no_grad([&] { taken = square(); });
+    add(taken);
+    EXPECT_EQ(loss.get(), taken * x.get());
+    add(taken), add(0.25);
+  });
+  expect_gradient(x, {2 * taken + 0.25});
 }
 
 TEST(Warnings, GoToStderrByDefault) {

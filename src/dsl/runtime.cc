@@ -31,9 +31,17 @@ void launch(const KernelState& kernel, std::initializer_list<Operand> arguments,
   const compiler::Signature& signature = kernel.program->signature();
   auto* next = static_cast<std::byte*>(result);
   kernel.owner->on_host("a launch", [&](runtime::Session& session) {
-    for (const Scalar number : session.launch(kernel.program, numbers)) {
+    Stripping& stripping = kernel.owner->stripping;
+    runtime::CallNumbers tracked;
+    for (int i = 0; i < std::ssize(numbers); ++i) {
+      if (runtime::NumberPointer cut = stripping.judge(session, signature.name, signature.parameters[i], numbers[i]))
+        tracked.arguments.push_back({i, std::move(cut)});
+    }
+    const std::vector<Scalar> results = session.launch(kernel.program, numbers, &tracked);
+    for (size_t i = 0; i < results.size(); ++i) {
       const Type type = signature.buffers[signature.results.front()].type;
-      number.write(type, next);
+      if (i < tracked.results.size() && tracked.results[i]) stripping.note(session, signature.name, type, results[i]);
+      results[i].write(type, next);
       next += size_of(type);
     }
   });
@@ -76,7 +84,8 @@ AnyField Runtime::make_field(const std::string& name, const Shape& shape, DType 
   const auto components = static_cast<int>(std::reduce(element.begin(), element.end(), int64_t{1}, std::multiplies()));
   std::shared_ptr<runtime::Field> field = state_->host("field()").make_field(
       name, detail::type_of(dtype), compiler::Layout(shape, Shape(shape.size()), nesting, components));
-  if (options.needs_grad) field->add_gradient();
+  if (options.needs_grad == true) field->add_gradient();
+  field->stops_gradient = options.needs_grad == false;
   return detail::Access::make({state_, std::move(field), detail::Plane::Primal, dtype, shape, element});
 }
 
@@ -133,6 +142,23 @@ void Runtime::run_forward_mode(const AnyField& parameter, const void* seed, size
     session.copy_in(field, detail::Plane::Dual, static_cast<const std::byte*>(seed));
     compute();
     session.device().wait();
+    std::vector<std::shared_ptr<runtime::Field>> results = session.live_fields();
+    std::erase_if(results, [](const auto& each) { return !each->has_gradient(); });
+    session.end_forward_mode(results);
+  });
+}
+
+void Runtime::no_grad(const std::function<void()>& compute) const {
+  state_->on_host("no_grad()", [&](runtime::Session& session) {
+    require_callable("no_grad", compute);
+    session.begin_custom_call({.name = "no_grad"});
+    try {
+      compute();
+    } catch (...) {
+      session.end_custom_call(/*succeeded=*/false);
+      throw;
+    }
+    session.end_custom_call();
   });
 }
 

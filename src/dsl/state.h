@@ -4,6 +4,7 @@
 #include <memory>
 #include <string_view>
 
+#include "dsl/stripping.h"
 #include "pullback/kernels/runtime.h"
 #include "runtime/diagnostics/chain_watch.h"
 
@@ -41,6 +42,7 @@ struct RuntimeState {
 
   runtime::Session runtime;
   runtime::ChainWatch chains{runtime};
+  Stripping stripping;
   std::function<void(const std::string&)> on_warning;
 };
 

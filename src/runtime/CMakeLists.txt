@@ -21,10 +21,14 @@ add_library(pullback_runtime STATIC
   launch/races/report.cc
   launch/races/verdicts.cc
   launch/runnable.cc
+  numbers/number.cc
   programs/coverage.cc
+  programs/flows.cc
   programs/hand_reverse.cc
   programs/kernel_code.cc
   programs/program.cc
+  session/custom_call_mode.cc
+  session/cuts.cc
   session/direct_mode.cc
   session/forward_mode.cc
   session/mode.cc
@@ -39,9 +43,12 @@ add_library(pullback_runtime STATIC
   storage/snapshot.cc
   tape/checkpoints.cc
   tape/deferred.cc
+  tape/late_inputs.cc
+  tape/partners.cc
   tape/seeds.cc
   tape/sweep.cc
   tape/tape.cc
+  tape/tape_numbers.cc
   tape/trail.cc
   tape/undo_log.cc)
 pullback_configure(pullback_runtime)

@@ -31,8 +31,9 @@ struct RuntimeOptions {
 };
 
 struct FieldOptions {
-  /// Gives a float field `grad()` and `dual()`. Derivatives flow only through such fields.
-  bool needs_grad = false;
+  /// Gives a float field `grad()` and `dual()`. With false, derivatives stop at it. If it is left out, it is an
+  /// error for a loss to depend on a derivative that would have to pass through the field.
+  std::optional<bool> needs_grad = {};
 };
 
 struct TapeOptions {
@@ -147,6 +148,10 @@ class PULLBACK_API Runtime {
                     const std::function<void()>& compute) const {
     run_forward_mode(parameter, seed.data(), seed.size(), compute);
   }
+
+  /// Runs `compute` without derivatives. What it reads is a constant, and so is what it stores, unless that updates the
+  /// element.
+  void no_grad(const std::function<void()>& compute) const;
 
   /// Compares the tape's gradients with finite differences, and throws `GradientError`, naming the input and the first
   /// launch that disagrees, if they differ. `compute` runs many times. Fields and gradients end as they began.

@@ -8,11 +8,17 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from pullback import _core
 from pullback.taichi._base import _state
+from pullback.taichi._fields import _constants
 from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._struct_field import StructField
 from pullback.taichi._kernels._launch_log import LaunchLog
+from pullback.taichi._tracking import _arguments, _sites
+from pullback.taichi._tracking._suspicion import judge_array
+from pullback.taichi._tracking._tracked import is_live, value_of
 from pullback.taichi._values import _scalars
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -22,6 +28,11 @@ class _Shared:
     """What a decorated function shares with its bound copies."""
 
     partner: Callable[..., Any] | None = None
+
+
+def _keep(context: _state.Context, argument: Any) -> Callable[[], Any]:
+    lent = context.lender.keep(argument)
+    return _arguments.keep(argument) if lent is argument else lambda: lent
 
 
 class CustomGradient:
@@ -57,25 +68,63 @@ class CustomGradient:
             return function(*args, **kwargs)
 
         log = LaunchLog(self._name)
+        kept: list[Callable[[], Any]] = []
+        named: dict[str, Callable[[], Any]] = {}
 
         def partner() -> None:
             log.require_unchanged()
-            self._call_partner(args, kwargs)
+            self._call_partner(tuple(recall() for recall in kept), {name: recall() for name, recall in named.items()})
 
         # One turn for all of it, or what other threads launch meanwhile would count as its own, and lose its gradient.
         with context.runtime as runtime:
             reverse = context.lender.partner_for(partner if self._has_partner else None)
-            runtime.begin_custom_call(self._name, self._file, self._line, reverse)
+            is_outermost = runtime.tracks
+            lost = self._find_derivative(runtime, (args, kwargs)) if is_outermost and self._has_partner else None
+            runtime.begin_custom_call(self._name, self._file, self._line, reverse, lost)
+            is_hidden = is_outermost and not runtime.tracks
             succeeded = False
             try:
                 with log:
                     result = function(*args, **kwargs)
-                args = tuple(map(context.lender.keep, args))
-                kwargs = {name: context.lender.keep(value) for name, value in kwargs.items()}
+                if is_hidden and self._has_partner:
+                    kept = [_keep(context, value) for value in args]
+                    named = {name: _keep(context, value) for name, value in kwargs.items()}
                 succeeded = True
             finally:
                 runtime.end_custom_call(succeeded)
-        return result
+            return self._hide_result(runtime, result) if is_hidden else result
+
+    def _find_derivative(self, runtime: _core.Runtime, arguments: object) -> str | None:
+        """The error for arguments that have, or may have had, a derivative that no partner can reach."""
+        for leaf in _constants.leaves(arguments):
+            if is_live(leaf):
+                return (
+                    f"the loss depends on a number with a derivative that was passed to {self._name}, whose custom "
+                    "gradient cannot reach it. Store the number in a field before the call, or pass "
+                    f"ti.ad.constant(number).\n{_sites.show(_sites.caller())}"
+                )
+            if runtime.suspicion is not None and isinstance(leaf, float | np.floating | np.ndarray):
+                is_array = isinstance(leaf, np.ndarray)
+                if reason := judge_array(runtime, leaf, leaf) if is_array else runtime.suspicion.judge(leaf):
+                    return str(reason)
+        return None
+
+    def _hide_result(self, runtime: _core.Runtime, result: Any) -> Any:
+        floats = [leaf for leaf in _constants.leaves(result) if isinstance(leaf, float | np.floating) or is_live(leaf)]
+        if not self._has_partner:
+            for leaf in _constants.leaves(result) if runtime.suspicion is not None else ():
+                runtime.suspicion.clear(leaf)
+            return _constants.map_leaves(value_of, result) if any(map(is_live, floats)) else result
+        if not floats:
+            return result
+        reason = (
+            f"the loss depends on a number that {self._name} returned, to which its custom gradient cannot give a "
+            f"derivative. Leave the result in a field, or use ti.ad.constant(number).\n{_sites.show(_sites.caller())}"
+        )
+        chosen = set(map(id, floats))
+        return _constants.map_leaves(
+            lambda leaf: runtime.cut_number(value_of(leaf), reason) if id(leaf) in chosen else leaf, result
+        )
 
     def _call_partner(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._has_partner:

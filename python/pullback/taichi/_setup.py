@@ -55,11 +55,15 @@ def _default_type(name: str, given: object, allowed: tuple[_dtypes.DataType, _dt
     raise _core.InvalidArgument(f"{name} is {given!r} but must be ti.{allowed[0]} or ti.{allowed[1]}")
 
 
-def _retain_grad_from_environment() -> bool:
-    text = os.environ.get("PULLBACK_RETAIN_GRAD", "").strip()
+def _switch(name: str, given: object, default: bool | None) -> bool | None:
+    """An option that `PULLBACK_<NAME>` sets if the call does not."""
+    if given is not None:
+        return bool(given)
+    variable = f"PULLBACK_{name.upper()}"
+    text = os.environ.get(variable, "").strip()
     if text not in ("", "0", "1"):
-        raise _core.InvalidArgument(f"PULLBACK_RETAIN_GRAD is {text!r} but must be 0 or 1")
-    return text != "0"
+        raise _core.InvalidArgument(f"{variable} is {text!r} but must be 0 or 1")
+    return text == "1" if text else default
 
 
 def _integer(name: str, value: Any) -> int:
@@ -100,6 +104,7 @@ def init(
     offline_cache_max_size_of_files: int | None = None,
     deterministic: bool = False,
     retain_grad: bool | None = None,
+    infer_grad: bool | None = None,
     **tuning: Any,
 ) -> None:
     """Starts afresh: earlier fields are gone, and kernels compile again at their next call.
@@ -114,6 +119,8 @@ def init(
     deterministic: the same bits on every run and at every thread count.
     retain_grad: whether computed state keeps its gradient; see `ti.ad.Tape`. The default is True, unless
         PULLBACK_RETAIN_GRAD is 0.
+    infer_grad: for float fields and ndarrays whose `needs_grad` is left out. True lets gradients flow through them,
+        and False stops gradients there. The default is PULLBACK_INFER_GRAD, and otherwise an error if it matters.
 
     As in Taichi, `TI_ARCH` overrides `arch`, and variables such as `TI_DEBUG` stand in for options that are not given.
     """
@@ -146,7 +153,8 @@ def init(
             _devices.open_runtime(choices, options, enable_fallback),
             _default_type("default_fp", default_fp, (_dtypes.f32, _dtypes.f64)),
             _default_type("default_ip", default_ip, (_dtypes.i32, _dtypes.i64)),
-            _retain_grad_from_environment() if retain_grad is None else bool(retain_grad),
+            bool(_switch("retain_grad", retain_grad, True)),
+            _switch("infer_grad", infer_grad, None),
             options.debug,
             tuning | in_force,
             {} if in_force["kernel_profiler"] else None,

@@ -13,11 +13,22 @@ from pullback import _core
 from pullback._warnings import warn
 from pullback.taichi._base import _errors, _external_arrays, _mode_lenders, _state, _torch_cuda
 from pullback.taichi._custom_gradients import grad_for, grad_replaced, no_grad
-from pullback.taichi._fields import _field, _ndarray
+from pullback.taichi._fields import _field
+from pullback.taichi._fields._constants import constant
 from pullback.taichi._fields._storage import Storage
 from pullback.taichi._values import _dtypes
 
-__all__ = ["Explanation", "FwdMode", "Tape", "clear_all_gradients", "grad_for", "grad_replaced", "gradcheck", "no_grad"]
+__all__ = [
+    "Explanation",
+    "FwdMode",
+    "Tape",
+    "clear_all_gradients",
+    "constant",
+    "grad_for",
+    "grad_replaced",
+    "gradcheck",
+    "no_grad",
+]
 
 # Of `Tape(grad_check=...)`, as in Taichi.
 _GRAD_CHECK_TOLERANCE = 1e-2
@@ -56,8 +67,8 @@ class Tape:
     """Records the kernels launched in a `with` block, and at its end fills in the gradients of `loss`.
 
     loss: a field, ndarray or tensor of one number, with a gradient. It is set to zero on entry.
-    clear_gradients: zero the gradients of all fields on entry; otherwise the new ones are added to them. The default
-        is to do so if the loss is a field. Those of ndarrays and tensors are always added to.
+    clear_gradients: zero the gradients of all fields and ndarrays on entry; otherwise the new ones are added to them.
+        The default is to do so unless the loss is a tensor. Those of tensors are always added to.
     validation: raise `TaichiAssertionError` where Taichi's would: on a write to an element with a gradient that the
         tape has read. It needs `debug=True`, and shows whether a program would be right on Taichi too.
     grad_check: f64 fields whose gradients are compared with finite differences at the end.
@@ -81,8 +92,7 @@ class Tape:
         self._loss = loss
         is_tensor = _external_arrays.is_tensor(loss)
         self._context = _state.context() if is_tensor else _storage_of("loss", loss).context
-        is_array = is_tensor or isinstance(loss, _ndarray.Ndarray)
-        self._clear_gradients = not is_array if clear_gradients is None else bool(clear_gradients)
+        self._clear_gradients = not is_tensor if clear_gradients is None else bool(clear_gradients)
         self._validate = bool(validation) and self._context.debug
         if validation and not self._validate:
             warn("validation=True checks nothing unless ti.init has debug=True")
@@ -120,6 +130,7 @@ class Tape:
                 runtime.end_tape(False)
                 raise
             self._outer_lender, context.lender = context.lender, lender
+            runtime.wants_gradients = bool(context.infer_grad)
         return self
 
     def __exit__(
@@ -128,7 +139,7 @@ class Tape:
         with self._context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
             lender = self._context.lender
             assert isinstance(lender, _mode_lenders.TapeLender)
-            differentiate = False
+            differentiate = runtime.wants_gradients = False
             try:
                 if kind is None:
                     lender.begin_backward(self._loss)
@@ -187,6 +198,7 @@ class FwdMode:
         if direction.size != math.prod(shape):
             given = "is missing" if seed is None else f"has {direction.size} numbers"
             raise _core.InvalidArgument(f"seed {given} but must have one for each of the {math.prod(shape)} of param")
+        self._losses = losses
         self._dual = param.dual
         self._seed = direction.reshape(shape)
         self._clear_gradients = bool(clear_gradients)
@@ -196,6 +208,7 @@ class FwdMode:
         with context.runtime as runtime:
             runtime.begin_forward_mode(self._storage.use(), self._clear_gradients)
             self._dual.from_numpy(self._seed)
+            runtime.wants_gradients = bool(context.infer_grad)
             self._outer_lender, context.lender = context.lender, _mode_lenders.ForwardLender(runtime)
         return self
 
@@ -203,10 +216,12 @@ class FwdMode:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._storage.context.runtime as runtime:
-            runtime.end_forward_mode()
-            self._storage.context.lender = self._outer_lender
-            if not self._keeps_dual:
-                self._dual.fill(0)
+            self._storage.context.lender, runtime.wants_gradients = self._outer_lender, False
+            try:
+                runtime.end_forward_mode([storage.core for storage in self._losses if kind is None])
+            finally:
+                if not self._keeps_dual:
+                    self._dual.fill(0)
 
 
 def gradcheck(
@@ -234,17 +249,18 @@ def gradcheck(
     context = storage.context
     with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
         outer, context.lender = context.lender, _mode_lenders.ModeLender(runtime)
+        runtime.wants_gradients = bool(context.infer_grad)
         try:
             runtime.gradcheck(compute, storage.use(), fields, step, tolerance)
         finally:
-            context.lender = outer
+            context.lender, runtime.wants_gradients = outer, False
             # It has put back arrays whose owners' streams may be unknown.
             runtime.wait()
     return True
 
 
 def clear_all_gradients() -> None:
-    """Zeroes the gradient of every field. Those of ndarrays and tensors stay, as in Taichi."""
+    """Zeroes the gradient of every field and ndarray. Those of tensors are PyTorch's to clear."""
     _state.context().runtime.clear_gradients()
 
 

@@ -320,6 +320,7 @@ class _Call(Lender, TorchFunctionMode):
             self._runtime.epoch += 1
             if self._records and is_open:
                 self._runtime.end_tape(False)
+            self._runtime.close_region()
 
 
 def _run(context: _state.Context, bound: functools.partial[Any]) -> Any:

@@ -8,7 +8,8 @@
 namespace pullback::compiler {
 
 bool is_differentiable(const Signature& signature, const Instruction& access) {
-  return access.place.plane == Plane::Primal && signature.buffers[access.place.buffer].has_gradient;
+  return access.place.plane == Plane::Primal && signature.buffers[access.place.buffer].has_gradient &&
+         access.immediate != kPassesGradient;
 }
 
 ValueMap<std::vector<Value>> find_dependents(const Task& task) {

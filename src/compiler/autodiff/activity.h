@@ -4,6 +4,9 @@
 
 namespace pullback::compiler {
 
+/// The `immediate` of an access that differentiation ignores, so that its element's gradient passes it by.
+constexpr uint64_t kPassesGradient = 0x100;
+
 /// Whether gradients flow through what this access reads or writes.
 bool is_differentiable(const Signature& signature, const Instruction& access);
 

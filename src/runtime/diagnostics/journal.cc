@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compiler/ir/evaluate.h"
 #include "core/scope_exit.h"
 
 namespace pullback::runtime {
@@ -19,9 +20,8 @@ void Journal::add(std::function<void()> entry) {
   if (!loss_) entries_.push_back(std::move(entry));
 }
 
-void Journal::on_launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments, bool is_step) {
+void Journal::on_launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments, bool /*is_step*/) {
   if (loss_) return;
-  if (is_step) updates_.note_launch();
   Snapshot borrowed;
   for (int buffer = 0; buffer < std::ssize(program->fields()); ++buffer) {
     const std::shared_ptr<Field>& field = program->field(buffer);
@@ -33,14 +33,57 @@ void Journal::on_launch(const std::shared_ptr<Program>& program, std::span<const
     // Memory with a gradient carries what earlier launches worked out.
     if (field->is_external() && !field->has_gradient()) borrowed.save(*field, Box::whole(field->layout()));
   }
-  add([this, program, borrowed = std::move(borrowed), values = std::vector(arguments.begin(), arguments.end())] {
+  latest_numbers_ = std::make_shared<CallNumbers>();
+  add([this, program, noted = latest_numbers_, borrowed = std::move(borrowed),
+       values = std::vector(arguments.begin(), arguments.end())]() mutable {
+    const compiler::Signature& signature = program->signature();
+    CallNumbers numbers;
+    for (const NumberArgument& argument : noted->arguments) {
+      if (!argument.number->carries) continue;
+      const auto& [value, number] = repeat(argument.number);
+      values[argument.parameter] = Scalar::of_float(signature.parameters[argument.parameter], value);
+      if (number) numbers.arguments.push_back({argument.parameter, number});
+    }
     borrowed.restore();
-    session_.launch(program, values);
+    const std::vector<Scalar> results = session_.launch(program, values, &numbers);
+    numbers.results.resize(results.size());
+    for (size_t i = 0; i < noted->results.size(); ++i) {
+      repeated_[noted->results[i].get()] = {results[i].as_double(signature.buffers[signature.results[i]].type),
+                                            numbers.results[i]};
+    }
   });
 }
 
-void Journal::on_read(const HostRead& read) {
-  if (!in_call_) updates_.note_read(read);
+void Journal::on_numbers(const CallNumbers& numbers) {
+  if (!loss_) *latest_numbers_ = numbers;
+}
+
+void Journal::on_track(const HostRead& read, const NumberPointer& number) {
+  add([this, number, field = read.field, plane = read.plane, cell = read.cell, component = read.component] {
+    Repeated& again = repeated_[number.get()];
+    again.value = session_.read(field, plane, cell, component, &again.number).as_double(field->type());
+  });
+}
+
+// Works the host's arithmetic out again, from the reads and results of this repetition.
+const Journal::Repeated& Journal::repeat(const NumberPointer& number) {
+  for (std::vector<const Number*> pending = {number.get()}; !pending.empty();) {
+    const Number* next = pending.back();
+    std::array<Number::Operand, 2> operands = next->operands;
+    for (Number::Operand& operand : operands) {
+      if (!operand.number || repeated_.contains(next)) continue;
+      const auto known = repeated_.find(operand.number.get());
+      if (known == repeated_.end()) pending.push_back(operand.number.get());
+      if (known != repeated_.end()) operand = {known->second.number, known->second.value};
+    }
+    if (pending.back() != next) continue;
+    pending.pop_back();
+    if (repeated_.contains(next)) continue;
+    const auto scalar = [&](size_t i) { return Scalar::of_float(Type::F64, operands.at(i).value); };
+    const double value = evaluate(next->op, Type::F64, scalar(0), scalar(1)).as_double(Type::F64);
+    repeated_[next] = {value, derive(next->op, value, operands)};
+  }
+  return repeated_.at(number.get());
 }
 
 void Journal::on_write(const HostWrite& write) {
@@ -49,12 +92,16 @@ void Journal::on_write(const HostWrite& write) {
   const Type type = field->type();
   const int64_t cell = write.cell;
   const int component = write.component;
-  if (updates_.take(write)) {
-    // What the host adds to an element is a constant, but the element is not.
-    const double added = write.values[0].as_double(type) - field->read(cell, component).as_double(type);
-    return add([=, this] {
-      const double sum = session_.read(field, Plane::Primal, cell, component).as_double(type) + added;
-      session_.write(field, Plane::Primal, cell, component, Scalar::of_float(type, sum));
+  if (write.number && write.number->carries) {
+    return add([=, this, plane = write.plane, noted = write.number] {
+      const auto& [value, number] = repeat(noted);
+      const Scalar stored = Scalar::of_float(type, value);
+      session_.write({.field = field,
+                      .plane = plane,
+                      .cell = cell,
+                      .component = component,
+                      .values = {&stored, 1},
+                      .number = number});
     });
   }
   const int64_t count = field->layout().cells() * (component < 0 ? field->layout().components() : 1);
@@ -72,13 +119,10 @@ void Journal::on_write(const HostWrite& write) {
 }
 
 void Journal::on_call(const CustomCall& call) {
-  in_call_ = true;
-  updates_.note_launch();
   add([this, call] { session_.begin_custom_call(call); });
 }
 
 void Journal::on_return() {
-  in_call_ = false;
   add([this] { session_.end_custom_call(); });
 }
 
@@ -93,10 +137,11 @@ void Journal::check() {
   initial_.restore();
   repetition.draws = draws_;
   session_.set_repetition(repetition);
-  const auto repeat = [&] {
+  const auto compute = [&] {
+    repeated_.clear();
     for (const std::function<void()>& entry : entries_) entry();
   };
-  gradcheck(session_, repeat, loss_, options_);
+  gradcheck(session_, compute, loss_, options_);
 }
 
 }  // namespace pullback::runtime

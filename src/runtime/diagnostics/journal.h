@@ -2,10 +2,10 @@
 
 #include <functional>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "runtime/diagnostics/gradcheck.h"
-#include "runtime/session/host_updates.h"
 
 namespace pullback::runtime {
 
@@ -20,12 +20,19 @@ class Journal final : public Observer {
 
  private:
   void on_launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments, bool is_step) override;
-  void on_read(const HostRead& read) override;
+  void on_track(const HostRead& read, const NumberPointer& number) override;
+  void on_numbers(const CallNumbers& numbers) override;
   void on_write(const HostWrite& write) override;
   void on_call(const CustomCall& call) override;
   void on_return() override;
   void on_backward(const Tape& tape) override { loss_ = tape.loss(); }
 
+  struct Repeated {
+    double value;
+    NumberPointer number;  ///< Null outside a tape.
+  };
+
+  const Repeated& repeat(const NumberPointer& number);
   void add(std::function<void()> entry);
 
   Session& session_;
@@ -34,9 +41,9 @@ class Journal final : public Observer {
   std::vector<std::shared_ptr<Field>> fields_;
   Snapshot initial_;
   std::vector<std::function<void()>> entries_;
-  HostUpdates updates_;
-  bool in_call_ = false;
-  std::shared_ptr<Field> loss_;  ///< Null until the tape has ended.
+  std::shared_ptr<CallNumbers> latest_numbers_;           ///< Of the last launch.
+  std::unordered_map<const Number*, Repeated> repeated_;  ///< In the repetition that is under way.
+  std::shared_ptr<Field> loss_;                           ///< Null until the tape has ended.
 };
 
 }  // namespace pullback::runtime

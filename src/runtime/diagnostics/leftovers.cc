@@ -69,11 +69,15 @@ void Leftovers::on_operation(const Operation& operation) {
   for (const std::shared_ptr<Field>& output : operation.outputs) present_.entries_.erase(&output->buffer());
 }
 
+void Leftovers::on_track(const HostRead& read, const NumberPointer& /*number*/) {
+  were_read_ = were_read_ || has(*read.field);
+}
+
 void Leftovers::on_write(const HostWrite& write) {
   const auto found = present_.entries_.find(&write.field->buffer());
   if (found == present_.entries_.end() || write.plane != Plane::Primal) return;
-  if (write.cell != HostWrite::kAllCells) found->second.replaced.insert(write.box());
-  if (write.cell == HostWrite::kAllCells || std::ssize(found->second.replaced) == write.field->layout().cells())
+  if (write.cell != kAllCells) found->second.replaced.insert(write.box());
+  if (write.cell == kAllCells || std::ssize(found->second.replaced) == write.field->layout().cells())
     present_.entries_.erase(found);
 }
 

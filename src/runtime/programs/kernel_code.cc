@@ -5,6 +5,7 @@
 
 #include "compiler/analysis/overwrites.h"
 #include "compiler/autodiff/activity.h"
+#include "compiler/autodiff/boundaries.h"
 #include "compiler/autodiff/prepare.h"
 #include "compiler/autodiff/tangent.h"
 #include "compiler/autodiff/validate.h"
@@ -24,43 +25,27 @@ std::vector<std::pair<int, int>> find_possible_overwrites(const Runnable& forwar
   return {pairs.begin(), pairs.end()};
 }
 
-// Within a task its writes come first, since a loop may read what a later statement wrote.
-void add_links(const compiler::Signature& signature, const compiler::Task& task, std::vector<KernelCode::Link>& links) {
-  using Kind = KernelCode::Link::Kind;
-  const compiler::ValueMap<bool> varied = find_varied(signature, task);
-  std::map<std::pair<bool, int>, KernelCode::Link> found;
-  walk(task.body, [&](const Instruction& access) {
-    if (!is_access(access.op) || access.place.plane != Plane::Primal) return;
-    const int number = access.place.buffer;
-    const compiler::Buffer& buffer = signature.buffers[number];
-    const auto add = [&](Kind kind) {
-      found.try_emplace({kind == Kind::Read, number}, KernelCode::Link{kind, number, access.position});
-    };
-    if (!access.results.empty() && !buffer.is_local && !buffer.has_gradient && is_float(buffer.type)) add(Kind::Read);
-    if (access.op == Op::Load || !varied.at(access.operands.back())) return;
-    if (!buffer.is_local) add(Kind::VariedWrite);
-    if (std::ranges::count(signature.results, number) != 0) add(Kind::VariedResult);
-  });
-  for (const auto& [key, link] : found) links.push_back(link);
-}
-
 }  // namespace
 
 KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised)
     : backend_(std::move(backend)), kernel_(std::move(kernel)), optimised_(optimised) {
   std::set<int> written;
+  std::set<int> varied_buffers;
   for (size_t task = 0; task < task_count(); ++task) {
-    add_links(signature(), kernel_.tasks[task], links_);
+    const compiler::ValueMap<bool> varied = find_varied(signature(), kernel_.tasks[task]);
     bool seeds = false;
     walk(kernel_.tasks[task].body, [&](const Instruction& instruction) {
       if (instruction.op != Op::Store && instruction.op != Op::Atomic) return;
       const auto [buffer, component, plane] = instruction.place;
       seeds = seeds || plane == Plane::Gradient;
-      if (plane == Plane::Primal && !signature().buffers[buffer].is_local) written.insert(buffer);
+      if (plane != Plane::Primal || signature().buffers[buffer].is_local) return;
+      written.insert(buffer);
+      if (varied.at(instruction.operands.back())) varied_buffers.insert(buffer);
     });
     if (seeds) seeding_tasks_.push_back(task);
   }
   written_buffers_.assign(written.begin(), written.end());
+  varied_buffers_.assign(varied_buffers.begin(), varied_buffers.end());
   forms_.resize(task_count());
   if (std::ranges::any_of(signature().buffers, &compiler::Buffer::is_local))
     local_bytes_ = signature().buffers.size() * sizeof(Scalar);
@@ -76,6 +61,7 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
 KernelCode::KernelCode(const KernelCode& original, compiler::Kernel kernel)
     : KernelCode(original.backend_, std::move(kernel), original.optimised_) {
   guards_ = original.guards_;
+  guarded_buffers_ = original.guarded_buffers_;
 }
 
 Range KernelCode::range_of(size_t task, std::span<const Scalar> parameters, MemorySpace& space,
@@ -132,22 +118,36 @@ HandReverse& KernelCode::hand_reverse() {
   return *hand_reverse_;
 }
 
-const std::shared_ptr<KernelCode>& KernelCode::validating() {
-  if (!validating_) {
-    compiler::Kernel checked = kernel_;
-    add_access_checks(checked);
-    validating_ = std::make_shared<KernelCode>(*this, std::move(checked));
-  }
-  return validating_;
+Flows& KernelCode::flows(size_t task) {
+  std::unique_ptr<Flows>& flows = forms_[task].flows;
+  if (!flows) flows = std::make_unique<Flows>(analyse(kernel_.tasks[task], Runnable::Boxes::Apart));
+  return *flows;
 }
 
-const std::shared_ptr<KernelCode>& KernelCode::tangent() {
-  if (!tangent_) {
-    compiler::Kernel extended{signature()};
-    for (const compiler::Task& task : kernel_.tasks) extended.tasks.push_back(with_tangents(signature(), task));
-    tangent_ = std::make_shared<KernelCode>(*this, std::move(extended));
+template <class Change>
+const std::shared_ptr<KernelCode>& KernelCode::derive(std::shared_ptr<KernelCode>& place, const Change& change) {
+  if (!place) {
+    compiler::Kernel changed = kernel_;
+    change(changed);
+    place = std::make_shared<KernelCode>(*this, std::move(changed));
   }
-  return tangent_;
+  return place;
+}
+
+const std::shared_ptr<KernelCode>& KernelCode::validating() { return derive(validating_, compiler::add_access_checks); }
+
+const std::shared_ptr<KernelCode>& KernelCode::tangent() {
+  return derive(tangent_, [](compiler::Kernel& kernel) {
+    for (compiler::Task& task : kernel.tasks) task = with_tangents(kernel.signature, std::move(task));
+  });
+}
+
+const std::shared_ptr<KernelCode>& KernelCode::tracking(const std::vector<int>& parameters) {
+  return derive(tracking_[parameters], [&](compiler::Kernel& kernel) { track_parameters(kernel, parameters); });
+}
+
+const std::shared_ptr<KernelCode>& KernelCode::with_only_cuts(const std::vector<bool>& cutting) {
+  return derive(with_only_cuts_[cutting], [&](compiler::Kernel& kernel) { keep_only_cuts(kernel, cutting); });
 }
 
 const std::shared_ptr<KernelCode>& KernelCode::in_order(size_t task) {

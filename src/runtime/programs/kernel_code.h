@@ -8,6 +8,7 @@
 #include "compiler/autodiff/reverse.h"
 #include "runtime/launch/races/race_guard.h"
 #include "runtime/launch/runnable.h"
+#include "runtime/programs/flows.h"
 #include "runtime/programs/hand_reverse.h"
 
 namespace pullback::runtime {
@@ -26,18 +27,6 @@ struct TapedForm {
 /// A lowered kernel, with each form of each task made when it is first needed.
 class KernelCode : public std::enable_shared_from_this<KernelCode> {
  public:
-  /// Something that matters to whether a chain of gradients is cut.
-  struct Link {
-    enum class Kind : uint8_t {
-      Read,         ///< Of a float field without a gradient.
-      VariedWrite,  ///< Of a field, with a value that depends on one with a gradient.
-      VariedResult,
-    };
-    Kind kind;
-    int buffer;
-    int32_t position;
-  };
-
   /// `kernel` is lowered. Unless `optimised`, each access keeps its own source line.
   KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised, OnRace on_race);
   /// Another form of `original`, with the same tasks. It races where that does.
@@ -52,8 +41,8 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   const std::vector<size_t>& seeding_tasks() const { return seeding_tasks_; }
   /// The fields whose values it may change, by buffer.
   const std::vector<int>& written_buffers() const { return written_buffers_; }
-  /// In program order, with repeats left out.
-  const std::vector<Link>& links() const { return links_; }
+  /// The float fields that it gives values with a derivative, by buffer.
+  const std::vector<int>& varied_buffers() const { return varied_buffers_; }
 
   /// Of the array that holds its locals, with a `Scalar` for each buffer. Zero if it has none.
   size_t local_bytes() const { return local_bytes_; }
@@ -61,18 +50,25 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   Range range_of(size_t task, std::span<const Scalar> parameters, MemorySpace& space, std::byte* locals) const;
   /// Whether this launch of a task races, so that it must be that of `in_order`. See `RaceGuard`.
   bool needs_order(size_t task, Device& device, const Launch& launch, Scrutiny scrutiny) {
-    return guards_[task] && guards_[task]->needs_order(device, launch, scrutiny);
+    if (!guards_[task]) return false;
+    Launch original = launch;
+    original.fields = launch.fields.first(guarded_buffers_);
+    return guards_[task]->needs_order(device, original, scrutiny);
   }
   Runnable& plain(size_t task);
   TapedForm& taped(size_t task);
   Runnable& reverse(size_t task, const std::vector<compiler::StoreRule>& rules);
   HandReverse& hand_reverse();
+  Flows& flows(size_t task);
   /// The same kernel with the checks of `add_access_checks`.
   const std::shared_ptr<KernelCode>& validating();
   /// The kernel that also carries derivatives forward, through the duals.
   const std::shared_ptr<KernelCode>& tangent();
   /// The same kernel, in which the iterations of that task run one after another.
   const std::shared_ptr<KernelCode>& in_order(size_t task);
+  /// As `track_parameters` and `keep_only_cuts`.
+  const std::shared_ptr<KernelCode>& tracking(const std::vector<int>& parameters);
+  const std::shared_ptr<KernelCode>& with_only_cuts(const std::vector<bool>& cutting);
 
   /// For a task that is made from one of this kernel's: as it is, and ready to run.
   std::unique_ptr<Runnable> analyse(compiler::Task task, Runnable::Boxes boxes = Runnable::Boxes::Joined);
@@ -82,10 +78,13 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   struct Forms {
     std::unique_ptr<Runnable> plain;
     std::unique_ptr<TapedForm> taped;
+    std::unique_ptr<Flows> flows;
     std::shared_ptr<KernelCode> in_order;
   };
 
   KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised);
+  template <class Change>
+  const std::shared_ptr<KernelCode>& derive(std::shared_ptr<KernelCode>& place, const Change& change);
 
   std::shared_ptr<compiler::Backend> backend_;
   compiler::Kernel kernel_;
@@ -93,12 +92,15 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   size_t local_bytes_ = 0;
   std::vector<size_t> seeding_tasks_;
   std::vector<int> written_buffers_;
-  std::vector<Link> links_;
+  std::vector<int> varied_buffers_;
   std::vector<Forms> forms_;
-  std::vector<std::shared_ptr<RaceGuard>> guards_;  ///< By task; null where there can be no race.
+  std::vector<std::shared_ptr<RaceGuard>> guards_;       ///< By task; null where there can be no race.
+  size_t guarded_buffers_ = signature().buffers.size();  ///< Another form may add locals that they do not know.
   std::unique_ptr<HandReverse> hand_reverse_;
   std::shared_ptr<KernelCode> validating_;
   std::shared_ptr<KernelCode> tangent_;
+  std::map<std::vector<int>, std::shared_ptr<KernelCode>> tracking_;
+  std::map<std::vector<bool>, std::shared_ptr<KernelCode>> with_only_cuts_;
 };
 
 }  // namespace pullback::runtime

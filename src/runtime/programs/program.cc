@@ -48,8 +48,7 @@ void Program::bind(std::span<const Scalar> arguments, uint64_t random_key, std::
 
 Program Program::on_outlines(const std::function<std::shared_ptr<Field>(const Field&)>& outline_of) const {
   Program twin = *this;
-  twin.validating_ = twin.tangent_ = nullptr;
-  twin.in_order_.clear();
+  twin.derived_.clear();
   for (size_t buffer = 0; buffer < fields_.size(); ++buffer) {
     if (fields_[buffer] == nullptr) continue;
     twin.owned_fields_[buffer] = outline_of(*fields_[buffer]);
@@ -64,12 +63,15 @@ void Program::require(Plane plane) const {
   }
 }
 
-const std::shared_ptr<Program>& Program::derive(std::shared_ptr<Program>& place,
-                                                const std::shared_ptr<KernelCode>& code) {
+const std::shared_ptr<Program>& Program::derive(const std::shared_ptr<KernelCode>& code) {
+  std::shared_ptr<Program>& place = derived_[code.get()];
   if (!place) {
     place = std::make_shared<Program>(*this);
+    place->derived_.clear();
     place->code_ = code;
-    place->in_order_.clear();
+    // It may have more locals.
+    place->owned_fields_.resize(code->signature().buffers.size());
+    place->fields_.resize(code->signature().buffers.size());
   }
   return place;
 }

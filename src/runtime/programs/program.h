@@ -33,20 +33,22 @@ class Program {
   void require(Plane plane) const;
 
   /// As those of `KernelCode`, on the same fields.
-  const std::shared_ptr<Program>& validating() { return derive(validating_, code_->validating()); }
-  const std::shared_ptr<Program>& tangent() { return derive(tangent_, code_->tangent()); }
-  const std::shared_ptr<Program>& in_order(size_t task) { return derive(in_order_[task], code_->in_order(task)); }
+  const std::shared_ptr<Program>& validating() { return derive(code_->validating()); }
+  const std::shared_ptr<Program>& tangent() { return derive(code_->tangent()); }
+  const std::shared_ptr<Program>& tracking(const std::vector<int>& which) { return derive(code_->tracking(which)); }
+  const std::shared_ptr<Program>& with_only_cuts(const std::vector<bool>& cutting) {
+    return derive(code_->with_only_cuts(cutting));
+  }
+  const std::shared_ptr<Program>& in_order(size_t task) { return derive(code_->in_order(task)); }
 
  private:
-  const std::shared_ptr<Program>& derive(std::shared_ptr<Program>& place, const std::shared_ptr<KernelCode>& code);
+  const std::shared_ptr<Program>& derive(const std::shared_ptr<KernelCode>& code);
 
   std::shared_ptr<KernelCode> code_;
   std::vector<std::shared_ptr<Field>> owned_fields_;
   std::vector<Field*> fields_;
   std::vector<Scalar> parameters_;  ///< With the settings and the lengths of the fields filled in.
-  std::shared_ptr<Program> validating_;
-  std::shared_ptr<Program> tangent_;
-  std::map<size_t, std::shared_ptr<Program>> in_order_;  ///< By task.
+  std::map<const KernelCode*, std::shared_ptr<Program>> derived_;
 };
 
 }  // namespace pullback::runtime

@@ -14,11 +14,13 @@ class DirectMode final : public Mode {
   void run(Runnable& runnable, const Launch& launch) override { device_.run(runnable, launch); }
   void operate(Operation operation) override { operation.forward(); }
   Scalar read(const HostRead& read) override { return read.field->find(read.plane)->read(read.cell, read.component); }
+  void track(const HostRead& /*read*/, Number& /*number*/) override {}
   void write(const HostWrite& write) override { write.perform(); }
   void note_gradient(Field& field, const Box& box, GradientOrigin origin) override;
   void begin_call(const CustomCall& /*call*/) override {}
   void end_call(const CustomCall& /*call*/, bool /*succeeded*/) override {}
   bool takes_steps() const override { return true; }
+  bool tracks(Shield /*shield*/) const override { return false; }
 
  private:
   Device& device_;

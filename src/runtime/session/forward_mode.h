@@ -1,31 +1,34 @@
 #pragma once
 
-#include "runtime/launch/warnings.h"
-#include "runtime/session/host_updates.h"
 #include "runtime/session/observer.h"
 
 namespace pullback::runtime {
 
 /// Turns each launch into one that also carries derivatives forward, through the fields' duals.
 ///
-/// A write from the host zeroes the element's dual, unless it sets `parameter`, whose dual is the seed, before the
-/// first launch.
+/// A write from the host gives the element's dual the number's tangent, or zero. A constant that is written to
+/// `parameter` before anything has read it is the value that the seed belongs to, so its dual stays.
 class ForwardMode final : public Mode {
  public:
-  ForwardMode(const Field* parameter, const Observers& observers, Warnings& warnings)
-      : parameter_(parameter), observers_(observers), warnings_(warnings) {}
+  ForwardMode(const Field* parameter, const Observers& observers, MemorySpace& space)
+      : parameter_(parameter), observers_(observers), space_(space) {}
 
   void launch(const KernelCall& call) override;
   void operate(Operation operation) override;
-  Scalar read(const HostRead& read) override;
+  void track(const HostRead& read, Number& number) override;
   void write(const HostWrite& write) override;
+  bool tracks(Shield shield) const override { return shield != Shield::NoGradient; }
 
  private:
+  void note_use();
+  void note_touches(const KernelCall& call);
+
   const Field* parameter_;
   const Observers& observers_;
-  Warnings& warnings_;
-  HostUpdates updates_;
-  bool any_launch_ = false;
+  MemorySpace& space_;
+  BoxSet touched_;  ///< Of the parameter.
+  BoxSet read_;     ///< What the host has read of it, which counts once any number is handed back.
+  bool all_touched_ = false;
 };
 
 }  // namespace pullback::runtime

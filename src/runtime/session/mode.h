@@ -13,6 +13,18 @@
 
 namespace pullback::runtime {
 
+struct NumberArgument {
+  int parameter;
+  NumberPointer number;
+  int buffer = -1;  ///< The local that stands for its derivative, if it `carries` one.
+};
+
+/// The tracked numbers that a launch takes, and one for each of its results.
+struct CallNumbers {
+  std::vector<NumberArgument> arguments;
+  std::vector<NumberPointer> results;
+};
+
 struct KernelCall {
   const std::shared_ptr<Program>& program;
   std::span<const Scalar> parameters;
@@ -20,23 +32,36 @@ struct KernelCall {
   std::byte* locals;
   std::byte* local_derivatives;
   bool muted;
+  CallNumbers* numbers = nullptr;
   Shield shield = Shield::None;  ///< The strongest of the custom calls that it has passed.
   Scrutiny scrutiny = Scrutiny::Text;
+  bool cuts = false;  ///< Under `Shield::NoGradient`: the program is from `keep_only_cuts`.
+
+  std::span<const NumberArgument> arguments() const {
+    return numbers != nullptr ? std::span(numbers->arguments) : std::span<NumberArgument>();
+  }
+  KernelCall of(const std::shared_ptr<Program>& other) const {
+    return {other, parameters, locals, local_derivatives, muted, numbers, shield, scrutiny, cuts};
+  }
 };
 
-/// One number that the host reads.
+inline Box box_of(const Field& field, int64_t cell) {
+  return cell == kAllCells ? Box::whole(field.layout()) : Box::of_cell(field.layout(), cell);
+}
+
+/// The host reads one number. To `Mode::track` it may also be all the cells of a field.
 struct HostRead {
   const std::shared_ptr<Field>& field;
   Plane plane;
   int64_t cell;
-  int component;
+  int component;  ///< Negative for all.
   Shield shield = Shield::None;
+
+  Box box() const { return box_of(*field, cell); }
 };
 
 /// The host writes one number, or all the cells of a field.
 struct HostWrite {
-  static constexpr int64_t kAllCells = -1;
-
   const std::shared_ptr<Field>& field;
   Plane plane;
   int64_t cell;
@@ -45,8 +70,13 @@ struct HostWrite {
   const std::byte* array = nullptr;  ///< As for `Field::copy_in`.
   Shield shield = Shield::None;
   const Block* dense = nullptr;  ///< Like `array`, but in the field's own space.
+  /// If the one value is tracked. For more values it can only be a cut.
+  NumberPointer number;
+  const compiler::SourcePosition* position = nullptr;  ///< For messages.
+  bool is_literal = false;                             ///< The values cannot come from anything that the host has read.
+  bool is_update = false;                              ///< As `CustomCallMode` has it.
 
-  Box box() const { return cell == kAllCells ? Box::whole(field->layout()) : Box::of_cell(field->layout(), cell); }
+  Box box() const { return box_of(*field, cell); }
   void perform() const;
 };
 
@@ -55,6 +85,7 @@ struct CustomCall {
   std::string name;
   compiler::SourcePosition position;
   std::function<void()> partner;
+  Cut cut;  ///< If it was given a derivative that its partner cannot reach.
 
   Shield shield() const { return partner ? Shield::Replaced : Shield::NoGradient; }
 };
@@ -79,6 +110,8 @@ class Mode : public Launcher {
   void run(Runnable& runnable, const Launch& launch) override { below().run(runnable, launch); }
   virtual void operate(Operation operation) { below().operate(std::move(operation)); }
   virtual Scalar read(const HostRead& read) { return below().read(read); }
+  /// Says in `number` what derivative the value of a read has.
+  virtual void track(const HostRead& read, Number& number) { below().track(read, number); }
   virtual void write(const HostWrite& write) { below().write(write); }
   virtual void note_gradient(Field& field, const Box& box, GradientOrigin origin) {
     below().note_gradient(field, box, origin);
@@ -88,6 +121,8 @@ class Mode : public Launcher {
 
   /// Whether what is asked here is a step of the program itself, rather than a part of one that is under way.
   virtual bool takes_steps() const { return below().takes_steps(); }
+  /// Whether what is asked here under `shield` is differentiated.
+  virtual bool tracks(Shield shield) const { return below().tracks(shield); }
 
   Mode& below() const { return *below_; }
 
@@ -102,6 +137,7 @@ class ModeStack {
   explicit ModeStack(std::unique_ptr<Mode> bottom) { modes_.push_back(std::move(bottom)); }
 
   Mode& top() const { return *modes_.back(); }
+  bool is_bare() const { return modes_.size() == 1; }
   /// The highest of its kind, or null.
   template <class Kind>
   Kind* find() const {

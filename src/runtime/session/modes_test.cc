@@ -88,7 +88,7 @@ class Modes : public Scene {
   void send(const SharedProgram& program, Shield shield = Shield::None) {
     std::vector<Scalar> parameters;
     program->bind(std::array{Scalar{}}, 0, parameters);
-    stack.top().launch({program, parameters, nullptr, nullptr, false, shield});
+    stack.top().launch({program, parameters, nullptr, nullptr, false, nullptr, shield});
   }
   double read(const SharedField& source, int64_t cell, Shield shield = Shield::None) {
     return stack.top().read({source, Plane::Primal, cell, 0, shield}).as_double(Type::F64);
@@ -105,7 +105,7 @@ class Modes : public Scene {
   }
 
   std::shared_ptr<Tape> make_tape() { return std::make_shared<Tape>(session.device(), loss, TapeOptions{}); }
-  TapeMode& push_tape() { return stack.push<TapeMode>(make_tape(), observers, warnings); }
+  TapeMode& push_tape() { return stack.push<TapeMode>(make_tape(), observers); }
   void reverse(const TapeMode& mode) {
     const std::unique_ptr<Mode> removed = stack.remove(mode);
     Tape& tape = *mode.tape();
@@ -116,7 +116,6 @@ class Modes : public Scene {
   }
 
   Observers observers;
-  Warnings warnings;
   ModeStack stack{std::make_unique<DirectMode>(session.device())};
   Recorder& recorder = stack.push<Recorder>(log);
 };
@@ -131,7 +130,7 @@ TEST_P(Modes, DirectDoesJustWhatIsAsked) {
   write(x, 1, 5);
   send(two_tasks);
   EXPECT_EQ(read(loss, 0), 18);
-  write(x, HostWrite::kAllCells, 4, Plane::Gradient);
+  write(x, kAllCells, 4, Plane::Gradient);
   EXPECT_THAT(gradient(x), ElementsAre(4, 4));
   operate();
   EXPECT_THAT(take(), ElementsAre("forward"));
@@ -148,7 +147,7 @@ TEST_P(Modes, DirectTellsSeedsFromResults) {
 }
 
 TEST_P(Modes, ForwardSendsTheTangentUnlessThereIsNoGradient) {
-  stack.push<ForwardMode>(x.get(), observers, warnings);
+  stack.push<ForwardMode>(x.get(), observers, *session.device().space());
   assign(x, {1, 2}, Plane::Dual);
   send(square, Shield::Replaced);
   EXPECT_EQ(recorder.launched, square->tangent());
@@ -162,20 +161,20 @@ TEST_P(Modes, ForwardSendsTheTangentUnlessThereIsNoGradient) {
   EXPECT_THAT(take(), ElementsAre("launch, replaced", "launch, no gradient", "launch"));
 }
 
-TEST_P(Modes, ForwardZeroesTheDualOfAConstantOnly) {
-  stack.push<ForwardMode>(x.get(), observers, warnings);
+TEST_P(Modes, ForwardZeroesTheDualOfAConstantButNotOfAnUpdate) {
+  stack.push<ForwardMode>(x.get(), observers, *session.device().space());
   assign(x, {1, 2}, Plane::Dual);
   write(x, 0, 5);
   send(square);
   EXPECT_THAT(dual(x), ElementsAre(10, 12));
-  write(x, 0, 1, Plane::Primal, Shield::NoGradient);
-  EXPECT_FALSE(warnings.any());
-  write(x, 1, read(x, 1) + 1);
-  EXPECT_THAT(warnings.take(), ElementsAre(HasSubstr("taken as adding a constant")));
+  stack.push<CustomCallMode>(skipped);
+  Number ignored;
+  stack.top().track({x, Plane::Primal, 0, 0}, ignored);
+  write(x, 0, 1);
   EXPECT_THAT(dual(x), ElementsAre(10, 12));
   write(x, 1, 7);
   EXPECT_THAT(dual(x), ElementsAre(10, 0));
-  EXPECT_THAT(take(), ElementsAre("write x", "launch", "write x, no gradient", "read x", "write x", "write x"));
+  EXPECT_THAT(take(), ElementsAre("write x", "launch", "write x, no gradient", "write x, no gradient"));
 }
 
 TEST_P(Modes, TapePassesDownTasksAndWhatTheHostDoes) {
@@ -328,7 +327,9 @@ class Listener final : public Observer {
   }
   void on_hand_reverse(const Program& /*program*/) override { log_.emplace_back("by hand"); }
   void on_operation(const Operation& operation) override { log_.push_back(operation.name); }
-  void on_read(const HostRead& read) override { log_.push_back("read " + read.field->name()); }
+  void on_track(const HostRead& read, const NumberPointer& /*number*/) override {
+    log_.push_back("read " + read.field->name());
+  }
   void on_write(const HostWrite& write) override {
     log_.push_back(fmt::format("write over {}", values(write.field)[0]));
   }

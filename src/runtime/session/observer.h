@@ -34,7 +34,9 @@ class Observer {
                          bool /*is_step*/) {}
   virtual void on_hand_reverse(const Program& /*program*/) {}
   virtual void on_operation(const Operation& /*operation*/) {}
-  virtual void on_read(const HostRead& /*read*/) {}
+  /// These two come after the deed, for what gives or takes tracked numbers.
+  virtual void on_track(const HostRead& /*read*/, const NumberPointer& /*number*/) {}
+  virtual void on_numbers(const CallNumbers& /*numbers*/) {}
   virtual void on_write(const HostWrite& /*write*/) {}
   /// These two only for calls that are steps.
   virtual void on_call(const CustomCall& /*call*/) {}

@@ -1,7 +1,5 @@
 #pragma once
 
-#include "runtime/launch/warnings.h"
-#include "runtime/session/host_updates.h"
 #include "runtime/session/observer.h"
 
 namespace pullback::runtime {
@@ -9,24 +7,22 @@ namespace pullback::runtime {
 /// Has a tape record the launches and writes that reach it. A launch goes on as the tasks that the tape makes of it.
 class TapeMode final : public Mode {
  public:
-  TapeMode(std::shared_ptr<Tape> tape, const Observers& observers, Warnings& warnings)
-      : tape_(std::move(tape)), observers_(observers), warnings_(warnings) {}
+  TapeMode(std::shared_ptr<Tape> tape, const Observers& observers) : tape_(std::move(tape)), observers_(observers) {}
 
   const std::shared_ptr<Tape>& tape() const { return tape_; }
 
   void launch(const KernelCall& call) override;
-  void operate(Operation operation) override;
-  Scalar read(const HostRead& read) override;
+  void operate(Operation operation) override { tape_->run(std::move(operation)); }
+  void track(const HostRead& read, Number& number) override;
   void write(const HostWrite& write) override;
   void note_gradient(Field& field, const Box& box, GradientOrigin origin) override;
-  void begin_call(const CustomCall& call) override;
+  void begin_call(const CustomCall& call) override { tape_->begin_shield(call.shield()); }
   void end_call(const CustomCall& call, bool succeeded) override;
+  bool tracks(Shield shield) const override { return shield == Shield::None; }
 
  private:
   std::shared_ptr<Tape> tape_;
   const Observers& observers_;
-  Warnings& warnings_;
-  HostUpdates updates_;
 };
 
 /// While a tape's backward pass runs. Its reverse tasks go to the modes below. What comes from above is the doing of a
@@ -36,8 +32,10 @@ class BackwardMode final : public Mode {
   explicit BackwardMode(Tape& tape) : tape_(tape) {}
 
   void launch(const KernelCall& call) override { tape_.launch(below(), call.program, call.parameters, call.locals); }
+  void run(Runnable& runnable, const Launch& launch) override;
   void operate(Operation operation) override { tape_.run(std::move(operation)); }
   Scalar read(const HostRead& read) override { return read.field->find(read.plane)->read(read.cell, read.component); }
+  void track(const HostRead& read, Number& number) override;
   void write(const HostWrite& write) override;
   /// What is written during a backward pass is part of its result.
   void note_gradient(Field& field, const Box& box, GradientOrigin /*origin*/) override {
@@ -46,6 +44,7 @@ class BackwardMode final : public Mode {
   void begin_call(const CustomCall& /*call*/) override {}
   void end_call(const CustomCall& /*call*/, bool /*succeeded*/) override {}
   bool takes_steps() const override { return false; }
+  bool tracks(Shield /*shield*/) const override { return false; }
 
  private:
   Tape& tape_;

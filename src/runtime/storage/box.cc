@@ -105,7 +105,7 @@ bool BoxSet::extend_only_box(const Box& box) {
 
 void BoxSet::add(const Box& box) {
   if (boxes_.size() == 1 && extend_only_box(box)) return;
-  if (box.empty() || std::ranges::any_of(boxes_, [&](const Box& old) { return old.contains(box); })) return;
+  if (box.empty() || contains(box)) return;
   auto closest = boxes_.end();
   int64_t least = std::numeric_limits<int64_t>::max();
   for (auto old = boxes_.begin(); old != boxes_.end(); ++old) {
@@ -123,6 +123,23 @@ void BoxSet::add(const Box& box) {
 
 void BoxSet::remove_within(const Box& box) {
   std::erase_if(boxes_, [&](const Box& old) { return box.contains(old); });
+  for (Box& old : boxes_) {
+    for (int axis = 0; axis < box.rank; ++axis) {
+      Box slab = old;
+      Box::Side& side = old.sides[axis];
+      const Box::Side cut = slab.sides[axis] = box.sides[axis];
+      if (!box.contains(slab) || !old.meets(box)) continue;
+      if (cut.begin <= side.begin) {
+        side.begin = cut.end;
+      } else if (cut.end >= side.end) {
+        side.end = cut.begin;
+      }
+    }
+  }
+}
+
+bool BoxSet::contains(const Box& box) const {
+  return std::ranges::any_of(boxes_, [&](const Box& old) { return old.contains(box); });
 }
 
 bool BoxSet::meets(const Box& box) const {

@@ -42,9 +42,11 @@ struct Box {
 class BoxSet {
  public:
   void add(const Box& box);
-  /// Drops the boxes that lie wholly in `box`.
+  /// Drops the cells of `box`, wherever that leaves a box.
   void remove_within(const Box& box);
   bool meets(const Box& box) const;
+  /// Whether one of its boxes has all of `box`.
+  bool contains(const Box& box) const;
   bool empty() const { return boxes_.empty(); }
   std::span<const Box> boxes() const { return boxes_; }
 

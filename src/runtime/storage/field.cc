@@ -65,8 +65,7 @@ Field::Field(std::string name, Type type, compiler::Layout layout, std::shared_p
 
 Field::Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<MemorySpace> space,
              std::shared_ptr<std::byte> memory, bool exclusive)
-    : is_array(true),
-      buffer_(std::make_shared<compiler::Buffer>(compiler::Buffer{
+    : buffer_(std::make_shared<compiler::Buffer>(compiler::Buffer{
           .name = std::move(name), .type = type, .layout = std::move(layout), .is_borrowed = !exclusive})),
       space_(std::move(space)),
       memory_{std::move(memory), bytes(), /*is_borrowed=*/true},
@@ -81,6 +80,7 @@ void Field::add_gradient() {
   if (!is_float(type())) fail("{} is {} but only a float field can have a gradient", name(), name_of(type()));
   if (has_gradient()) return;
   add_derivative(Plane::Gradient);
+  stops_gradient = false;
   buffer_->has_gradient = true;
 }
 

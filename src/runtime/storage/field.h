@@ -15,8 +15,9 @@ using compiler::Plane;
 /// A dense array of scalars, vectors or matrices, on the host or a device. All zero at first.
 ///
 /// Its gradient, dual and shadow are fields too, in the same space, so whatever can be done to a field can be done to
-/// them. Front ends change a field through `Session`, which keeps the modes informed.
-class Field {
+/// them. Front ends change a field through `Session`, which keeps the modes informed. All shares in a field
+/// count together, even those that a binding makes, so a weak pointer tells whether it is alive.
+class Field : public std::enable_shared_from_this<Field> {
  public:
   Field(std::string name, Type type, compiler::Layout layout, std::shared_ptr<MemorySpace> space);
   /// A field over someone else's memory. If `exclusive`, only kernels change that memory while a tape needs it, so the
@@ -103,13 +104,16 @@ class Field {
   struct GradientState {
     BoxSet computed;         ///< What a backward pass left.
     std::vector<Box> seeds;  ///< What the user has written since.
-    std::string doubt;       ///< A warning, if the seeds may take in computed cells that nothing wrote.
+    BoxSet read;             ///< What the host has read of the computed cells.
+    /// Cells where seeds and computed gradients may be mixed, and the error if a tape would carry them back.
+    BoxSet mixed;
+    std::string mixed_by;
 
     void add_seed(const Box& box);
   };
   GradientState gradient_state;
-  /// An array is an argument of kernels. As in Taichi and PyTorch, only its owner clears its gradient.
-  bool is_array = false;
+  /// The user has said that it has no gradient, so chains that end in it are meant to.
+  bool stops_gradient = false;
 
  private:
   void add_derivative(Plane plane);

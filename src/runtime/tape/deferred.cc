@@ -39,7 +39,7 @@ void DeferredTape::save(Field& field) {
   for (const Box& box : wanted_cells(tape_->histories().at(&field))) saved_.save(field, box);
 }
 
-void DeferredTape::reverse(Launcher& launcher, Adjoints& adjoints) {
+void DeferredTape::reverse(Launcher& launcher, Adjoints& adjoints, NumberAdjoints* numbers) {
   std::vector<std::tuple<Field*, Block*, Field::GradientState>> swapped;
   for (const std::shared_ptr<Field>& field : tape_->fields()) {
     if (has_partners_) field->prepare_to_change();
@@ -62,7 +62,7 @@ void DeferredTape::reverse(Launcher& launcher, Adjoints& adjoints) {
     swap_gradients();
     present.restore();
   });
-  tape_->backward(launcher);
+  tape_->backward(launcher, numbers);
 }
 
 }  // namespace pullback::runtime

@@ -20,7 +20,7 @@ class DeferredTape final : public Field::Dependant {
 
   const std::shared_ptr<Tape>& tape() const { return tape_; }
   /// Carries `adjoints` back, along with the gradients of the external fields. No field's values change.
-  void reverse(Launcher& launcher, Adjoints& adjoints);
+  void reverse(Launcher& launcher, Adjoints& adjoints, NumberAdjoints* numbers = nullptr);
 
  private:
   void save(Field& field) override;

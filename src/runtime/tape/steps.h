@@ -9,6 +9,7 @@
 #include <variant>
 
 #include "runtime/launch/launch.h"
+#include "runtime/numbers/number.h"
 #include "runtime/programs/operation.h"
 #include "runtime/programs/program.h"
 #include "runtime/storage/snapshot.h"
@@ -26,6 +27,20 @@ enum Need : uint8_t {
 inline bool is_tracked(const Field& field, Plane plane) {
   return plane == Plane::Primal && !field.buffer().is_borrowed;
 }
+
+template <class Visit>
+void for_each_footprint(Runnable& runnable, std::span<Field* const> fields, std::span<const Scalar> parameters,
+                        const Range& range, const Visit& visit) {
+  const std::span<const Box> boxes = runnable.find_boxes(parameters, range);
+  for (size_t i = 0; i < boxes.size(); ++i) {
+    const Footprint& footprint = runnable.footprints()[i];
+    Field* field = fields[footprint.buffer];
+    if (field != nullptr && is_tracked(*field, footprint.plane)) visit(*field, footprint, boxes[i]);
+  }
+}
+
+/// In place of a cell's number.
+constexpr int64_t kAllCells = -1;
 
 struct Overwrite {
   Field* field;
@@ -58,6 +73,11 @@ struct TaskStep {
   Runnable& forward() const {
     return shield == Shield::None ? *program->code().taped(task).forward : program->code().plain(task);
   }
+  /// Calls `visit(field, footprint, box)` for what it does to the values that a tape answers for.
+  template <class Visit>
+  void for_each_footprint(const Visit& visit) const {
+    runtime::for_each_footprint(forward(), program->fields(), parameters, range, visit);
+  }
 };
 
 struct HostStep {
@@ -66,11 +86,29 @@ struct HostStep {
   int component;                 ///< Negative for all.
   bool passes_gradient;          ///< As an addition does. Otherwise it is the store of a constant.
   std::function<void()> repeat;  ///< Empty if the step's `outside` has what was written.
+  NumberPointer number;          ///< What was stored, if it has a derivative.
 };
 
 /// The end of a call with a partner.
 struct PartnerStep {
   std::function<void()> partner;
+  std::string name;  ///< Of the call.
+};
+
+/// What happened to a tracked number between two steps.
+struct NumberStep {
+  enum class Kind : uint8_t { Read, Result, Arithmetic, Argument };
+
+  Kind kind;
+  size_t position;  ///< How many steps came before.
+  uint64_t serial;  ///< Orders those of one position.
+  NumberPointer number;
+  // As in `Number::Source`.
+  Field* field = nullptr;
+  int64_t cell = 0;
+  int part = 0;
+  const Program* program = nullptr;
+  int64_t launch = 0;
 };
 
 struct Step {

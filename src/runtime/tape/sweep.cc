@@ -1,5 +1,6 @@
 #include "runtime/tape/sweep.h"
 
+#include <numeric>
 #include <utility>
 
 namespace pullback::runtime {
@@ -14,14 +15,30 @@ void apply_with_shadow(BulkOp op, Field& field, const Box& box, int component) {
                       Scalar::of_float(field.type(), kReadMark));
 }
 
+// Of one component, in one cell or in all.
+double sum_of_gradients(const HostStep& write) {
+  const Field& gradient = write.field->gradient();
+  const compiler::Layout& layout = gradient.layout();
+  if (write.box.cells() == 1)
+    return gradient.read(write.box.span_in(layout).first, write.component).as_double(gradient.type());
+  const std::vector<double> all = gradient.numbers();
+  const auto first = all.begin() + write.component * layout.plane();
+  return std::accumulate(first, first + layout.cells(), 0.0);
+}
+
 }  // namespace
 
-Sweep::Sweep(Device& device, Launcher& launcher, const Histories& histories, bool retain_grad)
-    : space_(*device.space()), launcher_(launcher), histories_(histories), retain_grad_(retain_grad) {
+Sweep::Sweep(Device& device, Launcher& launcher, const Histories& histories, bool retain_grad, NumberAdjoints& numbers)
+    : space_(*device.space()),
+      launcher_(launcher),
+      histories_(histories),
+      retain_grad_(retain_grad),
+      numbers_(numbers) {
   for (const auto& [field, history] : histories_) {
     if (!field->has_gradient()) continue;
     Field::GradientState& state = field->gradient_state;
     for (const Box& box : std::exchange(state.seeds, {})) state.computed.add(box);
+    state.read = state.mixed = {};
     for (const Box& box : history.touched.boxes()) state.computed.add(box);
     if (field->is_external()) state.computed.add(Box::whole(field->layout()));
   }
@@ -52,6 +69,7 @@ void Sweep::reverse(const Step& step) {
   if (const auto* task = std::get_if<TaskStep>(&step.action)) {
     if (task->shield == Shield::None) reverse(*task, step.launch);
   } else if (const auto* host = std::get_if<HostStep>(&step.action)) {
+    if (host->number) numbers_[host->number.get()] += sum_of_gradients(*host);
     if (!host->passes_gradient) reverse_store(*host->field, host->box, host->component);
   } else if (const auto* operation = std::get_if<std::shared_ptr<const Operation>>(&step.action)) {
     reverse(**operation);
@@ -69,11 +87,40 @@ Runnable& Sweep::reverse_of(const TaskStep& step) {
   return *reverses[step.task];
 }
 
-void Sweep::reverse(const TaskStep& step, int64_t launch) {
-  if (const size_t bytes = step.program->code().local_bytes(); std::exchange(launch_, launch) != launch) {
+// They start as zeros.
+Locals Sweep::gradients_of_locals(const Program& program, int64_t launch) {
+  const size_t bytes = program.code().local_bytes();
+  if (std::exchange(launch_, launch) != launch || local_gradients_.size < bytes) {
     if (local_gradients_.size < bytes) local_gradients_ = space_.allocate(bytes, MemorySpace::Contents::Unset);
     space_.clear(local_gradients_.data(), bytes);
   }
+  return {space_, program.signature(), local_gradients_.data()};
+}
+
+void Sweep::reverse(const NumberStep& step) {
+  using Kind = NumberStep::Kind;
+  const Number& number = *step.number;
+  if (step.kind == Kind::Argument) {
+    numbers_[&number] += gradients_of_locals(*step.program, step.launch).get(step.part);
+    return;
+  }
+  const auto entry = numbers_.extract(&number);
+  const double adjoint = entry ? entry.mapped() : 0;
+  if (step.kind == Kind::Result) return gradients_of_locals(*step.program, step.launch).set(step.part, adjoint);
+  for (const Number::Operand& operand : number.operands) {
+    if (operand.number) numbers_[operand.number.get()] += chain(adjoint, operand.partial);
+  }
+  if (step.kind != Kind::Read) return;
+  const Type type = step.field->type();
+  Field& gradient = step.field->gradient();
+  gradient.write(step.cell, step.part,
+                 Scalar::of_float(type, gradient.read(step.cell, step.part).as_double(type) + adjoint));
+  if (rule_for(*step.field) == StoreRule::Shadow)
+    step.field->find(Plane::Shadow)->write(step.cell, step.part, Scalar::of_float(type, kReadMark));
+}
+
+void Sweep::reverse(const TaskStep& step, int64_t launch) {
+  gradients_of_locals(*step.program, launch);
   Runnable& runnable = reverse_of(step);
   if (runnable.analysed().task.body.instructions.empty()) return;
   KeptValues kept = step.kept;

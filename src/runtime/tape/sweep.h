@@ -1,9 +1,11 @@
 #pragma once
 
 #include <limits>
+#include <set>
 #include <unordered_map>
 
 #include "runtime/launch/device.h"
+#include "runtime/launch/locals.h"
 #include "runtime/tape/steps.h"
 
 namespace pullback::runtime {
@@ -19,6 +21,16 @@ struct History {
   /// From this step on, the tape may need the field as it was or may have saved some of it.
   size_t guarded_since = std::numeric_limits<size_t>::max();
   bool overwritten = false;  ///< Whether a store may have followed another access to its cell.
+  bool is_computed = false;  ///< Whether it was given anything but the host's constants.
+  bool is_read_by_host = false;
+  size_t written_until = 0;  ///< The number of steps when it was last written.
+  /// The cell and the step of each write of an input that follows a read by the host.
+  std::set<std::pair<int64_t, size_t>> input_writes;
+
+  void note_write(size_t step, bool is_constant) {
+    written_until = step + 1;
+    is_computed = is_computed || !is_constant;
+  }
 };
 
 using Histories = std::unordered_map<Field*, History>;
@@ -27,19 +39,21 @@ using Histories = std::unordered_map<Field*, History>;
 class Sweep {
  public:
   /// Reverse tasks go to `launcher`, like any other launch.
-  Sweep(Device& device, Launcher& launcher, const Histories& histories, bool retain_grad);
+  Sweep(Device& device, Launcher& launcher, const Histories& histories, bool retain_grad, NumberAdjoints& numbers);
   Sweep(const Sweep&) = delete;
   Sweep& operator=(const Sweep&) = delete;
   ~Sweep() { drop_shadows(); }
 
   /// A `PartnerStep` is left to the tape.
   void reverse(const Step& step);
+  void reverse(const NumberStep& step);
+  compiler::StoreRule rule_for(Field& field) const;
   /// After the first step: shows the gradients of computed values where the value on entry was never read.
   void finish();
 
  private:
   void drop_shadows() const;
-  compiler::StoreRule rule_for(Field& field) const;
+  Locals gradients_of_locals(const Program& program, int64_t launch);
   Runnable& reverse_of(const TaskStep& step);
   void reverse(const TaskStep& step, int64_t launch);
   void reverse(const Operation& operation);
@@ -49,6 +63,7 @@ class Sweep {
   Launcher& launcher_;
   const Histories& histories_;
   bool retain_grad_;
+  NumberAdjoints& numbers_;
   std::unordered_map<const Program*, std::vector<Runnable*>> reverses_;  ///< By task; null until it is needed.
   int64_t launch_ = -1;
   Block local_gradients_;  ///< Of that launch.

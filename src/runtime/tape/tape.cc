@@ -5,6 +5,7 @@
 
 #include "core/fail.h"
 #include "core/scope_exit.h"
+#include "runtime/tape/late_inputs.h"
 
 namespace pullback::runtime {
 namespace {
@@ -36,6 +37,7 @@ void Tape::begin_trail(Trail::Mode mode, bool replayable) {
 void Tape::release() {
   trail_.reset();
   drop_checkpoints();
+  refusals_.clear();
   for (Step& step : steps_) {
     if (auto* call = std::get_if<PartnerStep>(&step.action)) call->partner = nullptr;
   }
@@ -68,6 +70,10 @@ void Tape::let_go_of_fields() {
     }
     step.overwrites = {};
   }
+  for (NumberStep& step : number_steps_) {
+    if (step.field != nullptr) step.field = outline_of(*step.field).get();
+    step.program = nullptr;
+  }
   if (loss_) loss_ = outline_of(*loss_);
   outlined_programs_ = std::move(programs);
   members_.clear();
@@ -98,7 +104,7 @@ Tape::Member& Tape::enrol(const std::shared_ptr<Program>& program) {
     for (int buffer = 0; buffer < std::ssize(program->fields()); ++buffer)
       member.histories.push_back(program->field(buffer) ? &history_of(program->field(buffer)) : nullptr);
   }
-  if (is_plain() && !member.is_differentiable) {
+  if (has_reverse() && !member.is_differentiable) {
     // What cannot be differentiated is refused before any of the kernel runs.
     for (size_t task = 0; task < program->code().task_count(); ++task) program->code().taped(task);
     member.is_differentiable = true;
@@ -229,6 +235,7 @@ void Tape::launch(Launcher& launcher, const std::shared_ptr<Program>& program, s
   Member& member = enrol(program);
   KernelCode& code = program->code();
   TaskStep shared{.shield = in_partner() ? Shield::NoGradient : shield_};
+  if (cuts_) shared.shield = Shield::None;
   for (size_t task = 0; task < code.task_count(); ++task) {
     const Range range = code.range_of(task, parameters, *device_.space(), locals);
     if (range.iterations() == 0) continue;
@@ -249,9 +256,22 @@ void Tape::launch(Launcher& launcher, const std::shared_ptr<Program>& program, s
   throw_if_exhausted();
 }
 
+void Tape::launch_cuts(Launcher& launcher, const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
+                       std::byte* locals) {
+  const ScopeExit finish([&] { cuts_ = false; });
+  cuts_ = true;
+  launch(launcher, program, parameters, locals);
+}
+
 void Tape::record_task(Launcher& launcher, Member& member, const TaskStep& task, std::byte* locals, bool& started) {
   const std::span<Field* const> fields = member.program->fields();
   Runnable& forward = task.forward();
+  if (!is_plain()) {
+    task.for_each_footprint([&](Field& field, const Footprint& footprint, const Box& box) {
+      if (in_partner()) return check_partner(field, box, touch_of(footprint), task.program->signature().name);
+      call_state_.note(field, box, touch_of(footprint), shield_);
+    });
+  }
   const std::span<const Box> boxes = forward.find_boxes(task.parameters, task.range);
   plan_saving(member, task, boxes);
   Step step{.action = task};
@@ -274,7 +294,7 @@ void Tape::record_task(Launcher& launcher, Member& member, const TaskStep& task,
   // The news of an earlier launch's stray may have come meanwhile, and left other boxes.
   for_tracked(forward, std::exchange(heard_stray_, false) ? forward.find_boxes(task.parameters, task.range) : boxes,
               &Tape::note_touch);
-  if (!is_plain()) return;
+  if (!has_reverse()) return;
   Runnable& reverse = *member.program->code().taped(task.task).widest_reverse;
   for_tracked(reverse, reverse.find_boxes(task.parameters, task.range), &Tape::note_need);
 }
@@ -290,8 +310,9 @@ void Tape::plan_saving(const Member& member, const TaskStep& task, std::span<con
     History& history = *member.histories[footprint.buffer];
     const Box& box = boxes[i];
     if (!loss_) history.written.add(box);
-    // To the tape, a shielded store is like an addition: it lets the gradient through.
-    const bool stores = is_plain() && footprint.example->op == Op::Store;
+    if (!in_partner()) history.note_write(steps_.size(), /*is_constant=*/false);
+    // To the tape, a store without a reverse is like an addition: it lets the gradient through.
+    const bool stores = has_reverse() && footprint.example->op == Op::Store;
     const auto is_followed = [&](const std::pair<int, int>& pair) {
       return pair.second == i && boxes[pair.first].meets(box);
     };
@@ -299,7 +320,7 @@ void Tape::plan_saving(const Member& member, const TaskStep& task, std::span<con
         stores && std::ranges::any_of(member.program->code().taped(task.task).possible_overwrites, is_followed);
     if (follows || (stores && history.touched.meets(box))) history.overwritten = true;
 
-    const Need need = need_for(history, box, stores && !follows);
+    const Need need = need_for(history, box, is_plain() && stores && !follows);
     const auto has_it = [&](const Overwrite& other) {
       return other.field == fields[footprint.buffer] && other.need >= need && other.box.contains(box);
     };
@@ -344,6 +365,7 @@ void Tape::run(Operation operation) {
       overwrites_.push_back({output.get(), box, need_for(history, box, /*replaces=*/true)});
       history.overwritten = history.overwritten || history.touched.meets(box);
       history.touched.add(box);
+      history.note_write(steps_.size(), /*is_constant=*/false);
     }
     for (const std::shared_ptr<Field>& input : operation.inputs) {
       History& history = history_of(input);
@@ -358,16 +380,29 @@ void Tape::run(Operation operation) {
 }
 
 // A cell that no kernel has touched yet is an input, and keeps its gradient. Its write is recorded only for the sake of
-// checkpoints, which may hold all of a field once any of it is touched.
+// checkpoints, which may hold all of a field once any of it is touched, of partners, and of numbers read before.
 void Tape::write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write) {
   History& history = history_of(field);
-  const bool is_input = is_plain() && options_.host_writes_inputs && !touches(*field, step.box);
-  if (is_input && (!checkpoints_ || history.touched.empty())) return write();
-  step.passes_gradient = step.passes_gradient || is_input || !is_plain();
+  if (step.number) record_number(step.number);
+  const bool has_partner = in_partner() || shield_ == Shield::Replaced;
+  const bool is_first = !has_partner && options_.host_writes_inputs && !touches(*field, step.box);
+  const bool is_input = is_first && !step.number;
+  if (is_input && (!checkpoints_ || history.touched.empty()) && !has_partners_ && !history.is_read_by_host)
+    return write();
+  const bool is_update = std::exchange(step.passes_gradient, step.passes_gradient || is_input || has_partner);
   if (!checkpoints_) step.repeat = nullptr;
   const auto record_write = [&](bool& started) {
+    const int64_t cell = step.box.cells() == 1 ? step.box.span_in(field->layout()).first : kAllCells;
+    if (in_partner()) {
+      check_partner(*field, step.box, Touch::Stores, {});
+    } else {
+      if (has_partners_ && cell != kAllCells) note_need(history, step.box);
+      if (is_input && !is_update && history.is_read_by_host) history.input_writes.emplace(cell, steps_.size());
+      if (!is_plain()) call_state_.note(*field, step.box, Touch::Stores, shield_);
+      history.note_write(steps_.size(), /*is_constant=*/!step.number);
+    }
     overwrites_.push_back({field.get(), step.box, need_for(history, step.box, /*replaces=*/false)});
-    history.overwritten = history.overwritten || !step.passes_gradient;
+    history.overwritten = history.overwritten || !(step.passes_gradient || is_first);
     if (!is_input && !in_partner()) note_touch(history, step.box);
     record(device_, {.action = step}, {started, &write});
   };
@@ -375,14 +410,23 @@ void Tape::write_from_host(const std::shared_ptr<Field>& field, HostStep step, c
   throw_if_exhausted();
 }
 
-void Tape::note_host_read(const std::shared_ptr<Field>& field, int64_t cell) {
-  if (shield_ == Shield::Replaced) note_touch(history_of(field), Box::of_cell(field->layout(), cell));
+void Tape::note_host_read(const std::shared_ptr<Field>& field, const Box& box) {
+  if (in_partner()) return check_partner(*field, box, Touch::Reads, "Python");
+  if (shield_ != Shield::Replaced) return;
+  note_touch(history_of(field), box);
+  call_state_.note(*field, box, Touch::Reads, shield_);
 }
 
-void Tape::end_shield(std::function<void()> partner) {
+void Tape::check_partner(Field& field, const Box& box, Touch touch, const std::string& reader) {
+  if (in_partner()) partner_->lost.check(field, box, touch, partner_->call, reader);
+}
+
+void Tape::end_shield(std::function<void()> partner, const std::string& name) {
   shield_ = Shield::None;
   const auto record_end = [&](bool& started) {
-    record(device_, {.action = PartnerStep{std::move(partner)}}, {started});
+    has_partners_ = true;
+    call_state_.end_call([&](Field& field, const Box& box) { note_need(histories_.at(&field), box); });
+    record(device_, {.action = PartnerStep{std::move(partner), name}}, {started});
   };
   if (partner) record_or_run(record_end, [] {});
   ++launches_;
@@ -390,15 +434,33 @@ void Tape::end_shield(std::function<void()> partner) {
 }
 
 // What a partner writes stays, unless the tape has a use for the old contents.
-void Tape::call_partner(const PartnerStep& step, size_t number) {
-  Partner partner{number, Trail(device_, Trail::Mode::Keep, /*replayable=*/false)};
+void Tape::call_partner(const PartnerStep& step, size_t number, LostCells& lost) {
+  Partner partner{number, step.name, lost, Trail(device_, Trail::Mode::Keep, /*replayable=*/false)};
   partner_ = &partner;
   const ScopeExit finish([&] {
     partner.trail.rewind_to_start();
     partner_ = nullptr;
   });
+  lost.begin_partner();
   step.partner();
   device_.catch_up();
+}
+
+void Tape::throw_if_refused() const {
+  for (const auto& [field, box, component, cut] : refusals_) {
+    if (field == loss_ || field->space().differs(field->gradient().region(box, component), {}))
+      fail<GradientError>("{}", *cut);
+  }
+}
+
+std::vector<Field*> Tape::fields_with_late_inputs(const Sweep& sweep) const {
+  std::vector<Field*> found;
+  for (const auto& [field, history] : histories_) {
+    if (options_.host_writes_inputs && history.overwritten && !history.is_computed && !history.is_read_by_host &&
+        sweep.rule_for(*field) == compiler::StoreRule::Zero)
+      found.push_back(field);
+  }
+  return found;
 }
 
 void Tape::finish_recording() {
@@ -407,10 +469,14 @@ void Tape::finish_recording() {
   if (!spoilt_ && trail_is_whole_) peak_bytes_ = std::max(peak_bytes_, trail_->bytes());
 }
 
-void Tape::backward(Launcher& launcher) {
+void Tape::backward(Launcher& launcher, NumberAdjoints* numbers) {
   if (spoilt_) fail<GradientError>("something failed part of the way through on this tape, so it has no gradient");
   if (loss_) history_of(loss_).touched.add(Box::whole(loss_->layout()));
-  Sweep sweep(device_, launcher, histories_, options_.retain_grad);
+  throw_if_refused();
+  NumberAdjoints own_numbers;
+  Sweep sweep(device_, launcher, histories_, options_.retain_grad, numbers != nullptr ? *numbers : own_numbers);
+  LateInputs late_inputs(steps_, fields_with_late_inputs(sweep));
+  LostCells lost;
   if (loss_) loss_->gradient().write(0, 0, Scalar::of_float(loss_->type(), 1));
 
   // The host's writes come before the launch that they are numbered with.
@@ -418,10 +484,19 @@ void Tape::backward(Launcher& launcher) {
   const auto report_down_to = [&](int64_t launch) {
     for (; unreported >= launch; --unreported) options_.after_reversing(unreported);
   };
+  std::span<const NumberStep> pending = number_steps();
+  const auto reverse_numbers = [&](size_t position) {
+    for (; !pending.empty() && pending.back().position >= position; pending = pending.first(pending.size() - 1))
+      sweep.reverse(pending.back());
+  };
   const auto reverse = [&](const Step& step) {
+    reverse_numbers(step.number + 1);
     if (options_.after_reversing) report_down_to(step.launch + (std::holds_alternative<HostStep>(step.action) ? 0 : 1));
+    if (const auto* host = std::get_if<HostStep>(&step.action); host != nullptr && !host->passes_gradient)
+      late_inputs.note(*host, step.number);
     sweep.reverse(step);
-    if (const auto* call = std::get_if<PartnerStep>(&step.action)) call_partner(*call, step.number);
+    if (const auto* call = std::get_if<PartnerStep>(&step.action)) call_partner(*call, step.number, lost);
+    if (has_partners_) lost.pass(step);
   };
   if (trail_is_whole_) {
     const ScopeExit put_back([&] { trail_->return_to_end(); });
@@ -433,8 +508,10 @@ void Tape::backward(Launcher& launcher) {
     checkpoints_->sweep(launcher, reverse);
     peak_bytes_ = std::max(peak_bytes_, checkpoints_->peak_bytes());
   }
+  reverse_numbers(0);
   if (options_.after_reversing) report_down_to(0);
   sweep.finish();
+  late_inputs.finish();
   device_.catch_up();
   has_gradients_ = true;
 }

@@ -6,7 +6,7 @@
 // its state by time, nothing is saved and gradients need no zeroing.
 //
 // A call with a custom gradient is *shielded*: its steps save what earlier reverses need, but have no reverse. Its
-// partner runs in their place, on the fields as the call left them.
+// partner runs in their place (`partners.h`).
 //
 // Under a memory limit the tape also takes checkpoints. If the two outgrow the limit, it gives up the larger.
 #pragma once
@@ -19,6 +19,7 @@
 #include <unordered_map>
 
 #include "runtime/tape/checkpoints.h"
+#include "runtime/tape/partners.h"
 #include "runtime/tape/sweep.h"
 #include "runtime/tape/trail.h"
 
@@ -40,7 +41,7 @@ struct TapeOptions {
   std::function<void(int64_t)> after_reversing;
 };
 
-class Tape {
+class Tape : public std::enable_shared_from_this<Tape> {
  public:
   /// Without a `loss`, the backward pass starts from the gradients that it finds.
   Tape(Device& device, std::shared_ptr<Field> loss, TapeOptions options);
@@ -52,13 +53,27 @@ class Tape {
   /// After any exception but a refusal to start, the tape is spoilt: it records no more and has no gradient.
   void launch(Launcher& launcher, const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
               std::byte* locals);
+  /// For a kernel from `keep_only_cuts`, which has a reverse although its call has none.
+  void launch_cuts(Launcher& launcher, const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
+                   std::byte* locals);
   void run(Operation operation);
   void write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write);
   /// Around the outermost call with a custom gradient. `partner` is empty for `Shield::NoGradient`.
   void begin_shield(Shield shield) { shield_ = shield; }
-  void end_shield(std::function<void()> partner);
-  void note_host_read(const std::shared_ptr<Field>& field, int64_t cell);
+  void end_shield(std::function<void()> partner, const std::string& name);
+  void note_host_read(const std::shared_ptr<Field>& field, const Box& box);
+  /// What a partner is about to do to values.
+  void check_partner(Field& field, const Box& box, Touch touch, const std::string& reader);
   void spoil() { spoilt_ = true; }
+
+  // Tracked numbers: when the host reads one, after the launch that returns one, and before one that takes one.
+  void note_source(const std::shared_ptr<Field>& field, int64_t cell, int component, Number& number);
+  void note_result(const Program& program, int buffer, Number& number);
+  void note_argument(const std::shared_ptr<Program>& program, int buffer, const NumberPointer& number);
+  /// Has `backward` throw `cut` if it is to start with a gradient in these cells.
+  void refuse_gradient(const std::shared_ptr<Field>& field, const Box& box, int component, Cut cut) {
+    refusals_.push_back({field, box, component, std::move(cut)});
+  }
 
   /// Whether any step so far may have touched a cell of `box`.
   bool touches(Field& field, const Box& box);
@@ -67,7 +82,8 @@ class Tape {
   void finish_recording();
   /// Seeds the loss's gradient and carries it back, by handing reverse tasks to `launcher`. Fields hold their forward
   /// values afterwards, even if it throws.
-  void backward(Launcher& launcher);
+  /// `numbers` pass from one deferred tape to the one before it.
+  void backward(Launcher& launcher, NumberAdjoints* numbers = nullptr);
   /// After later work has changed the gradients.
   void forget_gradients() { has_gradients_ = false; }
   /// Frees what only `backward` needs.
@@ -76,6 +92,10 @@ class Tape {
   void let_go_of_fields();
 
   const Steps& steps() const { return steps_; }
+  /// In order.
+  std::span<const NumberStep> number_steps() const;
+  /// Whether the host may hand back a number that it gave, or has handed it one.
+  bool has_numbers() const { return gave_results_ || !number_steps_.empty(); }
   /// All that it has met.
   const std::set<std::shared_ptr<Field>>& fields() const { return fields_; }
   const Histories& histories() const { return histories_; }
@@ -98,9 +118,17 @@ class Tape {
     std::set<size_t> dense_tasks;     ///< Those that turned out to write many of the cells in their boxes.
   };
 
+  struct Refusal {
+    std::shared_ptr<Field> field;
+    Box box;
+    int component;
+    Cut cut;
+  };
+
   Member& enrol(const std::shared_ptr<Program>& program);
   History& history_of(const std::shared_ptr<Field>& field);
   bool is_plain() const { return shield_ == Shield::None && !in_partner(); }
+  bool has_reverse() const { return is_plain() || cuts_; }
   Need need_for(History& history, const Box& box, bool replaces) const;
   void note_touch(History& history, const Box& box) const;
   void note_need(History& history, const Box& box) const;
@@ -116,7 +144,11 @@ class Tape {
   void note_stray(const TaskStep& task, size_t number, const Stray& stray);
   void begin_trail(Trail::Mode mode, bool replayable);
   void drop_checkpoints();
-  void call_partner(const PartnerStep& step, size_t number);
+  void call_partner(const PartnerStep& step, size_t number, LostCells& lost);
+  void record_number(const NumberPointer& root);
+  void record_source(const NumberPointer& number);
+  void throw_if_refused() const;
+  std::vector<Field*> fields_with_late_inputs(const Sweep& sweep) const;
 
   Device& device_;
   int64_t failures_ = device_.failures();  ///< Before it began.
@@ -128,6 +160,8 @@ class Tape {
   Histories histories_;
   std::pmr::monotonic_buffer_resource room_for_steps_;
   Steps steps_{&room_for_steps_};
+  mutable std::vector<NumberStep> number_steps_;  ///< Sorted when they are asked for.
+  std::vector<Refusal> refusals_;
   Arena arena_;
   Arena locals_{*device_.space()};
   std::optional<Trail> trail_;
@@ -140,8 +174,14 @@ class Tape {
   bool has_gradients_ = false;
   bool heard_stray_ = false;
   Shield shield_ = Shield::None;
+  bool cuts_ = false;  ///< In `launch_cuts`.
+  CallState call_state_;
+  bool has_partners_ = false;
+  bool gave_results_ = false;
   struct Partner {
     size_t number;
+    const std::string& call;
+    LostCells& lost;
     Trail trail;  ///< What it overwrote that the tape needs back.
     std::deque<Step> steps;
   }* partner_ = nullptr;

@@ -30,6 +30,8 @@ class Context:
     default_float: _core.Type
     default_integer: _core.Type
     retain_grad: bool
+    # For float fields whose needs_grad was left out: whether gradients flow through them. None if that is an error.
+    infer_grad: bool | None
     debug: bool
     # What `ti.init` was given.
     config: dict[str, Any]

@@ -35,7 +35,7 @@ def field(
     order: str | None = None,
     name: str = "",
     offset: Any = None,
-    needs_grad: bool = False,
+    needs_grad: bool | None = None,
     needs_dual: bool = False,
     layout: Layout = Layout.AOS,
 ) -> Any:
@@ -45,7 +45,8 @@ def field(
     order: the axes from the outermost in memory to the innermost, such as "ji".
     name: what messages call it. The default is the name that the first kernel uses.
     offset: the first index of each axis.
-    needs_grad, needs_dual: either gives it both `.grad` and `.dual`.
+    needs_grad, needs_dual: either gives it both `.grad` and `.dual`. With needs_grad=False, gradients stop at it. If
+        that is left out, it is an error for a loss to depend on it through a chain of gradients.
     """
     if not isinstance(layout, Layout):
         raise TypeError(f"layout is {layout!r} but must be ti.Layout.AOS or ti.Layout.SOA")
@@ -53,10 +54,10 @@ def field(
         members = {}
         for key, member in dtype.members.items():
             may_have_gradient = isinstance(member, StructType) or _dtypes.is_float(split_element_type(member)[1]._core)
-            wanted = may_have_gradient and (needs_grad or needs_dual)
+            wanted = may_have_gradient and (needs_dual or needs_grad)
             members[key] = field(member, shape, order, name and f"{name}.{key}", offset, wanted)
         return StructField(members, dtype.methods)
-    storage = declare(dtype, name, needs_grad or needs_dual)
+    storage = declare(dtype, name, needs_dual or needs_grad)
     made = (MatrixField if storage.element_shape else ScalarField)(storage)
     if shape is not None:
         _node_for(integers("shape", shape), order).place(made, offset=offset)

@@ -17,6 +17,9 @@ from pullback._core import Plane
 from pullback.taichi._base import _external_arrays, _state, _torch_cuda
 from pullback.taichi._base._errors import missing_attribute, unsupported
 from pullback.taichi._fields._storage import Component, Storage
+from pullback.taichi._tracking import _suspicion
+from pullback.taichi._tracking._tracked import is_live
+from pullback.taichi._tracking._ufuncs import TrackedArray
 from pullback.taichi._values import _matrix, _references, _scalars, _shapes
 from pullback.taichi._values._dtypes import DataType
 
@@ -61,7 +64,7 @@ class _LiveEntries(MutableSequence[Any]):
         return value
 
     def __setitem__(self, component: Any, value: Any) -> None:
-        self._field._on_host("assigning to an element").write(self._cell, component, [value])
+        self._field._on_host("assigning to an element").write(self._cell, component, self._field._components(value, ()))
 
     def __delitem__(self, component: Any) -> NoReturn:
         raise TypeError("an element has a fixed number of components")
@@ -197,8 +200,13 @@ class Field:
             cell = self._locate(key)
             self._elements.write(cell, 0, self._components(value))
 
-    def _components(self, value: Any) -> list[Any]:
-        return list(_matrix.entries_for(self._storage.element_shape, value))
+    def _components(self, value: Any, shape: tuple[int, ...] | None = None) -> list[Any]:
+        """Of a value that is about to be stored."""
+        storage = self._storage
+        components = [value] if shape == () else list(_matrix.entries_for(storage.element_shape, value))
+        if storage.context.runtime.wants_gradients and storage.lacks_gradient and any(map(is_live, components)):
+            storage.add_gradient()
+        return components
 
     def fill(self, val: Any) -> None:
         """Sets every element to `val`. A scalar sets every component."""
@@ -230,11 +238,36 @@ class Field:
     def _is_differentiable(self) -> bool:
         return self._plane is Plane.primal and self._storage.core.has_gradient
 
+    def _note_copy(self, action: str) -> None:
+        if self._on_host(action).note_copy():
+            _suspicion.note_stripping(self._storage.context.runtime, f"what {action} gave")
+
+    def _judge_source(self, array: Any, values: Any) -> None:
+        """After a copy from it."""
+        runtime = self._storage.context.runtime
+        is_float = self._plane is Plane.primal and np.issubdtype(self.dtype._numpy, np.floating)
+        if is_float and (reason := _suspicion.judge_array(runtime, array, values)):
+            runtime.cut_array(self._storage.core, reason)
+
+    def _copy_out(self, keep_dims: bool = False) -> npt.NDArray[Any]:
+        array = np.empty(self._array_shape(keep_dims), self.dtype._numpy)
+        self._on_host("to_numpy").copy_out(array)
+        return array
+
+    def _copy_in_objects(self, array: npt.NDArray[Any]) -> None:
+        """Tracked numbers are stored one by one."""
+        for index in np.ndindex(self.shape):
+            element = (
+                array[index].reshape(self._storage.element_shape).tolist()
+                if self._storage.element_shape
+                else array[index]
+            )
+            self[tuple(map(operator.add, index, self._storage.offset))] = element
+
     def to_numpy(self, dtype: npt.DTypeLike | DataType | None = None, *, keep_dims: bool = False) -> npt.NDArray[Any]:
         """A copy, with the field's axes and then the element's."""
-        elements = self._on_host("to_numpy")
-        array = np.empty(self._array_shape(keep_dims), self.dtype._numpy)
-        elements.copy_out(array)
+        self._note_copy("to_numpy")
+        array = self._copy_out(keep_dims)
         return array if dtype is None else array.astype(dtype._numpy if isinstance(dtype, DataType) else dtype)
 
     def from_numpy(self, arr: npt.ArrayLike) -> None:
@@ -242,9 +275,12 @@ class Field:
         elements = self._on_host("from_numpy")
         array = np.asarray(arr)
         self._require_shape("from_numpy: the array", array.shape)
+        if isinstance(arr, TrackedArray):
+            return self._copy_in_objects(array)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"from_numpy: the array holds {array.dtype} but must hold real numbers")
         elements.copy_in(np.ascontiguousarray(array, self.dtype._numpy))
+        return self._judge_source(array, array)
 
     def _torch_dtype(self) -> Any:
         return getattr(sys.modules["torch"], np.dtype(self.dtype._numpy).name)
@@ -263,11 +299,13 @@ class Field:
             _copy_kernel.copy(tensor, self)
             tensor = tensor if keep_dims or tensor.shape == self._array_shape(False) else tensor.squeeze(-1)
         elif on_gpu:
+            self._note_copy("to_torch")
             tensor = torch.empty(self._array_shape(keep_dims), dtype=self._torch_dtype(), device=device)
             with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
                 elements.copy_out_on_gpu(_torch_cuda.view("to_torch: the tensor", tensor).exported)
         else:
-            tensor = torch.from_numpy(self.to_numpy(keep_dims=keep_dims))
+            self._note_copy("to_torch")
+            tensor = torch.from_numpy(self._copy_out(keep_dims))
         return tensor if device is None or on_gpu else tensor.to(device)
 
     def from_torch(self, arr: Any) -> None:
@@ -296,6 +334,7 @@ class Field:
             source = _torch_cuda.view(label, dense.resolve_neg().contiguous())
             with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
                 elements.copy_in_on_gpu(source.exported)
+            self._judge_source(arr, source)
         else:
             self.from_numpy(tensor.numpy(force=True))
         if carries:
@@ -314,7 +353,12 @@ class Field:
                 f"copy_from: {other!r} has shape {other._array_shape(True)} with elements of shape {theirs[1]}, but "
                 f"{self!r} has {self._array_shape(True)} and {ours[1]}"
             )
-        if other._is_differentiable() and self._plane is Plane.primal and np.issubdtype(self.dtype._numpy, np.floating):
+        loses = other._on_host("copy_from").note_copy()
+        if (
+            (loses or other._is_differentiable())
+            and self._plane is Plane.primal
+            and np.issubdtype(self.dtype._numpy, np.floating)
+        ):
             _copy_kernel.copy(self, other)
         elif context.runtime.uses_cuda and self.dtype is other.dtype:
             elements.copy_from(other._on_host("copy_from"))
@@ -322,7 +366,7 @@ class Field:
             # Only to a tape does a kernel's write differ from the host's.
             _copy_kernel.copy(self, other)
         else:
-            self.from_numpy(other.to_numpy())
+            elements.copy_in(np.ascontiguousarray(other._copy_out(), self.dtype._numpy))
 
 
 class ScalarField(Field):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from pullback._core import Plane
 from pullback.taichi._fields import _layout
 from pullback.taichi._fields._field import Field, MatrixField
 from pullback.taichi._fields._storage import declare
@@ -22,8 +23,8 @@ class Ndarray(Field):
         return MatrixType(self.element_shape, self.dtype) if self.element_shape else self.dtype
 
     def __deepcopy__(self, memo: object) -> Ndarray:
-        twin = ndarray(self.element_type, self.shape, self._is_differentiable())
-        twin.from_numpy(self.to_numpy())
+        twin = ndarray(self.element_type, self.shape, self._storage.needs_grad if self._plane is Plane.primal else None)
+        twin.copy_from(self)
         return twin
 
     def _in_kernel(self) -> NoReturn:
@@ -42,9 +43,8 @@ class VectorNdarray(Ndarray, MatrixField):
     """An ndarray of vectors."""
 
 
-def ndarray(dtype: object, shape: Any, needs_grad: bool = False) -> Ndarray:
+def ndarray(dtype: object, shape: Any, needs_grad: bool | None = None) -> Ndarray:
     """An array of zeros, to pass to kernels. `dtype` may be a vector or matrix type."""
     storage = declare(dtype, needs_grad=needs_grad)
     storage.allocate(_layout.integers("shape", shape))
-    storage.core.is_array = True
     return (ScalarNdarray, VectorNdarray, MatrixNdarray)[len(storage.element_shape)](storage)

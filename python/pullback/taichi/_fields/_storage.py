@@ -26,11 +26,14 @@ class Storage:
     # Which one of an element's components, or -1 for all.
     component = -1
 
-    def __init__(self, dtype: DataType, element_shape: tuple[int, ...], name: str, needs_grad: bool = False) -> None:
+    def __init__(
+        self, dtype: DataType, element_shape: tuple[int, ...], name: str, needs_grad: bool | None = None
+    ) -> None:
         self.context = _state.context()
         self.dtype = dtype
         self.element_shape = element_shape
         self.name = name or _UNNAMED
+        # None if the user has not said.
         self.needs_grad = needs_grad
         self.shape: tuple[int, ...] | None = None
         self.offset: tuple[int, ...] = ()
@@ -48,6 +51,7 @@ class Storage:
             if self.shape is not None:
                 raise _core.InvalidArgument(f"{self.name} is already placed, with shape {self.shape}")
             core = runtime.make_field(self.name, self.dtype._core, shape, offset, nesting, components)
+            core.stops_gradient = self.stops_gradient
             if self.needs_grad:
                 core.add_gradient()
             self.adopt(core, shape, offset)
@@ -81,6 +85,15 @@ class Storage:
             self.use()
         assert self.shape is not None
         return self.shape
+
+    @property
+    def stops_gradient(self) -> bool:
+        return not self.needs_grad and False in (self.needs_grad, self.context.infer_grad)
+
+    @property
+    def lacks_gradient(self) -> bool:
+        """Whether it is a float field of which the user has not said if it has one."""
+        return _dtypes.is_float(self.dtype._core) and not self.core.has_gradient and not self.stops_gradient
 
     def add_gradient(self) -> None:
         if self._core is not None and not self._core.has_gradient:
@@ -142,10 +155,10 @@ class Component:
         return getattr(self._whole, name)
 
 
-def declare(dtype: object, name: str = "", needs_grad: bool = False) -> Storage:
+def declare(dtype: object, name: str = "", needs_grad: bool | None = None) -> Storage:
     if _state.current.build is not None:
         raise _core.InvalidArgument("a field or an ndarray cannot be created inside a kernel")
     element_shape, scalar = split_element_type(dtype)
     if needs_grad and not _dtypes.is_float(scalar._core):
         raise _core.InvalidArgument(f"needs_grad is set but dtype is {scalar}; only floats can have a gradient")
-    return Storage(scalar, element_shape, str(name), bool(needs_grad))
+    return Storage(scalar, element_shape, str(name), None if needs_grad is None else bool(needs_grad))

@@ -18,6 +18,7 @@ from pullback._core import Read, Test
 from pullback.taichi._base import _external_arrays, _state
 from pullback.taichi._base._ownership import watch
 from pullback.taichi._kernels import _printing
+from pullback.taichi._tracking._tracked import is_live
 from pullback.taichi._values import _scalars
 from pullback.taichi._values._annotations import MatrixType
 from pullback.taichi._values._matrix import Matrix
@@ -46,6 +47,11 @@ _BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 def is_number(value: object) -> bool:
     """Every number that is compiled into a kernel, captured or as a template, is admitted here."""
+    if is_live(value):
+        raise _core.GradientError(
+            "a kernel cannot capture a number with a derivative, or take one as a template, since that would compile "
+            "it in as a constant; pass it as an argument, or use ti.ad.constant(number)"
+        )
     return isinstance(value, _scalars.NUMBERS)
 
 

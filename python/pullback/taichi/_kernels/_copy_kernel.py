@@ -1,13 +1,18 @@
 """Copies that are kernels, so that gradients flow through them."""
 
 import functools
+import sys
 from typing import Any
 
+from pullback.taichi._base import _state
+from pullback.taichi._fields._constants import map_leaves
 from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._ndarray import Ndarray
 from pullback.taichi._kernels._kernel import Kernel
 from pullback.taichi._kernels._loops import grouped, static
+from pullback.taichi._tracking._tracked import Tracked, is_live
 from pullback.taichi._values._annotations import NdarrayType, Template
+from pullback.taichi._values._dtypes import f64
 from pullback.taichi._values._intrinsics import cast
 from pullback.taichi._values._matrix import Vector
 
@@ -22,6 +27,27 @@ def _copier(target_type: Any, source_type: Any, shift: tuple[int, ...]) -> Kerne
                 target[index] = cast(source[index + Vector(shift)], target.dtype)
 
     return Kernel(copy)
+
+
+@Kernel
+def _store(target: NdarrayType(), number: f64) -> None:  # type: ignore[valid-type]
+    target[None] = number
+
+
+def for_torch(arguments: Any) -> Any:
+    """With a tensor of no axes for each tracked number, where PyTorch will carry its gradient, and else a float."""
+
+    def convert(leaf: Any) -> Any:
+        if type(leaf) is not Tracked:
+            return leaf
+        if not (is_live(leaf) and _state.context().lender.differentiates_copies):
+            return float(leaf)
+        torch = sys.modules["torch"]
+        tensor = torch.zeros((), dtype=torch.float64, device="cpu")
+        _store(tensor, leaf)
+        return tensor
+
+    return map_leaves(convert, arguments)
 
 
 def copy(target: Any, source: Any) -> None:

@@ -26,6 +26,7 @@ from pullback.taichi._kernels._indirect_reads import Reads
 from pullback.taichi._kernels._instances import Instance, Instances, template_key
 from pullback.taichi._kernels._stand_ins import StandIns, short_inner_axes
 from pullback.taichi._kernels._statements import Body
+from pullback.taichi._tracking import _suspicion
 from pullback.taichi._values import _annotations, _dtypes, _scalars, _structs
 from pullback.taichi._values._annotations import NdarrayType, is_template, is_value_type
 
@@ -36,6 +37,23 @@ def _numbers_for_tensors(label: str, value: Any) -> Any:
     if type(value) in (list, tuple):
         return [_numbers_for_tensors(label, member) for member in value]
     return _state.context().lender.numbers_of(label, value) if _external_arrays.is_tensor(value) else value
+
+
+def _watch_loans(runtime: _core.Runtime, instance: Instance, arrays: list[Any], fields: list[_core.Field]) -> None:
+    """Python sees what a kernel stores in another library's array, without its derivative."""
+    loans = [
+        (arrays[place], field, is_varied or (place in instance.written and runtime.has_cuts))
+        for place, field, is_varied in zip(instance.fields, fields, instance.code.varies, strict=True)
+        if isinstance(place, int) and isinstance(arrays[place], _external_arrays.Loan)
+    ]
+    for loan, field, _ in loans:
+        owner = loan.values if loan.tensor is None else loan.tensor
+        if not loan.has_gradient and (reason := _suspicion.judge_array(runtime, owner, loan.values)):
+            runtime.cut_array(field, reason)
+    for loan, field, is_varied in loans:
+        if is_varied and not loan.has_gradient and loan.values.dtype.kind == "f":
+            owner = loan.values if loan.tensor is None else loan.tensor
+            _suspicion.note_stripping(runtime, f"what a kernel stored in {field.name}", array=owner)
 
 
 class _Interface:
@@ -110,9 +128,10 @@ class _Interface:
             lengths += shape
         owners, overlaps = _array_arguments.alias_pattern(arrays)
         instance, settings = self._instance(args, forms, owners, lengths)
-        if instance.lacking_arrays and context.runtime.wants_gradients:
-            for k in instance.lacking_arrays:
-                arrays[k]._storage.add_gradient()
+        lacking = [arrays[k]._storage for k in instance.lacking_arrays if context.runtime.wants_gradients]
+        if lacking := [storage for storage in lacking if storage.lacks_gradient]:
+            for storage in lacking:
+                storage.add_gradient()
             return self.specialise(args)
         for a, b in overlaps:
             if owners[a] in instance.written or owners[b] in instance.written:
@@ -129,6 +148,8 @@ class _Interface:
             else field
             for field in instance.fields
         ]
+        if context.runtime.tracks:
+            _watch_loans(context.runtime, instance, arrays, fields)
         for place in instance.duals:
             fields[place].require_plane(_core.Plane.dual)
         program = instance.code.bind(fields, settings)
@@ -243,9 +264,7 @@ class _Interface:
         positions = stand_ins.positions
         written = {field for field, writes in zip(build.buffers, code.writes, strict=True) if writes}
         lacking = {
-            core: storage
-            for core, storage in build.storages.items()
-            if core in written and not core.has_gradient and _dtypes.is_float(storage.dtype._core)
+            core: storage for core, storage in build.storages.items() if core in written and storage.lacks_gradient
         }
         instance = Instance(
             code,

@@ -67,7 +67,7 @@ class MatrixType:
         made: Field = field(self, shape, **options)
         return made
 
-    def ndarray(self, shape: Any, needs_grad: bool = False) -> Field:
+    def ndarray(self, shape: Any, needs_grad: bool | None = None) -> Field:
         """An ndarray of this type."""
         from pullback.taichi._fields._ndarray import ndarray
 

@@ -14,6 +14,8 @@ import numpy.typing as npt
 
 from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._errors import missing_attribute
+from pullback.taichi._tracking._tracked import is_live
+from pullback.taichi._tracking._ufuncs import array_of
 from pullback.taichi._values import _dtypes, _scalars, _scaling
 from pullback.taichi._values._shapes import describe_shape, flat_index, require_small, slice_keys, swizzle
 
@@ -93,7 +95,7 @@ class Matrix(_scalars.Operators):
         return _type_of(dtype, n, m).field(shape, order=order, name=name, **options)
 
     @classmethod
-    def ndarray(cls, n: int, m: int, dtype: object, shape: Any, needs_grad: bool = False) -> Field:
+    def ndarray(cls, n: int, m: int, dtype: object, shape: Any, needs_grad: bool | None = None) -> Field:
         """An ndarray of n x m matrices."""
         return _type_of(dtype, n, m).ndarray(shape, needs_grad)
 
@@ -216,8 +218,12 @@ class Matrix(_scalars.Operators):
             return getattr(self, _REFLECTED[ufunc])(inputs[0])
         if in_kernel or any(isinstance(target, Matrix) for target in options.get("out", ())):
             return NotImplemented
-        arrays = [operand.to_numpy() if isinstance(operand, Matrix) else operand for operand in inputs]
+        arrays = [operand._as_operand() if isinstance(operand, Matrix) else operand for operand in inputs]
         return getattr(ufunc, method)(*arrays, **options)
+
+    def _as_operand(self) -> npt.NDArray[Any]:
+        entries = list(self._entries)
+        return array_of(entries, self._shape) if any(map(is_live, entries)) else self.to_numpy()
 
     def to_list(self) -> list[Any]:
         return list(self)
@@ -366,7 +372,7 @@ class Vector(Matrix):
         return _type_of(dtype, n).field(shape, order=order, name=name, **options)
 
     @classmethod
-    def ndarray(cls, n: int, dtype: object, shape: Any, needs_grad: bool = False) -> Field:  # type: ignore[override]
+    def ndarray(cls, n: int, dtype: object, shape: Any, needs_grad: bool | None = None) -> Field:  # type: ignore[override]
         """An ndarray of vectors of n."""
         return _type_of(dtype, n).ndarray(shape, needs_grad)
 

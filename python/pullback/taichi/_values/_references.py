@@ -78,24 +78,18 @@ class Element(Reference):
         return Expr(builder().update_element(op, self.place, self.indices, self._operand(value)))
 
 
-def _detach(value: _core.Value) -> _core.Value:
-    """The same number, without a derivative."""
-    bits = {_core.Type.f32: _core.Type.i32, _core.Type.f64: _core.Type.i64}.get(value.type, value.type)
-    return builder().bit_cast(builder().bit_cast(value, bits), value.type)
-
-
 class Stopped(Element):
     """An element that derivatives do not leave."""
 
     def load(self) -> Expr:
-        return Expr(_detach(super().load().value))
+        return Expr(builder().detach(super().load().value))
 
 
 class Constant(Stopped):
     """An element that derivatives neither leave nor enter."""
 
     def _operand(self, value: Any) -> _core.Value:
-        return _detach(super()._operand(value))
+        return builder().detach(super()._operand(value))
 
 
 @dataclasses.dataclass

@@ -13,9 +13,10 @@ from pullback import _core
 from pullback._core import Type
 from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._lengths import Symbol, compute
+from pullback.taichi._tracking._tracked import Tracked, derive, value_of
 from pullback.taichi._values import _dtypes
 
-NUMBERS = _lengths.NUMBERS
+NUMBERS = (*_lengths.NUMBERS, Tracked)
 # A GPU has little room for parameters. Further symbols become constants.
 _MAX_SETTINGS = 128
 
@@ -139,7 +140,7 @@ def type_of(value: object) -> Type:
         return Type.u1
     if isinstance(value, (int, np.integer)):
         return _state.context().default_integer
-    if isinstance(value, (float, np.floating)):
+    if isinstance(value, (float, np.floating, Tracked)):
         return _state.context().default_float
     raise TypeError(f"expected a scalar but got {describe(value)}")
 
@@ -180,7 +181,7 @@ def lower(value: Any) -> _core.Value:
         if _needs_setting(value) and _literal_accepts(value, type_of(value)):
             return _setting(value, type_of(value))
         value = _lengths.fix(value)
-    return _state.builder().literal(type_of(value), value.item() if isinstance(value, np.generic) else value)
+    return _state.builder().literal(type_of(value), value.item() if isinstance(value, np.generic) else value_of(value))
 
 
 def _cast(value: Any, target: Type) -> Expr:
@@ -197,7 +198,7 @@ def convert(value: Any, dtype: _dtypes.DataType) -> Any:
         raise TypeError(f"expected a scalar but got {describe(value)}")
     kind = bool if dtype is _dtypes.u1 else float if _dtypes.is_float(dtype._core) else int
     if _state.current.build is None:
-        return kind(value)
+        return value if kind is float and type(value) is Tracked else kind(value)
     number = compute(kind, value)
     if type_of(number) == dtype._core:
         return compute(_round_to_f32, number) if dtype is _dtypes.f32 else number
@@ -209,7 +210,7 @@ def convert(value: Any, dtype: _dtypes.DataType) -> Any:
 def unify(values: Sequence[Any]) -> list[Any]:
     """Gives scalars one type, as the entries of a vector have."""
     kinds = set(map(type, values))
-    if kinds == {float}:
+    if kinds <= {float, Tracked}:
         return list(values)
     types = [value._value.type for value in values if isinstance(value, Expr)]
     if types:
@@ -224,6 +225,8 @@ def unify(values: Sequence[Any]) -> list[Any]:
         kind = type(unify(list(map(_lengths.example, values)))[0])
         return [value if value.__class__ is kind else compute(kind, value) for value in values]
     numbers = [value.item() if isinstance(value, np.generic) else value for value in values]
+    if Tracked in kinds:
+        return [number if type(number) is Tracked else float(number) for number in numbers]
     if all(isinstance(number, bool) for number in numbers):
         return numbers
     return list(map(float if any(isinstance(number, float) for number in numbers) else int, numbers))
@@ -265,6 +268,8 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
 
 
 def unary(op: str, a: Any) -> Any:
+    if type(a) is Tracked:
+        return derive(op, _IN_PYTHON[op], a)
     if isinstance(a, NUMBERS):
         return _IN_PYTHON[op](a) if _current.build is None else compute(_IN_PYTHON[op], a)
     if not isinstance(a, Expr):
@@ -295,6 +300,8 @@ def binary(op: str, a: Any, b: Any) -> Any:
     if type(a) is Expr and type(b) is Expr and a._build is build is b._build and build is not None:
         return Expr(build.builder.binary(op, a._value, b._value))
     if isinstance(a, NUMBERS) and isinstance(b, NUMBERS):
+        if type(a) is Tracked or type(b) is Tracked:
+            return derive(op, _IN_PYTHON[op], a, b)
         return _IN_PYTHON[op](a, b) if build is None else compute(_IN_PYTHON[op], a, b)
     if op == "pow":
         b = _exponent(a, b)

@@ -1,0 +1,113 @@
+"""The floats and arrays that a program had before it stripped a value, which therefore cannot be made from that."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import types
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from pullback.taichi._base._external_arrays import is_tensor
+from pullback.taichi._tracking import _sites
+
+# They bound the cost for each tape. What lies beyond them is merely not known.
+_MAX_OBJECTS = 4000
+_MAX_MEMBERS = 1000
+_MAX_COPIED_BYTES = 8 << 20
+
+_LIBRARIES = os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(np.__file__))
+
+
+def root_of(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _is_users(module: object) -> bool:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return (
+        isinstance(file, str)
+        and not file.startswith(_LIBRARIES)
+        and not _sites.package_of(module).startswith("pullback")
+    )
+
+
+def members_of(value: object) -> Iterable[object] | None:
+    """Of a list, a dict, a vector and the like. A live view of an element has none of its own."""
+    if isinstance(value, list | tuple | collections.deque):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    if type(value).__module__.startswith("pullback.taichi._values") and hasattr(type(value), "__slots__"):
+        own = next(
+            (object.__getattribute__(value, name) for name in ("_entries", "_members") if hasattr(type(value), name)),
+            None,
+        )
+        return members_of(own)
+    return None
+
+
+def _parts_of(value: object) -> Iterable[object]:
+    if (members := members_of(value)) is not None:
+        return members
+    if isinstance(value, types.FunctionType):
+        return (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+    if isinstance(value, types.ModuleType):
+        return vars(value).values() if _is_users(value) else ()
+    if isinstance(value, type):
+        return () if value.__module__.startswith(("pullback", "builtins", "torch", "numpy")) else vars(value).values()
+    if type(value).__dictoffset__ == 0 or type(value).__module__.startswith("pullback."):
+        return ()
+    return (*object.__getattribute__(value, "__dict__").values(), type(value))
+
+
+class Known:
+    def __init__(self, frame: FrameType | None) -> None:
+        # By id. Keeping them stops another object from getting it.
+        self._objects: dict[int, object] = {}
+        self._contents: dict[int, bytes] = {}
+        self._versions: dict[int, int] = {}
+        self._room = _MAX_COPIED_BYTES
+        pending: collections.deque[object] = collections.deque()
+        for each in itertools.islice(_sites.user_frames(frame), 32):
+            if not each.f_code.co_filename.startswith(_LIBRARIES):
+                pending += (each.f_code.co_consts, *each.f_locals.values(), each.f_globals)
+        for _ in range(_MAX_OBJECTS):
+            if not pending:
+                break
+            if id(value := pending.popleft()) not in self._objects:
+                self.add(value)
+                pending += itertools.islice(_parts_of(value), _MAX_MEMBERS)
+
+    def add(self, value: Any) -> None:
+        self._objects[id(value)] = value
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            root = self._objects[id(root_of(value))] = root_of(value)
+            if id(root) not in self._contents and root.flags.forc and root.nbytes <= self._room:
+                self._contents[id(root)] = root.tobytes("A")
+                self._room -= root.nbytes
+        elif is_tensor(value) and not value.is_inference():
+            self._versions[id(value)] = value._version
+
+    def existed(self, value: object) -> bool:
+        return id(root_of(value) if isinstance(value, np.ndarray) else value) in self._objects
+
+    def has_changed(self, value: Any) -> bool:
+        """Of an array or a tensor that existed."""
+        if not isinstance(value, np.ndarray):
+            return id(value) in self._versions and self._versions[id(value)] != value._version
+        root = root_of(value)
+        if id(root) not in self._contents:
+            return False
+        offset = value.ctypes.data - root.ctypes.data
+        return (
+            np.ndarray(value.shape, value.dtype, self._contents[id(root)], offset, value.strides).tobytes()
+            != value.tobytes()
+        )

@@ -1,0 +1,210 @@
+"""Whether the source shows that what an expression hands over is not made from a stripped value."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import numbers
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from pullback import _core
+from pullback.taichi._base._external_arrays import is_tensor
+from pullback.taichi._tracking import _functions, _sites
+from pullback.taichi._tracking._known import Known, members_of
+from pullback.taichi._tracking._sites import UNKNOWN, Site
+
+_MAX_CALLERS = 4
+_MAX_MEMBERS = 64
+_MAX_COMPARED = 4096
+_CONTAINERS = (ast.Tuple, ast.List, ast.Dict, ast.Starred, ast.keyword, ast.BinOp, ast.UnaryOp, ast.BoolOp)
+_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
+_LAYOUT = ("shape", "size", "ndim", "dtype", "device")
+
+
+class Origin(enum.IntEnum):
+    PLAIN = 0
+    # It may have a derivative, but then it says so itself.
+    TRACKED = 1
+    DOUBTFUL = 2
+
+
+def _worst(origins: Iterable[Origin]) -> Origin:
+    return max(origins, default=Origin.PLAIN)
+
+
+def _stripped(origin: Origin) -> Origin:
+    return Origin.PLAIN if origin is Origin.PLAIN else Origin.DOUBTFUL
+
+
+class Origins:
+    """Of the expressions around one site."""
+
+    def __init__(self, site: Site, known: Known, tainted: dict[int, Any], depth: int = 0) -> None:
+        self._site, self._known, self._tainted, self._depth = site, known, tainted, depth
+        self._open: set[str] = set()
+        self._found: dict[str, Origin] = {}
+        # What is outside the `with` block came before its mode, or will come after.
+        blocks = [each for each in site.source.ancestors(site.node) if isinstance(each, ast.With)]
+        blocks = [each for each in blocks if site.source.scope_of(each) is site.scope]
+        self._region = blocks[-1] if blocks else site.scope
+        # Whether a doubtful value may have been stored into one of the arrays that were named.
+        self.saw_doubtful_store = False
+
+    def of_handover(self) -> Origin:
+        node = self._site.node
+        user = self._site.source.parents[node]
+        if isinstance(node, ast.Call):
+            return _worst(self.of(each) for each in (*node.args, *node.keywords))
+        if isinstance(node, ast.AugAssign):
+            return self.of(node.value)
+        while isinstance(user, ast.Tuple):
+            user = self._site.source.parents[user]
+        if isinstance(getattr(node, "ctx", None), ast.Store):
+            return self.of(user.value) if isinstance(user, ast.Assign | ast.AugAssign) else Origin.DOUBTFUL
+        return self.of(node)
+
+    def of(self, node: ast.AST) -> Origin:
+        if isinstance(node, ast.Constant | ast.Compare | ast.JoinedStr):
+            return Origin.PLAIN
+        if isinstance(node, _CONTAINERS):
+            return _worst(self.of(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
+        if isinstance(node, ast.IfExp):
+            return max(self.of(node.body), self.of(node.orelse))
+        if isinstance(node, _COMPREHENSIONS):
+            return self.of(node.elt)
+        if isinstance(node, ast.Subscript):
+            return self.of(node.value)
+        if isinstance(node, ast.Call):
+            return self._of_call(node)
+        if not isinstance(node, ast.Name | ast.Attribute):
+            return Origin.DOUBTFUL
+        if isinstance(node, ast.Attribute) and node.attr in _LAYOUT:
+            return Origin.PLAIN
+        text = _sites.spell(node)
+        if isinstance(node, ast.Attribute):
+            owner = self._site.resolve(node.value)
+            if text is None or _sites.package_of(owner).startswith("pullback.taichi._"):
+                return self.of(node.value)
+            if _sites.package_of(owner) in ("math", "numpy", "pullback.taichi.math") and not isinstance(
+                owner, np.ndarray
+            ):
+                return Origin.PLAIN
+        assert text is not None
+        if text in self._open:
+            return Origin.PLAIN
+        if text not in self._found:
+            self._open.add(text)
+            origin = self._of_name(node, text)
+            self._open.remove(text)
+            # While another is open, this may rest on a guess about that one.
+            if self._open and origin is not Origin.DOUBTFUL:
+                return origin
+            self._found[text] = origin
+        return self._found[text]
+
+    def _of_call(self, call: ast.Call) -> Origin:
+        function, method = self._site.resolve(call.func), call.func
+        if _functions.cuts(function):
+            return Origin.PLAIN
+        if isinstance(function, _core.Dispatcher):
+            return Origin.TRACKED
+        given = _worst(self.of(each) for each in (*call.args, *call.keywords))
+        owner = self._site.resolve(method.value) if isinstance(method, ast.Attribute) else None
+        if isinstance(method, ast.Attribute) and (function is UNKNOWN or self._is_data(owner)):
+            origin = max(given, self.of(method.value))
+            keeps = _functions.follows(function) and not method.attr.startswith("to_")
+            return origin if keeps else _stripped(origin)
+        if _functions.follows(function):
+            return given
+        return _stripped(given) if _functions.is_pure(function) else Origin.DOUBTFUL
+
+    @staticmethod
+    def _is_data(value: object) -> bool:
+        is_ours = type(value).__module__.startswith(("pullback.taichi._fields", "pullback.taichi._values"))
+        return is_ours or isinstance(value, np.ndarray | np.generic | list | dict) or is_tensor(value)
+
+    def _of_object(self, value: Any) -> Origin:
+        if isinstance(value, numbers.Integral | str | type | None) or callable(value):
+            return Origin.PLAIN
+        if id(value) in self._tainted:
+            return Origin.DOUBTFUL
+        if (members := members_of(value)) is not None:
+            members = list(members)
+            if len(members) > _MAX_MEMBERS:
+                members = members[:: len(members) // _MAX_MEMBERS] + members[-1:]
+            return _worst(Origin.DOUBTFUL if each is value else self._of_object(each) for each in members)
+        if type(value).__module__.startswith("pullback.taichi."):
+            storage = getattr(value, "__dict__", {}).get("_storage")
+            is_constant = storage is not None and not storage.needs_grad and not storage.context.runtime.has_cuts
+            return Origin.PLAIN if is_constant else Origin.TRACKED
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
+            return Origin.PLAIN
+        if value is UNKNOWN or not self._known.existed(value):
+            return Origin.DOUBTFUL
+        is_large = isinstance(value, np.ndarray) and value.size > _MAX_COMPARED
+        return Origin.DOUBTFUL if not is_large and self._known.has_changed(value) else Origin.PLAIN
+
+    def _of_name(self, node: ast.AST, text: str) -> Origin:
+        value = self._site.resolve(node)
+        present = self._of_object(value)
+        if id(value) in self._tainted or type(value).__module__.startswith(
+            ("pullback.taichi._fields", "pullback.taichi._tracking")
+        ):
+            return present
+        mentions = _sites.mentions(self._region, text)
+        stores = [each for mention in mentions for each in self._stored_into(mention)]
+        stored = _worst(map(self.of, stores))
+        if isinstance(value, np.ndarray) or is_tensor(value):
+            stored = _stripped(stored)
+        self.saw_doubtful_store |= stored is Origin.DOUBTFUL
+        if present is not Origin.DOUBTFUL or (stores and self._known.existed(value)):
+            return max(stored, present if present is not Origin.DOUBTFUL else Origin.PLAIN)
+        if not isinstance(node, ast.Name) or text in self._site.frame.f_code.co_freevars:
+            return Origin.DOUBTFUL
+        origins = [self._of_binding(each) for each in mentions if isinstance(getattr(each, "ctx", None), ast.Store)]
+        if text in _sites.parameters_of(self._site.scope):
+            origins.append(self._of_caller(self._site.frame))
+        elif self._site.is_global(text) and self._is_declared_global(text):
+            return Origin.DOUBTFUL
+        return max(stored, *origins) if origins else Origin.DOUBTFUL
+
+    def _is_declared_global(self, name: str) -> bool:
+        """Then any function may have set it."""
+        return any(isinstance(each, ast.Global) and name in each.names for each in self._site.source.parents)
+
+    def _stored_into(self, mention: ast.AST) -> Iterator[ast.AST]:
+        """The expressions whose values go into the array or list that is mentioned there."""
+        parents = self._site.source.parents
+        part, user = mention, parents[mention]
+        while isinstance(user, ast.Subscript) and user.value is part:
+            part, user = user, parents[user]
+        if isinstance(user, ast.AugAssign) and user.target is part:
+            yield user.value
+        elif isinstance(user, ast.Assign) and part in user.targets and part is not mention:
+            yield user.value
+        elif isinstance(user, ast.keyword) and user.arg == "out":
+            yield from getattr(parents[user], "args", ())
+        elif isinstance(user, ast.Call) and _functions.writes_first_argument(self._site.resolve(user.func)):
+            yield from user.args[1:] if user.args[0] is part else ()
+        elif isinstance(user, ast.Attribute) and (user.attr.endswith("_") or user.attr in ("fill", "append", "extend")):
+            yield from getattr(parents[user], "args", ())
+
+    def _of_binding(self, target: ast.AST) -> Origin:
+        user = self._site.source.parents[target]
+        while isinstance(user, ast.Tuple):
+            user = self._site.source.parents[user]
+        if isinstance(user, ast.For | ast.comprehension):
+            return self.of(user.iter)
+        value = getattr(user, "value", None)
+        return Origin.DOUBTFUL if value is None else self.of(value)
+
+    def _of_caller(self, frame: FrameType) -> Origin:
+        outer = next(_sites.user_frames(frame.f_back), None)
+        site = Site.of(outer) if outer is not None and self._depth < _MAX_CALLERS else None
+        if site is None or not isinstance(site.node, ast.Call):
+            return Origin.DOUBTFUL
+        return Origins(site, self._known, self._tainted, self._depth + 1).of_handover()

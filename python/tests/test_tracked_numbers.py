@@ -1,0 +1,444 @@
+"""Values with derivatives that pass through Python, on a tape and in forward mode."""
+
+import copy
+import json
+import logging
+import math
+import numbers
+
+import numpy as np
+import pytest
+from support import central_differences, field_of, refused, uniform
+
+import pullback
+import pullback.taichi as ti
+
+START = uniform(3, seed=4)
+
+
+class Model:
+    def __init__(self):
+        self.x, self.y = field_of(START), ti.field(float, 3, needs_grad=True)
+        self.v = ti.Vector.field(2, float, 2, needs_grad=True)
+        self.plain, self.loss = field_of(np.full(3, 0.75), needs_grad=False), field_of(0.0)
+
+    @ti.kernel
+    def add(self, scale: float):
+        for i in self.x:
+            self.loss[None] += ti.sin(scale * self.x[i]) + self.y[i] ** 2
+
+    @ti.kernel
+    def add_along(self, direction: ti.types.vector(2, float)):
+        self.loss[None] += direction[0] * self.x[0] + direction[1] ** 2 + self.v[0].dot(self.v[1])
+
+    @ti.kernel
+    def add_array(self, weights: ti.types.ndarray()):
+        for i in self.x:
+            self.loss[None] += weights[i] * self.x[i] ** 2
+
+    @ti.kernel
+    def export(self, out: ti.types.ndarray()):
+        for i in self.x:
+            out[i] = 2 * self.x[i]
+
+    @ti.kernel
+    def advance(self, dt: float):
+        for i in self.x:
+            self.x[i] += dt * ti.cos(self.x[i])
+
+    @ti.kernel
+    def spread(self):
+        for i in self.v:
+            self.v[i] = [self.x[i], self.x[i + 1] ** 2]
+
+    @ti.kernel
+    def energy(self) -> float:
+        total = 0.0
+        for i in self.x:
+            total += self.x[i] ** 2
+        return total
+
+    @ti.kernel
+    def moments(self, weight: float) -> tuple[int, ti.types.vector(2, float)]:
+        return 3, ti.Vector([weight * self.x[0], self.x[1] * self.x[2]])
+
+    def run(self, program, start=START):
+        self.x.from_numpy(start)
+        for field in self.y, self.v, self.loss:
+            field.fill(0)
+        program(self)
+        return self.loss[None]
+
+    def on_tape(self, program, **options):
+        self.run(lambda _: None)
+        with ti.ad.Tape(self.loss, **options):
+            program(self)
+        return self.x.grad.to_numpy()
+
+    def in_forward_mode(self, program):
+        slopes = []
+        for seed in np.eye(3):
+            self.run(lambda _: None)
+            with ti.ad.FwdMode(self.loss, self.x, seed):
+                program(self)
+            slopes.append(self.loss.dual[None])
+        return np.array(slopes)
+
+    def assert_true_gradient(self, program):
+        expected = central_differences(lambda start: self.run(program, start), START)
+        assert np.abs(expected).max() > 1e-3
+        for found in (
+            self.on_tape(program),
+            self.on_tape(program, retain_grad=False),
+            self.on_tape(program, memory_limit=4000),
+            self.in_forward_mode(program),
+        ):
+            np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-8)
+
+
+def step_from_energy(m):
+    for _ in range(20):
+        m.advance(0.3 / m.energy())
+    m.add(1)
+
+
+def mean_in_python(m):
+    m.add(2)
+    m.loss[None] /= 10
+    m.loss[None] += m.x[1] ** 2 - 1
+
+
+def element_outlives_its_value(m):
+    old = m.x[0]
+    m.advance(0.5)
+    m.x[0] = 0.25
+    m.advance(old)
+    m.add(old * m.x[1])
+
+
+def input_is_read_and_then_reset(m):
+    old = m.x[0]
+    m.add(old)
+    m.x[0] = 0.25
+    m.add(1)
+
+
+def swap_and_fill(m):
+    m.x[0], m.x[2] = m.x[2], 3 * m.x[0]
+    m.y.fill(m.x[0] * m.x[1])
+    m.add(1)
+
+
+def vectors(m):
+    m.spread()
+    m.v[1] = m.v[0].normalized() + m.v[1] * m.x[2]
+    m.v[0][1] += ti.math.length(m.v[1])
+    m.add_along(m.v[0] - 1)
+    m.add_along([m.x[1], 2])
+
+
+def results_in_a_tuple(m):
+    count, pair = m.moments(m.x[2])
+    m.add_along(pair / count)
+    m.add(pair.max())
+
+
+def builtins_and_operators(m):
+    a, b, c = m.x[0], m.x[1], m.x[2]
+    m.add(abs(-a) + min(a, b) * max(b, c) + sum([a, b, c]) / 4 + 2**a + b**c + (5 * a) % b + 7 % c + a // 0.3 + (+c))
+    m.add(copy.deepcopy(a) * divmod(9 * a, c)[1])
+
+
+def taichi_functions(m):
+    a, b = m.x[0], m.x[1]
+    m.add(ti.sqrt(a) + ti.atan2(a, b) + ti.max(a, 0.1, b) + ti.math.clamp(b, 0, 9) + ti.f64(a) + ti.floor(3 * a))
+    m.add(ti.Matrix([[a, 1], [b, 3]]).inverse()[0, 1] + ti.select(a > 0, b, a) + ti.math.mix(a, b, 0.25))
+
+
+def ufuncs(m):
+    a, b = m.x[0], m.x[1]
+    m.add(np.sqrt(a) + np.hypot(a, b) + np.log1p(a) * np.float64(2) + np.maximum(a, b) + np.square(b) + np.arctan(a))
+    m.spread()
+    m.add(np.sum(np.exp(m.v[0]) * np.array([1.0, 2.0])) + np.linalg.norm(np.arange(3.0) * a))
+    m.y.from_numpy(np.arange(3.0) * b)
+    m.add_along(np.tanh(m.v[1]))
+    m.add(1)
+
+
+def long_sum(m):
+    m.add(sum(m.x[k % 3] for k in range(30_000)) / 30_000)
+
+
+FLOWING = [
+    step_from_energy,
+    mean_in_python,
+    element_outlives_its_value,
+    input_is_read_and_then_reset,
+    swap_and_fill,
+    vectors,
+    results_in_a_tuple,
+    builtins_and_operators,
+    taichi_functions,
+    ufuncs,
+]
+
+
+def test_a_number_keeps_its_derivative_through_python(engine):
+    model = Model()
+    for program in FLOWING:
+        model.assert_true_gradient(program)
+
+
+def test_a_long_calculation_needs_no_deep_stack(machine_code):
+    model = Model()
+    expected = central_differences(lambda start: model.run(lambda m: m.add(sum(start) / 3), start), START)
+    np.testing.assert_allclose(model.on_tape(long_sum), expected, rtol=1e-6)
+
+
+def test_the_checks_of_gradients_follow_numbers(machine_code):
+    model = Model()
+    for program in step_from_energy, vectors, mean_in_python:
+        model.run(lambda _: None)
+        assert ti.ad.gradcheck(lambda program=program: program(model), model.loss, [model.x])
+        assert model.on_tape(program, grad_check=[model.x]).any()
+
+
+def test_conjugate_gradients_with_step_sizes_from_python(machine_code):
+    n = 6
+    matrix = uniform((n, n)) @ uniform((n, n)).T + n * np.eye(n)
+    a, b, loss = field_of(matrix, needs_grad=False), field_of(uniform(n, seed=1)), field_of(0.0)
+    x, r, p, q = (ti.field(float, n, needs_grad=True) for _ in range(4))
+
+    @ti.kernel
+    def dot(u: ti.template(), w: ti.template()) -> float:
+        total = 0.0
+        for i in u:
+            total += u[i] * w[i]
+        return total
+
+    @ti.kernel
+    def combine(u: ti.template(), s: float, w: ti.template(), t: float):
+        for i in u:
+            u[i] = s * u[i] + t * w[i]
+
+    @ti.kernel
+    def multiply():
+        for i in q:
+            total = 0.0
+            for j in range(n):
+                total += a[i, j] * p[j]
+            q[i] = total
+
+    with ti.ad.Tape(loss):
+        r.copy_from(b)
+        p.copy_from(b)
+        size = dot(r, r)
+        for _ in range(n):
+            multiply()
+            alpha = size / dot(p, q)
+            combine(x, 1, p, alpha)
+            combine(r, 1, q, -alpha)
+            size, old = dot(r, r), size
+            if math.sqrt(size) < 1e-30:
+                break
+            combine(p, size / old, r, 1)
+        loss[None] = x[0]
+    np.testing.assert_allclose(b.grad.to_numpy(), np.linalg.inv(matrix)[0], rtol=1e-6)
+
+
+def test_only_a_value_with_a_derivative_is_tracked(machine_code):
+    model = Model()
+    with ti.ad.Tape(model.loss):
+        model.add(1)
+        tracked = model.x[0]
+        assert type(model.plain[0]) is float and type(model.x.grad[0]) is float
+        assert type(ti.ad.no_grad(model.energy)()) is float and type(ti.ad.constant(tracked)) is float
+        assert isinstance(tracked, numbers.Real) and not isinstance(tracked, float)
+    assert type(model.x[0]) is float and type(tracked * 2) is float
+    assert json.dumps(float(tracked)) == repr(START[0].item())
+    np.testing.assert_array_equal(model.on_tape(lambda m: m.add(tracked)), model.on_tape(lambda m: m.add(START[0])))
+
+
+def test_a_tracked_number_prints_and_compares_as_a_float(machine_code):
+    def describe(number):
+        texts = repr(number), str(number), f"{number:9.3e}", "%.2f" % number, round(number, 2), round(number)  # noqa: UP031
+        return texts, hash(number), int(number), number < 2, 2 < number, number == START[0], math.floor(number)
+
+    model = Model()
+    with ti.ad.Tape(model.loss):
+        model.add(1)
+        found = describe(model.x[0]), str(ti.Vector([model.x[0], 1])), str(np.ones(2) * model.x[0])
+    assert found == (describe(model.x[0]), str(ti.Vector([model.x[0], 1])), str(np.ones(2) * model.x[0]))
+
+
+def test_looking_at_an_input_does_not_change_what_its_gradient_means(machine_code, retain_grad):
+    def program(m):
+        before = m.x[0]
+        m.x[0] = 2.5
+        assert before != 2.5
+        m.add(1)
+
+    model = Model()
+    expected = np.cos([2.5, *START[1:]])
+    np.testing.assert_allclose(model.on_tape(program, retain_grad=retain_grad), expected)
+    np.testing.assert_allclose(model.in_forward_mode(program), expected)
+
+
+def test_a_constant_is_a_cut(machine_code):
+    def program(m):
+        m.add(math.sqrt(ti.ad.constant(m.x[0])))
+        m.add_array(ti.ad.constant(m.x) ** 2)
+        m.add(ti.ad.constant(math.exp(m.x[1])))
+        m.add(int(5 * m.x[2]))
+
+    expected = sum(s * np.cos(s * START) for s in (START[0] ** 0.5, math.exp(START[1]), int(5 * START[2])))
+    model = Model()
+    for found in model.on_tape(program), model.in_forward_mode(program):
+        np.testing.assert_allclose(found, expected + 2 * START**3)
+
+
+def test_a_constant_in_a_kernel(engine):
+    x, loss = field_of(3.0), field_of(0.0)
+
+    @ti.kernel
+    def measure():
+        loss[None] = x[None] * ti.ad.constant(ti.Vector([x[None], 1.0]))[0]
+
+    with ti.ad.Tape(loss):
+        measure()
+    assert (loss[None], x.grad[None]) == (9, 3)
+
+
+def through_math(m):
+    root = math.sqrt(m.x[0])
+    m.add(root * 2.0)  # here
+
+
+def through_float_into_an_element(m):
+    m.y[0] = float(m.x[0])  # here
+    m.add(1)
+
+
+def through_arithmetic_with_a_tracked_number(m):
+    scale = m.x[1] * math.cos(m.x[0])  # here
+    m.add(scale)
+
+
+def _forward(m, scale):
+    m.add(scale)  # here
+
+
+def through_a_helper(m):
+    _forward(m, 0.5)
+    _forward(m, math.exp(m.energy()))
+
+
+def through_a_log(m):
+    log = []
+    log.append(float(m.x[0]))
+    m.add_along([1, log[-1]])  # here
+
+
+def through_numpy(m):
+    m.y.from_numpy(np.asarray(m.x.to_numpy()) * 2)  # here
+    m.add(1)
+
+
+def through_a_sum_in_numpy(m):
+    m.add(m.x.to_numpy().sum())  # here
+
+
+BUFFER = np.zeros(3)
+
+
+def through_a_buffer_that_held_the_same(m):
+    BUFFER[:] = m.x.to_numpy()
+    m.add_array(BUFFER)  # here
+
+
+def through_an_array_that_a_kernel_wrote(m):
+    m.export(BUFFER)
+    m.add_array(BUFFER + 1)  # here
+
+
+def through_an_array_of_numbers(m):
+    m.add_array(np.array([m.x[0], m.x[1], 1.0]))  # here
+
+
+@pytest.mark.parametrize("program", [value for name, value in globals().items() if name.startswith("through_")])
+def test_a_stripped_value_that_comes_back_is_an_error(interpreter, program):
+    model = Model()
+    model.run(program)
+    for mode in model.on_tape, model.in_forward_mode:
+        with refused(pullback.GradientError, "ti.ad.constant"):
+            mode(program)
+    np.testing.assert_allclose(model.on_tape(lambda m: m.add(1)), np.cos(START), rtol=1e-6)
+
+
+LOG = []
+DT = 1 / 7
+ACTIONS = uniform((3, 3), seed=2)
+
+
+def _remember(value):
+    LOG.append(value)
+
+
+def _advance(m, dt):
+    m.advance(dt)
+
+
+def _mystery(t):
+    return math.sin(t) / 9
+
+
+def logs_and_goes_on(m):
+    for t in range(3):
+        m.advance(_mystery(0.5))
+        _remember((float(m.x[0]), m.x.to_numpy()))
+        size = t * DT
+        m.advance(size)
+        _advance(m, math.cos(t) * 0.1)
+        m.advance(DT)
+        m.add_array(ACTIONS[t])
+        m.add(ACTIONS[t, 0] * m.x[1])
+        m.y.from_numpy(np.linspace(0, t, 3))
+        m.add_along(ti.Vector([0, m.plain[0]]))
+
+
+def only_looks(m):
+    history = []
+    for t in range(3):
+        positions = m.x.to_numpy()
+        print(positions.max(), "%f" % m.x[0], float(m.x[1]), m.x, m.v[0])  # noqa: UP031
+        logging.debug("%f", m.x[0])
+        history.append(float(m.energy()))
+        if math.isnan(m.x[0]) or np.abs(positions).max() > 100:
+            break
+        m.advance(_mystery(t))
+    m.add(1)
+
+
+def draws_with_what_it_stripped(m):
+    m.add(1)
+    m.y.from_numpy(m.x.to_numpy())
+
+
+@pytest.mark.parametrize("program", [logs_and_goes_on, only_looks, draws_with_what_it_stripped])
+def test_stripping_is_free_if_nothing_comes_back_to_the_loss(machine_code, program):
+    Model().assert_true_gradient(program)
+
+
+def test_a_kernel_cannot_capture_a_tracked_number(machine_code):
+    x, loss = field_of(3.0), field_of(0.0)
+
+    @ti.kernel
+    def measure():
+        loss[None] = scale * x[None]
+
+    with pytest.raises(pullback.Error, match="pass it as an argument"), ti.ad.Tape(loss):
+        scale = x[None]
+        measure()
+    with ti.ad.Tape(loss):
+        measure()
+    assert x.grad[None] == 3
