@@ -8,6 +8,7 @@ from support import uniform
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch_cases import QUIET
+from torch_kernels import Array, wave
 
 import pullback
 import pullback.taichi as ti
@@ -16,7 +17,6 @@ from pullback.torch import differentiable
 pytestmark = [QUIET, pytest.mark.usefixtures("interpreter")]
 
 N = 3
-Array = ti.types.ndarray()
 
 
 def leaf(seed=0):
@@ -26,12 +26,6 @@ def leaf(seed=0):
 def gradient(function, x=None):
     x = leaf() if x is None else x
     return torch.autograd.grad((function(x) * torch.arange(1, N + 1)).sum(), x)[0]
-
-
-@ti.kernel
-def wave(x: Array, y: Array):
-    for i in x:
-        y[i] = ti.sin(x[i])
 
 
 def sine(x):

@@ -7,6 +7,7 @@ from support import assert_values, field_of, uniform
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.testing import assert_close
 from torch_cases import QUIET
+from torch_kernels import Array, wave
 
 import pullback
 import pullback.taichi as ti
@@ -14,17 +15,10 @@ import pullback.taichi as ti
 pytestmark = QUIET
 
 N = 3
-Array = ti.types.ndarray()
 
 
 def leaf(*shape, seed=0):
     return torch.tensor(uniform(shape, seed), requires_grad=True)
-
-
-@ti.kernel
-def wave(x: Array, y: Array):
-    for i in x:
-        y[i] = ti.sin(x[i])
 
 
 @ti.kernel
@@ -83,9 +77,11 @@ def test_a_change_in_place_that_pytorch_can_differentiate(interpreter):
     x, gain, loss = leaf(N), leaf(N, seed=1), leaf()
     with ti.ad.Tape(loss):
         y = x * 1
+        y.retain_grad()
         push(y, x)
         y.mul_(3).add_(gain)
         measure(y, loss)
+    assert_close(y.grad, 6 * torch.arange(1, N + 1) * y * x.cos())
     assert_close((x.grad, gain.grad), torch.autograd.grad(measured(3 * (x.sin() + x**2) + gain), (x, gain)))
 
 
@@ -194,6 +190,20 @@ def test_a_tensor_may_be_seeded_for_each_tape(interpreter, in_place):
         with ti.ad.Tape(loss):
             add(x, y)
         assert_close(x.grad, 2 * x * weights)
+
+
+def test_a_kernel_may_seed_a_tensor_before_each_tape(interpreter):
+    @ti.kernel
+    def seed(y: Array):
+        for i in y:
+            y.grad[i] = i + 1
+
+    x, y, loss = leaf(N), leaf(N), leaf()
+    for count in (1, 2):
+        seed(y)
+        with ti.ad.Tape(loss):
+            wave(x, y)
+        assert_close(x.grad, count * torch.arange(1, N + 1) * x.cos())
 
 
 def test_a_gradient_that_is_part_seed_is_refused(interpreter):

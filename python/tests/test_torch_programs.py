@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch_cases import QUIET
+from torch_kernels import Array, Saving, wave
 
 import pullback
 import pullback.taichi as ti
@@ -14,13 +15,6 @@ from pullback.torch import differentiable
 pytestmark = [QUIET, pytest.mark.usefixtures("interpreter")]
 
 N, PROGRAMS = 3, 150
-Array = ti.types.ndarray()
-
-
-@ti.kernel
-def store(x: Array, y: Array):
-    for i in x:
-        y[i] = ti.sin(x[i])
 
 
 @ti.kernel
@@ -41,23 +35,8 @@ def measure(x: Array, loss: Array):
         loss[None] += (i + 1) * ti.sin(x[i])
 
 
-class Sine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        store(x, y := torch.zeros_like(x, requires_grad=True))
-        ctx.save_for_backward(x, y)
-        return y
-
-    @staticmethod
-    def backward(ctx, gradient):
-        x, y = ctx.saved_tensors
-        y.grad = gradient
-        store.grad(x, y)
-        return x.grad
-
-
 class Kernels:
-    store, update, measure, sine = map(staticmethod, (store, update, measure, Sine.apply))
+    store, update, measure, sine = map(staticmethod, (wave, update, measure, Saving.apply))
 
     def __init__(self, field):
         self.load = field.from_torch

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from torch_cases import QUIET
+from torch_kernels import Array, Saving, wave
 
 import pullback
 import pullback.taichi as ti
@@ -16,7 +17,6 @@ from pullback.torch import differentiable
 pytestmark = [QUIET, pytest.mark.usefixtures("interpreter")]
 
 N = 4
-Array = ti.types.ndarray()
 
 
 def leaf(seed=0):
@@ -24,32 +24,9 @@ def leaf(seed=0):
 
 
 @ti.kernel
-def wave(x: Array, y: Array):
-    for i in x:
-        y[i] = ti.sin(x[i])
-
-
-@ti.kernel
 def wave_by_hand(x: Array, y: Array):
     for i in x:
         x.grad[i] += ti.cos(x[i]) * y.grad[i]
-
-
-class Saving(Function):
-    """Returns the input's own `.grad`."""
-
-    @staticmethod
-    def forward(ctx, x):
-        wave(x, y := torch.zeros_like(x, requires_grad=True))
-        ctx.save_for_backward(x, y)
-        return y
-
-    @staticmethod
-    def backward(ctx, gradient):
-        x, y = ctx.saved_tensors
-        y.grad = gradient
-        wave.grad(x, y)
-        return x.grad
 
 
 class WithOwnKernel(Saving):

@@ -60,9 +60,7 @@ def _summarise(value: object) -> _Summary:
         total, size = torch.stack([numbers.sum(), numbers.abs().sum()]).tolist()
         return total, size
 
-    # Selective checkpointing would replay these as the function's own operators.
-    with torch.utils._python_dispatch._disable_current_modes():
-        return tuple(sums(it) for it in tensors_in(value) if it.layout is torch.strided and it.is_floating_point())
+    return tuple(sums(it) for it in tensors_in(value) if it.layout is torch.strided and it.is_floating_point())
 
 
 def _agree(first: _Summary, second: _Summary) -> bool:
@@ -87,10 +85,10 @@ def _run_first(runtime: _core.Runtime, run: Callable[[], Any], runs: list[_Run])
 
 def _run_again(runtime: _core.Runtime, run: Callable[[], Any], runs: list[_Run]) -> Any:
     starts = {each.draws for each in runs if each.draws is not None}
-    is_known, present = len(starts) == 1, _core.count_draws(runtime)
-    start = starts.pop() if is_known else present
     if len(starts) > 1:
         raise _unknown_draws()
+    is_known, present = bool(starts), _core.count_draws(runtime)
+    start = starts.pop() if is_known else present
     _core.set_draws(runtime, start)
     try:
         result = run()

@@ -186,7 +186,13 @@ class Lender:
             return
         if self._reverse or self.writes_gradients:
             _torch_functions.claim_gradient(core.name, loan.tensor, written)
+        if self.writes_gradients:
+            self._note_seeding(loan.tensor)
         loan.lend_gradient(core, self._runtime)
+
+    def _note_seeding(self, tensor: Any) -> None:
+        """So that the next tape takes its `.grad` as changed."""
+        sys.modules["torch"].autograd.graph.increment_version(_torch_autograd.gradient_of(tensor))
 
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
         """The field for a launch that is about to run. `written` is true of the kernel, not of its reverse."""

@@ -35,6 +35,9 @@ class ModeLender(Lender):
     def _has_real_gradient(self, loan: Loan) -> bool:
         return not loan.constant or super()._has_real_gradient(loan)
 
+    def _note_seeding(self, tensor: Any) -> None:
+        """A tape sees for itself which elements a kernel seeds."""
+
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
         known = self._loans.setdefault(loan.identity, loan)
         loan.core = known.core
@@ -231,11 +234,14 @@ class TapeLender(_WatchingLender):
         edge, had_other_history = edge_of(tensor), id(tensor) in self._flowing or id(tensor) in self._crossed
 
         def carry() -> None:
-            gradient = gradient_of(tensor).detach()
-            seed = gradient.clone()
+            gradient = gradient_of(tensor)
+            seed = gradient.detach().clone()
             if had_other_history:
-                gradient.zero_()
+                gradient.detach().zero_()
             self._carrier.carry(edge, seed, region)
+            # After `retain_grad()`, PyTorch has put a sum in its place.
+            if find_gradient(tensor) is not gradient:
+                tensor.grad = gradient
 
         self._crossed.setdefault(id(tensor), (name, edge, tensor))
         self._graph.add(tensor)
