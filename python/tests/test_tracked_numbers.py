@@ -8,10 +8,12 @@ import numbers
 
 import numpy as np
 import pytest
+import torch
 from support import central_differences, field_of, refused, uniform
 
 import pullback
 import pullback.taichi as ti
+from pullback.torch import differentiable
 
 START = uniform(3, seed=4)
 
@@ -158,6 +160,7 @@ def taichi_functions(m):
 def ufuncs(m):
     a, b = m.x[0], m.x[1]
     m.add(np.sqrt(a) + np.hypot(a, b) + np.log1p(a) * np.float64(2) + np.maximum(a, b) + np.square(b) + np.arctan(a))
+    m.add(np.clip(a, 0, 9) + np.clip(b, 2, 3))
     m.spread()
     m.add(np.sum(np.exp(m.v[0]) * np.array([1.0, 2.0])) + np.linalg.norm(np.arange(3.0) * a))
     m.y.from_numpy(np.arange(3.0) * b)
@@ -361,6 +364,48 @@ def through_an_array_that_a_kernel_wrote(m):
     m.add_array(BUFFER + 1)  # here
 
 
+def _load(array, m):
+    array[0] = m.x[0]
+
+
+def through_a_buffer_that_a_helper_fills(m):
+    _load(BUFFER, m)
+    m.add_array(BUFFER)  # here
+
+
+def through_a_view_of_a_new_array(m):
+    weights = np.zeros(3)
+    head = weights[:2]
+    np.add(m.x.to_numpy()[:2], 1, head)
+    m.add_array(weights)  # here
+
+
+def through_an_entry_of_a_vector(m):
+    direction = ti.Vector([0.0, 0.0])
+    direction.y = math.sin(m.x[0])
+    m.add(direction.y)  # here
+
+
+class _Meter:
+    @property
+    def reading(self):
+        return math.exp(self.model.x[0])
+
+
+METERS = [_Meter()]
+
+
+def through_a_property(m):
+    meter = METERS[0]
+    meter.model = m
+    m.add(meter.reading)  # here
+
+
+def through_an_object_in_a_list(m):
+    METERS[0].last = float(m.x[0])
+    m.add(METERS[0].last)  # here
+
+
 def through_an_array_of_numbers(m):
     m.add_array(np.array([m.x[0], m.x[1], 1.0]))  # here
 
@@ -442,3 +487,61 @@ def test_a_kernel_cannot_capture_a_tracked_number(machine_code):
     with ti.ad.Tape(loss):
         measure()
     assert x.grad[None] == 3
+
+
+@ti.kernel
+def accumulate(values: ti.types.ndarray(), state: ti.template()):
+    for i in values:
+        state[None] += values[i] ** 2
+
+
+@ti.kernel
+def product(values: ti.types.ndarray()) -> float:
+    return values[0] * values[1]
+
+
+@ti.kernel
+def scale(values: ti.types.ndarray(), out: ti.types.ndarray(), factor: float):
+    for i in values:
+        out[i] = values[i] * factor
+
+
+def test_numbers_flow_inside_a_differentiable_function(engine):
+    state = ti.field(float, ())
+
+    @differentiable
+    def function(x):
+        state[None] = 0
+        accumulate(x, state)
+        early, result = state[None], product(x * 2)
+        accumulate(x.sin(), state)
+        state[None] *= result
+        out = torch.zeros_like(x)
+        scale(x + 1, out, ti.sqrt(early) / result)
+        print(float(early), out)
+        out[0] = result
+        return early * out + torch.add(x, state[None]), early
+
+    x = torch.tensor(START, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: function(x)[0], x)
+    assert type(function(x)[1]) is float
+
+
+def test_a_stripped_value_cannot_reach_pytorch_inside_a_differentiable_function(machine_code):
+    state = ti.field(float, ())
+
+    def through_kernel(x):
+        out = torch.zeros_like(x)
+        scale(x, out, math.sqrt(state[None]))
+        return out
+
+    for finish in (
+        through_kernel,
+        lambda x: x * math.sqrt(state[None]),
+        lambda x: x * torch.from_numpy(state.to_numpy()),
+        lambda x: x * torch.tensor([state[None]]),
+    ):
+        x = torch.tensor(START, requires_grad=True)
+        result = differentiable(lambda x, finish=finish: (state.fill(0), accumulate(x, state), finish(x))[-1])(x)
+        with pytest.raises(pullback.GradientError, match=r"ti\.ad\.constant"):
+            result.sum().backward()

@@ -24,7 +24,7 @@ from pullback.taichi._base._external_arrays import Lender, Loan
 from pullback.taichi._base._mode_lenders import ModeLender
 from pullback.taichi._base._torch_autograd import base_of, memory_of
 from pullback.taichi._values import _dtypes
-from pullback.torch import _recomputation
+from pullback.torch import _numbers, _recomputation
 from pullback.torch._guards import Guards
 from pullback.torch._segments import Argument, Chain, Node, Recording, Segment, tensors_in
 from pullback.torch._untracked import Untracked
@@ -191,10 +191,15 @@ class _Call(Lender, TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        args, named = _numbers.admit(func, types, (args, kwargs or {}))
         if self._memories and func not in _METADATA:
             with _unwatched():
-                self._before_use((args, kwargs))
-        return func(*args, **(kwargs or {}))
+                self._before_use((args, named))
+        result = func(*args, **named)
+        if self._runtime.suspicion is not None:
+            with _unwatched():
+                _numbers.guard(self._runtime, (args, named), result)
+        return result
 
     def _before_use(self, values: object) -> None:
         """Gives the tensors in `values` their history, if they are waiting for it."""
@@ -305,7 +310,7 @@ class _Call(Lender, TorchFunctionMode):
         try:
             # On PyTorch's own thread for a GPU, a backward pass begun in here would wait for ever for our turn.
             with torch.autograd.set_multithreading_enabled(False), self:
-                result = function()
+                result: _Result = _numbers.release(function())
             is_open = False
             with _unwatched():
                 self._close_segment()

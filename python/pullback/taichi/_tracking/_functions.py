@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import math
 
@@ -24,6 +25,7 @@ _WITHOUT_FLOATS = {
 _FOLLOWING = {
     id(getattr(builtins, name)) for name in "abs min max sum list tuple zip enumerate sorted reversed".split()
 }
+_CHANGING_METHODS = ("fill", "append", "extend", "insert", "put")
 _WRITING = {id(getattr(np, name)) for name in "copyto put place putmask put_along_axis fill_diagonal".split()}
 
 
@@ -44,15 +46,21 @@ def follows(function: object) -> bool:
     )
 
 
-def writes_first_argument(function: object) -> bool:
-    return id(function) in _WRITING
+def written_arguments(function: object, call: ast.Call) -> list[ast.expr]:
+    """The arrays that a call is seen to change, a method's own included."""
+    written = [keyword.value for keyword in call.keywords if keyword.arg == "out"]
+    if isinstance(function, np.ufunc):
+        written += call.args[function.nin :]
+    if isinstance(call.func, ast.Attribute) and (call.func.attr.endswith("_") or call.func.attr in _CHANGING_METHODS):
+        written.append(call.func.value)
+    return written + (call.args[:1] if id(function) in _WRITING else [])
 
 
 def is_pure(function: object) -> bool:
     """Whether it works its result out from its arguments alone, and keeps none of them."""
     if function is float or function is round or isinstance(function, np.ufunc) or id(function) in _FOLLOWING:
         return True
-    if function is UNKNOWN or writes_first_argument(function):
+    if function is UNKNOWN or id(function) in _WRITING:
         return False
     owner = getattr(function, "__self__", None)
     package = package_of(function if owner is None else owner)

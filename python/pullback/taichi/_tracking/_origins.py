@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import itertools
 import numbers
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -14,11 +15,12 @@ import numpy as np
 from pullback import _core
 from pullback.taichi._base._external_arrays import is_tensor
 from pullback.taichi._tracking import _functions, _sites
-from pullback.taichi._tracking._known import Known, members_of
+from pullback.taichi._tracking._known import Known, members_of, root_of
 from pullback.taichi._tracking._sites import UNKNOWN, Site
 
 _MAX_CALLERS = 4
-_MAX_MEMBERS = 64
+_MAX_MEMBERS = 1000
+_MAX_DEPTH = 3
 _MAX_COMPARED = 4096
 _CONTAINERS = (ast.Tuple, ast.List, ast.Dict, ast.Starred, ast.keyword, ast.BinOp, ast.UnaryOp, ast.BoolOp)
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
@@ -29,11 +31,17 @@ class Origin(enum.IntEnum):
     PLAIN = 0
     # It may have a derivative, but then it says so itself.
     TRACKED = 1
-    DOUBTFUL = 2
+    # An object that is no number, and whose parts may be anything.
+    OPAQUE = 2
+    DOUBTFUL = 3
 
 
 def _worst(origins: Iterable[Origin]) -> Origin:
     return max(origins, default=Origin.PLAIN)
+
+
+def _opened(origin: Origin) -> Origin:
+    return Origin.DOUBTFUL if origin is Origin.OPAQUE else origin
 
 
 def _stripped(origin: Origin) -> Origin:
@@ -71,13 +79,14 @@ class Origins:
         if isinstance(node, ast.Constant | ast.Compare | ast.JoinedStr):
             return Origin.PLAIN
         if isinstance(node, _CONTAINERS):
-            return _worst(self.of(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
+            origin = _worst(self.of(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
+            return _opened(origin) if isinstance(node, ast.BinOp | ast.UnaryOp) else origin
         if isinstance(node, ast.IfExp):
             return max(self.of(node.body), self.of(node.orelse))
         if isinstance(node, _COMPREHENSIONS):
             return self.of(node.elt)
         if isinstance(node, ast.Subscript):
-            return self.of(node.value)
+            return _opened(self.of(node.value))
         if isinstance(node, ast.Call):
             return self._of_call(node)
         if not isinstance(node, ast.Name | ast.Attribute):
@@ -88,7 +97,7 @@ class Origins:
         if isinstance(node, ast.Attribute):
             owner = self._site.resolve(node.value)
             if text is None or _sites.package_of(owner).startswith("pullback.taichi._"):
-                return self.of(node.value)
+                return _opened(self.of(node.value))
             if _sites.package_of(owner) in ("math", "numpy", "pullback.taichi.math") and not isinstance(
                 owner, np.ndarray
             ):
@@ -116,10 +125,10 @@ class Origins:
         owner = self._site.resolve(method.value) if isinstance(method, ast.Attribute) else None
         if isinstance(method, ast.Attribute) and (function is UNKNOWN or self._is_data(owner)):
             origin = max(given, self.of(method.value))
-            keeps = _functions.follows(function) and not method.attr.startswith("to_")
-            return origin if keeps else _stripped(origin)
+            keeps = is_tensor(owner) or (_functions.follows(function) and not method.attr.startswith("to_"))
+            return _opened(origin) if keeps else _stripped(origin)
         if _functions.follows(function):
-            return given
+            return _opened(given)
         return _stripped(given) if _functions.is_pure(function) else Origin.DOUBTFUL
 
     @staticmethod
@@ -127,23 +136,29 @@ class Origins:
         is_ours = type(value).__module__.startswith(("pullback.taichi._fields", "pullback.taichi._values"))
         return is_ours or isinstance(value, np.ndarray | np.generic | list | dict) or is_tensor(value)
 
-    def _of_object(self, value: Any) -> Origin:
-        if isinstance(value, numbers.Integral | str | type | None) or callable(value):
+    def _of_object(self, value: Any, depth: int = 0) -> Origin:
+        if isinstance(value, numbers.Integral | str | type | None):
             return Origin.PLAIN
-        if id(value) in self._tainted:
+        if id(root_of(value) if isinstance(value, np.ndarray) else value) in self._tainted:
             return Origin.DOUBTFUL
         if (members := members_of(value)) is not None:
-            members = list(members)
-            if len(members) > _MAX_MEMBERS:
-                members = members[:: len(members) // _MAX_MEMBERS] + members[-1:]
-            return _worst(Origin.DOUBTFUL if each is value else self._of_object(each) for each in members)
+            members = list(itertools.islice(members, _MAX_MEMBERS + 1))
+            if len(members) > _MAX_MEMBERS or depth > _MAX_DEPTH:
+                return Origin.DOUBTFUL
+            return _worst(self._of_object(each, depth + 1) for each in members)
         if type(value).__module__.startswith("pullback.taichi."):
             storage = getattr(value, "__dict__", {}).get("_storage")
             is_constant = storage is not None and not storage.needs_grad and not storage.context.runtime.has_cuts
             return Origin.PLAIN if is_constant else Origin.TRACKED
         if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
             return Origin.PLAIN
-        if value is UNKNOWN or not self._known.existed(value):
+        if is_tensor(value) and value.requires_grad:
+            return Origin.TRACKED
+        if value is UNKNOWN or (hasattr(type(value), "__get__") and not callable(value)):
+            return Origin.DOUBTFUL
+        if not (isinstance(value, numbers.Number | np.ndarray) or is_tensor(value)):
+            return Origin.OPAQUE
+        if not self._known.existed(value):
             return Origin.DOUBTFUL
         is_large = isinstance(value, np.ndarray) and value.size > _MAX_COMPARED
         return Origin.DOUBTFUL if not is_large and self._known.has_changed(value) else Origin.PLAIN
@@ -158,12 +173,14 @@ class Origins:
         mentions = _sites.mentions(self._region, text)
         stores = [each for mention in mentions for each in self._stored_into(mention)]
         stored = _worst(map(self.of, stores))
-        if isinstance(value, np.ndarray) or is_tensor(value):
+        if isinstance(value, np.ndarray):
             stored = _stripped(stored)
         self.saw_doubtful_store |= stored is Origin.DOUBTFUL
         if present is not Origin.DOUBTFUL or (stores and self._known.existed(value)):
             return max(stored, present if present is not Origin.DOUBTFUL else Origin.PLAIN)
-        if not isinstance(node, ast.Name) or text in self._site.frame.f_code.co_freevars:
+        if not isinstance(node, ast.Name) or self._site.is_of_outer_function(text):
+            return Origin.DOUBTFUL
+        if not isinstance(value, numbers.Number) and not all(map(self._keeps_to_itself, mentions)):
             return Origin.DOUBTFUL
         origins = [self._of_binding(each) for each in mentions if isinstance(getattr(each, "ctx", None), ast.Store)]
         if text in _sites.parameters_of(self._site.scope):
@@ -180,25 +197,43 @@ class Origins:
         """The expressions whose values go into the array or list that is mentioned there."""
         parents = self._site.source.parents
         part, user = mention, parents[mention]
-        while isinstance(user, ast.Subscript) and user.value is part:
+        while isinstance(user, ast.Subscript | ast.Attribute | ast.keyword) and user.value is part:
             part, user = user, parents[user]
         if isinstance(user, ast.AugAssign) and user.target is part:
             yield user.value
         elif isinstance(user, ast.Assign) and part in user.targets and part is not mention:
             yield user.value
-        elif isinstance(user, ast.keyword) and user.arg == "out":
-            yield from getattr(parents[user], "args", ())
-        elif isinstance(user, ast.Call) and _functions.writes_first_argument(self._site.resolve(user.func)):
-            yield from user.args[1:] if user.args[0] is part else ()
-        elif isinstance(user, ast.Attribute) and (user.attr.endswith("_") or user.attr in ("fill", "append", "extend")):
-            yield from getattr(parents[user], "args", ())
+        elif isinstance(user, ast.Call):
+            written = _functions.written_arguments(self._site.resolve(user.func), user)
+            if any(mention in ast.walk(each) for each in written):
+                yield from (each for each in user.args if each not in written)
+
+    def _keeps_to_itself(self, mention: ast.AST) -> bool:
+        """Whether nothing can change the array or list through this mention, but for what `_stored_into` sees."""
+        user = self._site.source.parents[mention]
+        if not isinstance(getattr(mention, "ctx", ast.Load()), ast.Load) or user is self._site.node:
+            return True
+        if isinstance(user, ast.Subscript | ast.Attribute | ast.keyword | ast.Tuple | ast.List):
+            return self._keeps_to_itself(user)
+        if isinstance(user, ast.Call):
+            function = self._site.resolve(user.func)
+            is_known = any(
+                test(function) for test in (_functions.cuts, _functions.shows, _functions.follows, _functions.is_pure)
+            )
+            return is_known or user.func is mention or isinstance(function, _core.Dispatcher)
+        if isinstance(user, ast.Assign):
+            return not any(isinstance(target, ast.Name | ast.Attribute) for target in user.targets)
+        return isinstance(
+            user,
+            ast.BinOp | ast.UnaryOp | ast.Compare | ast.FormattedValue | ast.AugAssign | ast.For | ast.comprehension,
+        )
 
     def _of_binding(self, target: ast.AST) -> Origin:
         user = self._site.source.parents[target]
         while isinstance(user, ast.Tuple):
             user = self._site.source.parents[user]
         if isinstance(user, ast.For | ast.comprehension):
-            return self.of(user.iter)
+            return _opened(self.of(user.iter))
         value = getattr(user, "value", None)
         return Origin.DOUBTFUL if value is None else self.of(value)
 
@@ -207,4 +242,5 @@ class Origins:
         site = Site.of(outer) if outer is not None and self._depth < _MAX_CALLERS else None
         if site is None or not isinstance(site.node, ast.Call):
             return Origin.DOUBTFUL
-        return Origins(site, self._known, self._tainted, self._depth + 1).of_handover()
+        origin = Origins(site, self._known, self._tainted, self._depth + 1).of_handover()
+        return Origin.TRACKED if origin is Origin.OPAQUE else origin

@@ -16,6 +16,7 @@ from typing import Any
 
 UNKNOWN: Any = object()
 
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
 
 
@@ -30,8 +31,8 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """Innermost first. NumPy's own Python functions only pass a call on."""
-    return (each for each in frames(frame) if not module_of(each).startswith(("pullback.", "numpy.")))
+    """Innermost first. The Python functions of NumPy and PyTorch only pass a call on."""
+    return (each for each in frames(frame) if not module_of(each).startswith(("pullback.", "numpy.", "torch.")))
 
 
 def package_of(value: object) -> str:
@@ -120,11 +121,25 @@ class Site:
 
     @functools.cached_property
     def _locals(self) -> dict[str, Any]:
-        return self.frame.f_locals
+        names = self.frame.f_locals
+        # A comprehension may have a frame of its own.
+        for inner in itertools.takewhile(lambda each: each.f_code.co_name in _COMPREHENSIONS, frames(self.frame)):
+            names = (inner.f_back.f_locals if inner.f_back else {}) | names
+        return names
 
     def is_global(self, name: str) -> bool:
-        code = self.frame.f_code
-        return name not in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+        return isinstance(self.scope, ast.Module) or name not in (
+            *self._code.co_varnames,
+            *self._code.co_cellvars,
+            *self._code.co_freevars,
+        )
+
+    def is_of_outer_function(self, name: str) -> bool:
+        return name in self._code.co_freevars
+
+    @functools.cached_property
+    def _code(self) -> CodeType:
+        return next(each.f_code for each in frames(self.frame) if each.f_code.co_name not in _COMPREHENSIONS)
 
     def resolve(self, node: ast.AST) -> Any:
         """The value of a name or a chain of attributes, without running any code."""

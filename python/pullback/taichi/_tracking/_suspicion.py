@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pullback import _core
+from pullback.taichi._base._external_arrays import is_tensor
 from pullback.taichi._tracking import _escapes, _sites
 from pullback.taichi._tracking._known import Known, root_of
 from pullback.taichi._tracking._origins import Origin, Origins
@@ -27,15 +28,18 @@ class Suspicion:
         # What was stripped and where, and the cure. The latest is the likeliest.
         self._latest = ("", "", "")
         self._values: set[float] = set()
-        # By id, the arrays in which kernels have stored values with derivatives.
+        # By id, the arrays in which stripped values have been stored.
         self._tainted: dict[int, Any] = {}
 
-    def note(self, what: str, value: float | None = None, array: Any = None) -> None:
+    def note(self, what: str, value: float | None, holders: list[object]) -> None:
         self._latest = what, _sites.show(_sites.caller()), _ARRAY_CURE if value is None else _NUMBER_CURE
         if value is not None:
             self._values.add(value)
-        for each in (array, root_of(array)) if isinstance(array, np.ndarray) else () if array is None else (array,):
-            self._tainted[id(each)] = each
+        for holder in holders:
+            if isinstance(holder, np.ndarray):
+                self._tainted[id(root_of(holder))] = root_of(holder)
+            if isinstance(holder, np.ndarray | list) or is_tensor(holder):
+                self._tainted[id(holder)] = holder
 
     def clear(self, value: Any) -> None:
         """The user vouches for it."""
@@ -75,11 +79,12 @@ class Suspicion:
 
 def note_stripping(runtime: _core.Runtime, what: str, value: float | None = None, array: Any = None) -> None:
     """`value` is a number that Python has stripped. `array` is one that a kernel is about to write."""
-    if array is None and _escapes.is_harmless():
+    holders = _escapes.find_holders() if array is None else [array]
+    if holders is None:
         return
     if runtime.suspicion is None:
         runtime.suspicion = Suspicion()
-    runtime.suspicion.note(what, value, array)
+    runtime.suspicion.note(what, value, holders)
 
 
 def judge_array(runtime: _core.Runtime, array: Any, values: Any) -> str | None:

@@ -67,8 +67,16 @@ class Tracked:
 
     __slots__ = ("_node", "_value")
 
-    def __init__(self, value: float, node: _core.Node) -> None:
+    _value: float
+    _node: _core.Node
+
+    def __new__(cls, value: Any, node: _core.Node | None = None) -> Any:
+        # Generic code converts its result with `type(number)(result)`.
+        if node is None:
+            return float(value)
+        self = object.__new__(cls)
         self._value, self._node = value, node
+        return self
 
     __add__, __radd__ = _arithmetic("add", operator.add)
     __sub__, __rsub__ = _arithmetic("sub", operator.sub)
@@ -97,6 +105,11 @@ class Tracked:
 
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+        """For `np.clip`."""
+        raised = self if min is None else np.maximum(self, min)
+        return raised if max is None else np.minimum(raised, max)
 
     def conjugate(self, *_: object) -> Tracked:
         return self
