@@ -208,6 +208,9 @@ def test_from_torch_before_the_call():
     assert_close(gradient(spring.advance), gradient(lambda x: x))
     with pytest.raises(pullback.GradientError, match=r"stiffness held on entry, which from_torch copied"):
         (spring.look() + k).sum().backward()
+    fixed = ti.field(ti.f64, N, needs_grad=False)
+    fixed.from_torch(k)
+    assert_close(gradient(differentiable(lambda x: fixed.to_torch() * x)), gradient(lambda x: k.detach() * x))
     spring.stiffness.from_torch(k.detach())
     assert not spring.look().requires_grad
     with torch.no_grad():

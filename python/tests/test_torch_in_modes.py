@@ -138,6 +138,23 @@ def test_no_grad_inside_a_tape_cuts_tensors_and_around_it_nothing(interpreter):
     assert_close((x.grad, y.grad), torch.autograd.grad(measured(x) + measured(y), (x, y)))
 
 
+def test_a_tensor_with_a_gradient_does_not_hide_a_copy_that_lost_one(interpreter):
+    x, loss, field = leaf(N), leaf(), ti.field(ti.f64, N, needs_grad=True)
+    with pytest.raises(pullback.GradientError, match="made from what to_torch gave"), ti.ad.Tape(loss):
+        field.from_torch(x)
+        measure(field.to_torch() * x, loss)
+    with pytest.raises(pullback.GradientError, match="made from what a kernel stored in y"), ti.ad.Tape(loss):
+        wave(x, y := torch.zeros_like(x))
+        measure(y + x, loss)
+    x.grad = None
+    with ti.ad.Tape(loss):
+        field.from_torch(x)
+        with torch.no_grad():
+            copy = field.to_torch()
+        measure(copy * x, loss)
+    assert_close(x.grad, torch.autograd.grad(measured(x.detach() * x), x)[0])
+
+
 def test_from_torch_on_a_tape(engine, retain_grad):
     points, loss = ti.Vector.field(2, ti.f64, N, offset=-1, needs_grad=True), field_of(0.0)
 

@@ -66,9 +66,9 @@ class _Call(Lender, TorchFunctionMode):
 
     @property
     def differentiates_copies(self) -> bool:
-        return not self._is_cut()
+        return not self.is_cut()
 
-    def _is_cut(self) -> bool:
+    def is_cut(self) -> bool:
         """Whether the tape must skip what is done now."""
         if not self._records:
             return False
@@ -147,7 +147,7 @@ class _Call(Lender, TorchFunctionMode):
 
     def launching(self, arguments: Sequence[Any], reverse: bool) -> contextlib.AbstractContextManager[Any]:
         self._follow_grad_mode()
-        return self._untracked(arguments, reverse) if reverse or self._is_cut() else _unwatched()
+        return self._untracked(arguments, reverse) if reverse or self.is_cut() else _unwatched()
 
     @contextlib.contextmanager
     def _untracked(self, arguments: Sequence[Any], reverse: bool) -> Iterator[None]:
@@ -177,7 +177,7 @@ class _Call(Lender, TorchFunctionMode):
     def partner_for(self, partner: Callable[[], None] | None) -> Callable[[], None] | None:
         if not self._runtime.in_custom_call:
             self._follow_grad_mode()
-            self._call_is_cut = self._is_cut()
+            self._call_is_cut = self.is_cut()
             # A segment cannot end inside the call.
             if self._call_is_cut and self._memories:
                 with _unwatched():

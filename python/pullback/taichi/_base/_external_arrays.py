@@ -75,6 +75,8 @@ class Loan:
     exporter: Any = None
     # Whether no gradient may leave or enter it in this launch, although it has one.
     constant: bool = False
+    # Whether PyTorch has just computed it inside the mode, maybe from values that have lost their derivative.
+    is_computed: bool = False
 
     @property
     def identity(self) -> Hashable:
@@ -137,6 +139,10 @@ class Lender:
     @property
     def differentiates_copies(self) -> bool:
         """Whether `from_torch` and `to_torch` are launches."""
+        return False
+
+    def is_cut(self) -> bool:
+        """Whether `torch.no_grad()` has been entered inside the open mode."""
         return False
 
     def follows(self, tensor: Any) -> bool:

@@ -116,6 +116,7 @@ class ForwardLender(_WatchingLender):
                 f"PyTorch computed {label} from {origin}, which a kernel wrote, and ti.ad.FwdMode cannot follow "
                 "PyTorch's operators; compute it in a kernel, use a tape, or pass .detach()"
             )
+        loan.is_computed = loan.has_gradient and self._graph.is_new(base_of(tensor))
         return loan
 
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
@@ -162,6 +163,7 @@ class TapeLender(_WatchingLender):
         self._is_recording = True
         self._carrier = _torch_crossings.Carrier()
         self._detour = _Detour()
+        self._crossings = 0
         # All by the tensor's id.
         self._flowing: dict[int, Loan] = {}
         self._overwritten: dict[int, str] = {}
@@ -171,9 +173,11 @@ class TapeLender(_WatchingLender):
         # What the bases that no kernel was given held in `.grad`, which must not be carried back.
         self._earlier: list[tuple[Any, Any]] = []
 
+    def is_cut(self) -> bool:
+        return self._follows_grad_mode and not _torch_autograd.is_grad_enabled()
+
     def follows(self, tensor: Any) -> bool:
-        is_cut = self._follows_grad_mode and not _torch_autograd.is_grad_enabled()
-        return bool(tensor.requires_grad) and self._is_recording and not is_cut
+        return bool(tensor.requires_grad) and self._is_recording and not self.is_cut()
 
     def numbers_of(self, label: str, tensor: Any) -> Any:
         if self.follows(tensor) and not self._runtime.in_custom_call:
@@ -245,6 +249,7 @@ class TapeLender(_WatchingLender):
 
         self._crossed.setdefault(id(tensor), (name, edge, tensor))
         self._graph.add(tensor)
+        self._crossings += 1
         self._graph.settle(region)
         self._detour.after.append(carry)
         self._record_detour()
@@ -263,7 +268,7 @@ class TapeLender(_WatchingLender):
             self._refuse_change(name, tensor)
 
     def _admit_tensor(self, label: str, tensor: Any) -> Loan:
-        loan = super()._admit_tensor(label, tensor)
+        loan, had_crossed = super()._admit_tensor(label, tensor), self._crossings
         if not self.follows(tensor):
             loan.constant = loan.has_gradient and self._is_recording
         elif self._is_view_from_inside(tensor):
@@ -273,6 +278,10 @@ class TapeLender(_WatchingLender):
                 self._cross(label, tensor)
         else:
             self._meet(label, tensor)
+        # A view of what kernels know holds nothing new.
+        base = id(base_of(tensor))
+        is_view_of_known = base != id(tensor) and (base in self._flowing or base in self._bases)
+        loan.is_computed = self._crossings != had_crossed and not is_view_of_known and not base_of(tensor).is_leaf
         return loan
 
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:

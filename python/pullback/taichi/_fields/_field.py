@@ -239,7 +239,8 @@ class Field:
         return self._plane is Plane.primal and self._storage.core.has_gradient
 
     def _note_copy(self, action: str) -> None:
-        if self._on_host(action).note_copy():
+        is_cut = action == "to_torch" and self._storage.context.lender.is_cut()
+        if not is_cut and self._on_host(action).note_copy():
             _suspicion.note_stripping(self._storage.context.runtime, f"what {action} gave")
 
     def _judge_source(self, array: Any, values: Any) -> None:

@@ -48,10 +48,14 @@ def _watch_loans(runtime: _core.Runtime, instance: Instance, arrays: list[Any], 
     ]
     for loan, field, _ in loans:
         owner = loan.values if loan.tensor is None else loan.tensor
-        if not loan.has_gradient and (reason := _suspicion.judge_array(runtime, owner, loan.values)):
+        if (loan.is_computed or not loan.has_gradient) and (
+            reason := _suspicion.judge_array(runtime, owner, loan.values)
+        ):
             runtime.cut_array(field, reason)
     for loan, field, is_varied in loans:
         if is_varied and not loan.has_gradient and loan.values.dtype.kind == "f":
+            if loan.tensor is not None and _state.context().lender.is_cut():
+                continue
             owner = loan.values if loan.tensor is None else loan.tensor
             _suspicion.note_stripping(runtime, f"what a kernel stored in {field.name}", array=owner)
 

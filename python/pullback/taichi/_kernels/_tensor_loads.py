@@ -20,12 +20,12 @@ def _adder(is_array: bool, element_dim: int, offset: tuple[int, ...]) -> Kernel:
     tensor_type: Any = NdarrayType(element_dim=element_dim)
     field_type: Any = tensor_type if is_array else Template
 
-    def from_torch(field: field_type, tensor: tensor_type) -> None:
+    def from_torch(target: field_type, tensor: tensor_type) -> None:
         if static(len(offset) == 0):
-            field[None] += cast(tensor[None], field.dtype)
+            target[None] += cast(tensor[None], target.dtype)
         else:
-            for index in grouped(field):
-                field[index] += cast(tensor[index - Vector(offset)], field.dtype)
+            for index in grouped(target):
+                target[index] += cast(tensor[index - Vector(offset)], target.dtype)
 
     return Kernel(from_torch)
 
@@ -44,6 +44,8 @@ def note_load(field: Field, tensor: Any) -> None:
     _torch_autograd.refuse_dual("from_torch: the tensor", tensor)
     context = field._storage.context
     if not (type(context.lender) is Lender and tensor.requires_grad and _torch_autograd.is_grad_enabled()):
+        return
+    if field._storage.stops_gradient:
         return
     origin = _core.Origin(
         "which from_torch copied from a tensor that requires a gradient. None can flow back through that copy; make it "
