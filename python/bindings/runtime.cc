@@ -122,7 +122,7 @@ void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
       .def("end_tape", &SharedRuntime::end_tape)
       .def("explain",
            [](SharedRuntime& self, const Tape& tape, const Field& field) {
-             Explanation explanation = ask(self, [&](Session&) { return explain(tape, field); });
+             Explanation explanation = ask(self, [&](Session& core) { return explain(core, tape, field); });
              return std::pair(explanation.reaches_loss, std::move(explanation.text));
            })
       .def("begin_deferred_tape",

@@ -199,7 +199,7 @@ def test_storing_a_float_in_an_integer_draws_a_warning():
         assert total() == 3
 
 
-def test_a_captured_element_draws_a_warning():
+def test_a_captured_element_is_followed_but_refused_if_it_has_a_gradient():
     x = ti.Vector.field(2, float, ())
     x[None] = [1, 2]
     view = x[None]
@@ -208,8 +208,13 @@ def test_a_captured_element_draws_a_warning():
     def read() -> float:
         return view.sum()  # here
 
-    with one_warning("an element that was looked up outside the kernel is a constant inside it"):
-        assert read() == 3
+    assert read() == 3
+    x[None] = [1, 4]
+    with one_warning("view has changed"):
+        assert read() == 5
+    view = ti.Vector.field(2, float, (), needs_grad=True)[None]
+    with refused(ti.TaichiTypeError, "an element that was looked up outside the kernel would be a constant"):
+        read()
 
 
 LIMIT = 7

@@ -49,6 +49,7 @@ add_library(pullback_compiler STATIC
   autodiff/atomics.cc
   autodiff/boundaries.cc
   autodiff/companions.cc
+  autodiff/float_bits.cc
   autodiff/prepare.cc
   autodiff/reverse.cc
   autodiff/rules.cc

@@ -71,7 +71,8 @@ void require_callable(std::string_view caller, const std::function<void()>& comp
 size_t Tape::peak_bytes() const { return state_->tape->peak_bytes(); }
 
 Explanation Tape::explain(const AnyField& field) const {
-  auto [reaches_loss, text] = runtime::explain(*state_->tape, *own_field(*state_->owner, "explain", "field", field));
+  auto [reaches_loss, text] =
+      runtime::explain(state_->owner->runtime, *state_->tape, *own_field(*state_->owner, "explain", "field", field));
   return {reaches_loss, std::move(text)};
 }
 

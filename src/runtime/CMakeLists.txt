@@ -3,6 +3,7 @@ add_library(pullback_runtime STATIC
   diagnostics/explain.cc
   diagnostics/gradcheck.cc
   diagnostics/journal.cc
+  diagnostics/kinks.cc
   diagnostics/leftovers.cc
   launch/cpu/cell_list.cc
   launch/cpu/cpu_device.cc

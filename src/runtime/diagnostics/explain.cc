@@ -9,6 +9,7 @@
 
 #include "compiler/autodiff/activity.h"
 #include "compiler/autodiff/rules.h"
+#include "runtime/diagnostics/kinks.h"
 #include "runtime/programs/coverage.h"
 
 namespace pullback::runtime {
@@ -66,6 +67,8 @@ class Tracer {
   }
 
   bool reaches_loss() { return is_reached(*tape_.loss(), Box::whole(tape_.loss()->layout()), 0); }
+  /// Those that the source has any part in.
+  const std::set<int64_t>& launches() const { return launches_; }
   const std::string& first_read() const { return first_read_; }
 
   std::string describe_endings() const {
@@ -176,6 +179,7 @@ class Tracer {
                                                          where(instruction)));
             continue;
           }
+          launches_.insert(launch_);
           for (const Instruction* end : flows.from[access.number].dead_ends) note_dead_end(*end, who, where(*end));
           for (const int write : flows.from[access.number].writes) {
             changed = changed || (!carries[write] && !accesses[write].loops.empty());
@@ -231,6 +235,7 @@ class Tracer {
   std::map<const compiler::Task*, Flows> flows_;
   std::map<std::pair<const Field*, int>, BoxSet> cells_;  // Those that the source reaches, by component.
   std::set<int> reached_locals_;
+  std::set<int64_t> launches_;
   std::set<std::pair<Cause, std::string>> endings_;
   std::map<std::string, std::string> unread_;  // Reached fields that nothing has read since, and who wrote them.
   std::string first_read_;
@@ -259,7 +264,7 @@ std::string describe_gradient(const Field& field, const Tracer& tracer) {
 
 }  // namespace
 
-Explanation explain(const Tape& tape, const Field& field) {
+Explanation explain(Session& session, const Tape& tape, const Field& field) {
   // The tape may know it only by its outline.
   const auto known =
       std::ranges::find(tape.fields(), &field.buffer(), [](const auto& each) { return &each->buffer(); });
@@ -272,12 +277,14 @@ Explanation explain(const Tape& tape, const Field& field) {
     return {false, fmt::format("{}: {}.{}{}", heading, reason,
                                tracer.first_read().empty() ? "" : " It is first read by ", tracer.first_read())};
   }
+  KinkFinder kinks(session.device());
+  kinks.look_back(tape, tracer.launches(), session.live_fields());
   if (tracer.reaches_loss()) {
-    return {true, fmt::format("{} reaches the loss.{}", field.name(),
-                              tape.has_gradients() ? describe_gradient(field, tracer) : "")};
+    return {true, fmt::format("{} reaches the loss.{}{}", field.name(),
+                              tape.has_gradients() ? describe_gradient(field, tracer) : "", kinks.describe())};
   }
   const std::string endings = tracer.describe_endings() + tracer.describe_last_fields();
-  if (!endings.empty()) return {false, heading + "." + endings};
+  if (!endings.empty()) return {false, heading + "." + endings + kinks.describe()};
   if (tracer.first_read().empty()) return {false, heading + ": nothing on the tape reads it."};
   return {false, heading + ": what is computed from it only feeds itself. It is first read by " + tracer.first_read()};
 }

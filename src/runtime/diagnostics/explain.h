@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "runtime/tape/tape.h"
+#include "runtime/session/session.h"
 
 namespace pullback::runtime {
 
@@ -12,7 +12,8 @@ struct Explanation {
 };
 
 /// Follows `field` forward through the recorded steps, and says whether it reaches the loss or where its chains end.
-/// It follows what each kernel may do; which branches ran is not recorded.
-Explanation explain(const Tape& tape, const Field& field);
+/// It follows what each kernel may do; which branches ran is not recorded. It also names the kinks that were hit
+/// exactly, in launches whose fields still hold what they read.
+Explanation explain(Session& session, const Tape& tape, const Field& field);
 
 }  // namespace pullback::runtime

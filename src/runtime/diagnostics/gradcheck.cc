@@ -13,6 +13,7 @@
 
 #include "core/fail.h"
 #include "core/scope_exit.h"
+#include "runtime/diagnostics/kinks.h"
 
 namespace pullback::runtime {
 namespace {
@@ -62,6 +63,20 @@ std::vector<Direction> directions_for(Field& field) {
   }
   return directions;
 }
+
+// Looks for kinks in each launch that would be differentiated.
+class KinkMode final : public Mode {
+ public:
+  explicit KinkMode(KinkFinder& finder) : finder_(finder) {}
+
+  void launch(const KernelCall& call) override {
+    if (call.shield == Shield::None) finder_.look_ahead(*call.program, call.parameters);
+    below().launch(call);
+  }
+
+ private:
+  KinkFinder& finder_;
+};
 
 class Checker final : Observer {
  public:
@@ -257,8 +272,17 @@ class Checker final : Observer {
     for (const double other : {step / 8, step * 8}) {
       if (!options_.step && agree(claimed, {at_end(other).value, measured.noise})) return;
     }
-    fail<GradientError>("gradcheck: by {}, the tape gives {:.8g} but finite differences give {:.8g}. {}",
-                        direction.label, claimed, measured.value, blame(direction, step, claimed));
+    const std::string culprit = blame(direction, step, claimed);
+    fail<GradientError>("gradcheck: by {}, the tape gives {:.8g} but finite differences give {:.8g}. {}{}",
+                        direction.label, claimed, measured.value, culprit, describe_kinks(direction));
+  }
+
+  std::string describe_kinks(const Direction& direction) {
+    KinkFinder finder(session_.device());
+    const Mode& mode = session_.push_mode<KinkMode>(finder);
+    const ScopeExit remove([&] { session_.remove_mode(mode); });
+    run_moved(direction, 0, std::numeric_limits<int64_t>::max());
+    return finder.describe();
   }
 
   std::string blame(const Direction& direction, double step, double claimed) {

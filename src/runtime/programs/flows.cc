@@ -1,6 +1,7 @@
 #include "runtime/programs/flows.h"
 
 #include "compiler/autodiff/activity.h"
+#include "compiler/autodiff/float_bits.h"
 
 namespace pullback::runtime {
 
@@ -12,7 +13,11 @@ Flows::Flows(std::unique_ptr<Runnable> lowered)
     : lowered_(std::move(lowered)),
       dependents_(find_dependents(lowered_->analysed().task)),
       varied_(find_varied(lowered_->analysed().signature, lowered_->analysed().task)),
-      coverages_(accesses().size()) {}
+      coverages_(accesses().size()) {
+  const compiler::AnalysedTask& analysed = lowered_->analysed();
+  for (const auto [source, write] : find_bit_flows(analysed.task, varied_))
+    bit_flows_.emplace_back(analysed.accesses.of(*write).number, source->position);
+}
 
 bool Flows::fills_box(const Access& access) {
   std::optional<Coverage>& coverage = coverages_[access.number];
@@ -30,7 +35,12 @@ std::vector<int> Flows::writes_of(const compiler::ValueMap<bool>& values) const 
 
 const std::vector<int>& Flows::derivatives_of(const Access& load) {
   const auto [entry, is_new] = derivatives_.try_emplace(load.number);
-  if (is_new) entry->second = writes_of(follow(dependents_, load.instruction->results));
+  if (!is_new) return entry->second;
+  if (is_float(load.instruction->result().type))
+    return entry->second = writes_of(follow(dependents_, load.instruction->results));
+  const compiler::AnalysedTask& analysed = lowered_->analysed();
+  for (const compiler::BitFlow flow : find_bit_flows(analysed.task, *load.instruction))
+    entry->second.push_back(analysed.accesses.of(*flow.write).number);
   return entry->second;
 }
 

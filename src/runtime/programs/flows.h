@@ -28,9 +28,11 @@ class Flows {
 
   /// Whether a write's value has a derivative by some field with a gradient.
   bool is_varied(const compiler::Access& write) const { return varied_.at(write.instruction->operands.back()); }
-  /// The numbers of the writes whose values have a derivative by it.
+  /// The numbers of the writes whose values have a derivative by it. An integer counts as a float's bits.
   const std::vector<int>& derivatives_of(const compiler::Access& load);
   const std::vector<int>& derivatives_of_parameter(int parameter);
+  /// The writes that get the bits of a varied float, each with the position of the `bit_cast` that took them.
+  const std::vector<std::pair<int, int32_t>>& bit_flows() const { return bit_flows_; }
   /// Those whose values depend on it in any way, even through a rounding or a comparison.
   const std::vector<int>& uses_of(const compiler::Access& load);
 
@@ -44,6 +46,7 @@ class Flows {
   Graph dependents_;
   std::optional<Graph> users_;
   compiler::ValueMap<bool> varied_;
+  std::vector<std::pair<int, int32_t>> bit_flows_;
   // By the number of an access or a parameter.
   std::vector<std::optional<Coverage>> coverages_;
   std::map<int, std::vector<int>> derivatives_;

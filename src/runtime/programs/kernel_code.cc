@@ -6,6 +6,7 @@
 #include "compiler/analysis/overwrites.h"
 #include "compiler/autodiff/activity.h"
 #include "compiler/autodiff/boundaries.h"
+#include "compiler/autodiff/float_bits.h"
 #include "compiler/autodiff/prepare.h"
 #include "compiler/autodiff/tangent.h"
 #include "compiler/autodiff/validate.h"
@@ -33,6 +34,7 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
   std::set<int> varied_buffers;
   for (size_t task = 0; task < task_count(); ++task) {
     const compiler::ValueMap<bool> varied = find_varied(signature(), kernel_.tasks[task]);
+    writes_float_bits_ = writes_float_bits_ || !find_bit_flows(kernel_.tasks[task], varied).empty();
     bool seeds = false;
     walk(kernel_.tasks[task].body, [&](const Instruction& instruction) {
       if (instruction.op != Op::Store && instruction.op != Op::Atomic) return;

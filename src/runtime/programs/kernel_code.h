@@ -43,6 +43,8 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   const std::vector<int>& written_buffers() const { return written_buffers_; }
   /// The float fields that it gives values with a derivative, by buffer.
   const std::vector<int>& varied_buffers() const { return varied_buffers_; }
+  /// Whether it writes anything that is made of the bits of a float with a derivative.
+  bool writes_float_bits() const { return writes_float_bits_; }
 
   /// Of the array that holds its locals, with a `Scalar` for each buffer. Zero if it has none.
   size_t local_bytes() const { return local_bytes_; }
@@ -93,6 +95,7 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   std::vector<size_t> seeding_tasks_;
   std::vector<int> written_buffers_;
   std::vector<int> varied_buffers_;
+  bool writes_float_bits_ = false;
   std::vector<Forms> forms_;
   std::vector<std::shared_ptr<RaceGuard>> guards_;       ///< By task; null where there can be no race.
   size_t guarded_buffers_ = signature().buffers.size();  ///< Another form may add locals that they do not know.

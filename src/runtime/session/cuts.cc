@@ -25,6 +25,14 @@ Cut describe_missing_gradient(const Field& field, const std::string& writer, con
                   field.name(), writer, cure, position.to_string()));
 }
 
+Cut describe_bit_cast(const compiler::Signature& signature, int32_t position) {
+  return std::make_shared<const std::string>(fmt::format(
+      "the loss depends on a float that is made of the bits of another, which kernel {} takes with bit_cast, and bits "
+      "have no derivative. Use arithmetic instead, give the kernel a custom gradient, or stop the gradient with "
+      "ti.stop_grad.\n{}",
+      signature.name, signature.positions[position].to_string()));
+}
+
 // A partner has no way to give a number its gradient.
 Cut cut_of(const Number& number, Shield shield, const std::string& receiver) {
   if (number.cut || shield != Shield::Replaced) return number.cut;
@@ -68,6 +76,9 @@ class Cuts::Launch {
     for (const NumberArgument& argument : call_.arguments()) {
       const Cut cut = cut_of(*argument.number, shield_, "kernel " + program_.signature().name);
       if (cut && shield_ != Shield::NoGradient) carry(flows.derivatives_of_parameter(argument.parameter), cut);
+    }
+    for (const auto& [write, position] : flows.bit_flows()) {
+      if (shield_ == Shield::None) carry({write}, describe_bit_cast(program_.signature(), position));
     }
     // In a serial loop, a write can reach an earlier load on the next trip.
     for (bool is_first = true, changed = true; std::exchange(changed, false); is_first = false) {
@@ -165,7 +176,8 @@ void Cuts::follow(const KernelCall& call, Shield shield, MemorySpace& space) {
   };
   const auto brings_cut = [&](const NumberArgument& each) { return each.number->cut || shield == Shield::Replaced; };
   const auto makes_cut = [&](int buffer) { return loses_gradient(*fields[buffer]); };
-  if (std::ranges::any_of(call.program->code().varied_buffers(), makes_cut) ||
+  if (call.program->code().writes_float_bits() ||
+      std::ranges::any_of(call.program->code().varied_buffers(), makes_cut) ||
       std::ranges::any_of(call.arguments(), brings_cut) || (!empty() && std::ranges::any_of(fields, is_marked))) {
     Launch(*this, call, shield).follow(space);
   }

@@ -35,6 +35,7 @@ void Tape::begin_trail(Trail::Mode mode, bool replayable) {
 }
 
 void Tape::release() {
+  if (versions_.empty()) std::ranges::transform(fields_, std::back_inserter(versions_), &Field::version);
   trail_.reset();
   drop_checkpoints();
   refusals_.clear();

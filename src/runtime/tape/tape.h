@@ -11,6 +11,7 @@
 // Under a memory limit the tape also takes checkpoints. If the two outgrow the limit, it gives up the larger.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <memory>
@@ -91,6 +92,9 @@ class Tape : public std::enable_shared_from_this<Tape> {
   /// If it is released, puts outlines in place of its fields, so that it keeps none alive. `explain` needs no more.
   void let_go_of_fields();
 
+  /// After `release`: whether a field that it has met still holds the values that it left.
+  bool left_as_it_is(Field& field) const { return std::ranges::count(versions_, field.version()) != 0; }
+
   const Steps& steps() const { return steps_; }
   /// In order.
   std::span<const NumberStep> number_steps() const;
@@ -157,6 +161,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::unordered_map<Program*, Member> members_;
   std::vector<Program> outlined_programs_;
   std::set<std::shared_ptr<Field>> fields_;
+  std::vector<uint64_t> versions_;
   Histories histories_;
   std::pmr::monotonic_buffer_resource room_for_steps_;
   Steps steps_{&room_for_steps_};

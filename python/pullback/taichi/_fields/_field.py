@@ -52,11 +52,10 @@ class _LiveEntries(MutableSequence[Any]):
         field = self._field
         if not 0 <= component < field._width:
             raise IndexError(component)
-        build = _state.current.build
-        if build is not None and not build.static_depth:
-            build.warn(
-                "an element that was looked up outside the kernel is a constant inside it, without a gradient; index "
-                "the field in the kernel"
+        if _state.current.build is not None and field._plane is Plane.primal and field._storage.core.has_gradient:
+            raise TypeError(
+                "an element that was looked up outside the kernel would be a constant inside it, without its gradient; "
+                "index the field in the kernel, or capture a copy from to_numpy()"
             )
         value = field._elements.read(self._cell, component)
         if value is None:
