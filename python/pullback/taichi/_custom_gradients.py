@@ -8,17 +8,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from pullback import _core
 from pullback.taichi._base import _state
-from pullback.taichi._fields import _constants
-from pullback.taichi._fields._field import Field
+from pullback.taichi._base._external_arrays import Lender
+from pullback.taichi._fields import _hidden_numbers
+from pullback.taichi._fields._field import Field, MatrixField, ScalarField
 from pullback.taichi._fields._struct_field import StructField
 from pullback.taichi._kernels._launch_log import LaunchLog
-from pullback.taichi._tracking import _arguments, _sites
-from pullback.taichi._tracking._suspicion import judge_array
-from pullback.taichi._tracking._tracked import is_live, value_of
+from pullback.taichi._tracking import _arguments
 from pullback.taichi._values import _scalars
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -30,9 +27,34 @@ class _Shared:
     partner: Callable[..., Any] | None = None
 
 
-def _keep(context: _state.Context, argument: Any) -> Callable[[], Any]:
-    lent = context.lender.keep(argument)
-    return _arguments.keep(argument) if lent is argument else lambda: lent
+# Arguments that cannot change, and have no derivative unless something was stripped.
+_SIMPLE = frozenset((int, float, bool, str, type(None), ScalarField, MatrixField))
+
+
+class _Call:
+    """What a tape keeps of one call, and calls in its place. A long tape has many, so it is small."""
+
+    __slots__ = ("args", "gradient", "kwargs", "log")
+
+    def __init__(self, gradient: CustomGradient, log: LaunchLog, args: tuple[Any, ...]) -> None:
+        self.gradient, self.log, self.args = gradient, log, args
+        # None as long as all the arguments are simple.
+        self.kwargs: dict[str, Any] | None = None
+
+    def keep(self, lender: Lender, kwargs: dict[str, Any]) -> None:
+        def kept(argument: Any) -> Callable[[], Any]:
+            lent = lender.keep(argument)
+            return _arguments.keep(argument) if lent is argument else lambda: lent
+
+        self.args, self.kwargs = tuple(map(kept, self.args)), {name: kept(value) for name, value in kwargs.items()}
+
+    def __call__(self) -> None:
+        self.log.require_unchanged()
+        if self.kwargs is None:
+            self.gradient._call_partner(self.args, {})
+        else:
+            named = {name: recall() for name, recall in self.kwargs.items()}
+            self.gradient._call_partner(tuple(recall() for recall in self.args), named)
 
 
 class CustomGradient:
@@ -67,64 +89,28 @@ class CustomGradient:
         if context is None or _state.current.build is not None:
             return function(*args, **kwargs)
 
-        log = LaunchLog(self._name)
-        kept: list[Callable[[], Any]] = []
-        named: dict[str, Callable[[], Any]] = {}
-
-        def partner() -> None:
-            log.require_unchanged()
-            self._call_partner(tuple(recall() for recall in kept), {name: recall() for name, recall in named.items()})
-
+        call = _Call(self, LaunchLog(self._name), args)
         # One turn for all of it, or what other threads launch meanwhile would count as its own, and lose its gradient.
         with context.runtime as runtime:
-            reverse = context.lender.partner_for(partner if self._has_partner else None)
-            is_outermost = runtime.tracks
-            lost = self._find_derivative(runtime, (args, kwargs)) if is_outermost and self._has_partner else None
-            runtime.begin_custom_call(self._name, self._file, self._line, reverse, lost)
-            is_hidden = is_outermost and not runtime.tracks
-            succeeded = False
+            partner, lost = context.lender.partner_for(call if self._has_partner else None), None
+            was_tracking, is_simple = runtime.tracks, not kwargs and _SIMPLE.issuperset(map(type, args))
+            if was_tracking and partner and not (is_simple and runtime.suspicion is None):
+                lost = _hidden_numbers.find_derivative(runtime, self._name, (args, kwargs))
+            runtime.begin_custom_call(self._name, self._file, self._line, partner, lost)
+            is_hidden, succeeded = was_tracking and not runtime.tracks, False
             try:
-                with log:
+                with call.log:
                     result = function(*args, **kwargs)
-                if is_hidden and self._has_partner:
-                    kept = [_keep(context, value) for value in args]
-                    named = {name: _keep(context, value) for name, value in kwargs.items()}
+                if is_hidden and partner and not is_simple:
+                    call.keep(context.lender, kwargs)
                 succeeded = True
             finally:
                 runtime.end_custom_call(succeeded)
-            return self._hide_result(runtime, result) if is_hidden else result
-
-    def _find_derivative(self, runtime: _core.Runtime, arguments: object) -> str | None:
-        """The error for arguments that have, or may have had, a derivative that no partner can reach."""
-        for leaf in _constants.leaves(arguments):
-            if is_live(leaf):
-                return (
-                    f"the loss depends on a number with a derivative that was passed to {self._name}, whose custom "
-                    "gradient cannot reach it. Store the number in a field before the call, or pass "
-                    f"ti.ad.constant(number).\n{_sites.show(_sites.caller())}"
-                )
-            if runtime.suspicion is not None and isinstance(leaf, float | np.floating | np.ndarray):
-                is_array = isinstance(leaf, np.ndarray)
-                if reason := judge_array(runtime, leaf, leaf) if is_array else runtime.suspicion.judge(leaf):
-                    return str(reason)
-        return None
-
-    def _hide_result(self, runtime: _core.Runtime, result: Any) -> Any:
-        floats = [leaf for leaf in _constants.leaves(result) if isinstance(leaf, float | np.floating) or is_live(leaf)]
-        if not self._has_partner:
-            for leaf in _constants.leaves(result) if runtime.suspicion is not None else ():
-                runtime.suspicion.clear(leaf)
-            return _constants.map_leaves(value_of, result) if any(map(is_live, floats)) else result
-        if not floats:
-            return result
-        reason = (
-            f"the loss depends on a number that {self._name} returned, to which its custom gradient cannot give a "
-            f"derivative. Leave the result in a field, or use ti.ad.constant(number).\n{_sites.show(_sites.caller())}"
-        )
-        chosen = set(map(id, floats))
-        return _constants.map_leaves(
-            lambda leaf: runtime.cut_number(value_of(leaf), reason) if id(leaf) in chosen else leaf, result
-        )
+            if result is None or not is_hidden:
+                return result
+            if partner:
+                return _hidden_numbers.lose_result(runtime, self._name, result)
+            return _hidden_numbers.cut_result(runtime, result)
 
     def _call_partner(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._has_partner:

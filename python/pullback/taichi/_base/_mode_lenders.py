@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -207,7 +208,7 @@ class TapeLender(_WatchingLender):
             self._runtime.end_custom_call(True)
 
     def partner_for(self, partner: Callable[[], None] | None) -> Callable[[], None] | None:
-        if not self._is_recording or self._runtime.in_custom_call:
+        if "torch" not in sys.modules or not self._is_recording or self._runtime.in_custom_call:
             return partner
         self._record_detour()
         if partner is None:

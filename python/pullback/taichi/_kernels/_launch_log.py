@@ -9,6 +9,8 @@ from pullback.taichi._kernels._captures import Captured
 class LaunchLog:
     """Around a call, notes what its kernels have captured. The partner must find that as the call left it."""
 
+    __slots__ = ("_launched", "_name", "_outer")
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._launched: set[Captured] = set()
