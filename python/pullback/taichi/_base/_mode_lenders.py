@@ -169,6 +169,8 @@ class TapeLender(_WatchingLender):
         self._flowing: dict[int, Loan] = {}
         self._overwritten: dict[int, str] = {}
         self._crossed: dict[int, tuple[str, Edge, Any]] = {}
+        # Spares a tensor that has not changed since its last launch the checks.
+        self._last_versions: dict[int, int] = {}
         self._seeded: set[int] = set()
         self._bases: dict[int, Any] = {}
         # What the bases that no kernel was given held in `.grad`, which must not be carried back.
@@ -272,7 +274,10 @@ class TapeLender(_WatchingLender):
         loan, had_crossed = super()._admit_tensor(label, tensor), self._crossings
         if not self.follows(tensor):
             loan.constant = loan.has_gradient and self._is_recording
-        elif self._is_view_from_inside(tensor):
+            return loan
+        if tensor._base is None and self._last_versions.get(id(tensor)) == tensor._version:
+            return loan
+        if self._is_view_from_inside(tensor):
             if id(tensor._base) in self._flowing or id(tensor._base) in self._bases:
                 self._meet(label, tensor._base)
             if self._graph.is_new(tensor):
@@ -303,7 +308,11 @@ class TapeLender(_WatchingLender):
             self._graph.note_write(name, tensor)
         if flows and not is_inner_view:
             self._graph.add(tensor)
-        if flows or (writes and tensor is not None and memory_of(tensor) in self._versions):
+        if flows and not tensor.is_inference():
+            if self._last_versions.get(id(tensor)) != tensor._version:
+                self._last_versions[id(tensor)] = tensor._version
+                self._note_version(tensor)
+        elif writes and tensor is not None and memory_of(tensor) in self._versions:
             self._note_version(tensor)
         return core
 
