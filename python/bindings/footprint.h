@@ -27,7 +27,10 @@ class Footprint {
   void complete();
   void give_up() { state_ = State::Unknown; }
 
-  void note(const void* address) {
+  /// The word that starts at `place`.
+  template <class T>
+  void note(const T* place) {
+    const auto* address = static_cast<const void*>(place);
     if (state_ == State::Noting) words_.push_back({address, load(address)});
   }
   /// `value` is what the dict has for `key`, or null. `key` becomes the dict's own object, which must be kept alive.

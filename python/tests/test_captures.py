@@ -141,6 +141,9 @@ CHANGES = {
     "func": ("@ti.func\ndef a(): return 2\n@ti.func\ndef b(): return 6", "a()", "a = b"),
     "inside a func": ("b = 2\n@ti.func\ndef a(): return b", "a()", "b = 6"),
     "template of a func": ("b = [2]\n@ti.func\ndef a(c: ti.template()): return c[0]", "a(b)", "b[0] = 6"),
+    "default of a func": ("b = ti.Vector([2])\n@ti.func\ndef a(c=b): return c.x", "a()", "b[0] = 6"),
+    "default template": ("b = Space(d=2)\n@ti.func\ndef a(*, c: ti.template() = b): return c.d", "a()", "b.d = 6"),
+    "partial": ("b = [2]\ndef c(d): return d[0]\na = functools.partial(c, b)", "a()", "b[0] = 6"),
     "func method": (
         "class A:\n @ti.func\n def f(self): return 2\n @ti.func\n def g(self): return 6\na = A()",
         "a.f()",

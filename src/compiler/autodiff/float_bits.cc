@@ -63,7 +63,7 @@ class BitTracer {
     const std::optional<Mask> constant = constants_.at(other);
     const bool spreads_sign = is_signed(operand.type) && mask > bits_of(operand.type) / 2;
     const bool is_known_shift = constant && operand == user.operands.front() && !spreads_sign;
-    const Mask count = constant.value_or(0) % (8 * size_of(type));
+    const Mask count = constant.value_or(0) % (Mask{8} * size_of(type));
     switch (user.op) {
       case Op::And: return mask & constant.value_or(kAll);
       case Op::Or: return mask & ~constant.value_or(0);

@@ -253,6 +253,16 @@ class Captures:
         self._expect(holder, Read.entry, name, value, name)
         return value
 
+    def defaults(self, function: Any) -> None:
+        """Notes the arguments that a function or a `functools.partial` brings along, where they can change."""
+        is_function = isinstance(function, types.FunctionType)
+        for name in ("__defaults__", "__kwdefaults__") if is_function else ("args", "keywords"):
+            given = getattr(function, name) or ()
+            for key, member in given.items() if isinstance(given, dict) else enumerate(given):
+                if not (_is_constant(member) or is_sealed(member)) and (holder := self._holder(function)):
+                    self._expect(holder, Read.attribute, name, given, holder.label)
+                    self.item(given, key, member)
+
     def stored_attribute(self, owner: Any, name: str) -> Any:
         """Notes an attribute that no code computes, and gives it: a method unbound, and any other as `MISSING`."""
         holder = self._holder(owner)

@@ -109,8 +109,11 @@ class Func(Inlined):
             raise TaichiSyntaxError(self._too_deep())
         build.count_unrolled()
         arguments = definition.bind(self._bound + args, kwargs)
+        build.reads.defaults(definition.source.function)
         for name, parameter in definition.signature.parameters.items():
             annotation = parameter.annotation
+            if arguments[name] is parameter.default and name not in definition.references:
+                build.reads.use(parameter.default)
             if isinstance(annotation, NdarrayType):
                 _array_arguments.check_func_argument(
                     f"argument {name} of {definition.name}", annotation, arguments[name]

@@ -102,6 +102,7 @@ class Reads(Captures):
         elif isinstance(value, types.MethodType):
             self._pending += value.__self__, value.__func__
         elif isinstance(value, functools.partial):
+            self.defaults(value)
             self._pending += value.func, value.args, value.keywords
         elif is_sealed(value) or isinstance(value, Matrix | Struct):
             return
@@ -118,6 +119,7 @@ class Reads(Captures):
             # A decorator's wrapper may stand for the user's function.
             self._pending.append(getattr(function, "__wrapped__", None))
             return
+        self.defaults(function)
         self._pending += function.__defaults__, function.__kwdefaults__
         self._pending += [self.name(function, name) for name in code.co_freevars]
         for instruction in _instructions(code):
