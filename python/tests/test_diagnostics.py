@@ -137,7 +137,7 @@ class TestExplain:
             loss[None] = value * weight[None]
 
         with ti.ad.Tape(loss) as tape:
-            weigh(total())
+            weigh(ti.ad.constant(total()))
         answer = tape.explain(x)
         assert "the return value of kernel total" in answer
         assert marks(answer) == ["returned"]

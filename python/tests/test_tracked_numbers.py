@@ -206,6 +206,19 @@ def test_the_checks_of_gradients_follow_numbers(machine_code):
         assert model.on_tape(program, grad_check=[model.x]).any()
 
 
+def test_explain_follows_numbers(machine_code):
+    model = Model()
+    with ti.ad.Tape(model.loss) as tape:
+        model.v[0] = [2 * model.energy(), 1]
+        model.loss[None] = model.moments(model.y[1])[1][0]
+    assert tape.explain(model.y).reaches_loss and tape.explain(model.x).reaches_loss
+    assert not tape.explain(model.v).reaches_loss
+    with ti.ad.Tape(model.loss) as tape:
+        model.y[0] = model.energy()
+        model.loss[None] = model.v[0][0]
+    assert "is written by the host" in tape.explain(model.x)
+
+
 def test_conjugate_gradients_with_step_sizes_from_python(machine_code):
     n = 6
     matrix = uniform((n, n)) @ uniform((n, n)).T + n * np.eye(n)
@@ -406,6 +419,21 @@ def through_an_object_in_a_list(m):
     m.add(METERS[0].last)  # here
 
 
+def through_names_that_are_bound_again(m):
+    number, log = m.x[0], []
+    log.append(math.sin(number))
+    number = log.pop()
+    double = 2 * number
+    number = 1
+    m.add(double)  # here
+
+
+def through_a_tensor(m):
+    weights = torch.ones(3)
+    weights = weights * m.x[0]
+    m.add_array(weights)  # here
+
+
 def through_an_array_of_numbers(m):
     m.add_array(np.array([m.x[0], m.x[1], 1.0]))  # here
 
@@ -506,6 +534,13 @@ def scale(values: ti.types.ndarray(), out: ti.types.ndarray(), factor: float):
         out[i] = values[i] * factor
 
 
+def test_a_number_flows_through_pytorch_beside_a_tensor_with_a_gradient(machine_code):
+    model, weights = Model(), torch.ones(3, dtype=torch.float64, requires_grad=True)
+    found = model.on_tape(lambda m: m.add_array(weights * m.x[0]))
+    np.testing.assert_allclose(found, 2 * START[0] * START + [(START**2).sum(), 0, 0])
+    np.testing.assert_allclose(weights.grad, START[0] * START**2)
+
+
 def test_numbers_flow_inside_a_differentiable_function(engine):
     state = ti.field(float, ())
 
@@ -525,6 +560,26 @@ def test_numbers_flow_inside_a_differentiable_function(engine):
     x = torch.tensor(START, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: function(x)[0], x)
     assert type(function(x)[1]) is float
+
+
+def test_a_scratch_field_that_a_call_has_cleared_is_no_state(machine_code):
+    state = ti.field(float, ())
+
+    @ti.kernel
+    def collect(out: ti.types.ndarray()):
+        out[0] = state[None]
+        state[None] = 0
+
+    @differentiable
+    def function(x):
+        out = x.new_zeros(1)
+        accumulate(x, state)
+        collect(out)
+        return out
+
+    x = torch.tensor(START, requires_grad=True)
+    (function(x) + function(2 * x)).backward()
+    np.testing.assert_allclose(x.grad, 10 * START)
 
 
 def test_a_stripped_value_cannot_reach_pytorch_inside_a_differentiable_function(machine_code):

@@ -29,6 +29,7 @@ def admit(function: object, types: Any, arguments: Any) -> Any:
 
 def guard(runtime: _core.Runtime, arguments: Any, result: Any) -> None:
     """Refuses a gradient for the result of an operator if it may have been given a stripped value."""
+    runtime.suspicion.evidence.watches_torch = True
     target = arguments[0][0] if result is None and arguments[0] else result
     outputs = [each for each in leaves(target) if isinstance(each, Tensor) and each.grad_fn is not None]
     reasons = (_judge(runtime, leaf) for leaf in leaves(arguments)) if outputs and runtime.tracks else ()

@@ -8,9 +8,7 @@
 #include <set>
 
 #include "compiler/autodiff/activity.h"
-#include "compiler/autodiff/rules.h"
 #include "runtime/diagnostics/kinks.h"
-#include "runtime/programs/coverage.h"
 
 namespace pullback::runtime {
 namespace {
@@ -24,46 +22,22 @@ enum class Cause : uint8_t { NoGradient, Skipped, Returned, CastToInteger, Overw
 
 constexpr size_t kMaxEndings = 5;
 
-// What each load of a task leads to. Taken from the task as it was lowered, where each access has its own line.
-struct Flows {
-  struct FromLoad {
-    std::vector<int> writes;
-    std::vector<const Instruction*> dead_ends;
-  };
-
-  Flows(const compiler::Signature& signature, const compiler::Task& task)
-      : runnable(*interpreter, signature, task, Runnable::Boxes::Apart),
-        from(runnable.analysed().accesses.all().size()) {
-    const compiler::AnalysedTask& analysed = runnable.analysed();
-    const auto dependents = find_dependents(analysed.task);
-    for (const Access& load : analysed.accesses.all()) {
-      if (load.instruction->results.empty()) continue;
-      const compiler::ValueMap<bool> reached = follow(dependents, load.instruction->results);
-      walk(analysed.task.body, [&](const Instruction& user) {
-        if (std::ranges::none_of(user.operands, [&](compiler::Value operand) { return reached.at(operand); })) return;
-        if (is_access(user.op)) {
-          from[load.number].writes.push_back(analysed.accesses.of(user).number);
-        } else if (is_arithmetic(user.op) && !reached.at(user.result())) {
-          from[load.number].dead_ends.push_back(&user);
-        }
-      });
-    }
-  }
-
-  std::unique_ptr<compiler::Backend> interpreter = compiler::make_interpreter();
-  Runnable runnable;
-  std::vector<FromLoad> from;
-};
-
 class Tracer {
  public:
   Tracer(const Tape& tape, const Field& source) : tape_(tape), source_(source) {
     reach(source, Box::whole(source.layout()), -1);
+    std::span<const NumberStep> numbers = tape.number_steps();
+    const auto trace_numbers = [&](size_t position) {
+      for (; !numbers.empty() && numbers.front().position <= position; numbers = numbers.subspan(1))
+        trace(numbers.front());
+    };
     for (const Step& step : tape.steps()) {
-      if (step.launch != launch_) reached_locals_.clear();
-      launch_ = step.launch;
+      trace_numbers(step.number);
+      enter(step.launch);
       std::visit([&](const auto& action) { trace(action); }, step.action);
     }
+    trace_numbers(tape.steps().size());
+    for (const auto& [result, ending] : unused_results_) endings_.emplace(Cause::Returned, ending);
   }
 
   bool reaches_loss() { return is_reached(*tape_.loss(), Box::whole(tape_.loss()->layout()), 0); }
@@ -88,6 +62,10 @@ class Tracer {
   }
 
  private:
+  void enter(int64_t launch) {
+    if (std::exchange(launch_, launch) != launch) reached_locals_.clear();
+  }
+
   bool is_reached(const Field& field, const Box& box, int component) { return cells_[{&field, component}].meets(box); }
 
   template <class Visit>
@@ -151,10 +129,9 @@ class Tracer {
 
   void trace(const TaskStep& step) {
     const compiler::Signature& signature = step.program->signature();
-    const compiler::Task& lowered = step.program->code().kernel().tasks[step.task];
-    Flows& flows = flows_.try_emplace(&lowered, signature, lowered).first->second;
-    const std::span<const Box> boxes = flows.runnable.find_boxes(step.parameters, step.range);
-    const std::vector<Access>& accesses = flows.runnable.analysed().accesses.all();
+    Flows& flows = step.program->code().flows(step.task);
+    flows.find_boxes(step.parameters, step.range);
+    const std::vector<Access>& accesses = flows.accesses();
     const std::string who = "kernel " + signature.name;
     const auto where = [&](const Instruction& instruction) {
       return signature.positions[instruction.position].to_string();
@@ -169,43 +146,61 @@ class Tracer {
             (!first_round && access.loops.empty() && !access.writes() && step.range.rank != 0))
           continue;
         const Field* field = step.program->fields()[buffer];
-        const Box& box = boxes[flows.runnable.footprint_of(access.number)];
+        const Box& box = flows.box_of(access);
         const Instruction& instruction = *access.instruction;
+        const bool is_skipped = step.shield == Shield::NoGradient || instruction.immediate == compiler::kPassesGradient;
         if (!instruction.results.empty() &&
             (field != nullptr ? is_reached(*field, box, component) : reached_locals_.contains(buffer))) {
           if (field != nullptr) note_read(*field, who, where(instruction));
-          if (step.shield == Shield::NoGradient) {
+          if (is_skipped) {
             endings_.emplace(Cause::Skipped, fmt::format("The chain ends in {}, which runs under no_grad:\n{}", who,
                                                          where(instruction)));
             continue;
           }
           launches_.insert(launch_);
-          for (const Instruction* end : flows.from[access.number].dead_ends) note_dead_end(*end, who, where(*end));
-          for (const int write : flows.from[access.number].writes) {
+          for (const Instruction* end : flows.dead_ends_of(access)) note_dead_end(*end, who, where(*end));
+          for (const int write : flows.derivatives_of(access)) {
             changed = changed || (!carries[write] && !accesses[write].loops.empty());
             carries[write] = true;
           }
         }
         if (!carries[access.number]) {
           if (field != nullptr && first_round && instruction.op == Op::Store && step.shield == Shield::None &&
-              Coverage(access, flows.runnable.analysed().task).fills(box)) {
+              !is_skipped && flows.fills_box(access)) {
             note_overwrite(*field, box, component, who, where(instruction));
           }
         } else if (field != nullptr) {
           note_write(*field, box, component, who, where(instruction));
-        } else if (std::ranges::count(signature.results, buffer) != 0) {
-          endings_.emplace(Cause::Returned,
-                           fmt::format("The chain ends in the return value of {}, which is a plain number "
-                                       "to its caller; write it to a field instead:\n{}",
-                                       who, where(instruction)));
         } else {
           reached_locals_.insert(buffer);
+          if (std::ranges::count(signature.results, buffer) == 0) continue;
+          unused_results_[{launch_, buffer}] = fmt::format(
+              "The chain ends in the return value of {}, which its caller does not hand back with its "
+              "derivative:\n{}",
+              who, where(instruction));
         }
       }
     }
   }
 
+  void trace(const NumberStep& step) {
+    const auto is_reached_number = [&](const Number::Operand& each) { return numbers_.contains(each.number.get()); };
+    bool reached = std::ranges::any_of(step.number->operands, is_reached_number);
+    if (step.kind == NumberStep::Kind::Argument) {
+      enter(step.launch);
+      if (numbers_.contains(step.number.get())) reached_locals_.insert(step.part);
+      return;
+    }
+    if (step.kind == NumberStep::Kind::Result) reached = unused_results_.erase({step.launch, step.part}) != 0;
+    if (step.kind == NumberStep::Kind::Read) {
+      reached = is_reached(*step.field, Box::of_cell(step.field->layout(), step.cell), step.part);
+      if (reached) note_read(*step.field, "the host", "");
+    }
+    if (reached) numbers_.insert(step.number.get());
+  }
+
   void trace(const HostStep& step) {
+    if (numbers_.contains(step.number.get())) return note_write(*step.field, step.box, step.component, "the host", "");
     if (!step.passes_gradient) note_overwrite(*step.field, step.box, step.component, "the host", "");
   }
 
@@ -232,9 +227,10 @@ class Tracer {
   const Tape& tape_;
   const Field& source_;
   int64_t launch_ = -1;
-  std::map<const compiler::Task*, Flows> flows_;
   std::map<std::pair<const Field*, int>, BoxSet> cells_;  // Those that the source reaches, by component.
   std::set<int> reached_locals_;
+  std::set<const Number*> numbers_;
+  std::map<std::pair<int64_t, int>, std::string> unused_results_;  // By launch and buffer.
   std::set<int64_t> launches_;
   std::set<std::pair<Cause, std::string>> endings_;
   std::map<std::string, std::string> unread_;  // Reached fields that nothing has read since, and who wrote them.

@@ -15,6 +15,31 @@ bool begins_by_reading(const compiler::Kernel& kernel, int buffer) {
   return first && first != compiler::Op::Store;
 }
 
+// The cells of `field` in which `step` is sure to leave constants, as when it clears a scratch grid for the next call.
+BoxSet find_constants(const Step& step, const Field& field) {
+  BoxSet cells;
+  if (const auto* host = std::get_if<HostStep>(&step.action)) {
+    if (!host->number && !host->passes_gradient && (host->component < 0 || field.layout().components() == 1))
+      cells.add(host->box);
+  }
+  const auto* task = std::get_if<TaskStep>(&step.action);
+  if (task == nullptr) return cells;
+  Flows& flows = task->program->code().flows(task->task);
+  flows.find_boxes(task->parameters, task->range);
+  std::map<Box, std::set<int>> components;
+  for (const compiler::Access& access : flows.accesses()) {
+    const auto [buffer, component, plane] = access.place();
+    if (!access.writes() || plane != Plane::Primal || task->program->fields()[buffer] != &field) continue;
+    if (flows.is_varied(access)) components.clear();
+    if (!flows.is_varied(access) && access.instruction->op == compiler::Op::Store && flows.fills_box(access))
+      components[flows.box_of(access)].insert(component);
+  }
+  for (const auto& [box, stored] : components) {
+    if (std::ssize(stored) == field.layout().components()) cells.add(box);
+  }
+  return cells;
+}
+
 }  // namespace
 
 std::optional<std::pair<std::string, std::string>> Leftovers::Inheritance::find_dependence(
@@ -41,7 +66,12 @@ void Leftovers::add(const Field& field, const Box& box, const std::shared_ptr<co
 void Leftovers::add(const DeferredTape& deferred, const std::shared_ptr<const Origin>& origin) {
   for (const std::shared_ptr<Field>& field : deferred.tape()->fields()) {
     if (field->is_external() || !field->has_gradient()) continue;
-    for (const Box& box : deferred.tape()->histories().at(field.get()).written.boxes()) add(*field, box, origin);
+    const History& history = deferred.tape()->histories().at(field.get());
+    if (history.written.empty()) continue;
+    const BoxSet cleared = find_constants(deferred.tape()->steps()[history.written_until - 1], *field);
+    for (const Box& box : history.written.boxes()) {
+      if (!cleared.contains(box)) add(*field, box, origin);
+    }
   }
 }
 

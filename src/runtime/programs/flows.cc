@@ -1,5 +1,7 @@
 #include "runtime/programs/flows.h"
 
+#include <algorithm>
+
 #include "compiler/autodiff/activity.h"
 #include "compiler/autodiff/float_bits.h"
 
@@ -52,6 +54,18 @@ const std::vector<int>& Flows::derivatives_of_parameter(int parameter) {
     if (leaf.op == compiler::Op::Param && std::cmp_equal(leaf.immediate, parameter)) sources.push_back(leaf.result());
   });
   return entry->second = writes_of(follow(dependents_, std::move(sources)));
+}
+
+const std::vector<const Instruction*>& Flows::dead_ends_of(const Access& load) {
+  const auto [entry, is_new] = dead_ends_.try_emplace(load.number);
+  if (!is_new) return entry->second;
+  const compiler::ValueMap<bool> reached = follow(dependents_, load.instruction->results);
+  walk(lowered_->analysed().task.body, [&](const Instruction& user) {
+    if (is_arithmetic(user.op) && !reached.at(user.result()) &&
+        std::ranges::any_of(user.operands, [&](Value operand) { return reached.at(operand); }))
+      entry->second.push_back(&user);
+  });
+  return entry->second;
 }
 
 const std::vector<int>& Flows::uses_of(const Access& load) {

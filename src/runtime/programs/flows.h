@@ -31,6 +31,8 @@ class Flows {
   /// The numbers of the writes whose values have a derivative by it. An integer counts as a float's bits.
   const std::vector<int>& derivatives_of(const compiler::Access& load);
   const std::vector<int>& derivatives_of_parameter(int parameter);
+  /// The roundings, comparisons and casts at which its derivative ends.
+  const std::vector<const compiler::Instruction*>& dead_ends_of(const compiler::Access& load);
   /// The writes that get the bits of a varied float, each with the position of the `bit_cast` that took them.
   const std::vector<std::pair<int, int32_t>>& bit_flows() const { return bit_flows_; }
   /// Those whose values depend on it in any way, even through a rounding or a comparison.
@@ -52,6 +54,7 @@ class Flows {
   std::map<int, std::vector<int>> derivatives_;
   std::map<int, std::vector<int>> parameter_derivatives_;
   std::map<int, std::vector<int>> uses_;
+  std::map<int, std::vector<const compiler::Instruction*>> dead_ends_;
 };
 
 }  // namespace pullback::runtime

@@ -402,6 +402,7 @@ void Tape::write_from_host(const std::shared_ptr<Field>& field, HostStep step, c
       if (!is_plain()) call_state_.note(*field, step.box, Touch::Stores, shield_);
       history.note_write(steps_.size(), /*is_constant=*/!step.number);
     }
+    if (!loss_ && step.number) history.written.add(step.box);
     overwrites_.push_back({field.get(), step.box, need_for(history, step.box, /*replaces=*/false)});
     history.overwritten = history.overwritten || !(step.passes_gradient || is_first);
     if (!is_input && !in_partner()) note_touch(history, step.box);

@@ -5,7 +5,8 @@ import sys
 from typing import Any
 
 from pullback.taichi._base import _state
-from pullback.taichi._fields._constants import map_leaves
+from pullback.taichi._base._external_arrays import is_tensor
+from pullback.taichi._fields._constants import leaves, map_leaves
 from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._ndarray import Ndarray
 from pullback.taichi._kernels._kernel import Kernel
@@ -37,13 +38,16 @@ def _store(target: NdarrayType(), number: f64) -> None:  # type: ignore[valid-ty
 def for_torch(arguments: Any) -> Any:
     """With a tensor of no axes for each tracked number, where PyTorch will carry its gradient, and else a float."""
 
+    lender = _state.context().lender
+    flows = lender.differentiates_copies or any(is_tensor(leaf) and lender.follows(leaf) for leaf in leaves(arguments))
+
     def convert(leaf: Any) -> Any:
         if type(leaf) is not Tracked:
             return leaf
-        if not (is_live(leaf) and _state.context().lender.differentiates_copies):
+        if not (flows and is_live(leaf)):
             return float(leaf)
         torch = sys.modules["torch"]
-        tensor = torch.zeros((), dtype=torch.float64, device="cpu")
+        tensor = torch.zeros((), dtype=torch.float64, device="cpu", requires_grad=not lender.differentiates_copies)
         _store(tensor, leaf)
         return tensor
 

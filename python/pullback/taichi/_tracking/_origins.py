@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import enum
 import itertools
 import numbers
@@ -21,9 +22,11 @@ from pullback.taichi._tracking._sites import UNKNOWN, Site
 _MAX_CALLERS = 4
 _MAX_MEMBERS = 1000
 _MAX_DEPTH = 3
+_MAX_STEPS = 2000
 _MAX_COMPARED = 4096
 _CONTAINERS = (ast.Tuple, ast.List, ast.Dict, ast.Starred, ast.keyword, ast.BinOp, ast.UnaryOp, ast.BoolOp)
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
+_ANSWER_FOR_THEMSELVES = ("pullback.taichi._fields", "pullback.taichi._tracking")
 _LAYOUT = ("shape", "size", "ndim", "dtype", "device")
 
 
@@ -48,13 +51,28 @@ def _stripped(origin: Origin) -> Origin:
     return Origin.PLAIN if origin is Origin.PLAIN else Origin.DOUBTFUL
 
 
+@dataclasses.dataclass
+class Evidence:
+    """What has been gathered since the first stripping."""
+
+    known: Known
+    # By id, the arrays and lists in which stripped values have been stored.
+    tainted: dict[int, Any] = dataclasses.field(default_factory=dict)
+    # The expressions that have stripped one.
+    strippings: set[ast.AST] = dataclasses.field(default_factory=set)
+    # Whether each of PyTorch's operators is judged, so that a tensor with a history answers for itself.
+    watches_torch: bool = False
+
+
 class Origins:
     """Of the expressions around one site."""
 
-    def __init__(self, site: Site, known: Known, tainted: dict[int, Any], depth: int = 0) -> None:
-        self._site, self._known, self._tainted, self._depth = site, known, tainted, depth
-        self._open: set[str] = set()
-        self._found: dict[str, Origin] = {}
+    def __init__(self, site: Site, evidence: Evidence, depth: int = 0) -> None:
+        self._site, self._evidence, self._depth = site, evidence, depth
+        self._known, self._tainted = evidence.known, evidence.tainted
+        # For each name whose bindings are being followed, the best guess so far.
+        self._open: dict[str, Origin] = {}
+        self._steps = 0
         # What is outside the `with` block came before its mode, or will come after.
         blocks = [each for each in site.source.ancestors(site.node) if isinstance(each, ast.With)]
         blocks = [each for each in blocks if site.source.scope_of(each) is site.scope]
@@ -76,6 +94,9 @@ class Origins:
         return self.of(node)
 
     def of(self, node: ast.AST) -> Origin:
+        self._steps += 1
+        if node in self._evidence.strippings or self._steps > _MAX_STEPS:
+            return Origin.DOUBTFUL
         if isinstance(node, ast.Constant | ast.Compare | ast.JoinedStr):
             return Origin.PLAIN
         if isinstance(node, _CONTAINERS):
@@ -104,16 +125,12 @@ class Origins:
                 return Origin.PLAIN
         assert text is not None
         if text in self._open:
-            return Origin.PLAIN
-        if text not in self._found:
-            self._open.add(text)
-            origin = self._of_name(node, text)
-            self._open.remove(text)
-            # While another is open, this may rest on a guess about that one.
-            if self._open and origin is not Origin.DOUBTFUL:
-                return origin
-            self._found[text] = origin
-        return self._found[text]
+            return self._open[text]
+        # A name may be made from itself.
+        self._open[text] = Origin.PLAIN
+        while (origin := self._of_name(node, text)) > self._open[text] and origin is not Origin.DOUBTFUL:
+            self._open[text] = origin
+        return max(origin, self._open.pop(text))
 
     def _of_call(self, call: ast.Call) -> Origin:
         function, method = self._site.resolve(call.func), call.func
@@ -152,7 +169,7 @@ class Origins:
             return Origin.PLAIN if is_constant else Origin.TRACKED
         if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
             return Origin.PLAIN
-        if is_tensor(value) and value.requires_grad:
+        if is_tensor(value) and value.requires_grad and self._evidence.watches_torch:
             return Origin.TRACKED
         if value is UNKNOWN or (hasattr(type(value), "__get__") and not callable(value)):
             return Origin.DOUBTFUL
@@ -166,23 +183,24 @@ class Origins:
     def _of_name(self, node: ast.AST, text: str) -> Origin:
         value = self._site.resolve(node)
         present = self._of_object(value)
-        if id(value) in self._tainted or type(value).__module__.startswith(
-            ("pullback.taichi._fields", "pullback.taichi._tracking")
-        ):
-            return present
         mentions = _sites.mentions(self._region, text)
+        bindings = [each for each in mentions if isinstance(getattr(each, "ctx", None), ast.Store)]
+        # In a binding of another name, it may have stood for any of its values.
+        earlier = _worst(map(self._of_binding, bindings)) if len(self._open) > 1 else Origin.PLAIN
+        if id(value) in self._tainted or type(value).__module__.startswith(_ANSWER_FOR_THEMSELVES):
+            return max(present, earlier)
         stores = [each for mention in mentions for each in self._stored_into(mention)]
         stored = _worst(map(self.of, stores))
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) or (is_tensor(value) and not self._evidence.watches_torch):
             stored = _stripped(stored)
         self.saw_doubtful_store |= stored is Origin.DOUBTFUL
         if present is not Origin.DOUBTFUL or (stores and self._known.existed(value)):
-            return max(stored, present if present is not Origin.DOUBTFUL else Origin.PLAIN)
+            return max(stored, earlier, present if present is not Origin.DOUBTFUL else Origin.PLAIN)
         if not isinstance(node, ast.Name) or self._site.is_of_outer_function(text):
             return Origin.DOUBTFUL
         if not isinstance(value, numbers.Number) and not all(map(self._keeps_to_itself, mentions)):
             return Origin.DOUBTFUL
-        origins = [self._of_binding(each) for each in mentions if isinstance(getattr(each, "ctx", None), ast.Store)]
+        origins = list(map(self._of_binding, bindings))
         if text in _sites.parameters_of(self._site.scope):
             origins.append(self._of_caller(self._site.frame))
         elif self._site.is_global(text) and self._is_declared_global(text):
@@ -242,5 +260,5 @@ class Origins:
         site = Site.of(outer) if outer is not None and self._depth < _MAX_CALLERS else None
         if site is None or not isinstance(site.node, ast.Call):
             return Origin.DOUBTFUL
-        origin = Origins(site, self._known, self._tainted, self._depth + 1).of_handover()
+        origin = Origins(site, self._evidence, self._depth + 1).of_handover()
         return Origin.TRACKED if origin is Origin.OPAQUE else origin

@@ -13,7 +13,7 @@ from pullback import _core
 from pullback.taichi._base._external_arrays import is_tensor
 from pullback.taichi._tracking import _escapes, _sites
 from pullback.taichi._tracking._known import Known, root_of
-from pullback.taichi._tracking._origins import Origin, Origins
+from pullback.taichi._tracking._origins import Evidence, Origin, Origins
 from pullback.taichi._tracking._sites import Site
 
 _NUMBER_CURE = "Keep the derivative with Python's operators and ti. functions, such as ti.sqrt for math.sqrt"
@@ -24,15 +24,16 @@ class Suspicion:
     """From the first stripping until the mode ends."""
 
     def __init__(self) -> None:
-        self._known = Known(_sites.caller())
+        self.evidence = Evidence(Known(_sites.caller()))
+        self._known, self._tainted = self.evidence.known, self.evidence.tainted
         # What was stripped and where, and the cure. The latest is the likeliest.
         self._latest = ("", "", "")
         self._values: set[float] = set()
-        # By id, the arrays in which stripped values have been stored.
-        self._tainted: dict[int, Any] = {}
 
     def note(self, what: str, value: float | None, holders: list[object]) -> None:
         self._latest = what, _sites.show(_sites.caller()), _ARRAY_CURE if value is None else _NUMBER_CURE
+        if (frame := _sites.caller()) and (site := Site.of(frame)):
+            self.evidence.strippings.add(site.node)
         if value is not None:
             self._values.add(value)
         for holder in holders:
@@ -48,7 +49,7 @@ class Suspicion:
     def _origins(self) -> Origins | None:
         frame = _sites.caller()
         site = frame and Site.of(frame)
-        return Origins(site, self._known, self._tainted) if site else None
+        return Origins(site, self.evidence) if site else None
 
     def _accuse(self, handed: str) -> str:
         what, where, cure = self._latest

@@ -147,7 +147,8 @@ class Tracked:
     ) -> Any:
         from pullback.taichi._kernels._copy_kernel import for_torch
 
-        return function(*for_torch(args), **for_torch(kwargs or {}))
+        positional, named = for_torch((args, kwargs or {}))
+        return function(*positional, **named)
 
 
 def as_objects(number: Any) -> npt.NDArray[Any]:
