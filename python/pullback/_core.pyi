@@ -167,7 +167,7 @@ class Options:
     max_branch_depth: int | None
     threads: int
     debug: bool
-    check_indices: bool
+    check_indices: bool | None
     deterministic: bool
     random_seed: int
     work_per_thread: float

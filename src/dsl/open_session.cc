@@ -18,6 +18,7 @@ runtime::Options translate(const RuntimeOptions& options, DeviceKind device) {
   return {.device = device,
           .threads = options.threads,
           .debug = options.debug,
+          .check_indices = options.check_out_of_bound,
           .deterministic = options.deterministic,
           .random_seed = options.random_seed,
           .cache = compiler::CacheOptions{}};

@@ -28,6 +28,9 @@ struct RuntimeOptions {
   /// Without it, the GPU if TI_ARCH is `cuda`, and otherwise the CPU. If the GPU that TI_ARCH asks for cannot be used,
   /// the CPU takes its place with a warning, unless TI_ENABLE_FALLBACK is 0.
   std::optional<Device> device = {};
+  /// Without it, an index outside its field or vector throws `OutOfRange`. If true, so does one that only leaves its
+  /// axis. If false, such a load gives zero and such a store is dropped.
+  std::optional<bool> check_out_of_bound = {};
 };
 
 struct FieldOptions {

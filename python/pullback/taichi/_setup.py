@@ -95,7 +95,7 @@ def init(
     *,
     enable_fallback: bool = True,
     debug: bool | None = None,
-    check_out_of_bound: bool = False,
+    check_out_of_bound: bool | None = None,
     random_seed: int | None = None,
     cpu_max_num_threads: int | None = None,
     kernel_profiler: bool | None = None,
@@ -112,8 +112,9 @@ def init(
     arch: `ti.cpu`, `ti.cuda` or `ti.gpu`, or a list in order of preference.
     enable_fallback: use the CPU, and say why, if no GPU can be used. Otherwise that is an error, as it also is with
         TI_ENABLE_FALLBACK=0.
-    check_out_of_bound: an index outside its axis raises `TaichiAssertionError`.
-    debug: the same, and so does a failed `assert`. Kernels are interpreted, slowly, and checked for races and NaN.
+    check_out_of_bound: by default, an index outside its field or vector raises `TaichiAssertionError`. With True, so
+        does one that only leaves its axis. With False, such a load gives zero and such a store is dropped.
+    debug: check each axis, unless `check_out_of_bound` is False. Also check `assert`, races and NaN in gradients.
     kernel_profiler: time each launch, for `ti.profiler`.
     offline_cache: keep compiled kernels on disk, which is the default. The next two options say where and how much.
     deterministic: the same bits on every run and at every thread count.
@@ -130,7 +131,7 @@ def init(
     enable_fallback = bool(enable_fallback and _setting("enable_fallback", None, 1))
     options = new_options()
     options.debug = bool(_setting("debug", debug))
-    options.check_indices = options.debug or bool(check_out_of_bound)
+    options.check_indices = None if check_out_of_bound is None else bool(check_out_of_bound)
     options.deterministic = bool(deterministic)
     random_seed = _integer("random_seed", _setting("random_seed", random_seed, 0))
     options.random_seed = random_seed % 2**64
@@ -140,7 +141,7 @@ def init(
             raise _core.InvalidArgument(f"cpu_max_num_threads is {threads} but must be from 1 to {_core.MAX_THREADS}")
         options.threads = threads
     in_force = {
-        "check_out_of_bound": options.check_indices,
+        "check_out_of_bound": options.debug if options.check_indices is None else options.check_indices,
         "random_seed": random_seed,
         "cpu_max_num_threads": options.threads or _core.thread_count(),
         "kernel_profiler": bool(_setting("kernel_profiler", kernel_profiler)),

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "compiler/ir/fault_site.h"
 #include "compiler/ir/layout.h"
 #include "compiler/ir/message.h"
 #include "compiler/ir/op.h"
@@ -58,6 +59,9 @@ struct Block {
 };
 
 struct Instruction {
+  /// The `immediate` of a load whose value may be thrown away. A bad index is a fault only where the value is used.
+  static constexpr uint64_t kTentative = 1;
+
   Op op = Op::Undef;
   std::vector<Value> results;
   std::vector<Value> operands;
@@ -168,6 +172,11 @@ struct Signature {
   int seed_parameter = -1;   ///< Filled in by the launch, if the kernel draws random numbers.
   std::vector<SourcePosition> positions = {{}};
   std::vector<Message> messages;
+
+  IndexChecks index_checks = IndexChecks::Address;
+  std::vector<FaultSite> fault_sites;
+  int fault_message = -1;             ///< The one whose operand is a token.
+  std::vector<int> fault_parameters;  ///< Derived tokens, which the host checks before a launch.
 
   int add_parameter(Type type);
   int add_local(Type type);

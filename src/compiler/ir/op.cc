@@ -56,6 +56,7 @@ constexpr OpInfo kOps[] = {
     {Op::Atomic, "atomic", 0, Domain::Any, 10},
     {Op::Get, "get"},
     {Op::Set, "set"},
+    {Op::Doubt, "doubt"},
     {Op::Report, "report"},
     {Op::If, "if", 0, Domain::Any, 4},
     {Op::Loop, "loop", 0, Domain::Any, 4},

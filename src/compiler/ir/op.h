@@ -68,6 +68,10 @@ enum class Op : uint8_t {
   Get,
   Set,
 
+  /// Gives its first operand, which may be a fault to use. The second is the index, the divisor, or whether a bound is
+  /// too wide, for the `FaultSite` numbered `immediate`. `check_faults` removes it.
+  Doubt,
+
   /// Prints, or fails the launch with, the message numbered `immediate`. The operands fill its fields.
   Report,
 

@@ -91,6 +91,9 @@ class Verifier {
       case Op::Restore:
         require_counts(1, instruction.op == Op::Keep ? 2 : 1);
         return require(instruction.operands.back().type == Type::I32, "a slot is an i32");
+      case Op::Doubt:
+        require(instruction.immediate < signature_.fault_sites.size(), "no such site");
+        return require_counts(1, 2);
       case Op::Report:
         require(instruction.immediate < signature_.messages.size(), "no such message");
         return require_counts(0, signature_.messages[instruction.immediate].types.size());

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "compiler/backends/cache_options.h"
+#include "compiler/ir/fault_site.h"
 
 namespace pullback::runtime {
 
@@ -13,12 +14,13 @@ enum class DeviceKind : uint8_t { Cpu, Cuda };
 
 struct Options {
   DeviceKind device = DeviceKind::Cpu;
-  bool interpret = false;      ///< Use the interpreter rather than machine code.
-  int lanes = 0;               ///< As for `make_llvm_backend`.
-  size_t piece_size = 0;       ///< Likewise. Tests lower it.
-  int threads = 0;             ///< Zero for `threads_here()`.
-  bool debug = false;          ///< Interpret, and make errors of bad indices, races and non-finite gradients.
-  bool check_indices = false;  ///< Only the first of those, in machine code.
+  bool interpret = false;  ///< Use the interpreter rather than machine code.
+  int lanes = 0;           ///< As for `make_llvm_backend`.
+  size_t piece_size = 0;   ///< Likewise. Tests lower it.
+  int threads = 0;         ///< Zero for `threads_here()`.
+  bool debug = false;      ///< Make errors of indices outside their axis, races and non-finite gradients.
+  /// True for `IndexChecks::Axes` and false for `None`, whatever `debug` is.
+  std::optional<bool> check_indices;
   /// The same bits on every run and at every thread count. Loops whose iterations add into each other's elements then
   /// run on one thread.
   bool deterministic = false;
@@ -37,7 +39,11 @@ struct Options {
   /// Called every millisecond or so of work, so that a user can stop a long run.
   std::function<void()> poll;
 
-  bool checks_indices() const { return debug || check_indices; }
+  compiler::IndexChecks index_checks() const {
+    using enum compiler::IndexChecks;
+    return check_indices.value_or(debug) ? Axes : check_indices.has_value() ? None : Address;
+  }
+  bool checks_indices() const { return index_checks() == compiler::IndexChecks::Axes; }
 };
 
 }  // namespace pullback::runtime
