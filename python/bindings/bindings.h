@@ -13,8 +13,11 @@ namespace nb = nanobind;
 void bind_builder(nb::module_& module);
 void bind_runtime(nb::module_& module);
 
-/// Converts as a store to an element does: integers wrap and floats truncate. Raises `TypeError` for a non-number.
+/// Converts as a cast does: integers wrap and floats truncate. Raises `TypeError` for a non-number.
 compiler::Scalar to_scalar(compiler::Type type, nb::handle number);
+
+/// The same for a store to an element, which refuses an integer that it cannot hold.
+compiler::Scalar to_element(compiler::Type type, nb::handle number);
 
 /// Converts without loss of meaning: a float for an integer, or an integer out of range, is refused.
 /// `what` names the argument for that message.

@@ -81,6 +81,8 @@ void bind_builder(nb::module_& module) {
            [](Builder& self, Place place, const Values& indices, Value value) { self.store(place, indices, value); })
       .def("update_element", [](Builder& self, std::string_view op, Place place, const Values& indices,
                                 Value value) { return self.atomic(op_named(op), place, indices, value); })
+      .def("entry_position", &Builder::entry_position)
+      .def("use_position", &Builder::use_position)
       .def("print",
            [](Builder& self, std::string format, const Values& values) { self.print(std::move(format), values); })
       .def("fail_with",
@@ -94,6 +96,7 @@ void bind_builder(nb::module_& module) {
       .def("begin_else", &Builder::begin_else)
       .def("end_if", [](Builder& self, const Values& from_then,
                         const Values& from_else) { return self.end_if(from_then, from_else); })
+      .def("loop_bound", &Builder::loop_bound)
       .def("begin_for", [](Builder& self, const std::vector<Builder::Range>& ranges,
                            bool serial) { return self.begin_for(ranges, serial); })
       .def("begin_while", &Builder::begin_while)

@@ -272,7 +272,7 @@ class Elements {
     Values values{.are_literals = is_seeded_again() || (session.region() != 0 && !session.tracks())};
     for (const nb::handle number : numbers) {
       Handed handed = held.runtime_->take(number, is_float(type), values.scalars.size());
-      values.scalars.push_back(to_scalar(type, handed.plain));
+      values.scalars.push_back(to_element(type, handed.plain));
       values.are_literals = values.are_literals && is_literal(number);
       if (!handed.number || handed.number->region != session.region()) continue;
       values.tracked.resize(values.scalars.size());

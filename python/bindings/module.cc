@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "compiler/ir/faults.h"
 #include "core/parallel.h"
 #include "operators.h"
 #include "pullback/error.h"
@@ -21,6 +22,7 @@ void bind_errors(nb::module_& module) {
       nb::exception<InternalError>(module, "InternalError", error),
       nb::exception<GradientError>(module, "GradientError", error),
       nb::exception<DataRace>(module, "DataRace", also(error, PyExc_AssertionError)),
+      nb::exception<compiler::DivisionByZero>(module, "DivisionByZero", also(error, PyExc_ZeroDivisionError)),
       // In Taichi, a bounds check is an assertion.
       nb::exception<OutOfRange>(module, "OutOfRange", also(assertion, PyExc_IndexError)),
   };

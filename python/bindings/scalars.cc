@@ -43,6 +43,11 @@ Scalar to_scalar(Type type, nb::handle number) {
   return Scalar::of_float(type, to_double(number, "the value"));
 }
 
+Scalar to_element(Type type, nb::handle number) {
+  if (is_float(type) || type == Type::Bool || !as_index(number).is_valid()) return to_scalar(type, number);
+  return to_exact_scalar(type, number, "the value");
+}
+
 Scalar to_exact_scalar(Type type, nb::handle number, const std::string& what) {
   if (is_float(type)) return Scalar::of_float(type, to_double(number, what));
   const nb::object whole = as_index(number);

@@ -7,6 +7,7 @@ new NumPy arrays, or write to `out`. `pullback.torch` has them for PyTorch, and 
 
 from pullback._core import (
     DataRace,
+    DivisionByZero,
     Error,
     FailedAssertion,
     GradientError,
@@ -49,6 +50,7 @@ __version__ = "0.1.0"
 # `slice` is public too, but `import *` must not hide the built-in.
 __all__ = [
     "DataRace",
+    "DivisionByZero",
     "Error",
     "FailedAssertion",
     "GradientError",

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import assert_values, assert_zero, field_of, integers_of, on_cpu_and_gpu, one_warning, refused, uniform
+from support import assert_values, assert_zero, field_of, integers_of, on_cpu_and_gpu, refused, uniform
 
 import pullback
 import pullback.taichi as ti
@@ -182,24 +182,22 @@ def test_an_assert_shows_the_values_of_the_lowest_iteration(gpu):
     check(700)
 
 
-def test_an_address_outside_a_field_is_a_warning_and_touches_nothing(gpu):
+def test_an_address_outside_a_field_touches_nothing_even_without_checks(gpu):
+    ti.init(default_fp=ti.f64, check_out_of_bound=False)
     x, y, index = field_of(uniform(4)), field_of(uniform(4, 1)), integers_of([0, 1, 70_000_000, -9])
 
     @ti.kernel
     def load():
         for i in y:
-            y[i] = x[index[i]]  # here
+            y[i] = x[index[i]]
 
     @ti.kernel
     def store():
         for i in y:
-            x[index[i]] = 5  # here
+            x[index[i]] = 5
 
-    for kernel in (load, store):
-        with one_warning("Such a load gives zero"):
-            kernel()
-            kernel()
-            ti.sync()
+    load()
+    store()
     assert_values(y, uniform(4) * [1, 1, 0, 0])
     assert_values(x, [5, 5, *uniform(4)[2:]])
 

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from support import assert_gpu_agrees, field_of, integers_of, one_warning, refused, uniform
+from support import assert_gpu_agrees, field_of, integers_of, refused, uniform
 
 import pullback
 import pullback.taichi as ti
 
 ROWS, COLUMNS = 5, 12
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*another element of the field:pullback.PullbackWarning")
 
 
 class Rows:
@@ -109,9 +111,9 @@ def test_a_conflict_is_an_error_on_a_tape(gpu):
         advance()
 
 
-def test_a_conflict_is_a_warning_without_one(gpu):
+def test_a_conflict_is_a_race_without_one(gpu):
     advance, _ = conflict()
-    with one_warning("leaves its axis"):
+    with refused(pullback.DataRace, "leaves its axis"):
         for _ in range(3):
             advance()
         ti.sync()

@@ -110,11 +110,11 @@ def test_a_stray_index_that_meets_another_access_is_never_silent(engine):
             y[i, j] = i + j  # here
             loss[None] += y[i, j] ** 2
 
+    with pytest.warns(pullback.PullbackWarning, match="another element of the field"):
+        fill_rows()
+        assert_values(y, [[0, 1], [1, 2], [3, 1]])
     with refused(pullback.GradientError, "leaves its axis"), ti.ad.Tape(loss):
         fill_rows()
-    with pytest.warns(pullback.PullbackWarning, match="leaves its axis"):
-        fill_rows()
-        ti.sync()
 
 
 def test_stray_reads_lose_no_gradient_on_threads(engine):

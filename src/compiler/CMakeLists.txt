@@ -45,6 +45,7 @@ add_library(pullback_compiler STATIC
   analysis/sources.cc
   analysis/spreads.cc
   analysis/stencils.cc
+  analysis/uses.cc
   autodiff/activity.cc
   autodiff/atomics.cc
   autodiff/boundaries.cc
@@ -63,6 +64,7 @@ add_library(pullback_compiler STATIC
   ir/builder.cc
   ir/emitter.cc
   ir/evaluate.cc
+  ir/faults.cc
   ir/flow_builder.cc
   ir/ir.cc
   ir/layout.cc
@@ -74,11 +76,14 @@ add_library(pullback_compiler STATIC
   ir/type.cc
   ir/verifier.cc
   lower.cc
+  passes/check_faults.cc
   passes/drop_grafts.cc
+  passes/fault_tokens.cc
   passes/flatten_branches.cc
   passes/fuse_branches.cc
   passes/hoist.cc
   passes/merge_additions.cc
+  passes/move_checks_to_host.cc
   passes/pipeline.cc
   passes/promote_variables.cc
   passes/remove_dead_code.cc

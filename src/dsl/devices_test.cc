@@ -95,7 +95,8 @@ struct Scene {
   Field<double> x = runtime.field<double>("x", {4}, {.needs_grad = true});
   Field<double> loss = runtime.field<double>("loss", {}, {.needs_grad = true});
   Field<int> rounds = runtime.field<int>("rounds", {});
-  Kernel<void(int)> add = runtime.kernel("add", [this](Int i) { loss() += x(i); });
+  Field<double> grid = runtime.field<double>("grid", {3, 4}, {.needs_grad = true});
+  Kernel<void(int)> add = runtime.kernel("add", [this](Int i) { loss() += grid(0, i); });
   Kernel<int()> answer = runtime.kernel("answer", [] { return Int(42); });
   // How many terms it adds is not known in advance, so a deterministic sum needs more room part of the way through.
   Kernel<void()> scatter = runtime.kernel("scatter", [this] {
@@ -153,7 +154,7 @@ TEST_P(GpuWaits, GiveTheWarningsOfEarlierLaunches) {
     scene->add(9);
     EXPECT_THAT(warnings, IsEmpty());
   });
-  EXPECT_THAT(warnings, ElementsAre(HasSubstr("x[9] is out of range")));
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("grid[0, 9] is out of range")));
 }
 
 TEST_P(GpuWaits, GiveTheErrorsOfEarlierLaunchesOnceAndWithTheirWarnings) {
@@ -167,7 +168,7 @@ TEST_P(GpuWaits, GiveTheErrorsOfEarlierLaunchesOnceAndWithTheirWarnings) {
   };
   EXPECT_THAT(message_of<OutOfMemory>([&] { GetParam().around(*scene, launch); }), HasSubstr("kernel scatter"));
   EXPECT_TRUE(launched);
-  EXPECT_THAT(warnings, ElementsAre(HasSubstr("x[9] is out of range")));
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("grid[0, 9] is out of range")));
   simulated_gpu::set("fail_allocations", 0);
   EXPECT_EQ(scene->answer(), 42);
 }
@@ -177,7 +178,7 @@ TEST_F(OnAGpu, WhatIsPendingAtTheEndIsWarnedOf) {
   launch_without_room();
   EXPECT_THAT(warnings, IsEmpty());
   scene.reset();
-  EXPECT_THAT(warnings, ElementsAre(HasSubstr("x[9] is out of range"),
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("grid[0, 9] is out of range"),
                                     AllOf(HasSubstr("nothing waited for it"), HasSubstr("kernel scatter"))));
 }
 
@@ -185,7 +186,7 @@ TEST(GpuWarnings, GoToStderrIfTheirHandlerThrowsInTheDestructor) {
   testing::internal::CaptureStderr();
   const auto refuse = [](const std::string& text) { throw std::logic_error(text); };
   Scene{Runtime({.on_warning = refuse, .device = Device::Cuda})}.add(9);
-  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("x[9] is out of range"));
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("grid[0, 9] is out of range"));
 }
 
 }  // namespace

@@ -29,6 +29,11 @@ struct Slot {
   int component;
 };
 
+void begin_write(Trace& trace, const Target& target) {
+  if (target.run_time_offset.kind.count != 0)
+    trace.builder().use_position(trace.read(operand(target.run_time_offset)).front());
+}
+
 // Calls `access(slot, i)` for number i of the target, and gives what it does.
 Local for_each_slot(Trace& trace, const Target& target,
                     const std::function<compiler::Value(const Slot&, int)>& access) {
@@ -75,13 +80,8 @@ Target entry_of(const Target& target, int length, Operand index, Where where) {
   const compiler::Value start =
       was_constant ? trace.integer(target.offset) : trace.read(operand(target.run_time_offset)).front();
   const compiler::Value given = trace.read(index).front();
-  const compiler::Value zero = trace.integer(0);
-  const compiler::Value within = builder.binary(Op::And, builder.binary(Op::Le, zero, given),
-                                                builder.binary(Op::Lt, given, trace.integer(length)));
-  const compiler::Value offset = builder.binary(
-      Op::Add, start, builder.binary(Op::Mul, builder.cast(given, Type::I32), trace.integer(entry.count)));
-  const compiler::Value valid = builder.binary(Op::And, within, builder.binary(Op::Le, zero, start));
-  entry.run_time_offset = trace.hold(DType::Int32, {builder.select(valid, offset, trace.integer(-1))});
+  entry.run_time_offset = trace.hold(
+      DType::Int32, {builder.entry_position(start, given, length, entry.count, fmt::format("{} entries", length))});
   return entry;
 }
 
@@ -92,6 +92,7 @@ Local load(const Target& target, Where where) {
 void store(const Target& target, Operand value, Where where) {
   Trace& trace = Trace::at(where);
   const Values values = trace.read(value, target.count);
+  begin_write(trace, target);
   for_each_slot(trace, target, [&](const Slot& slot, int i) {
     slot.store(values[i]);
     return values[i];
@@ -108,6 +109,7 @@ Local atomic(std::string_view op, const Target& target, Operand value, Where whe
          name_of(type));
   }
   const Values values = trace.read(value, target.count);
+  begin_write(trace, target);
   return for_each_slot(trace, target, [&](const Slot& slot, int i) { return slot.atomic(op_named(op), values[i]); });
 }
 

@@ -73,10 +73,12 @@ class Checker {
     tally_.with_neutral_code += neutral_ ? 1 : 0;
 
     // Debug mode would also raise a false alarm here, or a true one if the generator made a race.
-    Instance interpreted(
-        built_,
-        {.interpret = true, .debug = !program_.leaves_range && dice_.chance(25), .max_branch_depth = branch_depth()},
-        open_axes());
+    Instance interpreted(built_,
+                         {.interpret = true,
+                          .debug = !program_.leaves_range && dice_.chance(25),
+                          .check_indices = check_indices(),
+                          .max_branch_depth = branch_depth()},
+                         open_axes());
     Arrays on_entry;
     if (engine == Engine::Interpreter) {
       check_tape(interpreted, /*retain_grad=*/true);
@@ -89,6 +91,7 @@ class Checker {
   }
 
  private:
+  std::optional<bool> check_indices() const { return program_.leaves_range ? std::optional(false) : std::nullopt; }
   int open_axes() { return dice_.pick({0, 0, 0, 1, 2, 7}); }
   std::optional<int> branch_depth() { return dice_.pick<std::optional<int>>({std::nullopt, std::nullopt, 0, 1}); }
 
@@ -99,6 +102,7 @@ class Checker {
                       {.device = engine == Engine::Cuda ? runtime::DeviceKind::Cuda : runtime::DeviceKind::Cpu,
                        .lanes = dice_.pick({4, 8, 8, 16}),
                        .piece_size = dice_.pick<size_t>({0, 0, 30, 300}),
+                       .check_indices = check_indices(),
                        .deterministic = deterministic,
                        .work_per_thread = 1,
                        .max_branch_depth = branch_depth()},

@@ -140,6 +140,8 @@ class Translator {
       case Kind::Element: return builder_.load({node.id, node.component}, operands);
       case Kind::Random: return builder_.random(type_of(program_, Sort::Real));
       case Kind::Apply:
+        if (node.sort == Sort::Whole && (node.op == Op::FloorDiv || node.op == Op::Mod))
+          return divide(node.op, operands[0], operands[1]);
         return operands.size() == 1 ? builder_.unary(node.op, operands[0])
                                     : builder_.binary(node.op, operands[0], operands[1]);
       case Kind::Convert: return builder_.cast(operands[0], type_of(program_, node.sort));
@@ -147,6 +149,11 @@ class Translator {
       case Kind::Wrap: return builder_.binary(Op::Mod, operands[0], number(Sort::Whole, node.id));
       default: return operands[0];
     }
+  }
+
+  // What a divisor of zero gives is thrown away, so it is no fault.
+  Value divide(Op op, Value a, Value b) {
+    return builder_.select(b, builder_.binary(op, a, b), op == Op::Mod ? a : number(Sort::Whole, 0));
   }
 
   void counted_loop(const Node& node) {

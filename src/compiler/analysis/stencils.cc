@@ -31,12 +31,12 @@ bool is_movable(const Accesses& accesses, const Access& access) {
 
 Stencils::Stencils(const AnalysedTask& task) {
   using Terms = std::vector<std::map<int32_t, uint32_t>>;
-  std::map<std::tuple<const Block*, int, Op, Sharing, Terms>, Stencil*> open;
+  std::map<std::tuple<const Block*, int, Op, uint64_t, Sharing, Terms>, Stencil*> open;
   for (const Access& access : task.accesses.all()) {
     Terms terms;
     for (const Affine& index : access.indices) terms.push_back(index.terms);
-    Stencil*& stencil = open[{access.block, access.place().array(), access.instruction->op, task.sharing[access.number],
-                              std::move(terms)}];
+    Stencil*& stencil = open[{access.block, access.place().array(), access.instruction->op,
+                              access.instruction->immediate, task.sharing[access.number], std::move(terms)}];
     std::optional<std::vector<int32_t>> shift;
     if (stencil != nullptr && stencil->size < kMaxAccesses) shift = shift_between(stencil->first(), access);
     if (!shift) {

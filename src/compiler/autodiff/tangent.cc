@@ -29,7 +29,10 @@ class TangentWriter {
 
  private:
   void extend_access(Emitter& emitter, const Instruction& access) {
-    Instruction twin{.op = access.op, .operands = access.operands, .place = access.place.on(Plane::Dual)};
+    Instruction twin{.op = access.op,
+                     .operands = access.operands,
+                     .immediate = access.immediate,
+                     .place = access.place.on(Plane::Dual)};
     if (access.op != Op::Load) twin.operands.back() = tangents_.of(emitter, access.operands.back());
     if (access.results.empty()) return emitter.emit(std::move(twin));
     tangents_.define(emitter, access.result(), emitter.emit(access.result().type, std::move(twin)));

@@ -47,8 +47,10 @@ struct StrayRecord {
   int32_t cell;
   uint64_t old;
 };
-/// The first address outside its field that one access of one task gave.
-struct OutsideRecord {
+/// The first stray of one access of one task whose value is used.
+struct WarningRecord {
+  static constexpr uint32_t kToken = uint32_t{1} << 30;  ///< In `access`, with a site. The first index is a token.
+
   uint64_t key;
   uint32_t launch;
   uint32_t access;
@@ -68,14 +70,14 @@ struct Status {
   /// In the first word of `fault`, with an access's number. Otherwise that is a message's, or `kMiscounted`.
   static constexpr uint32_t kBadIndex = uint32_t{1} << 31;
   static constexpr uint32_t kMiscounted = kBadIndex - 1;
-  static constexpr size_t kOutsideRecords = 64;
+  static constexpr size_t kWarningRecords = 64;
   static constexpr size_t kFaultWords = 1024;
 
   struct Header {
     uint32_t paused;  ///< The launch that paused the queue, or zero.
     uint32_t failed;  ///< The launch that raised an error, `kInterrupted`, or zero.
     uint32_t full;    ///< A bit for each `Store` that it ran out of. With none, it paused for strays.
-    uint32_t any_outside;
+    uint32_t any_warning;
     uint64_t strays;
     uint64_t print_cursor;  ///< In bytes, like the next.
     uint64_t print_end;
@@ -86,7 +88,7 @@ struct Status {
     uint64_t terms;
     uint64_t term_bits;
   } header;
-  OutsideRecord outside[kOutsideRecords];
+  WarningRecord warnings[kWarningRecords];
   /// What failed and then its indices or values, in the low halves. The high halves let the lowest iteration win.
   uint64_t fault[kFaultWords];
 };
@@ -201,8 +203,7 @@ class Compiler {
   virtual void remember(const std::string& fact) = 0;
 };
 
-/// With `checks_indices`, an index outside its axis is an error. The others are as for `make_llvm_backend`.
-std::unique_ptr<Compiler> make_compiler(bool checks_indices, size_t piece_size,
-                                        const std::optional<CacheOptions>& cache);
+/// The arguments are as for `make_llvm_backend`.
+std::unique_ptr<Compiler> make_compiler(size_t piece_size, const std::optional<CacheOptions>& cache);
 
 }  // namespace pullback::compiler::gpu

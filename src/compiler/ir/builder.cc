@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "compiler/ir/faults.h"
 #include "compiler/ir/parameters.h"
 #include "core/fail.h"
 
@@ -89,6 +90,21 @@ Value Builder::as_number(Value value) { return value.type == Type::Bool ? cast(v
 
 Value Builder::as_float(Value value) { return is_float(value.type) ? value : cast(value, default_float_); }
 
+// Clamped rather than wrapped, so that a wide index that is out of range stays so.
+Value Builder::as_index(Value value) {
+  if (size_of(value.type) == 8)
+    value = emitter().apply(Op::Min, value, emitter().number(value.type, std::numeric_limits<int32_t>::max()));
+  if (value.type == Type::I64)
+    value = emitter().apply(Op::Max, value, emitter().number(value.type, std::numeric_limits<int32_t>::min()));
+  return cast(value, Type::I32);
+}
+
+Value Builder::doubt(Value value, Value subject, FaultSite site) {
+  site.position = emitter().position();
+  const auto number = static_cast<uint64_t>(add_fault_site(signature_, site));
+  return emitter().emit(value.type, {.op = Op::Doubt, .operands = {value, subject}, .immediate = number});
+}
+
 Value Builder::bit_cast(Value value, Type type) {
   if (value.type == type) return value;
   if (size_of(value.type) != size_of(type) || value.type == Type::Bool || type == Type::Bool) {
@@ -135,7 +151,10 @@ Value Builder::binary(Op op, Value a, Value b) {
   b = cast(b, type);
   if (is_float(type) && (op == Op::FloorDiv || op == Op::Mod)) return emitter().apply(op, a, b);
   require_domain(op, type);
-  return emitter().apply(op, a, b);
+  const Value result = emitter().apply(op, a, b);
+  const bool may_divide_by_zero =
+      (op == Op::FloorDiv || op == Op::Mod) && constants_.at(b).value_or(Scalar{}).bits == 0;
+  return may_divide_by_zero ? doubt(result, b, {FaultSite::Kind::Division}) : result;
 }
 
 bool Builder::has_shortcut(double exponent) {
@@ -271,15 +290,8 @@ std::vector<Value> Builder::address(Place place, std::span<const Value> indices)
     if (is_float(index.type)) {
       fail("an index of {} is {} but must be an integer; convert it with int()", buffer.name, name_of(index.type));
     }
-    // Clamped rather than wrapped, so that a wide index that is out of range stays so.
-    if (size_of(index.type) == 8) {
-      index = emitter().apply(Op::Min, index, emitter().number(index.type, std::numeric_limits<int32_t>::max()));
-    }
-    if (index.type == Type::I64) {
-      index = emitter().apply(Op::Max, index, emitter().number(index.type, std::numeric_limits<int32_t>::min()));
-    }
     const int32_t first = buffer.layout.axes()[from_zero.size()].first;
-    index = cast(index, Type::I32);
+    index = as_index(index);
     from_zero.push_back(first == 0 ? index : emitter().apply(Op::Sub, index, emitter().number(Type::I32, first)));
   }
   return from_zero;
@@ -292,6 +304,21 @@ Value Builder::load(Place place, std::span<const Value> indices) {
 void Builder::store(Place place, std::span<const Value> indices, Value value) {
   const std::vector<Value> element = address(place, indices);
   emitter().store(place, element, cast(value, buffer_of(place).type));
+}
+
+Value Builder::entry_position(Value start, Value index, int length, int stride, std::string shape) {
+  Emitter& e = emitter();
+  index = as_index(index);
+  const Value within = e.apply(Op::Lt, e.cast(index, Type::U32), e.number(Type::U32, length));
+  const Value is_valid = e.apply(Op::And, within, e.apply(Op::Le, e.number(Type::I32, 0), start));
+  const Value position = e.apply(Op::Add, start, e.apply(Op::Mul, index, e.number(Type::I32, stride)));
+  return doubt(e.select(is_valid, position, e.number(Type::I32, -1)), index,
+               {.kind = FaultSite::Kind::Entry, .extent = length, .shape = std::move(shape)});
+}
+
+void Builder::use_position(Value position) {
+  const auto message = static_cast<uint64_t>(require_fault_message(signature_));
+  emitter().emit({.op = Op::Report, .operands = {position}, .immediate = message});
 }
 
 std::pair<Op, Value> Builder::atomic_operand(Op combine, Type type, Value value) {
@@ -327,10 +354,20 @@ Value Builder::atomic(Op combine, Variable variable, Value value) {
   return old;
 }
 
+Value Builder::loop_bound(Value bound) {
+  Emitter& e = emitter();
+  const Value narrow = cast(bound, Type::I32);
+  if (bound.type == Type::I32 || size_of(bound.type) < 4) return narrow;
+  const Value wide = cast(bound, Type::F64);
+  const Value is_low = e.apply(Op::Lt, wide, e.number(Type::F64, std::numeric_limits<int32_t>::max() + 1.0));
+  const Value is_high = e.apply(Op::Lt, e.number(Type::F64, std::numeric_limits<int32_t>::min() - 1.0), wide);
+  return doubt(narrow, e.apply(Op::Not, e.apply(Op::And, is_low, is_high)), {FaultSite::Kind::Bound});
+}
+
 std::vector<Value> Builder::begin_for(std::span<const Range> ranges, bool serial) {
   if (ranges.size() > kMaxAxes) fail("a loop has {} axes but may have at most {}", ranges.size(), kMaxAxes);
   std::vector<Value> bounds;
-  for (const auto& [begin, end] : ranges) bounds.insert(bounds.end(), {cast(begin, Type::I32), cast(end, Type::I32)});
+  for (const auto& [begin, end] : ranges) bounds.insert(bounds.end(), {loop_bound(begin), loop_bound(end)});
   const bool parallel = !serial && !ranges.empty() && flow_.at_top_level();
   const Scope whole = flow_.begin_scope();
   std::vector<Value> indices;

@@ -63,6 +63,12 @@ class Builder {
   /// `combine` is `Add`, `Sub`, `Mul`, `Min`, `Max`, `And`, `Or` or `Xor`. Gives the old value.
   Value atomic(Op combine, Place place, std::span<const Value> indices, Value value);
 
+  /// The position of entry `index` of `length`, which lie `stride` apart from `start`, for a vector or matrix that
+  /// `shape` describes. It is negative if `start` is, or if the index is outside, which is a fault if it is used.
+  Value entry_position(Value start, Value index, int length, int stride, std::string shape);
+  /// Counts as a use of such a position, as a write to the entry must.
+  void use_position(Value position);
+
   /// `format` is in the syntax of {fmt}, with a field for each value. A loop prints in the order of its iterations.
   void print(std::string format, std::span<const Value> values) { report(std::move(format), values, false); }
   /// Fails the launch with that message. The iteration carries on to its end.
@@ -79,6 +85,8 @@ class Builder {
     return flow_.end_if(from_then, from_else);
   }
 
+  /// As `I32`. One that does not fit is a fault.
+  Value loop_bound(Value bound);
   /// A loop over the product of `ranges`, last index fastest. It is parallel at the top level unless `serial`.
   std::vector<Value> begin_for(std::span<const Range> ranges, bool serial = false);
   /// A loop that runs until `break_loop`.
@@ -113,6 +121,8 @@ class Builder {
   Value parameter(int number);
   Value as_number(Value value);
   Value as_float(Value value);
+  Value as_index(Value value);
+  Value doubt(Value value, Value subject, FaultSite site);
   Value power(Value base, Value exponent);
   Value constant_power(Value base, int64_t exponent);
   Value integer_power(Value base, Value exponent);

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "compiler/ir/evaluate.h"
+#include "compiler/ir/faults.h"
 #include "compiler/ir/norms.h"
 
 namespace pullback::compiler {
@@ -79,6 +80,10 @@ void derive_parameters(const Signature& signature, std::span<Scalar> parameters)
         break;
       default: result = evaluate(derived.op, from, first, last);
     }
+  }
+  for (const int parameter : signature.fault_parameters) {
+    const Token token{static_cast<int32_t>(parameters[parameter].bits)};
+    if (token.is_fatal()) raise_fault(signature, token, parameters);
   }
 }
 

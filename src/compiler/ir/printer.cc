@@ -56,7 +56,7 @@ class Printer {
     const std::string_view op = info(instruction.op).name;
     const std::span<const Value> operands = instruction.operands;
     switch (instruction.op) {
-      case Op::Load: return element(instruction);
+      case Op::Load: return element(instruction) + (instruction.immediate == Instruction::kTentative ? "?" : "");
       case Op::Store: return fmt::format("{} = {}", element(instruction), name(operands.back()));
       case Op::Atomic:
         return fmt::format("atomic {} {}, {}", info(instruction.combine).name, element(instruction),

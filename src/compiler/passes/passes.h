@@ -17,6 +17,13 @@ void simplify(Task& task);
 /// Removes what no store, atomic or `Keep` depends on, down to single results and carried values.
 void remove_dead_code(Task& task);
 
+/// Reports bad indices, divisions by zero and loop bounds that overflow, where their values are used. It takes the
+/// kernel's one task, and gives whether it changed anything. It leaves variables.
+bool check_faults(Signature& signature, Task& task);
+
+/// Turns the tasks that only check parameters for faults into derived parameters, which cost no launch.
+void move_checks_to_host(Kernel& kernel);
+
 /// Moves arithmetic out of the loops that it does not depend on, and integer arithmetic out of branches too, where
 /// it would hide that an index is regular.
 void hoist(Task& task);

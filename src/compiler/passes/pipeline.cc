@@ -21,8 +21,11 @@ void run(const Signature& signature, Task& task, std::initializer_list<void (*)(
 void cut_into_tasks(Kernel& kernel, int max_branch_depth) {
   flatten_branches(kernel.tasks.front(), max_branch_depth);
   run(kernel.signature, kernel.tasks.front(), {promote_variables, simplify, remove_dead_code});
+  if (check_faults(kernel.signature, kernel.tasks.front()))
+    run(kernel.signature, kernel.tasks.front(), {promote_variables, simplify, remove_dead_code});
   split_tasks(kernel);
   for (Task& task : kernel.tasks) clean_up(kernel.signature, task);
+  move_checks_to_host(kernel);
 }
 
 void clean_up(const Signature& signature, Task& task) {

@@ -106,7 +106,8 @@ class Simplifier {
     Key key = {static_cast<int64_t>(instruction.op), static_cast<int64_t>(result.type)};
     for (const Value operand : operands) key.push_back(operand.id);
     if (instruction.op == Op::Load) {
-      key.insert(key.end(), {instruction.place.array(), instruction.place.component, writes_[instruction.place]});
+      key.insert(key.end(), {instruction.place.array(), instruction.place.component, writes_[instruction.place],
+                             static_cast<int64_t>(instruction.immediate)});
     }
     const auto [entry, is_new] = available_.try_emplace(std::move(key), result);
     if (is_new) {

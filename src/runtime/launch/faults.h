@@ -18,12 +18,16 @@ class FailedAssertion : public Error {
 std::string fill_message(const compiler::Signature& signature, int message, const Scalar* values);
 void show_printed(const Options& options, const std::string& text);
 
-/// Throws `OutOfRange` if indices are checked, and otherwise warns. `buffer` is that of the field itself.
-void report_out_of_range(const Options& options, Warnings& warnings, const compiler::AnalysedTask& task,
-                         const compiler::Access& access, const compiler::Buffer& buffer,
-                         const std::array<int32_t, compiler::kMaxAxes>& indices);
+/// Throws for one that is fatal. Otherwise a value that strayed has been used.
+void report_token(Warnings& warnings, Runnable& runnable, Scalar token, std::span<const Scalar> parameters);
 
-/// For a stray on an element that another access of the loop may use. A tape makes an error of that instead.
-void warn_of_stray(Warnings& warnings, const compiler::AnalysedTask& task, const compiler::Access& access);
+/// For an index outside its axis: throws `OutOfRange`, warns or does nothing, as the kernel's `IndexChecks` say.
+/// `buffer` is that of the field itself.
+void report_bad_index(Warnings& warnings, const compiler::AnalysedTask& task, const compiler::Access& access,
+                      const compiler::Buffer& buffer, const std::array<int32_t, compiler::kMaxAxes>& indices);
+
+/// Throws `DataRace` if it lands on an element that the loop may use elsewhere. A tape judges that for itself.
+void require_harmless(Runnable& runnable, const Stray& stray, const compiler::Buffer& buffer,
+                      std::span<const Scalar> parameters, const Range& range);
 
 }  // namespace pullback::runtime

@@ -174,7 +174,13 @@ std::span<const Box> Runnable::find_boxes(std::span<const Scalar> parameters, co
 }
 
 const Access* Runnable::find_stray_conflict(const Access& stray, const Box& cell, std::span<const Scalar> parameters,
-                                            const Range& range) {
+                                            const Range& range, bool on_tape) {
+  const auto is_its_own = [&](int site) {
+    return analysed_.signature.fault_sites[site].buffer == stray.place().buffer;
+  };
+  if (stray.instruction->immediate == compiler::Instruction::kTentative &&
+      std::ranges::none_of(used_strays, is_its_own))
+    return nullptr;
   const compiler::Accesses& accesses = analysed_.accesses;
   find_boxes(parameters, range);
   for (const int number : accesses.to(stray.place())) {
@@ -182,7 +188,10 @@ const Access* Runnable::find_stray_conflict(const Access& stray, const Box& cell
     const bool commute = (!stray.writes() && !other.writes()) || (stray.only_adds() && other.only_adds());
     const bool foreseen =
         number == stray.number || (accesses.may_follow(stray, other) && accesses.may_follow(other, stray));
-    if (!commute && !foreseen && boxes_[footprint_of(number)].meets(cell)) return &other;
+    // Only a replay relies on the order of two accesses that may alias.
+    const bool in_order = !on_tape && (analysed_.task.axes.empty() || analysed_.task.ordered) &&
+                          accesses.may_alias(stray, other, common_loops(stray, other));
+    if (!commute && !foreseen && !in_order && boxes_[footprint_of(number)].meets(cell)) return &other;
   }
   return nullptr;
 }

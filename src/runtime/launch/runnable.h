@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -56,8 +57,10 @@ class Runnable {
   /// For each footprint, a box around the cells that it can touch in this run, strays aside. Valid until the next call.
   std::span<const Box> find_boxes(std::span<const Scalar> parameters, const Range& range);
   /// An access that the analyses took to be apart from `stray` and that may not be, now that it has landed on `cell`.
+  /// There is none for a load that is thrown away.
   const compiler::Access* find_stray_conflict(const compiler::Access& stray, const Box& cell,
-                                              std::span<const Scalar> parameters, const Range& range);
+                                              std::span<const Scalar> parameters, const Range& range,
+                                              bool on_tape = true);
 
   /// For each slot of the task's `IndexRanges`, the values that it can have in this run. Valid until the next call.
   std::span<const compiler::Interval> find_bounds(std::span<const Scalar> parameters, const Range& range) {
@@ -67,6 +70,8 @@ class Runnable {
 
   /// Once set, it runs on one thread of a CPU.
   bool has_strayed = false;
+  /// The fault sites whose tentative loads have strayed and been used.
+  std::set<int> used_strays;
   /// What keeps it alive, for a device that needs it after `run` has returned.
   std::weak_ptr<void> owner;
   /// Whatever that device remembers of it.

@@ -67,20 +67,30 @@ def _static_range(bounds: Sequence[Any], is_looped_over: bool) -> Any:
     return IndexSpace([(0, bounds[0]) if len(bounds) == 1 else (bounds[0], bounds[1])])
 
 
+def _is_index(number: int) -> bool:
+    return -(2**31) <= number < 2**31
+
+
+def _bound(value: Any) -> Any:
+    if isinstance(value, _scalars.Expr) or (type(value) is int and not _is_index(value)):
+        return _scalars.Expr(_state.builder().loop_bound(_scalars.lower(value)))
+    return _scalars.convert(value, _dtypes.i32)
+
+
 def kernel_range(*args: Any, is_looped_over: bool = False) -> Any:
     """`range`, whose bounds may be run-time values. Symbols stay open only in the range of a run-time loop."""
     if all(isinstance(argument, int) for argument in args):
         return _static_range(args, is_looped_over)
     if not 1 <= len(args) <= 3:
         raise TypeError(f"range takes 1 to 3 arguments but got {len(args)}")
-    bounds = [_scalars.convert(argument, _dtypes.i32) for argument in args]
+    bounds = [_bound(argument) for argument in args]
     if not any(isinstance(bound, _scalars.Expr) for bound in bounds):
         return _static_range(bounds, is_looped_over)
     if len(bounds) == 3:
         begin, end, step = bounds
         if isinstance(step, int) and step == 0:
             raise ValueError("the step of a range must not be zero")
-        # The count is rounded up, in 64 bits so that far bounds do not wrap. A run-time step of zero gives no trips.
+        # The count is rounded up, in 64 bits so that far bounds do not wrap.
         count = -((_scalars.convert(begin, _dtypes.i64) - end) // step)
         return IndexSpace([(0, _scalars.binary("max", count, 0))], stride=(begin, step))
     return IndexSpace([(0, bounds[0]) if len(bounds) == 1 else (bounds[0], bounds[1])])
@@ -100,6 +110,8 @@ def index_space(iterable: Any) -> IndexSpace:
             "wrap it in ti.static to unroll it"
         )
     if iterable.step != 1:
+        if iterable and not (_is_index(iterable[0]) and _is_index(iterable[-1])):
+            raise ValueError(f"the indices of {iterable} do not fit in i32")
         return IndexSpace([(0, len(iterable))], stride=(iterable.start, iterable.step))
     return IndexSpace([(iterable.start, iterable.stop)])
 

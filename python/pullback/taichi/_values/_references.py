@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -94,7 +95,7 @@ class Constant(Stopped):
 
 @dataclasses.dataclass
 class Choice(Reference):
-    """The entry of a vector that a run-time position picks. Outside the vector it reads zero and ignores writes."""
+    """The entry of a vector that a run-time position picks. If it picks none, it reads zero and ignores writes."""
 
     position: Expr
     entries: Sequence[Any]
@@ -111,9 +112,11 @@ class Choice(Reference):
         return self._on_chosen(load)
 
     def store(self, value: Any) -> None:
+        builder().use_position(self.position.value)
         self._on_chosen(lambda entry: require_reference(entry).store(value))
 
     def update(self, op: str, value: Any) -> Expr:
+        builder().use_position(self.position.value)
         return self._on_chosen(lambda entry: require_reference(entry).update(op, value))
 
 
@@ -173,14 +176,13 @@ class Record(Reference):
         return method.__get__(self) if isinstance(method, Inlined) else getattr(self.load(), name)
 
 
-def _check_indices(shape: tuple[int, ...], key: Any) -> None:
-    """Has `debug=True` check run-time indices, by storing a constant at them in a field of this shape."""
-    indices = [lower(index) for index in (key if isinstance(key, tuple) else (key,))]
-    axes = list(range(len(indices)))
-    probe = _state.context().runtime.make_field(
-        _shapes.describe_shape(shape), _core.Type.i32, shape[: len(axes)], [0] * len(axes), axes, 1
-    )
-    Element(_core.Place(_state.build().buffer(probe), 0, _core.Plane.primal), indices, _core.Type.i32).store(0)
+def _checked_position(shape: tuple[int, ...], key: Any) -> Expr:
+    """As `flat_index`, with each index held to its own axis."""
+    position = builder().constant(_core.Type.i32, 0)
+    for axis, index in enumerate(key if isinstance(key, tuple) else (key,)):
+        what = (f"axis {axis} of " if len(shape) > 1 else "") + _shapes.describe_shape(shape)
+        position = builder().entry_position(position, lower(index), shape[axis], math.prod(shape[axis + 1 :]), what)
+    return Expr(position)
 
 
 def entry_of(tensor: Tensor | Matrix, key: Any) -> Any:
@@ -189,11 +191,7 @@ def entry_of(tensor: Tensor | Matrix, key: Any) -> Any:
         picked = [entry_of(tensor, part) for part in sliced[1]]
         return Tensor(sliced[0], picked) if isinstance(tensor, Tensor) else Matrix._of(sliced[0], load(Locals(picked)))
     position = _shapes.flat_index(shape, key)
-    if not isinstance(position, Expr):
-        return entries[position]
-    if _state.context().config["check_out_of_bound"]:
-        _check_indices(shape, key)
-    return Choice(position, entries)
+    return Choice(_checked_position(shape, key), entries) if isinstance(position, Expr) else entries[position]
 
 
 def require_reference(target: object) -> Reference:

@@ -128,7 +128,7 @@ class CpuDevice::Run final : public compiler::Monitor {
     }
     print_in_order();
     if (failure_) std::rethrow_exception(failure_);
-    if (!strays_.empty()) (**launch_.listener)(launch_.ticket, strays_);
+    judge_strays();
     if (exhausted_) std::rethrow_exception(exhausted_);
   }
 
@@ -178,6 +178,8 @@ class CpuDevice::Run final : public compiler::Monitor {
   void report(int number, const Scalar* values, int64_t iteration) noexcept override {
     if (failed_ || (launch_.muted && !task_.signature.messages[number].fatal)) return;
     guarded([&] {
+      if (number == task_.signature.fault_message)
+        return report_token(device_.warnings_, runnable_, *values, launch_.parameters);
       printed_.emplace(iteration, fill_message(task_.signature, number, values));
       if (workers_ == 1 && runnable_.tiling().lanes == 1) print_in_order();
     });
@@ -220,11 +222,10 @@ class CpuDevice::Run final : public compiler::Monitor {
     const Field& field = *launch_.fields[access.place().buffer];
     const std::optional<int64_t> cell = field.layout().cell(element);
     const bool stray = !field.layout().within_axes(element);
-    if (!cell || (stray && device_.options_.checks_indices())) {
-      if (reported_.insert(access.number).second)
-        report_out_of_range(device_.options_, device_.warnings_, task_, access, field.buffer(), element);
-      return false;
-    }
+    const bool is_refused = !cell || (stray && task_.signature.index_checks == compiler::IndexChecks::Axes);
+    if (stray && reported_.emplace(access.number, is_refused).second)
+      report_bad_index(device_.warnings_, task_, access, field.buffer(), element);
+    if (is_refused) return false;
     if (stray) note_stray(access, *cell);
     if (!access.writes() || access.place().plane != Plane::Primal) return true;
     for (const Watch& watch : launch_.watches) {
@@ -233,20 +234,22 @@ class CpuDevice::Run final : public compiler::Monitor {
     return true;
   }
 
-  // The code was built on accesses that differ along some axis never meeting. A listener judges that for itself.
   void note_stray(const Access& access, int64_t cell) {
     strayed_ = runnable_.has_strayed = true;
     if (task_.task.is_reverse) return;
     Field& field = *launch_.fields[access.place().buffer];
-    if (launch_.listener != nullptr) {
-      strays_.push_back({&access, cell, field.find(access.place().plane)->read(cell, access.place().component)});
-    }
-    const bool unguarded = workers_ > 1 && access.instruction->op == compiler::Op::Atomic &&
-                           task_.sharing[access.number] == Sharing::Owned;
-    if (unguarded ||
-        (launch_.listener == nullptr && runnable_.find_stray_conflict(access, Box::of_cell(field.layout(), cell),
-                                                                      launch_.parameters, launch_.range) != nullptr)) {
-      warn_of_stray(device_.warnings_, task_, access);
+    const bool wants_old = launch_.listener != nullptr;
+    strays_.push_back(
+        {&access, cell, wants_old ? field.find(access.place().plane)->read(cell, access.place().component) : Scalar{}});
+  }
+
+  // The code was built on accesses that differ along some axis never meeting.
+  void judge_strays() {
+    if (strays_.empty()) return;
+    if (launch_.listener != nullptr) return (**launch_.listener)(launch_.ticket, strays_);
+    for (const Stray& stray : strays_) {
+      require_harmless(runnable_, stray, launch_.fields[stray.access->place().buffer]->buffer(), launch_.parameters,
+                       launch_.range);
     }
   }
 
@@ -378,7 +381,7 @@ class CpuDevice::Run final : public compiler::Monitor {
 
   std::mutex mutex_;
   std::multimap<int64_t, std::string> printed_;  // By iteration.
-  std::set<int> reported_;
+  std::set<std::pair<int, bool>> reported_;      // Accesses, with whether they were refused.
   bool strayed_ = false;
   std::vector<Stray> strays_;
   std::atomic<bool> failed_ = false;

@@ -48,7 +48,7 @@ class Reporter {
 
   virtual std::string print(uint32_t message, const Scalar* values) = 0;
   virtual size_t count_values(uint32_t message) const = 0;
-  virtual void note_outside(const compiler::gpu::OutsideRecord& record) = 0;
+  virtual void note_warning(const compiler::gpu::WarningRecord& record) = 0;
   /// Given the low halves of `Status::fault`.
   [[noreturn]] virtual void raise(std::span<const uint32_t> fault) = 0;
   virtual void note_strays(uint64_t count) = 0;

@@ -108,10 +108,9 @@ class GpuDevice final : public Device {
     const auto& task = static_cast<const LoadedTask&>(
         runnable.executable(launch.parameters, launch.range, !launch.watches.empty(), needs.variant));
 
-    const auto run = std::make_shared<TaskRun>(*gpu_, options_, warnings_, runnable, traits, launch);
+    const auto run = std::make_shared<TaskRun>(*gpu_, warnings_, runnable, traits, launch);
     run->may_outgrow = needs.may_outgrow;
-    const bool lists_strays =
-        task.may_stray && !options_.checks_indices() && (launch.listener != nullptr || task.strays_may_conflict);
+    const bool lists_strays = task.may_stray && (launch.listener != nullptr || task.strays_may_conflict);
     try {
       give_rooms(*run, runnable.analysed(), task, needs, launch, lists_strays);
     } catch (const OutOfMemory&) {
@@ -125,11 +124,11 @@ class GpuDevice final : public Device {
     Command command{.calls = make_calls(*run, runnable.analysed(), task, needs, launch, arrays, site),
                     .kind = runnable.analysed().task.is_reverse ? Command::Kind::ReverseTask : Command::Kind::Task,
                     .may_pause = lists_strays || needs.variant.undoable,
-                    .may_fail = traits.asserts || (task.has_checks && options_.checks_indices()),
+                    .may_fail = traits.asserts || task.checks_indices,
                     .is_long = needs.is_long,
                     .touches_borrowed = run->touches_borrowed,
                     .printed_bytes = needs.printed_bytes};
-    if (command.may_pause || command.may_fail || task.has_checks || traits.printed.any() || traits.has_variable_slots)
+    if (command.may_pause || command.may_fail || traits.printed.any() || traits.has_variable_slots)
       command.reporter = run;
     guessed_bytes_ += needs.bytes[static_cast<size_t>(Store::KeptPool)];
     const bool waits = options_.debug || !run->staged.empty() || (launch.prompt && command.may_pause) ||

@@ -1,5 +1,6 @@
 #include "runtime/launch/gpu/inspection.h"
 
+#include "compiler/ir/faults.h"
 #include "runtime/launch/cpu/cpu_device.h"
 #include "runtime/launch/faults.h"
 
@@ -52,7 +53,9 @@ void Inspection::inspect(Runnable& twin, const Launch& launch, MemorySpace& spac
                      .kept = kept});
   } catch (const FailedAssertion&) {
     return;
-  } catch (const OutOfRange&) {
+  } catch (const compiler::DivisionByZero&) {
+    return;
+  } catch (const InvalidArgument&) {
     return;
   }
 }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <mutex>
 
+#include "compiler/ir/faults.h"
+
 namespace pullback::runtime::gpu {
 namespace {
 
@@ -29,8 +31,7 @@ std::shared_ptr<const device::Module> load(const device::Context& context, const
 }  // namespace
 
 Kernels::Kernels(const device::Context& context, const Options& options)
-    : context_(context),
-      compiler_(compiler::gpu::make_compiler(options.checks_indices(), options.piece_size, options.cache)) {}
+    : context_(context), compiler_(compiler::gpu::make_compiler(options.piece_size, options.cache)) {}
 
 std::unique_ptr<compiler::Executable> Kernels::compile(const compiler::AnalysedTask& task,
                                                        const compiler::Promises& promises) {
@@ -53,8 +54,13 @@ std::unique_ptr<compiler::Executable> Kernels::compile(const compiler::AnalysedT
   auto result = std::make_unique<LoadedTask>(Kernel{std::move(module), std::move(code.arguments)},
                                              compiler::gpu::AccessPlan(task, promises));
   const auto any = [](const std::vector<bool>& flags) { return std::ranges::count(flags, true) != 0; };
-  result->has_checks = any(result->plan.checked);
-  result->may_stray = any(result->plan.strays_reach) && !task.task.is_reverse;
+  const compiler::IndexChecks checks = task.signature.index_checks;
+  result->checks_indices =
+      checks != compiler::IndexChecks::None &&
+      std::ranges::any_of(task.accesses.all(), [&](const compiler::Access& access) {
+        return result->plan.checked[access.number] && answers_for_indices(task.task, *access.instruction);
+      });
+  result->may_stray = any(result->plan.strays_reach) && !task.task.is_reverse && checks != compiler::IndexChecks::Axes;
   result->strays_may_conflict = std::ranges::any_of(task.accesses.all(), [&](const compiler::Access& access) {
     return access.writes() && result->plan.strays_reach[access.place().array()];
   });

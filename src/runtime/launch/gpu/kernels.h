@@ -20,7 +20,7 @@ struct LoadedTask final : compiler::Executable {
 
   Kernel kernel;
   compiler::gpu::AccessPlan plan;
-  bool has_checks = false;
+  bool checks_indices = false;  ///< Whether a bad one would be an error.
   bool may_stray = false;
   /// Whether a stray could land on an element that the task writes.
   bool strays_may_conflict = false;

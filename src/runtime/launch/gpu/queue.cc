@@ -245,13 +245,13 @@ void Queue::read_records(std::deque<Command>& unsent) {
     if (paused && last_run != kept.end())
       unsent.insert(unsent.begin(), std::move_iterator(last_run + (is_full ? 0 : 1)), std::move_iterator(kept.end()));
     guarded([&] { read_prints(header, is_full ? header.paused : 0); });
-    if (header.any_outside != 0) read_outside_records();
+    if (header.any_warning != 0) read_warnings();
     if (header.failed != 0 && header.failed != Status::kInterrupted && !is_full) {
       std::vector<uint64_t> words(Status::kFaultWords);
       stream_.download(words.data(), address_of(status_.data()) + offsetof(Status, fault), sizeof(Status::fault));
       guarded([&] { reporters_.at(header.failed - 1)->raise(std::vector<uint32_t>(words.begin(), words.end())); });
     }
-    if ((header.paused | header.failed | header.any_outside | header.print_cursor | header.differs) != 0)
+    if ((header.paused | header.failed | header.any_warning | header.print_cursor | header.differs) != 0)
       stream_.clear(address_of(status_.data()), sizeof(Status));
     if (header.failed == 0) finished.swap(reporters_);
     if (header.failed == 0 && paused) finished.resize(header.paused - 1);
@@ -292,12 +292,12 @@ void Queue::read_prints(const Header& header, uint32_t undone) {
   if (!text.empty()) show_printed(*options_, text);
 }
 
-void Queue::read_outside_records() {
-  std::vector<compiler::gpu::OutsideRecord> records(Status::kOutsideRecords);
-  stream_.download(records.data(), address_of(status_.data()) + offsetof(Status, outside), sizeof(Status::outside));
+void Queue::read_warnings() {
+  std::vector<compiler::gpu::WarningRecord> records(Status::kWarningRecords);
+  stream_.download(records.data(), address_of(status_.data()) + offsetof(Status, warnings), sizeof(Status::warnings));
   std::ranges::sort(records, {}, [](const auto& record) { return std::pair(record.launch, record.access); });
-  for (const compiler::gpu::OutsideRecord& record : records) {
-    if (record.key != 0) reporters_.at(record.launch - 1)->note_outside(record);
+  for (const compiler::gpu::WarningRecord& record : records) {
+    if (record.key != 0) reporters_.at(record.launch - 1)->note_warning(record);
   }
 }
 

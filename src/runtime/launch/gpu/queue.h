@@ -64,7 +64,7 @@ class Queue {
   void wait_for_device();
   void read_records(std::deque<Command>& unsent);
   void read_prints(const Header& header, uint32_t undone);
-  void read_outside_records();
+  void read_warnings();
   template <class Action>
   void guarded(const Action& action) noexcept;
 

@@ -22,10 +22,8 @@ bool is_table(Store store) { return store == Store::UndoLog || store == Store::W
 
 }  // namespace
 
-TaskRun::TaskRun(GpuSpace& space, const Options& options, Warnings& warnings, Runnable& runnable, Traits& traits,
-                 const Launch& launch)
+TaskRun::TaskRun(GpuSpace& space, Warnings& warnings, Runnable& runnable, Traits& traits, const Launch& launch)
     : space_(space),
-      options_(options),
       warnings_(warnings),
       owner_(runnable.owner.lock()),
       runnable_(runnable),
@@ -54,11 +52,13 @@ void TaskRun::report_bad_index(uint32_t number, const void* indices) {
   const Access& access = task_.accesses.all()[number];
   std::array<int32_t, compiler::kMaxAxes> element{};
   std::memcpy(element.data(), indices, access.indices.size() * sizeof(int32_t));
-  report_out_of_range(options_, warnings_, task_, access, *buffers_[access.place().buffer], element);
+  runtime::report_bad_index(warnings_, task_, access, *buffers_[access.place().buffer], element);
 }
 
-void TaskRun::note_outside(const compiler::gpu::OutsideRecord& record) {
-  report_bad_index(record.access, record.indices);
+void TaskRun::note_warning(const compiler::gpu::WarningRecord& record) {
+  if ((record.access & compiler::gpu::WarningRecord::kToken) == 0)
+    return report_bad_index(record.access, record.indices);
+  report_token(warnings_, runnable_, Scalar::of_int(Type::I32, record.indices[0]), parameters_);
 }
 
 void TaskRun::raise(std::span<const uint32_t> fault) {
@@ -67,6 +67,8 @@ void TaskRun::raise(std::span<const uint32_t> fault) {
   } else if (fault[0] != Status::kMiscounted) {
     std::vector<Scalar> values(count_values(fault[0]));
     for (size_t i = 0; i < values.size(); ++i) values[i].bits = fault[2 * i + 1] | uint64_t{fault[2 * i + 2]} << 32;
+    if (std::cmp_equal(fault[0], task_.signature.fault_message))
+      report_token(warnings_, runnable_, values[0], parameters_);
     print(fault[0], values.data());
   }
   fail<InternalError>("kernel {} needed more slots than its loops were thought to allow", task_.signature.name);
@@ -85,17 +87,13 @@ void TaskRun::note_strays(uint64_t count) {
         {&access, cell, Scalar::read(task_.buffer_of(access).type, reinterpret_cast<const std::byte*>(&old))});
   }
   if (!had_listener_) {
-    for (const Stray& stray : strays) {
-      const Box cell = Box::of_cell(buffers_[stray.access->place().buffer]->layout, stray.cell);
-      if (runnable_.find_stray_conflict(*stray.access, cell, parameters_, range_) != nullptr)
-        warn_of_stray(warnings_, task_, *stray.access);
-    }
+    for (const Stray& stray : strays)
+      require_harmless(runnable_, stray, *buffers_[stray.access->place().buffer], parameters_, range_);
   } else if (const std::shared_ptr<const StrayListener> listener = listener_.lock()) {
     if (count > records.size()) {
       fail<GradientError>(
           "in kernel {}, an index of {} leaves its axis {} times in one launch, and a tape on a GPU can follow only "
-          "{}; "
-          "debug=True shows the index.\n{}",
+          "{}; check_out_of_bound=True shows the index.\n{}",
           task_.signature.name, task_.buffer_of(*strays.front().access).name, count, records.size(),
           task_.signature.positions[strays.front().access->instruction->position].to_string());
     }

@@ -20,8 +20,7 @@ struct Staged {
 /// dropped meanwhile is freed.
 class TaskRun final : public Reporter {
  public:
-  TaskRun(GpuSpace& space, const Options& options, Warnings& warnings, Runnable& runnable, Traits& traits,
-          const Launch& launch);
+  TaskRun(GpuSpace& space, Warnings& warnings, Runnable& runnable, Traits& traits, const Launch& launch);
 
   /// Brings back what the launch wrote to copies.
   void unstage();
@@ -40,7 +39,7 @@ class TaskRun final : public Reporter {
  private:
   std::string print(uint32_t message, const Scalar* values) override;
   size_t count_values(uint32_t message) const override { return task_.signature.messages[message].types.size(); }
-  void note_outside(const compiler::gpu::OutsideRecord& record) override;
+  void note_warning(const compiler::gpu::WarningRecord& record) override;
   [[noreturn]] void raise(std::span<const uint32_t> fault) override;
   void note_strays(uint64_t count) override;
   void make_room(uint32_t stores) override;
@@ -52,7 +51,6 @@ class TaskRun final : public Reporter {
   void report_bad_index(uint32_t access, const void* indices);
 
   GpuSpace& space_;
-  const Options& options_;
   Warnings& warnings_;
   std::shared_ptr<void> owner_;
   Runnable& runnable_;

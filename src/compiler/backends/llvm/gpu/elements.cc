@@ -2,6 +2,7 @@
 
 #include "compiler/backends/llvm/arithmetic.h"
 #include "compiler/backends/llvm/gpu/sums.h"
+#include "compiler/ir/faults.h"
 
 namespace pullback::compiler::llvm_backend {
 namespace {
@@ -27,12 +28,11 @@ std::optional<Atomic> native_atomic(Op combine, Type type) {
 }  // namespace
 
 ElementEmitter::ElementEmitter(ThreadBuilder& builder, RecordEmitter& records, const AnalysedTask& task,
-                               const Promises& promises, bool checks_indices, const ValueMap<Lanes>& values)
+                               const Promises& promises, const ValueMap<Lanes>& values)
     : builder_(builder),
       records_(records),
       task_(task),
       promises_(promises),
-      checks_indices_(checks_indices),
       values_(values),
       plan_(task, promises),
       stencils_(task) {
@@ -85,10 +85,13 @@ const ElementEmitter::Location& ElementEmitter::locate(const Access& access) {
   if (within == nullptr) return locations_.emplace(&point, Location{builder_.word(cell)}).first->second;
 
   llvm::AllocaInst* admitted = builder_.slot_holding(within);
+  const bool answers =
+      task_.signature.index_checks != IndexChecks::None && answers_for_indices(task_.task, *access.instruction);
   const auto look_closer = [&] {
-    if (checks_indices_) return records_.fail(gpu::Status::kBadIndex | access.number, indices_of(access));
-    const auto outside = [&] { records_.note_outside(access, indices_of(access)); };
-    if (buffer.layout.rank() == 1) return outside();
+    const auto outside = [&] {
+      if (answers) records_.fail(gpu::Status::kBadIndex | access.number, indices_of(access));
+    };
+    if (!admits_strays() || buffer.layout.rank() == 1) return outside();
     // Each term is below 2^62, and the strides at least double, so this cannot wrap.
     Word exact = builder_.word(0);
     for (int axis = 0; axis < buffer.layout.rank(); ++axis)
@@ -96,6 +99,7 @@ const ElementEmitter::Location& ElementEmitter::locate(const Access& access) {
                           builder_.word(length(buffer.stride(axis)));
     const auto stray = [&] {
       builder_.CreateStore(builder_.getTrue(), admitted);
+      if (answers && !task_.task.is_reverse) records_.note_warning(builder_.word(access.number), indices_of(access));
       for (const Access* each : point.accesses) {
         if (!each->writes() && lists_strays(*each)) records_.note_stray(*each, exact, exact);
       }
@@ -109,7 +113,7 @@ const ElementEmitter::Location& ElementEmitter::locate(const Access& access) {
 }
 
 bool ElementEmitter::lists_strays(const Access& access) const {
-  return !task_.task.is_reverse && !checks_indices_ && task_.buffer_of(access).layout.rank() > 1;
+  return !task_.task.is_reverse && admits_strays() && task_.buffer_of(access).layout.rank() > 1;
 }
 
 // With the component last, all of them share one address register.
@@ -193,7 +197,7 @@ llvm::Value* ElementEmitter::combine(const Access& atomic, llvm::Value* value, l
 llvm::Value* ElementEmitter::update(const Access& atomic, Word address, llvm::Value* value) {
   const bool is_owned = task_.sharing[atomic.number] == Sharing::Owned;
   const bool is_alone = promises_.variant.concurrency == Concurrency::Exclusive;
-  if (is_alone || (is_owned && (checks_indices_ || !plan_.strays_reach[atomic.place().array()]))) {
+  if (is_alone || (is_owned && (!admits_strays() || !plan_.strays_reach[atomic.place().array()]))) {
     llvm::Value* old = builder_.load(value->getType(), address);
     builder_.store(address, combine(atomic, value, old));
     return old;

@@ -9,7 +9,7 @@ namespace pullback::compiler::llvm_backend {
 class ElementEmitter {
  public:
   ElementEmitter(ThreadBuilder& builder, RecordEmitter& records, const AnalysedTask& task, const Promises& promises,
-                 bool checks_indices, const ValueMap<Lanes>& values);
+                 const ValueMap<Lanes>& values);
 
   /// Gives what the element held, if the access has a result.
   llvm::Value* emit(const Access& access);
@@ -32,6 +32,7 @@ class ElementEmitter {
   llvm::SmallVector<Word> indices_of(const Access& access);
   const Location& locate(const Access& access);
   Word address_of(const Access& access, Word cell);
+  bool admits_strays() const { return task_.signature.index_checks != IndexChecks::Axes; }
   bool lists_strays(const Access& access) const;
   llvm::Value* load(const Access& access, const Location& location);
   llvm::Value* write(const Access& access, const Location& location);
@@ -43,7 +44,6 @@ class ElementEmitter {
   RecordEmitter& records_;
   const AnalysedTask& task_;
   const Promises& promises_;
-  bool checks_indices_;
   const ValueMap<Lanes>& values_;
   gpu::AccessPlan plan_;
   Stencils stencils_;

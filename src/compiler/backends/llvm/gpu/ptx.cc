@@ -103,14 +103,14 @@ void mend_conversions_of_bits(llvm::Module& module) {
 
 class PtxCompiler final : public Compiler {
  public:
-  PtxCompiler(bool checks_indices, size_t piece_size, const std::optional<CacheOptions>& cache)
-      : checks_indices_(checks_indices), piece_size_(piece_size != 0 ? piece_size : llvm_backend::kPieceSize) {
+  PtxCompiler(size_t piece_size, const std::optional<CacheOptions>& cache)
+      : piece_size_(piece_size != 0 ? piece_size : llvm_backend::kPieceSize) {
     if (cache) cache_.emplace(*cache);
   }
 
   Code compile(const AnalysedTask& task, const Promises& promises,
                const std::function<bool(const std::string&)>& is_loaded) override {
-    const auto emit = [&](ThreadBuilder& builder) { emit_thread(builder, task, promises, checks_indices_); };
+    const auto emit = [&](ThreadBuilder& builder) { emit_thread(builder, task, promises); };
     const bool needs_registers = task.task.is_reverse || promises.variant.concurrency == Concurrency::Exact;
     return make(task.signature.name, piece_size_, needs_registers, emit, is_loaded);
   }
@@ -161,16 +161,14 @@ class PtxCompiler final : public Compiler {
   }
 
   std::unique_ptr<llvm::TargetMachine> machine_ = make_machine();
-  bool checks_indices_;
   size_t piece_size_;
   std::optional<llvm_backend::ObjectCache> cache_;
 };
 
 }  // namespace
 
-std::unique_ptr<Compiler> make_compiler(bool checks_indices, size_t piece_size,
-                                        const std::optional<CacheOptions>& cache) {
-  return std::make_unique<PtxCompiler>(checks_indices, piece_size, cache);
+std::unique_ptr<Compiler> make_compiler(size_t piece_size, const std::optional<CacheOptions>& cache) {
+  return std::make_unique<PtxCompiler>(piece_size, cache);
 }
 
 }  // namespace pullback::compiler::gpu

@@ -138,26 +138,25 @@ void RecordEmitter::note_stray(const Access& access, Word cell, Word old) {
                        body);
 }
 
-void RecordEmitter::note_outside(const Access& access, llvm::ArrayRef<Word> indices) {
+void RecordEmitter::note_warning(Word access, llvm::ArrayRef<Word> indices) {
   const auto body = [](ThreadBuilder& builder, Words given) {
     const Word key = given[2] << 32 | (given[1] >> 32) | gpu::kFloatBit;
-    const Word entry = find_entry(given[0] + offsetof(Status, outside), builder.word(sizeof(Status::outside)),
-                                  sizeof(gpu::OutsideRecord), key);
+    const Word entry = find_entry(given[0] + offsetof(Status, warnings), builder.word(sizeof(Status::warnings)),
+                                  sizeof(gpu::WarningRecord), key);
     builder.when((entry & 1).is(1), [&] {
-      builder.store(entry - 1 + offsetof(gpu::OutsideRecord, launch), given[1]);
+      builder.store(entry - 1 + offsetof(gpu::WarningRecord, launch), given[1]);
       builder.for_range(builder.word(0), given[4], builder.word(1), [&](Word axis) {
-        builder.store(entry - 1 + offsetof(gpu::OutsideRecord, indices) + axis * sizeof(int32_t),
+        builder.store(entry - 1 + offsetof(gpu::WarningRecord, indices) + axis * sizeof(int32_t),
                       builder.private_word(given[3], axis), sizeof(int32_t));
       });
-      builder.store(PULLBACK_STATUS(given[0], any_outside), builder.getInt32(1));
+      builder.store(PULLBACK_STATUS(given[0], any_warning), builder.getInt32(1));
     });
     return entry;
   };
-  builder_.call_shared(
-      "note_outside",
-      {status(), launch() | static_cast<uint64_t>(access.number) << 32, builder_.argument(ThreadBuilder::Kind::Site),
-       builder_.private_array(indices), builder_.word(indices.size())},
-      body);
+  builder_.call_shared("note_warning",
+                       {status(), launch() | access << 32, builder_.argument(ThreadBuilder::Kind::Site),
+                        builder_.private_array(indices), builder_.word(indices.size())},
+                       body);
 }
 
 // A thread reports once, so each word's maximum comes from the same one: that with the lowest iteration.

@@ -35,7 +35,8 @@ class RecordEmitter {
   /// Before a write. If there is no room for the record, the write must not happen, so this ends the thread.
   void log_cell(gpu::Store log, int index, Word address, Type type);
   void note_stray(const Access& access, Word cell, Word old);
-  void note_outside(const Access& access, llvm::ArrayRef<Word> indices);
+  /// As in `WarningRecord`.
+  void note_warning(Word access, llvm::ArrayRef<Word> indices);
   /// `code` and the 32-bit `words` are as in `Status::fault`.
   void fail(uint32_t code, llvm::ArrayRef<Word> words);
   void print(int message, llvm::ArrayRef<Word> values);

@@ -4,6 +4,7 @@
 #include "compiler/backends/llvm/blocks.h"
 #include "compiler/backends/llvm/gpu/elements.h"
 #include "compiler/backends/llvm/gpu/slots.h"
+#include "compiler/ir/faults.h"
 #include "core/fail.h"
 
 namespace pullback::compiler::llvm_backend {
@@ -20,13 +21,13 @@ bool has_op(const Task& task, Op op) {
 
 class ThreadEmitter final : BlockEmitter {
  public:
-  ThreadEmitter(ThreadBuilder& builder, const AnalysedTask& task, const Promises& promises, bool checks_indices)
+  ThreadEmitter(ThreadBuilder& builder, const AnalysedTask& task, const Promises& promises)
       : BlockEmitter(builder, task.task, std::vector<Spread>(task.task.axes.size())),
         thread_(builder),
         analysed_(task),
         may_grow_(promises.variant.undoable),
         records_(builder),
-        elements_(builder, records_, task, promises, checks_indices, values_),
+        elements_(builder, records_, task, promises, values_),
         depth_(builder.variable(builder.word(0))) {
     if (has_op(task_, Op::Push))
       stack_.emplace(builder, records_, Slots::Stores{Store::Stack, Store::StackPool, 0}, sizeof(uint64_t), may_grow_);
@@ -153,16 +154,22 @@ class ThreadEmitter final : BlockEmitter {
       if (is_fatal) words.push_back(bits >> 32);
     }
     const auto message = static_cast<int>(report.immediate);
-    is_fatal ? records_.fail(message, words) : records_.print(message, words);
+    if (message != analysed_.signature.fault_message)
+      return is_fatal ? records_.fail(message, words) : records_.print(message, words);
+    const Word token = words.front();
+    builder_.branch((token & Token::kFatal).is_not(0), [&] { records_.fail(message, words); },
+                    [&] { records_.note_warning(token >> Token::kSiteShift | gpu::WarningRecord::kToken, token); });
   }
 
   llvm::Value* parameter(size_t number, Type type) override {
     return thread_.from_word(thread_.argument(Kind::Parameter, static_cast<int>(number)), builder_.memory_type(type));
   }
 
-  // A loop that waits for a thread which has run out of room would never end.
+  // A loop that searches beyond a field would never end, nor would one that waits for a thread which has run out of
+  // room.
   llvm::Value* may_go_on() override {
     llvm::Value* is_quiet = records_.look_for_interrupt();
+    is_quiet = builder_.CreateAnd(is_quiet, builder_.CreateNot(records_.has_failed()));
     return may_grow_ ? builder_.CreateAnd(is_quiet, builder_.CreateNot(is_held_up(thread_))) : is_quiet;
   }
 
@@ -178,8 +185,8 @@ class ThreadEmitter final : BlockEmitter {
 
 }  // namespace
 
-void emit_thread(ThreadBuilder& builder, const AnalysedTask& task, const Promises& promises, bool checks_indices) {
-  ThreadEmitter(builder, task, promises, checks_indices).emit();
+void emit_thread(ThreadBuilder& builder, const AnalysedTask& task, const Promises& promises) {
+  ThreadEmitter(builder, task, promises).emit();
 }
 
 }  // namespace pullback::compiler::llvm_backend

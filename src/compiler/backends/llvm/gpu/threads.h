@@ -6,6 +6,6 @@ namespace pullback::compiler::llvm_backend {
 
 /// Emits what each thread of a task's launch does. A large task adds pieces to the module, and then needs
 /// `share_through_frame`.
-void emit_thread(ThreadBuilder& builder, const AnalysedTask& task, const Promises& promises, bool checks_indices);
+void emit_thread(ThreadBuilder& builder, const AnalysedTask& task, const Promises& promises);
 
 }  // namespace pullback::compiler::llvm_backend
