@@ -39,8 +39,10 @@ add_library(pullback_compiler STATIC
   analysis/distances.cc
   analysis/flat.cc
   analysis/overwrites.cc
+  analysis/piles.cc
   analysis/ranges.cc
   analysis/repeats.cc
+  analysis/running_sums.cc
   analysis/sharing.cc
   analysis/sources.cc
   analysis/spreads.cc

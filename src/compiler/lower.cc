@@ -1,6 +1,7 @@
 #include "compiler/lower.h"
 
 #include "compiler/analysis/flat.h"
+#include "compiler/analysis/running_sums.h"
 #include "compiler/autodiff/activity.h"
 #include "compiler/autodiff/ties.h"
 #include "compiler/passes/passes.h"
@@ -13,6 +14,7 @@ void lower(Kernel& kernel, int max_branch_depth) {
   for (Task& task : kernel.tasks) {
     if (resolve_ties(task)) clean_up(kernel.signature, task);
     if (store_once(kernel.signature, task)) clean_up(kernel.signature, task);
+    pin_observed_sums(task);
     task.joins_rows = task.axes.size() > 1 && keeps_regular_across_rows(kernel.signature, task);
   }
   find_local_gradients(kernel);

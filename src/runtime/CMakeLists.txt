@@ -7,6 +7,7 @@ add_library(pullback_runtime STATIC
   diagnostics/leftovers.cc
   launch/cpu/cell_list.cc
   launch/cpu/cpu_device.cc
+  launch/cpu/spills.cc
   launch/cpu/thread_copies.cc
   launch/faults.cc
   launch/gpu/gpu_device.cc

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <optional>
 
 namespace pullback::compiler {
 namespace {
@@ -10,15 +9,6 @@ namespace {
 // Guessing too many trips wastes microseconds on waking threads; guessing too few can waste seconds.
 constexpr double kUnknownTrips = 256;
 constexpr double kMaxTimes = 1e12;
-
-std::optional<double> trips_of(const Instruction& loop, const ValueMap<const Instruction*>& definitions) {
-  const Instruction* begin = definitions.at(loop.operands[0]);
-  const Instruction* end = definitions.at(loop.operands[1]);
-  const bool known = begin != nullptr && end != nullptr && begin->op == Op::Const && end->op == Op::Const &&
-                     loop.operands[0].type == Type::I32;
-  if (!known) return std::nullopt;
-  return static_cast<double>(std::max<int64_t>(0, Scalar{end->immediate - begin->immediate}.as_int()));
-}
 
 // `times` is how often the block runs, as each of the two costs counts that.
 void add_cost(const Block& block, Cost times, const ValueMap<const Instruction*>& definitions, Cost& cost) {
@@ -37,6 +27,15 @@ void add_cost(const Block& block, Cost times, const ValueMap<const Instruction*>
 }
 
 }  // namespace
+
+std::optional<double> trips_of(const Instruction& loop, const ValueMap<const Instruction*>& definitions) {
+  const Instruction* begin = definitions.at(loop.operands[0]);
+  const Instruction* end = definitions.at(loop.operands[1]);
+  const bool known = begin != nullptr && end != nullptr && begin->op == Op::Const && end->op == Op::Const &&
+                     loop.operands[0].type == Type::I32;
+  if (!known) return std::nullopt;
+  return static_cast<double>(std::max<int64_t>(0, Scalar{end->immediate - begin->immediate}.as_int()));
+}
 
 double most_trips(const Instruction& owner, const ValueMap<const Instruction*>& definitions) {
   double inner = 0;

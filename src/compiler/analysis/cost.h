@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "compiler/ir/ir.h"
 
 namespace pullback::compiler {
@@ -13,6 +15,8 @@ struct Cost {
 
 Cost estimate_cost(const Task& task);
 
+/// Of one loop, if its bounds are constants.
+std::optional<double> trips_of(const Instruction& loop, const ValueMap<const Instruction*>& definitions);
 /// The most trips that the loops of an instruction make together: infinite unless their bounds are constants.
 double most_trips(const Instruction& owner, const ValueMap<const Instruction*>& definitions);
 

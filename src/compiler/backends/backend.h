@@ -42,7 +42,9 @@ class Monitor {
  public:
   /// Called before an access in which an active lane has an index outside its axis, and before each write to a watched
   /// buffer. `indices` is [axis][lane]. Gives the lanes that may go ahead.
-  virtual uint32_t admit(int access, const int32_t* indices, int lanes, uint32_t active) noexcept = 0;
+  virtual uint32_t admit(Context& context, int access, const int32_t* indices, int lanes, uint32_t active) noexcept = 0;
+  /// Called after the last access of a `Pile`, with its indices, once `terms_to_spill` is negative.
+  virtual void spill(Context& context, int access, const int32_t* indices, int lanes, uint32_t active) noexcept = 0;
   /// These make room for `needed` bytes at `stack` or at `kept_next`, of which the first `used` keep their contents.
   /// If they give false, the task must return at once.
   virtual bool grow_stack(Context& context, size_t used, size_t needed) noexcept = 0;
@@ -75,6 +77,7 @@ struct Context {
   std::byte** kept_groups;
   Monitor* monitor;
   int worker;
+  int32_t terms_to_spill;
 };
 
 /// A compiled task, in the form that its back end's device runs.
@@ -102,6 +105,7 @@ struct Variant {
   Concurrency concurrency = Concurrency::Exclusive;
   // The rest only on a GPU.
   bool unobserved = false;  ///< Nothing looks at what any addition adds to, though analysis alone cannot tell.
+  bool spills = false;      ///< The additions of a `Pile` that are not put off. Nothing looks at what they add to.
   bool undoable = false;    ///< Logs what it overwrites, so that it can be run again.
 
   auto operator<=>(const Variant&) const = default;

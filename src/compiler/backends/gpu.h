@@ -156,6 +156,7 @@ struct AccessPlan {
   bool is_put_off(const Access& access) const { return put_off[access.number]; }
 
   std::vector<bool> put_off;
+  std::vector<bool> spilt;         ///< By access: whether its element goes there now and then.
   std::vector<bool> checked;       ///< By access: whether an index may leave its axis.
   std::vector<bool> strays_reach;  ///< By array.
 };

@@ -173,6 +173,15 @@ std::span<const Box> Runnable::find_boxes(std::span<const Scalar> parameters, co
   return boxes_;
 }
 
+bool Runnable::is_observed(const compiler::Pile& pile, std::span<const Box> boxes) const {
+  if (pile.observers.empty()) return false;
+  Box added = boxes[footprint_of(pile.additions.front()->number)];
+  for (const Access* addition : pile.additions) added = added.hull(boxes[footprint_of(addition->number)]);
+  return has_strayed || std::ranges::any_of(pile.observers, [&](const Access* observer) {
+           return boxes[footprint_of(observer->number)].meets(added);
+         });
+}
+
 const Access* Runnable::find_stray_conflict(const Access& stray, const Box& cell, std::span<const Scalar> parameters,
                                             const Range& range, bool on_tape) {
   const auto is_its_own = [&](int site) {

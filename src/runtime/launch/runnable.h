@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "compiler/analysis/piles.h"
 #include "compiler/backends/backend.h"
 #include "runtime/storage/box.h"
 #include "runtime/storage/field.h"
@@ -56,6 +57,9 @@ class Runnable {
   int footprint_of(int access) const { return footprint_numbers_[access]; }
   /// For each footprint, a box around the cells that it can touch in this run, strays aside. Valid until the next call.
   std::span<const Box> find_boxes(std::span<const Scalar> parameters, const Range& range);
+  const std::map<int, compiler::Pile>& piles() const { return piles_; }
+  /// Whether something in a run with those boxes may look at what a pile adds to.
+  bool is_observed(const compiler::Pile& pile, std::span<const Box> boxes) const;
   /// An access that the analyses took to be apart from `stray` and that may not be, now that it has landed on `cell`.
   /// There is none for a load that is thrown away.
   const compiler::Access* find_stray_conflict(const compiler::Access& stray, const Box& cell,
@@ -103,6 +107,7 @@ class Runnable {
   compiler::Backend& backend_;
   compiler::AnalysedTask analysed_;
   compiler::Tiling tiling_;
+  std::map<int, compiler::Pile> piles_ = find_piles(analysed_);
   /// Each of a variant promises less than the one before.
   std::map<compiler::Variant, std::vector<Version>> versions_;
   std::vector<Check> checks_;  ///< Sorted.

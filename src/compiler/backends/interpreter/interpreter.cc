@@ -2,6 +2,8 @@
 #include <array>
 #include <map>
 
+#include "compiler/analysis/piles.h"
+#include "compiler/analysis/running_sums.h"
 #include "compiler/backends/backend.h"
 #include "compiler/backends/interpreter/inspector.h"
 #include "compiler/ir/evaluate.h"
@@ -15,11 +17,25 @@ namespace {
 // The monitor has said that the task must end, and holds the reason.
 struct Stopped {};
 
+// What keeps the long `F32` sums of a task from drifting.
+struct LongSums {
+  explicit LongSums(const AnalysedTask& task) : piles(find_piles(task)) {
+    const ValueMap<const Instruction*> definitions = find_definitions(task.task);
+    walk(task.task.body, [&](const Instruction& loop) {
+      if (loop.op == Op::Loop) running[&loop] = find_running_sums(loop, definitions);
+    });
+  }
+
+  std::map<int, Pile> piles;
+  std::map<const Instruction*, RunningSums> running;
+};
+
 class Machine {
  public:
-  Machine(const AnalysedTask& analysed, Context& context, Inspector* inspector)
+  Machine(const AnalysedTask& analysed, const LongSums& sums, Context& context, Inspector* inspector)
       : analysed_(analysed),
         task_(analysed.task),
+        sums_(sums),
         context_(context),
         values_(task_.value_count),
         inspector_(inspector) {
@@ -76,15 +92,23 @@ class Machine {
     const std::span<const Value> carried = std::span(body.arguments).subspan(1);
     const int64_t begin = at(loop.operands[0]).as_int();
     const int64_t end = at(loop.operands[1]).as_int();
+    const RunningSums& sums = sums_.running.at(&loop);
+    std::map<size_t, double> totals;
     assign(carried, loop.initial());
     for (int64_t step = begin; step < end; ++step) {
       at(body.arguments[0]) = Scalar::of_int(Type::I64, loop.descending ? end - 1 - (step - begin) : step);
       run(body);
       const bool go_on = at(body.yields[0]).bits != 0;
       assign(carried, std::span(body.yields).subspan(1));
+      for (const auto& [period, members] : sums) {
+        if ((step - begin + 1) % period != 0) continue;
+        for (const size_t i : members) totals[i] += std::exchange(at(carried[i]), {}).as_double(Type::F32);
+      }
       if (!go_on) break;
       if (++trips_ % Monitor::kTripsPerPoll == 0 && !context_.monitor->poll(context_)) throw Stopped();
     }
+    for (const auto& [i, total] : totals)
+      at(carried[i]) = Scalar::of_float(Type::F32, total + at(carried[i]).as_double(Type::F32));
     assign(loop.results, carried);
   }
 
@@ -145,7 +169,7 @@ class Machine {
                            [&](Value index) { return static_cast<int32_t>(at(index).as_int()); });
     const bool watched = instruction.op != Op::Load && place.plane == Plane::Primal && context_.watched[place.buffer];
     if ((watched || !layout.within_axes(indices)) &&
-        context_.monitor->admit(analysed_.accesses.of(instruction).number, indices.data(), 1, 1) == 0) {
+        context_.monitor->admit(context_, analysed_.accesses.of(instruction).number, indices.data(), 1, 1) == 0) {
       return {};
     }
     const int64_t element = place.component * layout.plane() + *layout.cell(indices);
@@ -155,12 +179,16 @@ class Machine {
     if (instruction.op == Op::Store) at(instruction.operands.back()).write(buffer.type, address);
     if (instruction.op == Op::Atomic) {
       evaluate(instruction.combine, buffer.type, at(instruction.operands.back()), old).write(buffer.type, address);
+      const int number = analysed_.accesses.of(instruction).number;
+      if (sums_.piles.contains(number) && --context_.terms_to_spill < 0)
+        context_.monitor->spill(context_, number, indices.data(), 1, 1);
     }
     return old;
   }
 
   const AnalysedTask& analysed_;
   const Task& task_;
+  const LongSums& sums_;
   Context& context_;
   std::vector<Scalar> values_;
   Inspector* inspector_;
@@ -178,7 +206,7 @@ class InterpretedTask final : public HostExecutable {
       : task_(task), inspector_(inspect ? std::make_unique<Inspector>(task) : nullptr) {}
 
   void run(Context& context, int64_t first_group, int64_t end_group) const override {
-    Machine machine(task_, context, inspector_.get());
+    Machine machine(task_, sums_, context, inspector_.get());
     try {
       for (int64_t group = first_group; group < end_group; ++group) machine.run_iteration(group);
     } catch (const Stopped&) {
@@ -188,6 +216,7 @@ class InterpretedTask final : public HostExecutable {
 
  private:
   const AnalysedTask& task_;
+  LongSums sums_{task_};
   std::unique_ptr<Inspector> inspector_;
 };
 

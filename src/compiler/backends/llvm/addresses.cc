@@ -97,17 +97,33 @@ const Address& AddressEmitter::resolve(const Access& access, llvm::Value* active
 }
 
 // The indices are made from those of the stencil's first access, since a load may come here ahead of its own.
-Address AddressEmitter::ask_monitor(const Access& access, Address located) {
+llvm::Value* AddressEmitter::call_monitor(const char* symbol, llvm::Type* result, const Access& access,
+                                          llvm::Value* mask) {
   const Access& first = stencils_.of(access).first();
   for (size_t axis = 0; axis < access.indices.size(); ++axis) {
     const auto shift = static_cast<int32_t>(access.indices[axis].constant - first.indices[axis].constant);
     builder_.CreateStore(plus(builder_, builder_.widen(values_.at(first.instruction->operands[axis])), shift),
                          builder_.CreateConstGEP2_64(index_table_->getAllocatedType(), index_table_, 0, axis));
   }
-  located.mask =
-      builder_.from_bits(builder_.call(kAdmitSymbol, builder_.getInt32Ty(),
-                                       {builder_.context(), builder_.getInt32(access.number), index_table_,
-                                        builder_.getInt32(builder_.lanes()), builder_.to_bits(located.mask)}));
+  return builder_.call(symbol, result,
+                       {builder_.context(), builder_.getInt32(access.number), index_table_,
+                        builder_.getInt32(builder_.lanes()), builder_.to_bits(mask)});
+}
+
+// Lanes that go their own ways may all meet in one element. They are counted as if half did.
+void AddressEmitter::count_terms(const Access& last, llvm::Value* active) {
+  const auto varies = [&](Value index) { return values_.at(index).spread.is_varying(); };
+  const int terms = std::ranges::any_of(last.instruction->indices(), varies) ? std::max(1, builder_.lanes() / 2) : 1;
+  llvm::Value* counter = builder_.context_field(offsetof(Context, terms_to_spill));
+  llvm::Value* left = builder_.CreateSub(builder_.CreateLoad(builder_.getInt32Ty(), counter), builder_.getInt32(terms));
+  builder_.CreateStore(left, counter);
+  builder_.branch(
+      builder_.CreateIsNeg(left), [&] { call_monitor(kSpillSymbol, builder_.getVoidTy(), last, active); }, {},
+      Odds::Rare);
+}
+
+Address AddressEmitter::ask_monitor(const Access& access, Address located) {
+  located.mask = builder_.from_bits(call_monitor(kAdmitSymbol, builder_.getInt32Ty(), access, located.mask));
   located.unusual = nullptr;
   located.checked = true;
   return located;

@@ -50,6 +50,9 @@ class AddressEmitter {
   /// The same after asking the monitor whatever the indices.
   Address ask_monitor(const Access& access, Address located);
 
+  /// After the last access of a `Pile`: has the monitor spill it when its time has come.
+  void count_terms(const Access& last, llvm::Value* active);
+
   /// As `i32`, or as `i64` for a plane.
   llvm::Value* length(Length length, Type type = Type::I32);
   /// How many runs of `span` start and end within `length`. A first index fits if it is below that, without sign.
@@ -63,6 +66,7 @@ class AddressEmitter {
   void prefetch(const Access& access, const Address& address);
 
  private:
+  llvm::Value* call_monitor(const char* symbol, llvm::Type* result, const Access& access, llvm::Value* mask);
   llvm::Value* needs_monitor(const Stencil& stencil, llvm::Value* active);
   std::optional<Lanes> flat_cell_of(const Access& access);
   void find_cell(const Access& access, Address& address);

@@ -129,7 +129,7 @@ void BlockEmitter::emit_branch(const Instruction& branch, llvm::Value* active) {
   builder_.for_each(results.size(), [&](size_t i) { define(branch.results[i], builder_.read(results[i])); });
 }
 
-std::vector<BlockEmitter::Carried> BlockEmitter::begin_carried(const Instruction& loop) {
+std::vector<BlockEmitter::Carried> BlockEmitter::begin_carried(const Instruction& loop, const RunningSums& sums) {
   std::vector<Carried> carried;
   builder_.for_each(loop.results.size(), [&](size_t i) {
     const Lanes initial = values_.at(loop.initial()[i]);
@@ -138,7 +138,45 @@ std::vector<BlockEmitter::Carried> BlockEmitter::begin_carried(const Instruction
     const bool same = spread == spreads_.of(loop.results[i]);
     carried.push_back({current, same ? current : builder_.slot_holding(builder_.widen(initial))});
   });
+  for (const auto& [period, members] : sums) {
+    builder_.for_each(members.size(), [&](size_t i) {
+      llvm::Type* wide = builder_.register_type(Type::F64, spreads_.of(loop.results[members[i]]));
+      carried[members[i]].total = builder_.slot_holding(LaneBuilder::zero(wide));
+    });
+  }
   return carried;
+}
+
+llvm::Value* BlockEmitter::with_total(const Carried& sum) {
+  llvm::Value* total = builder_.read(sum.total);
+  return builder_.CreateFAdd(total, builder_.CreateFPExt(builder_.read(sum.result), total->getType()));
+}
+
+// A lane that has left the loop is moved too, which does not change what it ends with.
+void BlockEmitter::move_sums(const RunningSums& sums, const std::vector<Carried>& carried, llvm::Value* done) {
+  for (const auto& [period, members] : sums) {
+    const auto move = [&](size_t i) {
+      const Carried& sum = carried[members[i]];
+      builder_.CreateStore(with_total(sum), sum.total);
+      for (llvm::AllocaInst* slot : {sum.current, sum.result})
+        builder_.CreateStore(LaneBuilder::zero(slot->getAllocatedType()), slot);
+    };
+    builder_.branch(
+        builder_.CreateIsNull(builder_.CreateAnd(done, period - 1)), [&] { builder_.for_each(members.size(), move); },
+        {}, Odds::Rare);
+  }
+}
+
+void BlockEmitter::finish_sums(const RunningSums& sums, const std::vector<Carried>& carried, llvm::Value* done) {
+  for (const auto& [period, members] : sums) {
+    const auto finish = [&](size_t i) {
+      const Carried& sum = carried[members[i]];
+      builder_.CreateStore(builder_.CreateFPTrunc(with_total(sum), sum.result->getAllocatedType()), sum.result);
+    };
+    builder_.branch(
+        builder_.CreateICmpUGE(done, llvm::ConstantInt::get(done->getType(), period)),
+        [&] { builder_.for_each(members.size(), finish); }, {}, Odds::Rare);
+  }
 }
 
 void BlockEmitter::emit_trip(const Instruction& loop, const std::vector<Carried>& carried, llvm::Value* trip,
@@ -172,7 +210,8 @@ void BlockEmitter::emit_loop(const Instruction& loop, llvm::Value* active) {
   llvm::Value* most = uneven ? builder_.CreateIntMaxReduce(builder_.or_zero(active, trips)) : trips;
   llvm::Value* one = llvm::ConstantInt::get(most->getType(), 1);
 
-  const std::vector<Carried> carried = begin_carried(loop);
+  const RunningSums sums = find_running_sums(loop, definitions_);
+  const std::vector<Carried> carried = begin_carried(loop, sums);
   llvm::AllocaInst* done = builder_.slot_holding(LaneBuilder::zero(most->getType()));
   llvm::AllocaInst* staying = builder_.slot_holding(diverges ? active : builder_.getTrue());
   const auto trip = [&] {
@@ -199,7 +238,9 @@ void BlockEmitter::emit_loop(const Instruction& loop, llvm::Value* active) {
         if (diverges && !loop.descending)
           builder_.CreateStore(builder_.CreateAnd(running, builder_.widen(go_on)), staying);
         builder_.CreateStore(builder_.CreateAdd(builder_.read(done), one), done);
+        move_sums(sums, carried, builder_.read(done));
       });
+  finish_sums(sums, carried, builder_.read(done));
   builder_.for_each(carried.size(), [&](size_t i) { define(loop.results[i], builder_.read(carried[i].result)); });
 }
 

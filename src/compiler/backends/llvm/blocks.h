@@ -1,5 +1,6 @@
 #pragma once
 
+#include "compiler/analysis/running_sums.h"
 #include "compiler/backends/llvm/lane_builder.h"
 
 namespace pullback::compiler::llvm_backend {
@@ -41,13 +42,17 @@ class BlockEmitter {
   struct Carried {
     llvm::AllocaInst* current;
     llvm::AllocaInst* result;
+    llvm::AllocaInst* total = nullptr;  ///< For a running sum: what has moved out of `result`.
   };
 
   size_t emit_first(std::span<const Instruction> code, llvm::Value* active);
   llvm::Value* compute(const Instruction& instruction);
   void emit_control(const Instruction& owner, llvm::Value* active);
   void emit_branch(const Instruction& branch, llvm::Value* active);
-  std::vector<Carried> begin_carried(const Instruction& loop);
+  std::vector<Carried> begin_carried(const Instruction& loop, const RunningSums& sums);
+  llvm::Value* with_total(const Carried& sum);
+  void move_sums(const RunningSums& sums, const std::vector<Carried>& carried, llvm::Value* done);
+  void finish_sums(const RunningSums& sums, const std::vector<Carried>& carried, llvm::Value* done);
   void emit_trip(const Instruction& loop, const std::vector<Carried>& carried, llvm::Value* trip, llvm::Value* mask);
   void emit_loop(const Instruction& loop, llvm::Value* active);
 

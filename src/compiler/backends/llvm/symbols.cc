@@ -10,7 +10,11 @@ namespace {
 using Symbols = std::map<std::string, uintptr_t>;
 
 uint32_t admit(Context* context, int access, const int32_t* indices, int lanes, uint32_t active) {
-  return context->monitor->admit(access, indices, lanes, active);
+  return context->monitor->admit(*context, access, indices, lanes, active);
+}
+
+void spill(Context* context, int access, const int32_t* indices, int lanes, uint32_t active) {
+  context->monitor->spill(*context, access, indices, lanes, active);
 }
 
 int grow_stack(Context* context, size_t used, size_t needed) {
@@ -41,6 +45,7 @@ void add_rounding(Symbols& symbols, const std::string& suffix) {
 
 Symbols runtime_symbols() {
   Symbols symbols = {{kAdmitSymbol, reinterpret_cast<uintptr_t>(&admit)},
+                     {kSpillSymbol, reinterpret_cast<uintptr_t>(&spill)},
                      {kGrowStackSymbol, reinterpret_cast<uintptr_t>(&grow_stack)},
                      {kGrowKeptSymbol, reinterpret_cast<uintptr_t>(&grow_kept)},
                      {kReportSymbol, reinterpret_cast<uintptr_t>(&report)},

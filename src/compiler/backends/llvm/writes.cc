@@ -39,6 +39,14 @@ void WriteEmitter::finish() {
 }
 
 size_t WriteEmitter::emit(std::span<const Instruction> code, llvm::Value* active) {
+  const size_t count = emit_group(code, active);
+  const Access& last = task_.accesses.of(code[count - 1]);
+  if (piles_.contains(last.number) && task_.sharing[last.number] != Sharing::Reduction)
+    addresses_.count_terms(last, active);
+  return count;
+}
+
+size_t WriteEmitter::emit_group(std::span<const Instruction> code, llvm::Value* active) {
   const Access& first = task_.accesses.of(code.front());
   const Stencil& stencil = addresses_.stencils().of(first);
   if (stencil.movable && stencil.points.size() > 1) {

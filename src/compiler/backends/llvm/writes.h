@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "compiler/analysis/piles.h"
 #include "compiler/backends/llvm/addresses.h"
 
 namespace pullback::compiler::llvm_backend {
@@ -28,6 +29,7 @@ class WriteEmitter {
     llvm::AllocaInst* cell;
   };
 
+  size_t emit_group(std::span<const Instruction> code, llvm::Value* active);
   Writes group_at(std::span<const Instruction> code) const;
   void emit_point(const Writes& writes, const Address& address);
   void emit_stencil(const Stencil& stencil, llvm::Value* active);
@@ -51,6 +53,7 @@ class WriteEmitter {
   const Promises& promises_;
   AddressEmitter& addresses_;
   ValueMap<Lanes>& values_;
+  std::map<int, Pile> piles_ = find_piles(task_);
   llvm::Value* tail_lanes_ = nullptr;
   std::map<int, Reduction> sums_;
   llvm::AllocaInst* outcome_ = nullptr;  ///< Where each path leaves an atomic's result; null if it has none.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <cstring>
+#include <deque>
 #include <exception>
 #include <map>
 #include <mutex>
@@ -13,6 +13,7 @@
 #include "core/parallel.h"
 #include "core/rounding.h"
 #include "runtime/launch/cpu/cell_list.h"
+#include "runtime/launch/cpu/spills.h"
 #include "runtime/launch/cpu/thread_copies.h"
 #include "runtime/launch/faults.h"
 #include "runtime/storage/arena.h"
@@ -31,11 +32,25 @@ using compiler::Sharing;
 constexpr double kWorkPerChunk = 10'000;
 constexpr int64_t kMaxChunks = 1024;
 
+// A reduction's lanes take this many terms in their own type, and then go into a double.
+constexpr int64_t kGroupsPerPartialSum = 1024;
+
 // In the units of `Cost` times groups.
 constexpr double kWorkPerPoll = 2e6;
 
 // Merging this many elements of a copy costs about as much as one atomic addition.
 constexpr double kMergesPerAtomic = 16;
+
+Type widened(Type type) { return is_float(type) ? Type::F64 : type; }
+
+// `part` is of `type`, and `total` of the widened one. An integer is right in its low bits.
+void add(PartialSum& total, const PartialSum& part, Type type) {
+  if (part.cell < 0) return;
+  total.cell = part.cell;
+  const Scalar term = Scalar::read(type, reinterpret_cast<const std::byte*>(&part.sum));
+  total.sum = is_float(type) ? Scalar::of_float(Type::F64, total.sum.as_double(Type::F64) + term.as_double(type))
+                             : Scalar{total.sum.bits + term.bits};
+}
 
 // A run's `KeptValues::handle` is its table, which has the address of each group's values.
 struct KeptArenas final : KeptStore {
@@ -74,15 +89,18 @@ class CpuDevice final : public Device {
   struct alignas(64) Worker {
     Context context{};
     Memory stack;
+    std::vector<PartialSum> sums;
+    Spills spills;
+    std::mutex running;  // Held during a chunk that has company.
   };
 
   const Options& options_;
   Warnings& warnings_;
   std::shared_ptr<compiler::Backend> backend_;
-  std::vector<Worker> workers_;
+  std::deque<Worker> workers_;
   std::vector<std::byte*> arrays_;
   std::vector<uint8_t> watched_;  // By buffer.
-  std::vector<PartialSum> sums_;
+  std::vector<PartialSum> sums_;  // By chunk and reduction, with floats as `F64`.
   ThreadCopies copies_;
   double work_since_poll_ = 0;
 };
@@ -103,6 +121,7 @@ class CpuDevice::Run final : public compiler::Monitor {
     workers_ = choose_workers(cost * static_cast<double>(groups_));
 
     bind_arrays();
+    if (!runnable_.piles().empty()) boxes_ = runnable_.find_boxes(launch_.parameters, launch_.range);
     const auto& executable = static_cast<const compiler::HostExecutable&>(
         runnable_.executable(launch_.parameters, launch_.range, !launch_.watches.empty(), {plan_sharing()}));
     if (std::ssize(device_.workers_) < workers_) device_.workers_.resize(workers_);
@@ -116,12 +135,15 @@ class CpuDevice::Run final : public compiler::Monitor {
       watch.saved = std::make_shared<CellList>(*launch_.fields[watch.buffer], watch.boxes);
     for (const Watch& watch : launch_.watches) device_.watched_[watch.buffer] = 1;
     for (int worker = 0; worker < workers_; ++worker) prepare(worker);
+    device_.sums_.assign((runs_backwards() ? 1 : chunks_) * task_.reductions.size(), {});
     if (launch_.started != nullptr) *launch_.started = true;
     if (workers_ == 1) {
       run_alone(executable);
     } else {
       run_together(executable);
     }
+    add_sums();
+    if (!runnable_.piles().empty()) give_back_spills();
     for (int worker = 0; arenas_ != nullptr && worker < workers_; ++worker) {
       Arena& arena = (*arenas_)[worker];
       arena.take(device_.workers_[worker].context.kept_next - arena.room().data());
@@ -132,9 +154,14 @@ class CpuDevice::Run final : public compiler::Monitor {
     if (exhausted_) std::rethrow_exception(exhausted_);
   }
 
-  uint32_t admit(int number, const int32_t* indices, int lanes, uint32_t active) noexcept override {
+  uint32_t admit(Context& context, int number, const int32_t* indices, int lanes, uint32_t active) noexcept override {
     const Access& access = task_.accesses.all()[number];
     uint32_t admitted = 0;
+    // Its addition is no atomic one, and it may land on another iteration's element.
+    if (workers_ > 1 && access.indices.size() > 1 && access.instruction->op == compiler::Op::Atomic &&
+        task_.sharing[number] == Sharing::Owned) {
+      go_on_alone(context.worker);
+    }
     guarded([&] {
       for (int lane = 0; lane < lanes; ++lane) {
         if ((active >> lane & 1) == 0) continue;
@@ -144,6 +171,23 @@ class CpuDevice::Run final : public compiler::Monitor {
       }
     });
     return admitted;
+  }
+
+  void spill(Context& context, int number, const int32_t* indices, int lanes, uint32_t active) noexcept override {
+    Spills& spills = device_.workers_[context.worker].spills;
+    context.terms_to_spill = spills.draw();
+    const compiler::Pile& pile = runnable_.piles().at(number);
+    if (!pile.observers.empty() && runnable_.is_observed(pile, boxes_)) return;
+    try {
+      for (const Access* addition : pile.additions) {
+        for (int lane = 0; lane < lanes; ++lane) {
+          if ((active >> lane & 1) != 0)
+            spill_lane(context, *addition, task_.accesses.all()[number], indices + lane, lanes);
+        }
+      }
+    } catch (const std::bad_alloc&) {
+      guarded([] { throw; });
+    }
   }
 
   bool grow_stack(Context& context, size_t used, size_t needed) noexcept override {
@@ -234,6 +278,38 @@ class CpuDevice::Run final : public compiler::Monitor {
     return true;
   }
 
+  // `indices` are those of `last`, and lie `step` apart.
+  void spill_lane(Context& context, const Access& addition, const Access& last, const int32_t* indices, int step) {
+    int64_t element = 0;
+    if (const Field* field = launch_.fields[addition.place().buffer]) {
+      std::array<int32_t, compiler::kMaxAxes> own{};
+      for (size_t axis = 0; axis < last.indices.size(); ++axis)
+        own[axis] =
+            static_cast<int32_t>(indices[axis * step] + addition.indices[axis].constant - last.indices[axis].constant);
+      if (!field->layout().within_axes(own)) return;
+      element = addition.place().component * field->layout().plane() + *field->layout().cell(own);
+    }
+    const auto in = [&](std::byte* const* arrays) -> float& {
+      return reinterpret_cast<float*>(arrays[addition.place().array()])[element];
+    };
+    const bool is_in_copy = task_.sharing[addition.number] == Sharing::Scatter;
+    device_.workers_[context.worker].spills.take(in(is_in_copy ? context.sinks : context.arrays), in(context.arrays));
+  }
+
+  // Waits until each other thread has finished its chunk or waits here too, and holds them up for the rest of this one.
+  void go_on_alone(int worker) {
+    if (alone_ == worker) return;
+    device_.workers_[worker].running.unlock();
+    for (int each = 0; each < workers_; ++each) device_.workers_[each].running.lock();
+    alone_ = worker;
+  }
+
+  void end_chunk(int worker) {
+    if (alone_ != worker) return device_.workers_[worker].running.unlock();
+    alone_ = -1;
+    for (int each = workers_; each-- > 0;) device_.workers_[each].running.unlock();
+  }
+
   void note_stray(const Access& access, int64_t cell) {
     strayed_ = runnable_.has_strayed = true;
     if (task_.task.is_reverse) return;
@@ -318,54 +394,72 @@ class CpuDevice::Run final : public compiler::Monitor {
     if (launch_.kept != nullptr) context.kept_groups = static_cast<std::byte**>(launch_.kept->handle);
     context.monitor = this;
     context.worker = number;
+    device_.workers_[number].sums.resize(task_.reductions.size());
+    context.sums = device_.workers_[number].sums.data();
   }
 
-  void run_chunk(const compiler::HostExecutable& executable, int64_t chunk, int worker, PartialSum* sums) {
-    if (failed_.load(std::memory_order_relaxed)) return;
-    Context& context = device_.workers_[worker].context;
-    context.sums = sums;
-    executable.run(context, chunk * groups_per_chunk_, std::min(groups_, (chunk + 1) * groups_per_chunk_));
+  void run_chunk(const compiler::HostExecutable& executable, int64_t chunk, int worker) {
+    Worker& own = device_.workers_[worker];
+    if (!runnable_.piles().empty()) {
+      // The first part spares a small run.
+      own.spills.seed(chunk);
+      own.context.terms_to_spill = static_cast<int32_t>(compiler::Pile::kTermsPerSpill / chunks_) + own.spills.draw();
+    }
+    const int64_t end = std::min(groups_, (chunk + 1) * groups_per_chunk_);
+    const int64_t step = own.sums.empty() ? groups_per_chunk_ : kGroupsPerPartialSum;
+    if (workers_ > 1) own.running.lock();
+    for (int64_t first = chunk * groups_per_chunk_; first < end && !failed_.load(std::memory_order_relaxed);
+         first += step) {
+      std::ranges::fill(own.sums, PartialSum{});
+      executable.run(own.context, first, std::min(end, first + step));
+      for (size_t i = 0; i < own.sums.size(); ++i)
+        add(sums_of(chunk)[i], own.sums[i], task_.buffer_of(reduction(i)).type);
+    }
+    if (workers_ > 1) end_chunk(worker);
     if (worker != 0) return;
     device_.work_since_poll_ += work_per_chunk_;
     if (device_.work_since_poll_ > kWorkPerPoll) poll_user();
   }
 
   void run_alone(const compiler::HostExecutable& executable) {
-    for (int64_t step = 0; step < chunks_; ++step) {
-      device_.sums_.assign(task_.reductions.size(), {});
-      run_chunk(executable, runs_backwards() ? chunks_ - 1 - step : step, 0, device_.sums_.data());
-      add_sums();
-    }
+    for (int64_t step = 0; step < chunks_ && !failed_; ++step)
+      run_chunk(executable, runs_backwards() ? chunks_ - 1 - step : step, 0);
   }
 
   void run_together(const compiler::HostExecutable& executable) {
-    const size_t reductions = task_.reductions.size();
-    device_.sums_.assign(chunks_ * reductions, {});
     parallel_for(
-        chunks_, workers_,
-        [&](int64_t chunk, int worker) {
-          run_chunk(executable, chunk, worker, device_.sums_.data() + chunk * reductions);
-        },
+        chunks_, workers_, [&](int64_t chunk, int worker) { run_chunk(executable, chunk, worker); },
         [&] { poll_user(); });
-    add_sums();
     device_.copies_.merge(workers_, /*anywhere=*/strayed_);
   }
 
+  const Access& reduction(size_t number) const { return task_.accesses.all()[task_.reductions[number]]; }
+
+  // Where a chunk leaves its sums. Those of a run backwards may be as many as its iterations, so they share a place.
+  PartialSum* sums_of(int64_t chunk) const {
+    return device_.sums_.data() + (runs_backwards() ? 0 : chunk) * task_.reductions.size();
+  }
+
   void add_sums() const {
-    size_t next = 0;
-    for (const PartialSum& partial : device_.sums_) {
-      if (next == task_.reductions.size()) next = 0;
-      const Access& access = task_.accesses.all()[task_.reductions[next++]];
-      if (partial.cell < 0) continue;
-      const compiler::Buffer& buffer = task_.buffer_of(access);
+    for (size_t i = 0; i < task_.reductions.size(); ++i) {
+      const Access& access = reduction(i);
+      const Type type = task_.buffer_of(access).type;
+      PartialSum total;
+      for (size_t next = i; next < device_.sums_.size(); next += task_.reductions.size())
+        add(total, device_.sums_[next], widened(type));
+      if (total.cell < 0) continue;
       const Field* field = launch_.fields[access.place().buffer];
-      const int64_t element = field != nullptr ? access.place().component * field->layout().plane() + partial.cell : 0;
-      std::byte* target = device_.arrays_[access.place().array()] + element * size_of(buffer.type);
-      with_element_type(buffer.type, [&]<class T>(T value) {
-        std::memcpy(&value, &partial.sum.bits, sizeof(T));
-        *reinterpret_cast<T*>(target) += value;
-      });
+      const int64_t element = field != nullptr ? access.place().component * field->layout().plane() + total.cell : 0;
+      std::byte* target = device_.arrays_[access.place().array()] + element * size_of(type);
+      add(total, {Scalar::read(type, target), total.cell}, type);
+      (is_float(type) ? Scalar::of_float(type, total.sum.as_double(Type::F64)) : total.sum).write(type, target);
     }
+  }
+
+  void give_back_spills() const {
+    Spills& all = device_.workers_[0].spills;
+    for (int worker = 1; worker < workers_; ++worker) all.absorb(device_.workers_[worker].spills);
+    all.give_back();
   }
 
   CpuDevice& device_;
@@ -378,6 +472,9 @@ class CpuDevice::Run final : public compiler::Monitor {
   double work_per_chunk_ = 0;
   int workers_ = 1;
   std::vector<Arena>* arenas_ = nullptr;  // For what it keeps.
+
+  std::span<const Box> boxes_;   // If it has piles.
+  std::atomic<int> alone_ = -1;  // The worker that holds up the others.
 
   std::mutex mutex_;
   std::multimap<int64_t, std::string> printed_;  // By iteration.

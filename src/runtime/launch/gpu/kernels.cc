@@ -64,7 +64,7 @@ std::unique_ptr<compiler::Executable> Kernels::compile(const compiler::AnalysedT
   result->strays_may_conflict = std::ranges::any_of(task.accesses.all(), [&](const compiler::Access& access) {
     return access.writes() && result->plan.strays_reach[access.place().array()];
   });
-  result->puts_off = any(result->plan.put_off);
+  result->puts_off = any(result->plan.put_off) || any(result->plan.spilt);
   return result;
 }
 

@@ -21,6 +21,8 @@ using compiler::Sharing;
 
 // A float that many terms are added to one by one drifts, so from this many for each element they are summed wider.
 constexpr double kTermsThatDrift = 1024;
+// Spills need one more kernel to add them back, which only a launch with this many terms does not notice.
+constexpr double kTermsWorthSpilling = 0x1p18;
 // The stacks of all threads together. Fewer threads take more iterations each to stay within it.
 constexpr double kStackBytes = 0x1p29;
 // Where the number of slots is not known, this many are interleaved, and a pool has at least this many bytes.
@@ -74,6 +76,23 @@ void find_rivals(const Runnable& runnable, Traits& traits) {
   traits.rivals.assign(rivals.begin(), rivals.end());
 }
 
+// How many elements to make room for, or zero if the launch should not spill. Those that get most terms come first.
+double count_spills(const Runnable& runnable, const Traits& traits, Concurrency concurrency, std::span<const Box> boxes,
+                    std::span<const compiler::Interval> bounds, double iterations) {
+  if (concurrency == Concurrency::Exact) return 0;
+  const Repeats::Count owned = traits.owned_piled.in(bounds);
+  const Repeats::Count all = concurrency == Concurrency::Widened ? owned : traits.piled.in(bounds);
+  const double terms = (is_bounded(all) ? all.most : kFirstSlots * all.likely) * iterations;
+  const double in_one_thread = concurrency == Concurrency::Exclusive ? all.most * iterations : owned.most;
+  if (terms < kTermsWorthSpilling && in_one_thread <= compiler::Pile::kTermsPerSpill) return 0;
+  size_t widest = 0;
+  for (const auto& [last, pile] : runnable.piles()) {
+    if (runnable.is_observed(pile, boxes)) return 0;
+    widest = std::max(widest, pile.additions.size());
+  }
+  return kTermsThatDrift + terms * static_cast<double>(widest) / compiler::Pile::kTermsPerSpill;
+}
+
 }  // namespace
 
 Traits::Traits(const Runnable& runnable) {
@@ -88,6 +107,11 @@ Traits::Traits(const Runnable& runnable) {
       [&](const Instruction& each) { return each.op == Op::Report && !task.signature.messages[each.immediate].fatal; });
   writes = count_accesses([](const Access& access) { return access.writes(); });
   terms = count_accesses([&](const Access& access) { return is_term(task, access); });
+  const auto ends_pile = [&](const Access& access) {
+    return runnable.piles().contains(access.number) && task.sharing[access.number] != Sharing::Reduction;
+  };
+  piled = count_accesses(ends_pile);
+  owned_piled = count_accesses([&](const Access& access) { return ends_pile(access) && !is_term(task, access); });
   strayable = count_accesses([](const Access& access) { return access.indices.size() > 1; });
 
   const compiler::ValueMap<const Instruction*> definitions = find_definitions(task.task);
@@ -165,6 +189,11 @@ Needs::Needs(Runnable& runnable, const Traits& traits, const Launch& launch, boo
     set(Store::Sums, table_bytes(std::min(reached + 1, terms.most * iterations), sizeof(PendingSum)), true);
   } else {
     variant.concurrency = Concurrency::Shared;
+  }
+  if (const double spills = count_spills(runnable, traits, variant.concurrency, boxes, bounds, iterations)) {
+    variant.spills = true;
+    const size_t others = bytes[static_cast<size_t>(Store::Sums)] / sizeof(PendingSum) / 2;
+    set(Store::Sums, table_bytes(spills + static_cast<double>(others), sizeof(PendingSum)), true);
   }
   if (variant.concurrency == Concurrency::Exact) {
     const double guess =

@@ -18,7 +18,9 @@ struct Traits {
   compiler::Repeats pushes;
   compiler::Repeats keeps;
   compiler::Repeats writes;
-  compiler::Repeats terms;  ///< Float additions that other iterations may meet.
+  compiler::Repeats terms;        ///< Float additions that other iterations may meet.
+  compiler::Repeats piled;        ///< Once for each `Pile` that is no reduction.
+  compiler::Repeats owned_piled;  ///< Those of them that are no `terms`.
   compiler::Repeats strayable;
   compiler::Repeats printed;
   uint64_t constant_slots = 0;  ///< Up to the last constant one that is kept.

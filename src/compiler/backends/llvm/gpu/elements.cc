@@ -1,5 +1,6 @@
 #include "compiler/backends/llvm/gpu/elements.h"
 
+#include "compiler/analysis/piles.h"
 #include "compiler/backends/llvm/arithmetic.h"
 #include "compiler/backends/llvm/gpu/sums.h"
 #include "compiler/ir/faults.h"
@@ -35,7 +36,8 @@ ElementEmitter::ElementEmitter(ThreadBuilder& builder, RecordEmitter& records, c
       promises_(promises),
       values_(values),
       plan_(task, promises),
-      stencils_(task) {
+      stencils_(task),
+      lottery_(promises.variant.spills ? builder.slot_holding(builder.getInt32(0)) : nullptr) {
   builder.for_each(task.reductions.size(), [&](size_t i) {
     const int number = task.reductions[i];
     // A thread may add millions of terms, and a float would drift.
@@ -180,12 +182,26 @@ llvm::Value* ElementEmitter::write(const Access& access, const Location& locatio
     builder_.store(address, value);
     return nullptr;
   };
+  if (plan_.spilt[access.number]) {
+    at_once();
+    builder_.when(is_time_to_spill(), [&] { spill(builder_, address); }, Odds::Rare);
+    return nullptr;
+  }
   if (!plan_.is_put_off(access)) return at_once();
   const Word key = key_of_element(address, buffer.type);
   llvm::Value* is_done = promises_.variant.concurrency == Concurrency::Exact ? list_term(builder_, records_, key, value)
                                                                              : add_widened(builder_, key, value);
   builder_.when(builder_.CreateNot(is_done), [&] { at_once(); }, Odds::Rare);
   return nullptr;
+}
+
+// A linear congruential generator, into which each iteration stirs its number.
+llvm::Value* ElementEmitter::is_time_to_spill() {
+  llvm::Value* iteration = builder_.from_word(records_.iteration(), builder_.getInt32Ty());
+  llvm::Value* state = builder_.CreateAdd(builder_.read(lottery_), iteration);
+  state = builder_.CreateAdd(builder_.CreateMul(state, builder_.getInt32(0x9E3779B5)), builder_.getInt32(0x7F4A7C15));
+  builder_.CreateStore(state, lottery_);
+  return builder_.CreateICmpULT(state, builder_.getInt32(UINT32_MAX / Pile::kTermsPerSpill));
 }
 
 // On values as they are in memory, where a `Bool` is a byte.

@@ -36,6 +36,7 @@ class ElementEmitter {
   bool lists_strays(const Access& access) const;
   llvm::Value* load(const Access& access, const Location& location);
   llvm::Value* write(const Access& access, const Location& location);
+  llvm::Value* is_time_to_spill();
   llvm::Value* update(const Access& atomic, Word address, llvm::Value* value);
   llvm::Value* update_by_exchange(const Access& atomic, Word address, llvm::Value* value);
   llvm::Value* combine(const Access& atomic, llvm::Value* value, llvm::Value* old);
@@ -47,6 +48,7 @@ class ElementEmitter {
   const ValueMap<Lanes>& values_;
   gpu::AccessPlan plan_;
   Stencils stencils_;
+  llvm::AllocaInst* lottery_;
   std::map<const Stencil::Point*, Location> locations_;
   std::map<int, Reduction> reductions_;
 };

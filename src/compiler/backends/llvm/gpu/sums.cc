@@ -142,6 +142,19 @@ llvm::Value* add_widened(ThreadBuilder& builder, Word key, llvm::Value* term) {
   return entry.is_not(0);
 }
 
+void spill(ThreadBuilder& outer, Word address) {
+  const auto body = [](ThreadBuilder& builder, Words given) {
+    const Word entry = find_entry(given[0], given[1], sizeof(PendingSum), key_of_element(given[2], Type::F32));
+    builder.when(entry.is_not(0), [&] {
+      llvm::Value* bits = builder.atomic(Atomic::Xchg, given[2], builder.getInt32(0));
+      builder.atomic(Atomic::FAdd, (entry & ~uint64_t{1}) + offsetof(PendingSum, high),
+                     builder.CreateFPExt(builder.CreateBitCast(bits, builder.getFloatTy()), builder.getDoubleTy()));
+    });
+    return entry;
+  };
+  outer.call_shared("spill", {outer.address_of(Store::Sums), outer.room_in(Store::Sums), address}, body);
+}
+
 llvm::Value* list_term(ThreadBuilder& outer, RecordEmitter& records, Word key, llvm::Value* term) {
   enum Outcome : uint8_t { kListed, kTableFull, kListFull };
   const auto body = [](ThreadBuilder& builder, Words given) {

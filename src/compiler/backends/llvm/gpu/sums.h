@@ -16,6 +16,9 @@ void finish_reductions(ThreadBuilder& builder, size_t count);
 llvm::Value* add_widened(ThreadBuilder& builder, Word key, llvm::Value* term);
 llvm::Value* list_term(ThreadBuilder& builder, RecordEmitter& records, Word key, llvm::Value* term);
 
+/// Moves an `F32` into the table of `add_widened`, if that has room, and leaves zero.
+void spill(ThreadBuilder& builder, Word address);
+
 /// The bodies of the fixed kernels that finish those two: for one term, and for one entry of the table.
 void round_term(ThreadBuilder& builder, Word term, Word terms);
 void add_pending_sum(ThreadBuilder& builder, Word entry, bool is_exact);
