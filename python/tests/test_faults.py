@@ -299,3 +299,17 @@ def test_an_integer_that_does_not_fit_is_refused(interpreter, dtype, value):
     with pytest.raises(ValueError, match="does not fit"):
         pairs[None] = [1, value]
     assert not pairs.to_numpy().any()
+
+
+def test_additions_that_stray_onto_other_threads_rows_are_not_lost(engine):
+    ti.init(check_out_of_bound=False)
+    counts, shift = ti.field(int, (96, 2)), integers_of(-2 * np.arange(96))
+
+    @ti.kernel
+    def count():
+        for i in shift:
+            for k in range(200):
+                counts[i, shift[i] + k % 2] += 1
+
+    count()
+    assert counts.to_numpy()[0].tolist() == [9600, 9600]

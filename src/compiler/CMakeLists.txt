@@ -53,6 +53,7 @@ add_library(pullback_compiler STATIC
   autodiff/boundaries.cc
   autodiff/companions.cc
   autodiff/float_bits.cc
+  autodiff/non_finite.cc
   autodiff/prepare.cc
   autodiff/reverse.cc
   autodiff/rules.cc
@@ -61,7 +62,6 @@ add_library(pullback_compiler STATIC
   autodiff/untaped.cc
   autodiff/validate.cc
   backends/gpu.cc
-  backends/interpreter/inspector.cc
   backends/interpreter/interpreter.cc
   ir/builder.cc
   ir/emitter.cc

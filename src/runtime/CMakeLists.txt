@@ -9,10 +9,10 @@ add_library(pullback_runtime STATIC
   launch/cpu/cpu_device.cc
   launch/cpu/spills.cc
   launch/cpu/thread_copies.cc
+  launch/debug_device.cc
   launch/faults.cc
   launch/gpu/gpu_device.cc
   launch/gpu/gpu_space.cc
-  launch/gpu/inspection.cc
   launch/gpu/kernels.cc
   launch/gpu/needs.cc
   launch/gpu/queue.cc

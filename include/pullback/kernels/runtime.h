@@ -16,7 +16,7 @@ namespace pullback::kernels {
 enum class Device : uint8_t { Cpu, Cuda };
 
 struct RuntimeOptions {
-  /// Interpret kernels, slowly, and make errors of bad indices, data races and gradients that are not finite.
+  /// Make errors of indices that leave their axis, data races and gradients that are not finite.
   bool debug = false;
   /// The same bits on every run and at every thread count, scatter-adds included.
   bool deterministic = false;

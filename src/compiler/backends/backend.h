@@ -128,8 +128,7 @@ class Backend {
 };
 
 /// Runs one iteration after another and takes no analysis on trust. It defines what the IR means.
-/// With `inspect` it throws `GradientError` when a gradient becomes NaN or infinite.
-std::unique_ptr<Backend> make_interpreter(bool inspect = false);
+std::unique_ptr<Backend> make_interpreter();
 
 /// Machine code with iterations in vector lanes. `lanes` is 1, 2, 4, 8 or 16, or 0 for what suits this CPU. A task
 /// is cut into functions of about `piece_size` LLVM instructions, or for 0 as many as suit LLVM.

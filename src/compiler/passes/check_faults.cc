@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <iterator>
 #include <map>
+#include <utility>
 
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/faults.h"

@@ -24,8 +24,9 @@ void warn_of_stray(Warnings& warnings, const compiler::Signature& signature, int
 std::string fill_message(const compiler::Signature& signature, int message, const Scalar* values) {
   const compiler::Message& form = signature.messages[message];
   std::string text = form.fill({values, form.types.size()});
-  if (form.fatal) fail<FailedAssertion>("{}\n{}", text, signature.positions[form.position].to_string());
-  return text;
+  if (!form.fatal) return text;
+  throw FailedAssertion(fmt::format("{}\n{}", text, signature.positions[form.position].to_string()), message,
+                        {values, values + form.types.size()});
 }
 
 void show_printed(const Options& options, const std::string& text) {

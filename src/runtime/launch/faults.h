@@ -11,7 +11,11 @@ namespace pullback::runtime {
 /// An `assert` in a kernel.
 class FailedAssertion : public Error {
  public:
-  using Error::Error;
+  FailedAssertion(const std::string& text, int number, std::vector<Scalar> shown)
+      : Error(text), message(number), values(std::move(shown)) {}
+
+  int message;  ///< In the kernel's signature.
+  std::vector<Scalar> values;
 };
 
 /// Gives what a `print` says, or throws for an `assert`.

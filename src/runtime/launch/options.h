@@ -43,6 +43,7 @@ struct Options {
     using enum compiler::IndexChecks;
     return check_indices.value_or(debug) ? Axes : check_indices.has_value() ? None : Address;
   }
+  bool checks_indices() const { return index_checks() == compiler::IndexChecks::Axes; }
 };
 
 }  // namespace pullback::runtime

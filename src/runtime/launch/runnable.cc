@@ -4,6 +4,8 @@
 #include <functional>
 #include <set>
 
+#include "compiler/ir/emitter.h"
+#include "compiler/passes/passes.h"
 #include "core/fail.h"
 
 namespace pullback::runtime {
@@ -19,6 +21,21 @@ Box::Side side_of(compiler::Interval bound, int64_t extent) {
   return {clamp(bound.low), clamp(bound.high + 1)};
 }
 
+compiler::Cost cost_without_checks(const compiler::AnalysedTask& analysed) {
+  const auto is_check = [&](const compiler::Instruction& instruction) {
+    return instruction.op == compiler::Op::Report && analysed.signature.messages[instruction.immediate].fatal;
+  };
+  bool has_checks = false;
+  walk(analysed.task.body, [&](const compiler::Instruction& each) { has_checks = has_checks || is_check(each); });
+  if (!has_checks) return analysed.cost;
+  compiler::Task task = analysed.task;
+  rewrite_nested(task, task.body, [&](compiler::Emitter& emitter, compiler::Instruction& instruction) {
+    if (!is_check(instruction)) emitter.append(std::move(instruction));
+  });
+  remove_dead_code(task);
+  return estimate_cost(task);
+}
+
 }  // namespace
 
 double Range::iterations() const {
@@ -29,7 +46,10 @@ double Range::iterations() const {
 }
 
 Runnable::Runnable(compiler::Backend& backend, const compiler::Signature& signature, compiler::Task task, Boxes boxes)
-    : backend_(backend), analysed_(signature, std::move(task)), tiling_(backend.tiling(analysed_.task)) {
+    : backend_(backend),
+      analysed_(signature, std::move(task)),
+      cost_(cost_without_checks(analysed_)),
+      tiling_(backend.tiling(analysed_.task)) {
   // Where a task both reads and writes a field, the tape needs the box of each access by itself.
   std::set<int> read;
   std::set<int> written;

@@ -46,6 +46,8 @@ class Runnable {
            Boxes boxes = Boxes::Joined);
 
   const compiler::AnalysedTask& analysed() const { return analysed_; }
+  /// Without its checks, so that they do not change how a run is cut into chunks, and with that how sums round.
+  const compiler::Cost& cost() const { return cost_; }
   compiler::Tiling tiling() const { return tiling_; }
   /// Code that can do this run, without the checks that its indices are known to pass.
   const compiler::Executable& executable(std::span<const Scalar> parameters, const Range& range, bool watched,
@@ -106,6 +108,7 @@ class Runnable {
 
   compiler::Backend& backend_;
   compiler::AnalysedTask analysed_;
+  compiler::Cost cost_;
   compiler::Tiling tiling_;
   std::map<int, compiler::Pile> piles_ = find_piles(analysed_);
   /// Each of a variant promises less than the one before.

@@ -8,6 +8,7 @@
 #include "core/scope_exit.h"
 #include "pullback/threads.h"
 #include "runtime/launch/cpu/cpu_device.h"
+#include "runtime/launch/debug_device.h"
 #include "runtime/launch/gpu/gpu_device.h"
 #include "runtime/session/custom_call_mode.h"
 #include "runtime/session/direct_mode.h"
@@ -21,11 +22,16 @@ namespace {
 // The multiplier spreads consecutive seeds apart, so that their launches share no key. Kernels hash it further.
 uint64_t random_key(uint64_t seed, uint64_t launch) { return seed * 0x9E3779B97F4A7C15 + launch; }
 
+std::unique_ptr<Device> make_device(const Options& options, Warnings& warnings) {
+  auto device = (options.device == DeviceKind::Cuda ? make_gpu_device : make_cpu_device)(options, warnings);
+  return options.debug ? make_debug_device(std::move(device)) : std::move(device);
+}
+
 }  // namespace
 
 Session::Session(const Options& options)
     : options_(options),
-      device_((options.device == DeviceKind::Cuda ? make_gpu_device : make_cpu_device)(options_, warnings_)),
+      device_(make_device(options_, warnings_)),
       modes_(std::make_unique<DirectMode>(*device_)),
       repetition_{.deterministic = options.deterministic} {
   // A bad PULLBACK_THREADS should show now, not part of the way through a launch.
@@ -50,7 +56,7 @@ std::vector<std::shared_ptr<Field>> Session::live_fields() {
 std::shared_ptr<KernelCode> Session::compile(compiler::Kernel kernel) {
   kernel.signature.index_checks = options_.index_checks();
   lower(kernel, options_.max_branch_depth.value_or(compiler::kMaxBranchDepth));
-  return std::make_shared<KernelCode>(device_->backend(), std::move(kernel), !options_.debug,
+  return std::make_shared<KernelCode>(device_->backend(), std::move(kernel), /*optimised=*/true,
                                       options_.debug ? OnRace::Raise : OnRace::RunInOrder);
 }
 

@@ -5,7 +5,6 @@
 #include "compiler/analysis/piles.h"
 #include "compiler/analysis/running_sums.h"
 #include "compiler/backends/backend.h"
-#include "compiler/backends/interpreter/inspector.h"
 #include "compiler/ir/evaluate.h"
 #include "compiler/ir/norms.h"
 #include "compiler/ir/parameters.h"
@@ -32,13 +31,8 @@ struct LongSums {
 
 class Machine {
  public:
-  Machine(const AnalysedTask& analysed, const LongSums& sums, Context& context, Inspector* inspector)
-      : analysed_(analysed),
-        task_(analysed.task),
-        sums_(sums),
-        context_(context),
-        values_(task_.value_count),
-        inspector_(inspector) {
+  Machine(const AnalysedTask& analysed, const LongSums& sums, Context& context)
+      : analysed_(analysed), task_(analysed.task), sums_(sums), context_(context), values_(task_.value_count) {
     const std::vector<Buffer>& buffers = analysed.signature.buffers;
     for (int buffer = 0; buffer < std::ssize(buffers); ++buffer) {
       if (buffers[buffer].is_fixed()) continue;
@@ -68,7 +62,6 @@ class Machine {
     moved_.clear();
     for (const Value source : sources) moved_.push_back(at(source));
     for (size_t i = 0; i < targets.size(); ++i) at(targets[i]) = moved_[i];
-    if (inspector_ != nullptr) inspector_->moved(targets, sources);
   }
 
   void run(const Block& block) {
@@ -82,7 +75,6 @@ class Machine {
       } else {
         const Scalar result = is_access(instruction.op) ? access(instruction) : compute(instruction);
         if (!instruction.results.empty()) at(instruction.result()) = result;
-        if (inspector_ != nullptr) inspector_->computed(instruction, values_);
       }
     }
   }
@@ -175,7 +167,6 @@ class Machine {
     const int64_t element = place.component * layout.plane() + *layout.cell(indices);
     std::byte* address = context_.arrays[place.array()] + element * size_of(buffer.type);
     const Scalar old = Scalar::read(buffer.type, address);
-    if (inspector_ != nullptr) inspector_->accessing(instruction, indices, values_);
     if (instruction.op == Op::Store) at(instruction.operands.back()).write(buffer.type, address);
     if (instruction.op == Op::Atomic) {
       evaluate(instruction.combine, buffer.type, at(instruction.operands.back()), old).write(buffer.type, address);
@@ -191,7 +182,6 @@ class Machine {
   const LongSums& sums_;
   Context& context_;
   std::vector<Scalar> values_;
-  Inspector* inspector_;
   std::map<int, Layout> layouts_;  // Of the buffers that are not fixed.
   std::vector<Scalar> moved_;
   std::vector<Scalar> stack_;
@@ -202,11 +192,10 @@ class Machine {
 
 class InterpretedTask final : public HostExecutable {
  public:
-  InterpretedTask(const AnalysedTask& task, bool inspect)
-      : task_(task), inspector_(inspect ? std::make_unique<Inspector>(task) : nullptr) {}
+  explicit InterpretedTask(const AnalysedTask& task) : task_(task) {}
 
   void run(Context& context, int64_t first_group, int64_t end_group) const override {
-    Machine machine(task_, sums_, context, inspector_.get());
+    Machine machine(task_, sums_, context);
     try {
       for (int64_t group = first_group; group < end_group; ++group) machine.run_iteration(group);
     } catch (const Stopped&) {
@@ -217,24 +206,18 @@ class InterpretedTask final : public HostExecutable {
  private:
   const AnalysedTask& task_;
   LongSums sums_{task_};
-  std::unique_ptr<Inspector> inspector_;
 };
 
 class Interpreter final : public Backend {
  public:
-  explicit Interpreter(bool inspect) : inspect_(inspect) {}
-
   Tiling tiling(const Task& /*task*/) const override { return {}; }
   std::unique_ptr<Executable> compile(const AnalysedTask& task, const Promises& /*promises*/) override {
-    return std::make_unique<InterpretedTask>(task, inspect_);
+    return std::make_unique<InterpretedTask>(task);
   }
-
- private:
-  bool inspect_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_interpreter(bool inspect) { return std::make_unique<Interpreter>(inspect); }
+std::unique_ptr<Backend> make_interpreter() { return std::make_unique<Interpreter>(); }
 
 }  // namespace pullback::compiler

@@ -189,7 +189,7 @@ void BlockEmitter::emit_trip(const Instruction& loop, const std::vector<Carried>
   emit_block(body, mask);
   builder_.for_each(carried.size(), [&](size_t i) {
     const Lanes next = values_.at(body.yields[i + 1]);
-    const auto [current, result] = carried[i];
+    const auto [current, result, total] = carried[i];
     llvm::Value* value = builder_.as(spreads_.of(loop.results[i]), next);
     if (spreads_.diverges(loop)) value = builder_.blend(mask, value, builder_.read(result));
     builder_.CreateStore(value, result);

@@ -73,9 +73,8 @@ class CpuDevice final : public Device {
   CpuDevice(const Options& options, Warnings& warnings)
       : options_(options),
         warnings_(warnings),
-        backend_(options.interpret || options.debug
-                     ? compiler::make_interpreter(options.debug)
-                     : compiler::make_llvm_backend(options.lanes, options.piece_size, options.cache)) {}
+        backend_(options.interpret ? compiler::make_interpreter()
+                                   : compiler::make_llvm_backend(options.lanes, options.piece_size, options.cache)) {}
 
   std::string name() const override { return "CPU"; }
   const std::shared_ptr<MemorySpace>& space() const override { return host_space(); }
@@ -112,7 +111,7 @@ class CpuDevice::Run final : public compiler::Monitor {
       : device_(device), runnable_(runnable), task_(runnable.analysed()), launch_(launch), groups_(groups) {}
 
   void execute() {
-    const double cost = std::max(task_.cost.operations, 1.0);
+    const double cost = std::max(runnable_.cost().operations, 1.0);
     const double chunk_work = std::min(kWorkPerChunk, device_.options_.work_per_thread);
     groups_per_chunk_ = std::max(static_cast<int64_t>(std::ceil(chunk_work / cost)), divide_up(groups_, kMaxChunks));
     if (runs_backwards()) groups_per_chunk_ = 1;
@@ -332,7 +331,7 @@ class CpuDevice::Run final : public compiler::Monitor {
   int choose_workers(double work) const {
     const Options& options = device_.options_;
     const bool order_shows = runnable_.has(Sharing::Scatter) || runnable_.has(Sharing::Contended);
-    if (options.interpret || options.debug || task_.task.ordered || launch_.strays || runnable_.has_strayed ||
+    if (options.interpret || task_.task.ordered || launch_.strays || runnable_.has_strayed ||
         ((options.deterministic || launch_.deterministic) && order_shows) || !launch_.watches.empty()) {
       return 1;
     }
@@ -369,7 +368,8 @@ class CpuDevice::Run final : public compiler::Monitor {
     if (!runnable_.has(Sharing::Scatter)) return Concurrency::Exclusive;
     copies.choose(runnable_, runnable_.find_boxes(launch_.parameters, launch_.range), launch_.fields);
     if (copies.elements() * (workers_ - 1) <=
-        launch_.range.iterations() * std::max(kMergesPerAtomic * task_.cost.writes, task_.cost.operations)) {
+        launch_.range.iterations() *
+            std::max(kMergesPerAtomic * runnable_.cost().writes, runnable_.cost().operations)) {
       return Concurrency::Exclusive;
     }
     copies.drop();

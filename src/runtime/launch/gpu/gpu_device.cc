@@ -4,7 +4,6 @@
 
 #include "core/scope_exit.h"
 #include "pullback/error.h"
-#include "runtime/launch/gpu/inspection.h"
 #include "runtime/launch/gpu/self_check.h"
 #include "runtime/launch/gpu/task_run.h"
 
@@ -28,7 +27,6 @@ constexpr size_t kMaxGuessedBytes = size_t{32} << 20;
 // What a run's `KeptValues::handle` points to.
 struct KeptRun {
   std::array<std::shared_ptr<Room>, kKeptStores.size()> rooms;
-  KeptValues inspected;
 };
 
 struct KeptRooms final : KeptStore {
@@ -36,18 +34,15 @@ struct KeptRooms final : KeptStore {
   void clear() override {
     runs.clear();
     total = std::make_shared<size_t>();
-    if (inspected) inspected->clear();
   }
 
   std::deque<KeptRun> runs;
-  std::unique_ptr<KeptStore> inspected;
   std::shared_ptr<size_t> total = std::make_shared<size_t>();
 };
 
 struct Notes {
   Traits traits;
   uint64_t site;
-  std::unique_ptr<Runnable> twin;  // For the inspection.
 };
 
 class GpuDevice final : public Device {
@@ -62,7 +57,6 @@ class GpuDevice final : public Device {
     share(Store::Partials, kFirstReductions * kMaxBlocks * sizeof(uint64_t));
     share(Store::SumKeys, kFirstReductions * sizeof(uint64_t));
     share(Store::Strays, kFirstStrayBytes);
-    if (options.debug) inspection_.emplace(options);
   }
   GpuDevice(const GpuDevice&) = delete;
   GpuDevice& operator=(const GpuDevice&) = delete;
@@ -71,11 +65,7 @@ class GpuDevice final : public Device {
   std::string name() const override { return context_.name; }
   const std::shared_ptr<MemorySpace>& space() const override { return space_; }
   const std::shared_ptr<compiler::Backend>& backend() const override { return backend_; }
-  std::unique_ptr<KeptStore> make_kept_store() override {
-    auto store = std::make_unique<KeptRooms>();
-    if (inspection_) store->inspected = inspection_->make_kept_store();
-    return store;
-  }
+  std::unique_ptr<KeptStore> make_kept_store() override { return std::make_unique<KeptRooms>(); }
   void wait() override {
     gpu_->queue.wait();
     gpu_->queue.check_for_reverses();
@@ -92,17 +82,9 @@ class GpuDevice final : public Device {
     gpu_->queue.check();
     if (runnable.count_groups(launch.range) == 0) return;
     if (!runnable.notes) runnable.notes = std::make_shared<Notes>(Notes{Traits(runnable), ++sites_});
-    auto& [traits, site, twin] = *static_cast<Notes*>(runnable.notes.get());
+    auto& [traits, site] = *static_cast<Notes*>(runnable.notes.get());
     if (runnable.analysed().task.slot_size != 0 && !runnable.analysed().task.is_reverse)
       launch.kept->handle = &static_cast<KeptRooms*>(launch.keep_in)->runs.emplace_back();
-    if (inspection_) {
-      if (!twin) twin = inspection_->make_twin(runnable);
-      KeptRun* kept = kept_run(launch);
-      inspection_->inspect(
-          *twin, launch, *gpu_,
-          launch.keep_in != nullptr ? static_cast<KeptRooms*>(launch.keep_in)->inspected.get() : nullptr,
-          kept != nullptr ? &kept->inspected : nullptr);
-    }
     const bool deterministic = options_.deterministic || launch.deterministic;
     Needs needs(runnable, traits, launch, deterministic);
     const auto& task = static_cast<const LoadedTask&>(
@@ -293,7 +275,6 @@ class GpuDevice final : public Device {
   std::array<Block, kStores> shared_;
   uint64_t sites_ = 0;
   size_t guessed_bytes_ = 0;
-  std::optional<Inspection> inspection_;
 };
 
 }  // namespace
