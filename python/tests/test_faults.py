@@ -265,7 +265,7 @@ def test_a_loop_bound_that_overflows(engine, serial):
             trips += 1
         return trips
 
-    for arguments in [(65536, 65536, 1, 1), (2**31 - 1, 0, 1, 1), (2, 1, 2**32 + 1, 1), (2, 1, 1, 0)]:
+    for arguments in [(65536, 65536, 1, 1), (2**31 - 1, 1, 1, 1), (2, 1, 2**32 + 1, 1), (2, 1, 1, 0)]:
         with refused(pullback.InvalidArgument, "a bound of a loop does not fit in i32"):
             count(*arguments)
     assert count(4, 2, 5, 1) == 8 * 2 * 5 * 3

@@ -118,6 +118,7 @@ def test_a_stray_index_that_meets_another_access_is_never_silent(engine):
 
 
 def test_stray_reads_lose_no_gradient_on_threads(engine):
+    ti.init(default_fp=ti.f64, check_out_of_bound=False)
     x, loss = field_of(np.ones((201, 8))), field_of(0.0)
 
     @ti.kernel

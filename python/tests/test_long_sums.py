@@ -120,7 +120,7 @@ def test_the_bits_do_not_depend_on_the_threads():
             for row in range(64):
                 for i in range(n):
                     rows[row, where[i % 3]] += 0.1
-            for i in range(64 * n):
+            for _ in range(64 * n):
                 total[None] += 0.1
 
         fill(3 * 2**15)

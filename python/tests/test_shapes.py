@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from support import assert_values, complex_step, import_text, refused, uniform
+from support import assert_values, complex_step, import_text, one_warning, refused, uniform
 
 import pullback
 import pullback.taichi as ti
@@ -288,11 +288,11 @@ def test_remainders_by_a_run_time_period(engine):
             x[i] %= period
 
     edges = np.array([-(2**31), -(2**30), 0, 2**30, 2**31 - 40])
-    for period in (1, 7, 16, 2**30 - 1, 2**30, 2**30 + 1, 2**31 - 1, -1, -8, -(2**31), 0):
+    for period in (1, 7, 16, 2**30 - 1, 2**30, 2**30 + 1, 2**31 - 1, -1, -8, -(2**31)):
         values = np.clip([edge + np.arange(32) for edge in (*edges, -16, period - 16, -period - 16)], *edges[[0, -1]])
         x = values.ravel().astype(np.int32)
         wrap(x, period)
-        np.testing.assert_array_equal(x, values.ravel() % period if period else values.ravel())
+        np.testing.assert_array_equal(x, values.ravel() % period)
 
 
 def test_lengths_print_as_python_numbers(interpreter, counter, capsys):
@@ -316,8 +316,11 @@ def test_indices_are_checked_against_the_present_length(engine):
     for n in (30, 20):
         pick(np.ones(n), np.zeros(n))
     memory, y = np.ones(30), np.zeros(20)
-    with pytest.warns(pullback.PullbackWarning, match="gives zero"):
+    with refused(pullback.OutOfRange, "x[6] is out of range: axis 0 runs from 0 to 3"):
         pick(memory[:4], y)
+    ti.init(default_fp=ti.f64, check_out_of_bound=False)
+    for n in (30, 20, 4):
+        pick(memory[:n], y)
     np.testing.assert_array_equal(y, [1] * 4 + [0] * 16)
     pick(memory[:0], y)
     np.testing.assert_array_equal(y, 0)
@@ -338,11 +341,12 @@ def test_debug_names_the_present_shape():
 def test_a_stray_index_keeps_taichis_value(engine):
     @ti.kernel
     def wrapped(x: Array) -> float:
-        return x[0, x.shape[1] + 1]
+        return x[0, x.shape[1] + 1]  # here
 
-    for shape in [(2, 6), (3, 7), (4, 9)]:
-        x = uniform(shape)
-        assert wrapped(x) == x[1, 1]
+    with one_warning("x[0, 7] is out of range"):
+        for shape in [(2, 6), (3, 7), (4, 9)]:
+            x = uniform(shape)
+            assert wrapped(x) == x[1, 1]
 
 
 def simulation(counter):

@@ -79,7 +79,7 @@ TEST_P(Language, IntegerArithmeticIsCpps) {
   for (const int a : {-7, -6, 0, 6, 7}) {
     for (const int b : {-3, -1, 2, 8}) EXPECT_EQ(divide(a, b), (Pair{a / b, a % b})) << a << " by " << b;
   }
-  EXPECT_EQ(divide(-7, 0)[0], 0);
+  EXPECT_THAT(message_of<Error>([&] { divide(-7, 0); }), HasSubstr("divided by zero"));
   const auto mix = []<class Byte, class Number>(Byte small, Number a) {
     a *= 1.5;
     a >>= 1U;
@@ -115,7 +115,7 @@ TEST_P(Language, VectorsAndMatrices) {
   EXPECT_EQ(run([] { return select(norm(Var<Pair>(3, 4)) == 5, kOther, 0); }), kOther);
 }
 
-TEST_P(Language, RunTimeIndicesTouchOneEntryOrNone) {
+TEST_P(Language, RunTimeIndicesTouchOneEntryOrAreRefused) {
   using Square = Matrix<int, 2, 2>;
   const auto x = runtime.field<Square>("x", {});
   const auto kernel = runtime.kernel("entries", [&](Int row, Int column) {
@@ -128,10 +128,20 @@ TEST_P(Language, RunTimeIndicesTouchOneEntryOrNone) {
   });
   EXPECT_EQ(kernel(1, 1), 45);
   EXPECT_EQ(x.get(), (Square{{{1, 2}, {-97, 45}}}));
-  EXPECT_EQ(kernel(0, 2), 0);
-  EXPECT_EQ(x.get(), (Square{{{-99, 2}, {3, 4}}}));
-  EXPECT_EQ(kernel(-1, 0), 3);
-  EXPECT_EQ(x.get(), (Square{{{1, 2}, {3, 4}}}));
+  EXPECT_THAT(message_of<OutOfRange>([&] { kernel(0, 2); }), AllOf(HasSubstr("index 2 is out"), names_line(-8)));
+  EXPECT_THAT(message_of<OutOfRange>([&] { kernel(-1, 0); }), HasSubstr("index -1 is out of range for 2 entries"));
+}
+
+TEST_P(Language, ALoadFromOutsideIsAFaultIfItIsUsedAndChecked) {
+  const auto make = [](const Runtime& owner) {
+    const auto x = owner.field<int>("x", {3});
+    x.fill(5);
+    return owner.kernel("previous", [&](Int i, Int first) { return select(i >= first, x(i - 1), 7); });
+  };
+  const auto previous = make(runtime);
+  EXPECT_THAT(message_of<OutOfRange>([&] { previous(0, 0); }), AllOf(HasSubstr("x[-1] is out"), names_line(-3)));
+  EXPECT_EQ(previous(0, 1) + previous(1, 1), 12);
+  EXPECT_EQ(make(Runtime({.check_out_of_bound = false}))(0, 0), 0);
 }
 
 TEST_P(Language, LoopsVisitTheirGrids) {

@@ -77,11 +77,13 @@ void find_rivals(const Runnable& runnable, Traits& traits) {
 }
 
 // How many elements to make room for, or zero if the launch should not spill. Those that get most terms come first.
-double count_spills(const Runnable& runnable, const Traits& traits, Concurrency concurrency, std::span<const Box> boxes,
-                    std::span<const compiler::Interval> bounds, double iterations) {
+double count_spills(const Runnable& runnable, const Traits& traits, compiler::Variant variant,
+                    std::span<const Box> boxes, std::span<const compiler::Interval> bounds, double iterations) {
+  const Concurrency concurrency = variant.concurrency;
   if (concurrency == Concurrency::Exact) return 0;
+  const bool widens_all = concurrency == Concurrency::Widened && (variant.unobserved || !traits.has_contended_terms);
   const Repeats::Count owned = traits.owned_piled.in(bounds);
-  const Repeats::Count all = concurrency == Concurrency::Widened ? owned : traits.piled.in(bounds);
+  const Repeats::Count all = widens_all ? owned : traits.piled.in(bounds);
   const double terms = (is_bounded(all) ? all.most : kFirstSlots * all.likely) * iterations;
   const double in_one_thread = concurrency == Concurrency::Exclusive ? all.most * iterations : owned.most;
   if (terms < kTermsWorthSpilling && in_one_thread <= compiler::Pile::kTermsPerSpill) return 0;
@@ -190,7 +192,7 @@ Needs::Needs(Runnable& runnable, const Traits& traits, const Launch& launch, boo
   } else {
     variant.concurrency = Concurrency::Shared;
   }
-  if (const double spills = count_spills(runnable, traits, variant.concurrency, boxes, bounds, iterations)) {
+  if (const double spills = count_spills(runnable, traits, variant, boxes, bounds, iterations)) {
     variant.spills = true;
     const size_t others = bytes[static_cast<size_t>(Store::Sums)] / sizeof(PendingSum) / 2;
     set(Store::Sums, table_bytes(spills + static_cast<double>(others), sizeof(PendingSum)), true);
