@@ -24,7 +24,9 @@ def campaign(seeds: range, device: str, most_shrunk: int) -> Iterator[tuple[Prog
     """Each program with its verdict. The first few that fail are shrunk."""
     for infer_grad in INFER_GRAD:
         subject = Subject(device, infer_grad)
-        for program in (generate(seed) for seed in seeds if infer_grad_of(seed) is infer_grad):
+        programs = [generate(seed) for seed in seeds if infer_grad_of(seed) is infer_grad]
+        # `differentiable` gives gradients to fields that had none, so half of the others run before it.
+        for program in sorted(programs, key=lambda each: each.mode == "differentiable" or each.seed % 2):
             verdict = check(program, subject)
             if verdict.is_failure and most_shrunk > 0:
                 most_shrunk -= 1

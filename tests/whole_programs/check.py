@@ -20,10 +20,13 @@ ERRORS = {
     "needs_grad left out": (pullback.GradientError, "was created without needs_grad"),
     "stripped value reaches the loss": (pullback.GradientError, "lost its derivative|no room for a gradient"),
     "plain value after a stripping": (pullback.GradientError, "lost its derivative"),
-    "crossing with PyTorch": (pullback.Error, "PyTorch|tensor|lost its derivative|no room for a gradient"),
+    "crossing with PyTorch": (
+        (pullback.Error, TypeError),
+        "PyTorch|[Tt]ensor|lost its derivative|no room for a gradient",
+    ),
     "state of a partner lost": (pullback.GradientError, "partner|custom gradient"),
     "race": (pullback.DataRace, ""),
-    "bad index": (IndexError, ""),
+    "bad index or division": ((pullback.OutOfRange, pullback.DivisionByZero), ""),
     "memory limit": (pullback.OutOfMemory, "memory_limit"),
 }
 WARNINGS = {"index off its axis": "axis", "captured number changed": "Taichi would"}
@@ -62,7 +65,7 @@ def _judge(program: Program, code: CodeType, subject: Subject) -> Verdict:
                 return Verdict("refused", kind)
         return Verdict("false alarm", type(found.error).__name__, str(found.error))
     if expected.values is None:
-        return Verdict("wrong", "bad index", "there was no error")
+        return Verdict("wrong", "bad index or division", "there was no error")
     for name, values in expected.values.items():
         # What a partner writes stays.
         if name != "scratch" and not np.allclose(found.values[name], values, rtol=1e-8, atol=1e-8):

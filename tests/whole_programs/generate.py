@@ -62,8 +62,7 @@ PHRASES = {
     "k": ["0", "1", "2", "3"],
     "bit": ["0", "1"],
     "state": ["y", "z", "s", "f", "g", "body.old"],
-    "written": ["<state>"] * 8 + ["<without_gradient>"],
-    "without_gradient": ["fixed"],
+    "written": ["<state>"] * 8 + ["fixed"],
     "field": ["<written>", "<written>", "x", "w"],
     "row": ["row", "row", "fixed_row"],
     "distinct": ["x, y", "w, z", "y, z", "z, s", "f, g", "g, f", "body.old, body.new"],
@@ -143,6 +142,7 @@ THEMES = {
         "<row>[<k>] = <number>",
         "<row>.fill(<literal>)",
         "<row>.copy_from(<row>)",
+        "scale_array(<row>, <number>)",
     ],
     "looking": [
         "print(<number>, <pair>)",
@@ -176,6 +176,20 @@ THEMES = {
         "store(<holder>, <bit>, <stripped>)",
         "for c in [<literal>, <stripped>]:\n    advance(<written>, c)",
         "measure_along(ti.Vector([<place>, <stripped>]))",
+        "notes[:] = [<literal>, <stripped>]\nmeasure(<field>, notes[1])",
+        "table.update(key=<stripped>)\n<written>.fill(table['key'])",
+        "setattr(body, 'memory', <stripped>)\nloss[None] += body.memory",
+        "notes.insert(0, <stripped>)\n<written>[<k>] = notes[0]",
+        "<local>, <keeper> = <atom>, <stripped>",
+        "array *= <stripped>\nmeasure_array(array)",
+        "store(array, <k>, <stripped>)\n<written>.from_numpy(array)",
+        "u = u * <stripped>",
+        "v[<k>] = [<place>, <stripped>]",
+        "def inner():\n    nonlocal c\n    c = <stripped>\ninner()",
+        "rate = <stripped>\ndamp()",
+        "through_scratch(<state>, scale=<stripped>)",
+        "weights[<k>] = <stripped>\ncustom_weigh(<state>, weights)",
+        "<keeper> = <literal>\n<keeper> = <stripped>\nmeasure(<field>, <keeper>)",
     ],
     "unmarked": [
         "transform(<field>, plain)",
@@ -210,6 +224,10 @@ THEMES = {
         "through_scratch(<state>, scale=<literal>)",
         "custom_weigh(<state>, weights)",
         "weights[<k>] = <literal>",
+        "forgetful(<state>)",
+        "nested(<distinct>)",
+        "custom_along(<state>, pair)",
+        "pair[<bit>] = <literal>",
     ],
     "cuts": [
         "add_stopped(<state>)",
@@ -223,6 +241,13 @@ THEMES = {
         "quietly(halve, <written>, <k>)",
         "quietly(<written>.fill, <literal>)",
         "<local> = quietly(energy, <field>)",
+        "quietly(<written>.copy_from, x)",
+        "quietly(squash, <state>)",
+        "quietly(spread, <field>)",
+        "quietly(export, <field>, <row>)",
+        "quietly(scatter, <distinct>)",
+        "quietly(scatter_add, <written>)",
+        "add_constant(<field>)",
     ],
     "tensors": [
         "t = torch.sin(t) + theta * <literal>",
@@ -240,6 +265,16 @@ THEMES = {
         "measure_array(t)",
         "measure_detached(t)",
         "<written>.from_torch(t)",
+        "t = t.clone()\nt[<k>] = <literal>",
+        "t = t * 0.5\nmeasure_array(t)\nt *= <literal>",
+        "t = t + <field>.to_torch(device='cpu')",
+        "t = torch.tensor(array)",
+        "measure_array(t[:])",
+        "t = t.clone()\nexport(<field>, t[:])",
+        "t = t.clone()\nscale_array(t, <atom>)",
+        "<written>[<k>] = t.sum()",
+        "advance(<written>, t.sum())",
+        "quietly(measure_array, t)",
     ],
     "races": [
         "scan(<written>, <atom>)",
@@ -248,6 +283,10 @@ THEMES = {
         "scatter(<field>, <written>)",
         "scatter_add(<written>)",
         "store_one_value(<written>)",
+        "store_argument(<written>, <number>)",
+        "smooth(<written>)",
+        "sweep(<written>, <bit>)",
+        "raise_to(<field>, <written>)",
         "index[<k>] = <k>",
         "index[0], index[3] = index[3], index[0]",
     ],
@@ -255,6 +294,8 @@ THEMES = {
         "measure_neighbours(<field>, <k>)",
         "store_in_grid(<field>, <k>)",
         "measure_grid(<k>)",
+        "pick(<field>, <k>)",
+        "divide(<field>, <k>)",
         "measure_at(<field>, <k> + <bit>)",
         "assign(<written>, <k> + <bit>, <atom>)",
     ],
@@ -263,7 +304,7 @@ THEMES = {
 START = [
     "a, b, c = x[0], <literal>, w[1]",
     "f, g, u = y, z, ti.Vector([<literal>, <literal>])",
-    "array, weights = np.linspace(0.1, 0.9, N), np.linspace(-0.5, 0.7, N)",
+    "array, weights, pair = np.linspace(0.1, 0.9, N), np.linspace(-0.5, 0.7, N), ti.Vector([0.3, 0.6])",
     "t, log, notes, table = theta, [], [<literal>, <literal>], {'key': <literal>}",
 ]
 END = [
@@ -272,7 +313,7 @@ END = [
     "measure_along(u)",
     "loss[None] += ti.sin(a + b * c)",
 ]
-SHARED = "f, g, u, array, weights, t, theta, log, notes, table"
+SHARED = "f, g, u, array, weights, pair, t, theta, log, notes, table"
 
 
 class Writer:
@@ -280,12 +321,16 @@ class Writer:
         self.random = random.Random(seed)
         themes = self.random.sample(list(THEMES), self.random.randint(1, 4))
         self.choices = [CORE, *(THEMES[theme] for theme in themes)]
+        self.phrases = dict(PHRASES)
+        if "unmarked" in themes:
+            self.phrases["written"] = [*PHRASES["written"], "plain", "plain", "plain"]
+            self.phrases["row"] = [*PHRASES["row"], "plain_row", "plain_row"]
 
     def expand(self, text: str, depth: int = 0) -> str:
         def phrase(match: re.Match[str]) -> str:
             if match[1] == "literal":
                 return f"{self.random.uniform(0.1, 1.2):.3f}"
-            phrases = PHRASES[match[1]]
+            phrases = self.phrases[match[1]]
             stops = match[1] in ("number", "pair") and self.random.random() < 0.3 * (depth + 1)
             return self.expand(phrases[0] if stops else self.random.choice(phrases), depth + 1)
 
@@ -324,6 +369,7 @@ def generate(seed: int) -> Program:
         retain_grad=choice([True, False]),
         memory_limit=choice([None, None, 2000, 4000]) if mode == "tape" else None,
         inputs=(choice(INPUT_FIELDS),) if mode == "forward" else (*INPUT_FIELDS, "theta"),
+        late_inputs=choice([(), (), (0,), (1, 3)]),
         helpers=helpers,
         body=(*start, *writer.block(12, 0), *end),
     )

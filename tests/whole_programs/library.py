@@ -85,6 +85,12 @@ def add_stopped(f: Field):
 
 
 @ti.kernel
+def add_constant(f: Field):
+    for i in f:
+        loss[None] += ti.sin(ti.ad.constant(f[i] * x[i]) + f[i])
+
+
+@ti.kernel
 def spread(f: Field):
     for i in v:
         v[i] = ti.Vector([ti.sin(f[i]), v[i][0] * w[i]])
@@ -106,6 +112,12 @@ def export(f: Field, out: Array):
 def absorb(values: Array, f: Field):
     for i in f:
         f[i] = 0.5 * f[i] + ti.sin(values[i])
+
+
+@ti.kernel
+def scale_array(values: Array, scale: ti.f64):
+    for i in range(N):
+        values[i] = ti.sin(values[i] * scale) + w[i]
 
 
 @ti.kernel
@@ -184,6 +196,31 @@ def store_one_value(f: Field):
         f[index[i] // 2] = x[0] * w[1]
 
 
+@ti.kernel
+def store_argument(f: Field, value: ti.f64):
+    for i in f:
+        f[index[i] // 2] = value
+
+
+@ti.kernel
+def smooth(f: Field):
+    for i in f:
+        f[i] = 0.5 * f[(i + 1) % N] + ti.sin(f[(i + N - 1) % N])
+
+
+@ti.kernel
+def sweep(f: Field, colour: ti.i32):
+    for i in f:
+        if i % 2 == colour:
+            f[i] = 0.5 * f[(i + 1) % N] + ti.sin(f[(i + N - 1) % N])
+
+
+@ti.kernel
+def raise_to(source: Field, f: Field):
+    for i in f:
+        f[index[i]] = ti.max(f[index[i]], ti.sin(source[i]) * w[i])
+
+
 # Indices that may be bad.
 
 
@@ -208,6 +245,16 @@ def store_in_grid(f: Field, k: ti.i32):
 def measure_grid(k: ti.i32):
     for i in range(N):
         loss[None] += ti.sin(grid[0, i + k] + i)
+
+
+@ti.kernel
+def pick(f: Field, k: ti.i32):
+    loss[None] += ti.Vector([f[0], f[1] * x[1], 0.5])[k]
+
+
+@ti.kernel
+def divide(f: Field, k: ti.i32):
+    loss[None] += ti.sin(f[3 // k])
 
 
 # Custom gradients, all of them true.
@@ -248,6 +295,44 @@ def through_scratch_back(f, *, scale):
     transform(f, scratch)
     measure.grad(scratch, scale)
     transform.grad(f, scratch)
+
+
+@ti.ad.grad_replaced
+def forgetful(f):
+    through_scratch(f, scale=0.7)
+
+
+@ti.ad.grad_for(forgetful)
+def forgetful_back(f):
+    measure.grad(scratch, 0.7)
+    transform.grad(f, scratch)
+
+
+@ti.ad.grad_replaced
+def nested(source, f):
+    custom_transform(source, f)
+    measure(f, 0.9)
+
+
+@ti.ad.grad_for(nested)
+def nested_back(source, f):
+    measure.grad(f, 0.9)
+    custom_transform.grad(source, f)
+
+
+@ti.kernel
+def project(f: Field, direction: Pair):
+    loss[None] += ti.sin(f[0] * direction[0] + f[3] * direction[1])
+
+
+@ti.ad.grad_replaced
+def custom_along(f, direction):
+    project(f, direction)
+
+
+@ti.ad.grad_for(custom_along)
+def custom_along_back(f, direction):
+    project.grad(f, direction)
 
 
 @ti.kernel

@@ -46,12 +46,15 @@ class Program:
     retain_grad: bool
     memory_limit: int | None
     inputs: tuple[str, ...]
+    # The elements of `w` that Python sets before any kernel runs. They are inputs all the same.
+    late_inputs: tuple[int, ...]
     helpers: tuple[Statement, ...]
     body: tuple[Statement, ...]
 
     def source(self) -> str:
         # Reading the inputs that may be overwritten makes their gradients those by the values on entry.
-        start = Statement(f"{GLOBALS}\nmeasure(y, 0.5)\nmeasure_array(row)")
+        late = "".join(f"w[{k}] = 0.25\n" for k in self.late_inputs)
+        start = Statement(f"{GLOBALS}\n{late}measure(y, 0.5)\nmeasure_array(row)")
         functions = (*self.helpers, Statement("def program(theta):", (start, *self.body)))
         return "\n\n".join("".join(line + "\n" for line in function.lines("")) for function in functions)
 

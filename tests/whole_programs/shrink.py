@@ -51,6 +51,8 @@ def _simpler_blocks(block: Block) -> Iterator[Block]:
 def _candidates(program: Program) -> Iterator[Program]:
     if program.memory_limit:
         yield replace(program, memory_limit=None)
+    if program.late_inputs:
+        yield replace(program, late_inputs=())
     for changes in _smaller_blocks, _simpler_blocks:
         yield from (replace(program, body=body) for body in changes(program.body))
         yield from (replace(program, helpers=helpers) for helpers in changes(program.helpers))

@@ -19,7 +19,7 @@ from .numbers import (
     use,
     value_of,
 )
-from .run import BadIndex, Run
+from .run import Fault, Run
 
 
 def _elementwise(function: Callable[[Any, Any], Any]) -> Any:
@@ -38,6 +38,8 @@ class Vector:
         return type(self)(cells)
 
     def __getitem__(self, k: int) -> Any:
+        if k >= len(self.cells):
+            raise Fault
         return hold(self.cells[k]) if self in Run.now.stopped else self.cells[k]
 
     def __setitem__(self, k: int, number: Any) -> None:
@@ -66,6 +68,10 @@ class NumPyArray(Vector):
     def __setitem__(self, k: int, number: Any) -> None:
         self.cells[k] = strip(number)
 
+    def __imul__(self, number: Any) -> "NumPyArray":
+        self.cells = (self * number).cells
+        return self
+
     def hand_over(self) -> None:
         if Run.now.has_stripped:
             Run.now.allowed.add("plain value after a stripping")
@@ -86,9 +92,21 @@ class Tensor(Vector):
             Run.now.allowed.add("crossing with PyTorch")
             strip(number)
 
+    def __getitem__(self, k: int | slice) -> Any:
+        return self if isinstance(k, slice) else super().__getitem__(k)
+
     def __setitem__(self, k: int, number: Any) -> None:
         self._receive(number)
         self.cells[k] = number
+
+    def __imul__(self, number: float) -> "Tensor":
+        self.cells = (self * number).cells
+        return self
+
+    def sum(self) -> Any:
+        """Programs use it where a number belongs, which no mode promises to follow."""
+        Run.now.allowed.add("crossing with PyTorch")
+        return super().sum()
 
     def __mul__(self, other: Any) -> Vector:
         self._receive(other)
@@ -151,13 +169,16 @@ class Field(Vector):
     def __setitem__(self, index: Any, number: Any) -> None:
         run, k = Run.now, self._position(index)
         if k is None:
-            raise BadIndex
+            raise Fault
         use(number)
         hand_over(number)
         if (run.overwritten is not None or run.read_by_call is not None) and self in run.read_by_earlier_calls:
             run.allowed.add("state of a partner lost")
         if run.overwritten is not None:
             run.overwritten.setdefault((self, k), self.cells[k])
+        elif not run.has_launched and run.program.mode != "differentiable":
+            # An input still, so it keeps its step.
+            number = self.cells[k] - hold(self.cells[k]) + number
         elif self._flows() is False:
             number = hold(number)
         elif self._flows() is None and ACTIVE in marks_of(number):

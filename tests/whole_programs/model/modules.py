@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -36,9 +37,11 @@ def _lifted(function: Function) -> Function:
 
 def _has_race(function: Function, arguments: tuple[Any, ...]) -> bool:
     name, index = function.__name__, function.__globals__["index"].cells
-    if name in ("gather", "scatter") and arguments[0] is arguments[1]:
+    if name in ("gather", "scatter", "raise_to") and arguments[0] is arguments[1]:
         return index != list(range(len(index)))
-    return name in ("scan", "running_sum") or (name == "scatter" and len(set(index)) < len(index))
+    if name in ("scatter", "raise_to"):
+        return len(set(index)) < len(index)
+    return name in ("scan", "running_sum", "smooth")
 
 
 def _kernel(function: Function) -> Function:
@@ -52,6 +55,7 @@ def _kernel(function: Function) -> Function:
             run.allowed.add("race")
         if function.__name__ in ("damp", "step"):
             run.allowed.add("captured number changed")
+            hand_over(function.__globals__["rate"])
         passed = []
         for annotation, argument in zip(annotations, arguments, strict=True):
             if annotation == "f64":
@@ -64,7 +68,7 @@ def _kernel(function: Function) -> Function:
             elif annotation == "array" and not isinstance(argument, Field):
                 argument.hand_over()
             passed.append(argument)
-        run.in_kernel = True
+        run.in_kernel = run.has_launched = True
         result = function(*passed)
         run.in_kernel = False
         run.stopped.clear()
@@ -78,11 +82,15 @@ def _grad_replaced(function: Function) -> Function:
 
     def call(*arguments: Any, **keywords: Any) -> None:
         run = Run.now
+        if run.read_by_call is not None or run.overwritten is not None:
+            function(*arguments, **keywords)
+            return
         run.read_by_call = set()
         function(*arguments, **keywords)
-        # Partners work out the scratch field again, and never read the loss.
-        names = function.__globals__ if "scratch" in function.__globals__ else function.__wrapped__.__globals__
-        run.read_by_earlier_calls |= run.read_by_call - {names["scratch"], names["loss"]}
+        names = inspect.unwrap(function).__globals__
+        # No partner reads the loss, and one works out the scratch field again.
+        unread = {names["loss"], names["scratch"]} if function.__name__ == "through_scratch" else {names["loss"]}
+        run.read_by_earlier_calls |= run.read_by_call - unread
         run.read_by_call = None
 
     return call
@@ -165,7 +173,11 @@ _MODULES = {
         linspace=lambda *arguments: NumPyArray(np.linspace(*arguments).tolist()),
     ),
     "torch": SimpleNamespace(
-        **_FUNCTIONS, float64="f64", zeros=lambda length, dtype: Tensor([0.0] * length), no_grad=_torch_no_grad
+        **_FUNCTIONS,
+        float64="f64",
+        zeros=lambda length, dtype: Tensor([0.0] * length),
+        no_grad=_torch_no_grad,
+        tensor=lambda array: Tensor(array.cells),
     ),
 }
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from .run import BadIndex, Run
+from .run import Fault, Run
 
 # A number inherits the marks of its operands. Inside `no_grad`, the elements that it was made from are marks too.
 FROM_INPUT = "from an input"
@@ -25,7 +25,7 @@ def marks_of(number: Any) -> frozenset[Any]:
 
 def use(number: Any) -> float:
     if OUTSIDE in marks_of(number):
-        raise BadIndex
+        raise Fault
     return value_of(number)
 
 

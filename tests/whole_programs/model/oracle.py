@@ -9,7 +9,7 @@ from ..program import LIBRARY, SHAPES, Arrays, Program
 from .arrays import Tensor
 from .modules import BUILTINS
 from .numbers import ACTIVE, FROM_INPUT, STRIPPED, UNMARKED, Number, marks_of
-from .run import BadIndex, Run
+from .run import Fault, Run
 
 
 @dataclass
@@ -56,8 +56,8 @@ def expect(program: Program, code: CodeType, step: float = 1e-6) -> Expected:
         base.allowed.add("memory limit")
     try:
         _execute(base, values)
-    except BadIndex:
-        return Expected(base.allowed | {"bad index"})
+    except (Fault, ZeroDivisionError):
+        return Expected(base.allowed | {"bad index or division"})
     if UNMARKED in marks_of(names["loss"].cells[0]):
         base.allowed.add("needs_grad left out")
     if STRIPPED in marks_of(names["loss"].cells[0]):

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from ..program import Program
 
 
-class BadIndex(Exception):
-    """The program has stored outside a field, or used a load from outside one."""
+class Fault(Exception):
+    """The program has stored outside a field or a vector, or used a load from outside one."""
 
 
 class NearKink(Exception):
@@ -27,6 +27,7 @@ class Run:
     # The kinds of error and of warning that the program may get.
     allowed: set[str] = field(default_factory=set)
     has_started: bool = False
+    has_launched: bool = False
     has_stripped: bool = False
     in_kernel: bool = False
     in_torch_no_grad: bool = False
