@@ -111,6 +111,12 @@ Local contract(Kind result, int rows, Operand a, Operand b, Where where) {
   return trace.hold(result.dtype, sums);
 }
 
+Local length(Kind result, Operand a, Where where) {
+  Trace& trace = Trace::at(where);
+  const Type type = type_of(result.dtype);
+  return trace.hold(result.dtype, {trace.builder().norm(trace.read_as(type, a), trace.builder().constant(type, {}))});
+}
+
 Local permute(Operand a, std::span<const int> order, Where where) {
   Trace& trace = Trace::at(where);
   const Values given = trace.read(a);

@@ -122,6 +122,17 @@ INSTANTIATE_TEST_SUITE_P(On, Gradients, testing::Values(Engine::Cpu, Engine::Deb
 using Diagnostics = EngineTest;
 PULLBACK_ON_BOTH_DEVICES(Diagnostics);
 
+TEST_P(Diagnostics, ANormAndItsGradientStayInRange) {
+  const auto v = runtime.field<Vector<float, 2>>("v", {}, {.needs_grad = true});
+  const auto measure = runtime.kernel("measure", [&] { loss() = norm(v()); });
+  for (const float scale : {1e-30F, 1e30F}) {
+    v.set({}, {3 * scale, 4 * scale});
+    runtime.tape(loss, measure);
+    EXPECT_NEAR(loss.get() / scale, 5, 1e-5);
+    EXPECT_NEAR(v.grad().get()[1], 0.8, 1e-6);
+  }
+}
+
 TEST_P(Diagnostics, RetainGradChoosesWhetherComputedStateHasAGradient) {
   const auto x = input("x", {});
   const auto square = output("square", {});

@@ -166,15 +166,18 @@ TEST_P(Operators, TheAxesOfAnElementComeLast) {
   EXPECT_EQ(squares.grad().get({298}), Square{});
 }
 
-TEST_P(Operators, AnOutputWithoutAGradientIsExplained) {
-  const auto plain = runtime.field<double>("plain", {2, 2});
-  const auto line = names_line(2);
-  const Tape tape = differentiate([&] {
-    modulate({.x = x, .y = plain});
-    modulate({.x = plain, .shift = input("shift", {2}), .y = y});
-  });
+TEST_P(Operators, AnOutputWithoutAGradientIsExplainedOrRefused) {
+  const auto line = names_line(3);
+  const auto through = [&](const Field<double>& plain) {
+    return differentiate([&] {
+      modulate({.x = x, .y = plain});
+      modulate({.x = plain, .shift = input("shift", {2}), .y = y});
+    });
+  };
+  const Tape tape = through(runtime.field<double>("plain", {2, 2}, {.needs_grad = false}));
   EXPECT_THAT(tape.explain(x).text, AllOf(HasSubstr("ends in modulate, at plain"), line));
-  EXPECT_THAT(std::exchange(warnings, {}), ElementsAre(line));
+  EXPECT_THAT(message_of<GradientError>([&] { through(runtime.field<double>("plain", {2, 2})); }),
+              AllOf(HasSubstr("plain was created without needs_grad"), line));
 }
 
 TEST_P(Operators, ARefusalLeavesTheTapeWorking) {

@@ -50,6 +50,7 @@ PULLBACK_API Local select(Kind result, Operand condition, Operand a, Operand b, 
 PULLBACK_API Local random(Kind result, Where where);
 /// The product of a `rows` by n matrix and one with n rows. A single number for `b` is a column of it.
 PULLBACK_API Local contract(Kind result, int rows, Operand a, Operand b, Where where);
+PULLBACK_API Local length(Kind result, Operand a, Where where);
 /// Number i of the result is number `order[i]` of `a`.
 PULLBACK_API Local permute(Operand a, std::span<const int> order, Where where);
 

@@ -103,7 +103,8 @@ auto dot(const A& a, const B& b, detail::Where where = detail::Where::current())
 /// The Euclidean length. Its gradient at zero is zero.
 template <detail::RunTime A>
 auto norm(const A& a, detail::Where where = detail::Where::current()) {
-  return detail::map<detail::Floating<detail::ScalarOf<A>>>("norm_root", dot(a, a, where), where);
+  using Scalar = detail::Floating<detail::ScalarOf<A>>;
+  return Var<Scalar>(detail::length(detail::kind_of<Scalar>, detail::operand(a), where));
 }
 
 template <detail::RunTime A>

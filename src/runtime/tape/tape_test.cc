@@ -301,11 +301,24 @@ TEST_P(HostWrites, SetAnInputIfNoKernelHasTouchedIt) {
   EXPECT_THAT(gradient(x), ElementsAre(1, 0, 4));
 }
 
-TEST_P(HostWrites, AddAConstantIfTheyFollowARead) {
-  differentiate([&] { launch(measure), set(loss, 0, get(loss) + 1); });
-  EXPECT_EQ(get(loss), 6.25);
-  EXPECT_THAT(gradient(x), ElementsAre(1, -2, 4));
-  EXPECT_THAT(session.warnings().take(), ElementsAre(HasSubstr("the host read an element of loss")));
+TEST_P(HostWrites, OfATrackedNumberCarryItsDerivative) {
+  differentiate([&] {
+    launch(measure);
+    std::array<Number::Operand, 2> operands;
+    operands[0].value = session.read(loss, Plane::Primal, 0, 0, &operands[0].number).as_double(Type::F64);
+    operands[1].value = session.read(x, Plane::Primal, 2, 0, &operands[1].number).as_double(Type::F64);
+    set(x, 2, 7);
+    const double product = operands[0].value * operands[1].value;
+    const std::array value{real(product)};
+    session.write({.field = loss,
+                   .plane = Plane::Primal,
+                   .cell = 0,
+                   .component = 0,
+                   .values = value,
+                   .number = derive(compiler::Op::Mul, product, operands)});
+  });
+  EXPECT_EQ(get(loss), 10.5);
+  EXPECT_THAT(gradient(x), ElementsAre(2, -4, 8 + 5.25));
 }
 
 class Seeds : public Taping {
@@ -343,15 +356,14 @@ TEST_P(Seeds, WhatAKernelWritesIsCarriedBack) {
   EXPECT_THAT(gradient(x), ElementsAre(9, -18, 66));
 }
 
-TEST_P(Seeds, SeedingOverEarlierGradientsUnderABranchIsWarnedOf) {
+TEST_P(Seeds, SeedingOverEarlierGradientsUnderABranchIsRefused) {
   const SharedProgram seed = kernel([&](Sketch& k) {
     k.loop(3, [&](Term i) { k.when(k.load(x, {i}) < 0, [&] { k.store(y, {i}, 10.0, Plane::Gradient); }); });
   });
   differentiate([&] { compute(), launch(seed); });
   EXPECT_THAT(gradient(x), ElementsAre(9, 12, 36));
-  EXPECT_THAT(session.warnings().take(), IsEmpty());
-  differentiate([&] { compute(), launch(seed); }, {.clear_gradients = false});
-  EXPECT_THAT(session.warnings().take(), ElementsAre(HasSubstr("seeds y.grad under a branch")));
+  EXPECT_THAT([&] { differentiate([&] { compute(), launch(seed); }, {.clear_gradients = false}); },
+              throws<GradientError>("y.grad holds seeds that are mixed"));
 }
 
 class Deferring : public Taping {
