@@ -167,6 +167,17 @@ std::vector<int> Guards::failures() {
   return failed;
 }
 
+nb::list Guards::values() const {
+  nb::list found;
+  for (const Guard& guard : guards_) {
+    const nb::object holder = guard.read == Read::Root ? nb::none() : nb::object(found[guard.holder]);
+    const bool is_reached = guard.read == Read::Root ? !is_gone(guard.watch) : !holder.is_none();
+    const nb::object value = nb::steal(is_reached ? fetch(guard, holder.ptr()) : nullptr);
+    found.append(value.is_valid() ? value : nb::none());
+  }
+  return found;
+}
+
 void bind_guards(nb::module_& module) {
   using Read = Guards::Read;
   using Test = Guards::Test;
@@ -194,6 +205,7 @@ void bind_guards(nb::module_& module) {
   nb::class_<Guards>(module, "Guards")
       .def(nb::init<>())
       .def("add", &Guards::add, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("values", &Guards::values)
       .def("hold", &Guards::hold)
       .def("failures", &Guards::failures);
 }

@@ -49,6 +49,8 @@ class Guards {
   bool surely_hold() const { return footprint_.is_unchanged(); }
   /// The guards that do not hold, without those under them.
   std::vector<int> failures();
+  /// What each guard finds now, or None.
+  nb::list values() const;
 
  private:
   struct Guard {

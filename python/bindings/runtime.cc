@@ -91,6 +91,14 @@ void bind_program(nb::module_& module) {
            [](const BoundProgram& self, const nb::tuple& arguments, bool reverse) {
              return self.launch({PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, reverse);
            })
+      .def_prop_ro("written_floats",
+                   [](const BoundProgram& self) {
+                     Fields fields;
+                     for (const int buffer : self.program->code().written_buffers()) {
+                       if (is_float(self.program->field(buffer)->type())) fields.push_back(self.program->field(buffer));
+                     }
+                     return fields;
+                   })
       .def("share",
            [](BoundProgram& self, nb::object find_stream, bool waits) {
              self.find_stream = std::move(find_stream);

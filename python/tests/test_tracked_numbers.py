@@ -23,6 +23,7 @@ class Model:
         self.x, self.y = field_of(START), ti.field(float, 3, needs_grad=True)
         self.v = ti.Vector.field(2, float, 2, needs_grad=True)
         self.plain, self.loss = field_of(np.full(3, 0.75), needs_grad=False), field_of(0.0)
+        self.rate = math.sqrt(2)
 
     @ti.kernel
     def add(self, scale: float):
@@ -37,6 +38,10 @@ class Model:
     def add_array(self, weights: ti.types.ndarray()):
         for i in self.x:
             self.loss[None] += weights[i] * self.x[i] ** 2
+
+    @ti.kernel
+    def add_rate(self):
+        self.loss[None] += self.rate
 
     @ti.kernel
     def export(self, out: ti.types.ndarray()):
@@ -434,10 +439,33 @@ def through_a_tensor(m):
     m.add_array(weights)  # here
 
 
+def _put(holder, value):
+    holder[0] = value
+
+
+def through_a_vector_that_a_helper_fills(m):
+    direction = ti.Vector([0.25, 0.5])
+    direction[1] += 0.5
+    _put(direction, float(m.x[0]))
+    m.add_along(direction)  # here
+
+
+def through_a_dict(m):
+    table = {"scale": 0.3}
+    table.update(scale=float(m.x[0]))
+    m.add(table["scale"])  # here
+
+
+def through_what_a_kernel_captures(m):
+    m.rate = math.exp(m.x[0])
+    m.add_rate()  # here
+
+
 def through_an_array_of_numbers(m):
     m.add_array(np.array([m.x[0], m.x[1], 1.0]))  # here
 
 
+@pytest.mark.filterwarnings("ignore:.*self.rate")
 @pytest.mark.parametrize("program", [value for name, value in globals().items() if name.startswith("through_")])
 def test_a_stripped_value_that_comes_back_is_an_error(interpreter, program):
     model = Model()
@@ -473,6 +501,7 @@ def logs_and_goes_on(m):
         m.advance(size)
         _advance(m, math.cos(t) * 0.1)
         m.advance(DT)
+        m.add_rate()
         m.add_array(ACTIONS[t])
         m.add(ACTIONS[t, 0] * m.x[1])
         m.y.from_numpy(np.linspace(0, t, 3))

@@ -18,6 +18,7 @@ from pullback._core import Read, Test
 from pullback.taichi._base import _external_arrays, _state
 from pullback.taichi._base._ownership import watch
 from pullback.taichi._kernels import _printing
+from pullback.taichi._tracking._suspicion import Suspicion
 from pullback.taichi._tracking._tracked import is_live
 from pullback.taichi._values import _scalars
 from pullback.taichi._values._annotations import MatrixType
@@ -145,6 +146,8 @@ class Capture:
     name: str
     position: tuple[str, int]
     is_constant: bool
+    # Whether the program keeps this very object, rather than working it out when it is asked.
+    is_stored: bool
 
 
 class Captured(_core.Guards):
@@ -160,6 +163,12 @@ class Captured(_core.Guards):
 
     def can_hold(self) -> bool:
         return all(alive() is not None for alive in self.identities.values())
+
+    def find_suspect(self, suspicion: Suspicion) -> str | None:
+        """The error for a captured float or array that may be made from a stripped value."""
+        pairs = zip(self.captures, self.values(), strict=True)
+        reasons = (suspicion.judge_captured(value, each.name, self.kernel) for each, value in pairs if each.is_stored)
+        return next(filter(None, reasons), None)
 
     def changes(self) -> list[Capture]:
         return [self.captures[k] for k in self.failures()]
@@ -374,7 +383,10 @@ class Captures:
                 watch(guard.expected) if is_watched else None,
             )
             is_constant = guard.test is Test.equal and guard.expected is not None
-            compiled.captures.append(Capture(guard.label, guard.position, is_constant))
+            is_stored = guard.read not in (Read.attribute, Read.item, Read.call) and (
+                guard.holder is None or compiled.captures[numbers[guard.holder]].is_stored
+            )
+            compiled.captures.append(Capture(guard.label, guard.position, is_constant, is_stored))
             if guard.test is Test.identical:
                 compiled.identities[id(guard.expected)] = watch(guard.expected)
             numbers[guard] = len(numbers)

@@ -27,6 +27,7 @@ from pullback.taichi._kernels._instances import Instance, Instances, template_ke
 from pullback.taichi._kernels._stand_ins import StandIns, short_inner_axes
 from pullback.taichi._kernels._statements import Body
 from pullback.taichi._tracking import _suspicion
+from pullback.taichi._tracking._tracked import value_of
 from pullback.taichi._values import _annotations, _dtypes, _scalars, _structs
 from pullback.taichi._values._annotations import NdarrayType, is_template, is_value_type
 
@@ -58,6 +59,14 @@ def _watch_loans(runtime: _core.Runtime, instance: Instance, arrays: list[Any], 
                 continue
             owner = loan.values if loan.tensor is None else loan.tensor
             _suspicion.note_stripping(runtime, f"what a kernel stored in {field.name}", array=owner)
+
+
+def _cut_outputs(runtime: _core.Runtime, program: _core.Program, numbers: list[Any] | None, reason: str) -> Any:
+    for field in program.written_floats:
+        runtime.cut_array(field, reason)
+    return numbers and [
+        each if isinstance(each, int) else runtime.cut_number(value_of(each), reason) for each in numbers
+    ]
 
 
 class _Interface:
@@ -311,13 +320,18 @@ class Kernel(_core.Dispatcher):
         # The turn keeps other threads from the arrays' fields, and from a lender that is not theirs.
         with context.runtime, context.lender.launching(args, reverse):
             instance, program, scalars = interface.specialise(args)
-            if context.timings is None:
+            runtime = context.runtime
+            judges = runtime.suspicion is not None and not reverse
+            lost = instance.captured.find_suspect(runtime.suspicion) if judges else None
+            if context.timings is not None:
+                runtime.wait()
+            elif lost is None:
                 self._offer(interface, instance, program, is_method, args)
-            else:
-                context.runtime.wait()
             start = time.perf_counter()
             numbers = program.launch(scalars, reverse)
             _core.note_launch(instance.captured)
+            if lost and runtime.tracks:
+                numbers = _cut_outputs(runtime, program, numbers, lost)
             if context.timings is not None:
                 context.runtime.wait()
         if context.timings is not None:

@@ -187,25 +187,36 @@ class Origins:
         bindings = [each for each in mentions if isinstance(getattr(each, "ctx", None), ast.Store)]
         # In a binding of another name, it may have stood for any of its values.
         earlier = _worst(map(self._of_binding, bindings)) if len(self._open) > 1 else Origin.PLAIN
-        if id(value) in self._tainted or type(value).__module__.startswith(_ANSWER_FOR_THEMSELVES):
+        is_opaque = present is Origin.OPAQUE and members_of(value) is None
+        if is_opaque or id(value) in self._tainted or type(value).__module__.startswith(_ANSWER_FOR_THEMSELVES):
             return max(present, earlier)
         stores = [each for mention in mentions for each in self._stored_into(mention)]
         stored = _worst(map(self.of, stores))
         if isinstance(value, np.ndarray) or (is_tensor(value) and not self._evidence.watches_torch):
             stored = _stripped(stored)
         self.saw_doubtful_store |= stored is Origin.DOUBTFUL
-        if present is not Origin.DOUBTFUL or (stores and self._known.existed(value)):
-            return max(stored, earlier, present if present is not Origin.DOUBTFUL else Origin.PLAIN)
-        if not isinstance(node, ast.Name) or self._site.is_of_outer_function(text):
-            return Origin.DOUBTFUL
+        if present is not Origin.DOUBTFUL:
+            return max(stored, earlier, present)
         if not isinstance(value, numbers.Number) and not all(map(self._keeps_to_itself, mentions)):
+            return Origin.DOUBTFUL
+        if stores and self._known.existed(value):
+            return Origin.DOUBTFUL if self._is_used_by_others(text) else max(stored, earlier)
+        if not isinstance(node, ast.Name) or self._site.is_of_outer_function(text):
             return Origin.DOUBTFUL
         origins = list(map(self._of_binding, bindings))
         if text in _sites.parameters_of(self._site.scope):
             origins.append(self._of_caller(self._site.frame))
-        elif self._site.is_global(text) and self._is_declared_global(text):
+        elif self._is_used_by_others(text) and (
+            self._is_declared_global(text) or not isinstance(value, numbers.Number)
+        ):
             return Origin.DOUBTFUL
         return max(stored, *origins) if origins else Origin.DOUBTFUL
+
+    def _is_used_by_others(self, text: str) -> bool:
+        """Whether another function names the same global or attribute, and so may change it."""
+        source, scope = self._site.source, self._site.scope
+        reach = source.tree if self._site.is_global(text) else scope
+        return any(source.scope_of(each) not in (scope, source.tree) for each in _sites.mentions(reach, text))
 
     def _is_declared_global(self, name: str) -> bool:
         """Then any function may have set it."""
@@ -223,8 +234,9 @@ class Origins:
             yield user.value
         elif isinstance(user, ast.Call):
             written = _functions.written_arguments(self._site.resolve(user.func), user)
-            if any(mention in ast.walk(each) for each in written):
-                yield from (each for each in user.args if each not in written)
+            # Any method of its own may keep its arguments.
+            if user.func is part or any(mention in ast.walk(each) for each in written):
+                yield from (each for each in (*user.args, *user.keywords) if each not in written and each is not part)
 
     def _keeps_to_itself(self, mention: ast.AST) -> bool:
         """Whether nothing can change the array or list through this mention, but for what `_stored_into` sees."""

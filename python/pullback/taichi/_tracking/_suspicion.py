@@ -77,6 +77,16 @@ class Suspicion:
         is_as_before = self._known.existed(array) and not self._known.has_changed(array)
         return None if is_as_before and not (origins and origins.saw_doubtful_store) else self._accuse("an array")
 
+    def judge_captured(self, value: Any, name: str, kernel: str) -> str | None:
+        """The same for whatever a kernel reads from Python as it compiles."""
+        is_array = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+        if not (is_array or isinstance(value, float | np.floating)):
+            return None
+        is_changed = is_array and (id(root_of(value)) in self._tainted or self._known.has_changed(value))
+        if self._known.existed(value) and not is_changed:
+            return None
+        return self._accuse(f"{name}, which kernel {kernel} captures, and")
+
 
 def note_stripping(runtime: _core.Runtime, what: str, value: float | None = None, array: Any = None) -> None:
     """`value` is a number that Python has stripped. `array` is one that a kernel is about to write."""
@@ -85,6 +95,8 @@ def note_stripping(runtime: _core.Runtime, what: str, value: float | None = None
         return
     if runtime.suspicion is None:
         runtime.suspicion = Suspicion()
+        # Each kernel must come by Python once more, to have what it captures judged.
+        runtime.epoch += 1
     runtime.suspicion.note(what, value, holders)
 
 
