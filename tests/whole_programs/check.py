@@ -11,7 +11,7 @@ import numpy as np
 import pullback
 
 from .model.oracle import expect
-from .model.run import NearKink
+from .model.run import Undecided
 from .program import Program
 from .subject import Subject
 
@@ -47,8 +47,8 @@ def check(program: Program, subject: Subject) -> Verdict:
     code = program.compile()
     try:
         return _judge(program, code, subject)
-    except NearKink:
-        return Verdict("skipped", "near a kink")
+    except Undecided as reason:
+        return Verdict("skipped", str(reason))
     finally:
         linecache.cache.pop(code.co_filename, None)
 

@@ -9,9 +9,6 @@ from .program import Program, Statement
 
 Block = tuple[Statement, ...]
 
-# What the model raises if too much has been taken out.
-_MISTAKES = (ArithmeticError, AttributeError, IndexError, NameError, SyntaxError, TypeError, ValueError)
-
 
 def _simpler_lines(text: str) -> Iterator[str]:
     """`text` with one expression replaced by a part of it, or by a literal."""
@@ -64,7 +61,7 @@ def shrink(program: Program, still_fails: Callable[[Program], bool]) -> Program:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", SyntaxWarning)
                 return still_fails(candidate)
-        except _MISTAKES:
+        except Exception:  # The model's, since too much was taken out. Pullback's errors are verdicts.
             return False
 
     while smaller := next(filter(is_smaller_failure, _candidates(program)), None):

@@ -93,7 +93,11 @@ class Tensor(Vector):
             strip(number)
 
     def __getitem__(self, k: int | slice) -> Any:
-        return self if isinstance(k, slice) else super().__getitem__(k)
+        if not isinstance(k, slice):
+            return super().__getitem__(k)
+        # A view of the whole, which a mode may refuse to mix with its base.
+        Run.now.allowed.add("crossing with PyTorch")
+        return self
 
     def __setitem__(self, k: int, number: Any) -> None:
         self._receive(number)

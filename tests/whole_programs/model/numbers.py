@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from .run import Fault, Run
+from .run import Fault, Run, Undecided
 
 # A number inherits the marks of its operands. Inside `no_grad`, the elements that it was made from are marks too.
 FROM_INPUT = "from an input"
@@ -52,7 +52,10 @@ def apply(function: Callable[..., float], *operands: Any) -> "Number":
     if ACTIVE in marks and len(operands) > 1:
         for operand in operands:
             hand_over(operand)
-    return Number(function(*map(value_of, operands)), marks)
+    value = function(*map(value_of, operands))
+    if abs(value) > 1e3:
+        raise Undecided("so large that rounding hides a small step")
+    return Number(value, marks)
 
 
 def _arithmetic(function: Callable[[float, float], float]) -> tuple[Any, Any]:

@@ -46,7 +46,6 @@ def _execute(run: Run, values: Arrays) -> float:
 
 
 def expect(program: Program, code: CodeType, step: float = 1e-6) -> Expected:
-    """Raises `NearKink` if finite differences cannot tell."""
     names = _library()
     names.pop("helper", None)
     exec(code, names)

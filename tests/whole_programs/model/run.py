@@ -10,8 +10,8 @@ class Fault(Exception):
     """The program has stored outside a field or a vector, or used a load from outside one."""
 
 
-class NearKink(Exception):
-    """Rounding or a small step changes a branch."""
+class Undecided(Exception):
+    """Finite differences cannot tell the derivative."""
 
 
 @dataclass
@@ -48,6 +48,6 @@ class Run:
 
     def decide(self, outcome: Any, margin: float) -> Any:
         if 0 < abs(margin) < 1e-9 or (self.base and self.base.outcomes[len(self.outcomes)] != outcome):
-            raise NearKink
+            raise Undecided("near a kink")
         self.outcomes.append(outcome)
         return outcome
