@@ -75,7 +75,7 @@ class Checker {
     // Debug mode would also raise a false alarm here, or a true one if the generator made a race.
     Instance interpreted(built_,
                          {.interpret = true,
-                          .debug = !program_.leaves_range && dice_.chance(25),
+                          .debug = !program_.leaves_range && !program_.may_race && dice_.chance(25),
                           .check_indices = check_indices(),
                           .max_branch_depth = branch_depth()},
                          open_axes());

@@ -1,5 +1,5 @@
-// A parallel loop is race-free by construction: before its body is drawn, each field is given a role, which limits
-// what the iterations may do with it and at which indices.
+// Before the body of a parallel loop is drawn, each field is given a role, which limits what the iterations may do with
+// it and at which indices. Every role but `Free` rules out a race.
 #include <algorithm>
 #include <optional>
 
@@ -12,7 +12,7 @@ enum class Shape : uint8_t { Single, Few, Row, Grid, History, Wide };
 
 enum class Role : uint8_t {
   Read,
-  Free,     // In serial code.
+  Free,     // In serial code, and in loops that may race.
   Owned,    // Anything, at indices that are the iteration's own.
   Stepped,  // Owned at time t; read anywhere at t - 1.
   Added,
@@ -27,7 +27,9 @@ constexpr int kTimes = 4;
 
 class Generator {
  public:
-  explicit Generator(uint64_t seed) : dice_(seed), rows_(dice_.between(1, 19)), columns_(dice_.between(1, 11)) {}
+  explicit Generator(uint64_t seed) : dice_(seed), rows_(dice_.between(1, 19)), columns_(dice_.between(1, 11)) {
+    program_.may_race = seed % 4 == 3;
+  }
 
   Program generate() {
     program_.single_precision = dice_.chance(20);
@@ -135,6 +137,7 @@ class Generator {
   Role role_for(size_t id) {
     if (is_constant_field(id)) return Role::Read;
     if (id == 0) return Role::Added;
+    if (program_.may_race && dice_.chance(40)) return Role::Free;
     const Shape shape = shapes_[id];
     const bool ownable = axes_ == 2 ? shape == Shape::Grid : shape != Shape::Single && shape != Shape::Few;
     if (ownable && dice_.chance(55)) return shape == Shape::History && dice_.chance(70) ? Role::Stepped : Role::Owned;
@@ -149,6 +152,7 @@ class Generator {
     for (size_t id = 0; id < program_.fields.size(); ++id)
       uses_.push_back({role_for(id), dice_.below(4), dice_.real()});
     for (Role& role : shared_roles_) role = dice_.chance(25) ? Role::Added : Role::Read;
+    if (program_.may_race && dice_.chance(20)) shared_roles_[0] = Role::Free;
     Node loop = statement(Kind::Parallel);
     for (int axis = 0; axis < axes_; ++axis) {
       const int extent = axis == 0 ? rows_ : columns_;
@@ -283,7 +287,10 @@ class Generator {
 
   Node expression(Sort sort, int depth) {
     if (depth <= 0 || dice_.chance(25)) return atom(sort, depth);
-    const auto exchangeable = [&](Sort of, Role role) { return of == sort && (owns(role) || role == Role::Free); };
+    // Atomics alone are no race, so the old values of a shared element may come in any order.
+    const auto exchangeable = [&](Sort of, Role role) {
+      return of == sort && (owns(role) || (role == Role::Free && axes_ == 0));
+    };
     if (const std::optional<int> id = pick_field(exchangeable); id && dice_.chance(4)) {
       return {Kind::Exchange,
               sort,

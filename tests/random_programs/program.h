@@ -82,6 +82,7 @@ struct Action {
 struct Program {
   bool single_precision = false;
   bool leaves_range = false;  // Some index may be outside its field.
+  bool may_race = false;      // Inside a mode it must then give what running in order does.
   std::vector<FieldSpec> fields;
   std::vector<Node> kernels;
   std::vector<Action> actions;
@@ -90,7 +91,7 @@ struct Program {
 /// By field, in the order of `FieldSpec::initial`.
 using Arrays = std::vector<std::vector<double>>;
 
-/// Race-free, and the same for a seed on every platform.
+/// The same for a seed on every platform.
 Program generate(uint64_t seed);
 
 /// The same program with code that changes no value.

@@ -185,7 +185,7 @@ class Reference {
   int random() {
     uint32_t low = random_launches_;
     uint32_t high = 0;
-    std::vector<int64_t> words = {parallel_axes_ == 0 ? 0 : parallel_loops_};
+    std::vector<int64_t> words = {0x9E3779B9, 0x7F4A7C15, parallel_axes_ == 0 ? 0 : parallel_loops_};
     words.insert(words.end(), indices_.begin(), indices_.begin() + parallel_axes_);
     words.push_back(draws_++);
     for (const int64_t word : words) {

@@ -1,5 +1,5 @@
 // Greedy: tries each deletion and each replacement by something smaller, and keeps those under which the program still
-// fails. None of them can make a race, an index out of range or a reference to a loop that is gone.
+// fails. None of them can make an index out of range or a reference to a loop that is gone.
 #include <utility>
 
 #include "check.h"
