@@ -235,6 +235,41 @@ def test_indices_are_searched_again_however_they_change(device):
         problem.check_tape(scatter_by_array, scatter, index)
 
 
+def test_a_large_loop_that_races_only_at_its_corners(device):
+    side = 130
+
+    def set_boundary(grid: Field):
+        for i, j in ti.ndrange(side, side):
+            if i in (0, side - 1):
+                grid[i, j] += 2 * grid[ti.max(1, i - 1), j]
+            elif j in (0, side - 1):
+                grid[i, j] += 3 * grid[i, ti.max(1, j - 1)]
+
+    expected = uniform((side, side))
+    grid, kernel = field_of(expected), ti.kernel(set_boundary)
+    for _ in range(2):
+        kernel(grid)
+        set_boundary(expected)
+    assert_values(grid, expected)
+
+
+def test_a_depth_buffer_keeps_the_nearest(device):
+    x, colour, loss = field_of(X), field_of(np.zeros(3)), field_of(0.0)
+    depth, nearest = integers_of(SHUFFLED), integers_of([N] * 3)
+
+    @ti.kernel
+    def draw():
+        for i in x:
+            if depth[i] < ti.atomic_min(nearest[i % 3], depth[i]):
+                colour[i % 3] = x[i]
+        for k in colour:
+            loss[None] += colour[k]
+
+    with ti.ad.Tape(loss):
+        draw()
+    assert_values(x.grad, [SHUFFLED[i] == SHUFFLED[i % 3 :: 3].min() for i in range(N)] * np.ones(N))
+
+
 def test_one_array_passed_twice(device):
     @ti.kernel
     def shift(source: ti.types.ndarray(), target: ti.types.ndarray()):

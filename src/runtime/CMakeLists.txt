@@ -21,6 +21,7 @@ add_library(pullback_runtime STATIC
   launch/races/prober.cc
   launch/races/race_guard.cc
   launch/races/report.cc
+  launch/races/stretches.cc
   launch/races/verdicts.cc
   launch/runnable.cc
   numbers/number.cc

@@ -80,8 +80,11 @@ class Finder {
     if (both_store && stores_invariant(write) &&
         write.instruction->operands.back() == other.instruction->operands.back())
       conflict.is_in_text = false;
-    // A probe would try only one of the orders in which the iterations can draw from a counter.
-    if ((sources & kOrder) != 0 && !both_store && !same_indices) conflict.is_sure = true;
+    // A probe tries only one order of the atomics. That does for slots drawn from a counter, which any order uses
+    // alike.
+    const bool fills_slots =
+        (both_store || same_indices) && (dependences_.of_address(write) & dependences_.of_address(other) & kOrder) != 0;
+    if ((sources & kOrder) != 0 && !fills_slots) conflict.is_sure = true;
     found_.pairs.push_back(conflict);
   }
 

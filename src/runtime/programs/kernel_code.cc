@@ -91,6 +91,12 @@ std::unique_ptr<Runnable> KernelCode::finish(compiler::Task task) {
   return analyse(std::move(task));
 }
 
+void KernelCode::run(size_t task, Device& device, const Launch& launch, Scrutiny scrutiny) {
+  if (!needs_order(task, device, launch, scrutiny)) return device.run(plain(task), launch);
+  if (scrutiny == Scrutiny::Text && guards_[task]->run_in_stretches(device, launch)) return;
+  device.run(in_order(task)->plain(task), launch);
+}
+
 Runnable& KernelCode::plain(size_t task) {
   if (!forms_[task].plain) forms_[task].plain = finish(kernel_.tasks[task]);
   return *forms_[task].plain;

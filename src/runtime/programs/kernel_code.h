@@ -57,6 +57,8 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
     original.fields = launch.fields.first(guarded_buffers_);
     return guards_[task]->needs_order(device, original, scrutiny);
   }
+  /// Runs a task outside any tape, in whichever form its races call for.
+  void run(size_t task, Device& device, const Launch& launch, Scrutiny scrutiny);
   Runnable& plain(size_t task);
   TapedForm& taped(size_t task);
   Runnable& reverse(size_t task, const std::vector<compiler::StoreRule>& rules);

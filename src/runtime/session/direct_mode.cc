@@ -11,8 +11,7 @@ void DirectMode::launch(const KernelCall& call) {
                 .muted = call.muted};
   for (size_t task = 0; task < code.task_count(); ++task) {
     launch.range = code.range_of(task, call.parameters, *device_.space(), call.locals);
-    KernelCode& form = code.needs_order(task, device_, launch, call.scrutiny) ? *code.in_order(task) : code;
-    device_.run(form.plain(task), launch);
+    code.run(task, device_, launch, call.scrutiny);
   }
 }
 

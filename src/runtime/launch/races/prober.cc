@@ -26,6 +26,8 @@ Prober::Prober(std::shared_ptr<compiler::Backend> backend, Probe probe)
   for (size_t number = 0; number < runnable_.footprints().size(); ++number) {
     if (runnable_.footprints()[number].buffer + 1 != std::ssize(probe_.signature.buffers)) inputs_.push_back(number);
   }
+  key_.resize(deciding_parameters_.size() + probe_.begins.size() + inputs_.size());
+  versions_.resize(inputs_.size());
 }
 
 void Prober::bind(const Launch& launch) {
@@ -41,39 +43,51 @@ void Prober::bind(const Launch& launch) {
   parameters_[probe_.span] = {span};
 }
 
-std::optional<bool> Prober::recall(Device& device, const Launch& launch, std::span<const uint8_t> trusts_version) {
-  key_.clear();
+void Prober::find_regions(Device& device, const Launch& launch) {
   regions_.clear();
-  for (const int number : deciding_parameters_) key_.push_back(launch.parameters[number].bits);
-  for (int axis = 0; axis < launch.range.rank; ++axis)
-    key_.insert(key_.end(), {static_cast<uint32_t>(launch.range.axes[axis].begin),
-                             static_cast<uint32_t>(launch.range.axes[axis].end)});
-  if (!reads_data()) return verdicts_.find(key_, {});
-
+  if (!reads_data()) return;
   bind(launch);
   const std::span<const Box> boxes = runnable_.find_boxes(parameters_, launch.range);
-  for (const size_t number : inputs_) {
-    const Footprint& footprint = runnable_.footprints()[number];
-    Field* field = launch.fields[footprint.buffer];
-    if (field == nullptr) {
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const Footprint& footprint = runnable_.footprints()[inputs_[i]];
+    if (Field* field = launch.fields[footprint.buffer]; field == nullptr) {
       const Region local(launch.locals + footprint.buffer * sizeof(Scalar), Type::U64, 1);
       regions_.push_back({device.space().get(), local, 0, local.bytes()});
-    } else if (!boxes[number].empty()) {
-      const bool has_version = footprint.plane == Plane::Primal && !field->is_external() && !trusts_version.empty() &&
-                               trusts_version[footprint.buffer] != 0;
+    } else if (const Box& box = boxes[inputs_[i]]; !box.empty()) {
       const Field& array = *field->find(footprint.plane);
-      regions_.push_back(
-          {&array.space(), array.region(boxes[number]), has_version ? field->version() : 0, array.bytes()});
-      // The same code may be given arrays of the host and of the device.
-      key_.push_back(array.space().is_host ? 1 : 0);
+      regions_.push_back({&array.space(), array.region(box), versions_[i], array.bytes()});
     }
   }
-  return verdicts_.find(key_, regions_);
+}
+
+// Most launches are like the one before, which is seen here without a search.
+std::optional<bool> Prober::recall(Device& device, const Launch& launch, std::span<const uint8_t> trusts_version) {
+  bool is_as_before = true;
+  const auto update = [&](uint64_t& word, uint64_t value) { is_as_before &= std::exchange(word, value) == value; };
+  auto next = key_.begin();
+  for (const int number : deciding_parameters_) update(*next++, launch.parameters[number].bits);
+  for (const auto [begin, end] : std::span(launch.range.axes).first(launch.range.rank))
+    update(*next++, uint64_t{static_cast<uint32_t>(begin)} << 32 | static_cast<uint32_t>(end));
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const Footprint& footprint = runnable_.footprints()[inputs_[i]];
+    Field* field = launch.fields[footprint.buffer];
+    const bool has_version = field != nullptr && footprint.plane == Plane::Primal && !field->is_external() &&
+                             !trusts_version.empty() && trusts_version[footprint.buffer] != 0;
+    update(versions_[i], has_version ? field->version() : 0);
+    is_as_before = is_as_before && has_version;
+    // The same code may be given arrays of the host and of the device.
+    update(*next++, field != nullptr && field->find(footprint.plane)->space().is_host ? 1 : 0);
+  }
+  if (is_as_before && answer_) return answer_;
+  answer_.reset();
+  find_regions(device, launch);
+  return answer_ = verdicts_.find(key_, regions_);
 }
 
 bool Prober::decide(Device& device, const Launch& launch) {
   const bool races = run(device, launch)[Probe::kFound] != 0;
   verdicts_.add(key_, regions_, races);
+  answer_ = races;
   return races;
 }
 

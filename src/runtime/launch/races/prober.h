@@ -31,6 +31,8 @@ class Prober : public std::enable_shared_from_this<Prober> {
   bool reads_data() const { return !inputs_.empty(); }
   /// What it found for a launch like this one. `trusts_version` has a flag for each buffer, or is empty to trust none.
   std::optional<bool> recall(Device& device, const Launch& launch, std::span<const uint8_t> trusts_version);
+  /// What decides the answer for that launch, besides memory.
+  const Verdicts::Key& key() const { return key_; }
   /// Looks for a race in the launch that `recall` was last given, and remembers the answer.
   bool decide(Device& device, const Launch& launch);
   /// For a probe that was made to name a race.
@@ -40,6 +42,7 @@ class Prober : public std::enable_shared_from_this<Prober> {
   using Header = std::array<int64_t, compiler::Probe::kHeaderCells>;
 
   void bind(const Launch& launch);
+  void find_regions(Device& device, const Launch& launch);
   void make_room(Device& device);
   Header run(Device& device, const Launch& launch);
 
@@ -56,7 +59,9 @@ class Prober : public std::enable_shared_from_this<Prober> {
   // Of the present launch.
   std::vector<Scalar> parameters_;
   Verdicts::Key key_;
+  std::vector<uint64_t> versions_;  ///< By input, as in `Verdicts::Input`.
   std::vector<Verdicts::Input> regions_;
+  std::optional<bool> answer_;
 };
 
 }  // namespace pullback::runtime

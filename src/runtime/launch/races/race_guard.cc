@@ -7,6 +7,7 @@
 #include "compiler/autodiff/activity.h"
 #include "runtime/launch/races/prober.h"
 #include "runtime/launch/races/report.h"
+#include "runtime/launch/races/stretches.h"
 
 namespace pullback::runtime {
 namespace {
@@ -16,6 +17,8 @@ using compiler::Conflict;
 // A probe costs a few launches. After this many sets of arguments without a race, the arguments count as data, so that
 // a loop like `y[(i + step) % n] = x[i]` does not pay at every step.
 constexpr int kMaxIdleProbes = 32;
+// To cut a loop takes many probes, which pays only if the same launch comes again.
+constexpr size_t kMaxCuttings = 8;
 
 class Guard final : public RaceGuard {
  public:
@@ -23,6 +26,7 @@ class Guard final : public RaceGuard {
         OnRace on_race);
 
   bool needs_order(Device& device, const Launch& launch, Scrutiny scrutiny) override;
+  bool run_in_stretches(Device& device, const Launch& launch) override;
 
  private:
   // Conflicts that a launch's bounds cannot tell apart.
@@ -47,6 +51,8 @@ class Guard final : public RaceGuard {
   std::map<Selection, std::shared_ptr<Prober>> probers_[2];  // Those that decide, and those that name.
   int idle_probes_ = 0;
   bool has_raced_ = false;
+  std::map<std::pair<Selection, Verdicts::Key>, std::vector<Stretch>> cuttings_;
+  std::shared_ptr<StretchRunner> runner_;
 
   // Of the present launch.
   std::vector<compiler::Interval> bounds_;
@@ -111,8 +117,9 @@ Prober& Guard::prober(Device& device, bool to_name) {
   std::vector<Conflict> conflicts;
   for (const size_t number : selected_) std::ranges::copy(overlaps_[number].members, std::back_inserter(conflicts));
   const auto purpose = to_name ? compiler::Probe::Purpose::Name : compiler::Probe::Purpose::Decide;
-  known =
-      std::make_shared<Prober>(device.backend(), make_probe(signature_, task_, accesses_, uses_, conflicts, purpose));
+  compiler::Probe probe = make_probe(signature_, task_, accesses_, uses_, conflicts, purpose);
+  probe.task = with_open_range(std::move(probe.task));
+  known = std::make_shared<Prober>(device.backend(), std::move(probe));
   return *known;
 }
 
@@ -132,6 +139,7 @@ bool Guard::probe(Device& device, const Launch& launch, Scrutiny scrutiny) {
   } catch (const LaunchesLost&) {
     throw;
   } catch (const OutOfMemory&) {
+    has_raced_ = true;
     // To run in order is always right, and takes no memory.
     return true;
   }
@@ -144,6 +152,27 @@ bool Guard::needs_order(Device& device, const Launch& launch, Scrutiny scrutiny)
     if (const std::optional<Race> race = prober(device, /*to_name=*/true).name(device, launch))
       report_race(signature_, accesses_, launch, *race);
   }
+  return true;
+}
+
+bool Guard::run_in_stretches(Device& device, const Launch& launch) {
+  if (is_sure_ || on_race_ == OnRace::Raise) return false;
+  const Prober& decider = prober(device, /*to_name=*/false);
+  if (decider.reads_data()) return false;
+  std::pair key(selected_, decider.key());
+  auto cutting = cuttings_.find(key);
+  if (cutting == cuttings_.end()) {
+    if (cuttings_.size() == kMaxCuttings) return false;
+    const auto races = [&](const Range& range) {
+      Launch part = launch;
+      part.range = range;
+      return probe(device, part, Scrutiny::Text);
+    };
+    cutting = cuttings_.emplace(std::move(key), cut_at_races(launch.range, races)).first;
+  }
+  if (cutting->second.empty()) return false;
+  if (!runner_) runner_ = std::make_shared<StretchRunner>(device.backend(), signature_, task_);
+  runner_->run(device, launch, cutting->second);
   return true;
 }
 

@@ -28,6 +28,9 @@ class RaceGuard {
 
   /// Of `launch` it needs the fields, parameters, locals and range. It may wait for the device.
   virtual bool needs_order(Device& device, const Launch& launch, Scrutiny scrutiny) = 0;
+  /// For a launch that has just been found to need order under `Scrutiny::Text`: runs the lowered task in stretches, if
+  /// most of those can be parallel. Gives whether it did.
+  virtual bool run_in_stretches(Device& device, const Launch& launch) = 0;
 };
 
 /// Null if no launch of that task of the lowered `kernel` can race. `written` lists the buffers that the kernel writes.
