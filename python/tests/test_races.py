@@ -270,6 +270,21 @@ def test_a_depth_buffer_keeps_the_nearest(device):
     assert_values(x.grad, [SHUFFLED[i] == SHUFFLED[i % 3 :: 3].min() for i in range(N)] * np.ones(N))
 
 
+def test_an_argument_that_many_iterations_store_gets_its_gradient_once(device):
+    problem = Problem()
+    x, y, index = problem.x, problem.y, problem.index
+
+    @ti.kernel
+    def stamp(value: float):
+        for i in index:
+            y[0, index[i] % COLUMNS] = value
+
+    with ti.ad.Tape(problem.loss):
+        stamp(x[0] ** 2)
+        weigh(y, problem.weights, problem.loss)
+    assert_values(x.grad, np.eye(N)[0] * 2 * X[0] * WEIGHTS[0].sum())
+
+
 def test_one_array_passed_twice(device):
     @ti.kernel
     def shift(source: ti.types.ndarray(), target: ti.types.ndarray()):

@@ -210,6 +210,17 @@ TEST(Warnings, GoToStderrByDefault) {
   EXPECT_THAT(x.to_vector(), testing::Each(0));
 }
 
+TEST_P(Gradients, OfARaceAreThoseOfRunningInOrder) {
+  const auto horner = [](const Numbers& values) {
+    return std::accumulate(values.begin(), values.end(), 0.0, [](double sum, double v) { return sum * 0.5 + v * v; });
+  };
+  const auto kernel = runtime.kernel(
+      "horner", [&] { parallel_for(Range(0, kSize), [&](Int i) { loss() = loss() * 0.5 + x(i) * x(i); }); });
+  runtime.tape(loss, [&] { kernel(); });
+  EXPECT_DOUBLE_EQ(loss.get(), horner(x.to_vector()));
+  expect_gradient(x, slopes(horner, x.to_vector()));
+}
+
 TEST(Debug, NamesTheLinesOfBadIndicesAndRaces) {
   const Runtime runtime({.debug = true});
   const auto x = runtime.field<float>("x", {4});

@@ -12,17 +12,21 @@ AccessKinds rivals_of(const Access& write) { return write.only_adds() ? kAllButA
 
 class Finder {
  public:
-  Finder(const Signature& signature, const Task& task, const Accesses& accesses, const ValueMap<bool>& varied)
+  Finder(const Signature& signature, const Task& task, const Accesses& accesses)
       : task_(task),
         accesses_(accesses),
         dependences_(signature, task, accesses),
         distances_(task, dependences_),
         forms_(task) {
+    const ValueMap<const Instruction*> definitions = find_definitions(task);
     for (const Access& access : accesses.all()) {
-      const Instruction& instruction = *access.instruction;
-      Use& use = found_.uses.emplace_back(Use{instruction.op, instruction.combine});
-      if (stores_invariant(access) && !varied.at(instruction.operands.back()))
-        use.value = instruction.operands.back().id;
+      Use& use = found_.uses.emplace_back(Use{access.instruction->op, access.instruction->combine});
+      if (!stores_invariant(access)) continue;
+      // Another form of the kernel may give a derivative to a parameter, and so to a local.
+      const Value value = access.instruction->operands.back();
+      const Buffer& buffer = signature.buffers[access.place().buffer];
+      const bool takes_derivative = is_float(buffer.type) && (buffer.has_gradient || buffer.is_local);
+      if (!takes_derivative || definitions.at(value)->op == Op::Const) use.value = value.id;
     }
   }
 
@@ -98,13 +102,12 @@ class Finder {
 
 }  // namespace
 
-Conflicts find_conflicts(const Signature& signature, const Task& task, const Accesses& accesses,
-                         const ValueMap<bool>& varied) {
+Conflicts find_conflicts(const Signature& signature, const Task& task, const Accesses& accesses) {
   std::vector<const Access*> writes;
   for (const Access& access : accesses.all()) {
     if (access.writes() && accesses.may_meet_any(access, rivals_of(access))) writes.push_back(&access);
   }
-  return writes.empty() ? Conflicts{} : Finder(signature, task, accesses, varied).find(writes);
+  return writes.empty() ? Conflicts{} : Finder(signature, task, accesses).find(writes);
 }
 
 }  // namespace pullback::compiler

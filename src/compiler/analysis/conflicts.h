@@ -1,5 +1,5 @@
 // Iterations *race* if they share an element, unless they all read it, all apply one kind of atomic to it, or all store
-// one value that has no derivative. A *conflict* is a pair of accesses through which that may happen.
+// one value that can have no derivative. A *conflict* is a pair of accesses through which that may happen.
 #pragma once
 
 #include <vector>
@@ -36,8 +36,7 @@ struct Conflicts {
   std::vector<Use> uses;  ///< By access number, unless there are no pairs.
 };
 
-/// `task` is lowered, and `varied` has those of its values that have a derivative.
-Conflicts find_conflicts(const Signature& signature, const Task& task, const Accesses& accesses,
-                         const ValueMap<bool>& varied);
+/// `task` is lowered.
+Conflicts find_conflicts(const Signature& signature, const Task& task, const Accesses& accesses);
 
 }  // namespace pullback::compiler

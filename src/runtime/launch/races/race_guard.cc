@@ -4,7 +4,6 @@
 #include <map>
 #include <tuple>
 
-#include "compiler/autodiff/activity.h"
 #include "runtime/launch/races/prober.h"
 #include "runtime/launch/races/report.h"
 #include "runtime/launch/races/stretches.h"
@@ -182,8 +181,7 @@ std::shared_ptr<RaceGuard> make_race_guard(const compiler::Kernel& kernel, size_
                                            OnRace on_race) {
   const compiler::Task& loop = kernel.tasks[task];
   if (loop.axes.empty() || loop.ordered) return nullptr;
-  compiler::Conflicts conflicts =
-      find_conflicts(kernel.signature, loop, compiler::Accesses(loop), find_varied(kernel.signature, loop));
+  compiler::Conflicts conflicts = find_conflicts(kernel.signature, loop, compiler::Accesses(loop));
   if (conflicts.pairs.empty()) return nullptr;
   return std::make_shared<Guard>(kernel.signature, loop, std::move(conflicts), written, on_race);
 }
