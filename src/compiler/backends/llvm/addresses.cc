@@ -110,16 +110,22 @@ llvm::Value* AddressEmitter::call_monitor(const char* symbol, llvm::Type* result
                         builder_.getInt32(builder_.lanes()), builder_.to_bits(mask)});
 }
 
-// Lanes that go their own ways may all meet in one element. They are counted as if half did.
+// Lanes that go their own ways may all meet in one element, so each is a term, and only the one that ends the count is
+// spilt. Otherwise each element gets one term.
 void AddressEmitter::count_terms(const Access& last, llvm::Value* active) {
   const auto varies = [&](Value index) { return values_.at(index).spread.is_varying(); };
-  const int terms = std::ranges::any_of(last.instruction->indices(), varies) ? std::max(1, builder_.lanes() / 2) : 1;
+  const int terms = std::ranges::any_of(last.instruction->indices(), varies) ? builder_.lanes() : 1;
   llvm::Value* counter = builder_.context_field(offsetof(Context, terms_to_spill));
-  llvm::Value* left = builder_.CreateSub(builder_.CreateLoad(builder_.getInt32Ty(), counter), builder_.getInt32(terms));
+  llvm::Value* before = builder_.CreateLoad(builder_.getInt32Ty(), counter);
+  llvm::Value* left = builder_.CreateSub(before, builder_.getInt32(terms));
   builder_.CreateStore(left, counter);
-  builder_.branch(
-      builder_.CreateIsNeg(left), [&] { call_monitor(kSpillSymbol, builder_.getVoidTy(), last, active); }, {},
-      Odds::Rare);
+  const auto spill = [&] {
+    llvm::Value* mask = active;
+    if (terms != 1)
+      mask = builder_.CreateAnd(mask, builder_.from_bits(builder_.CreateShl(builder_.getInt32(1), before)));
+    call_monitor(kSpillSymbol, builder_.getVoidTy(), last, mask);
+  };
+  builder_.branch(builder_.CreateIsNeg(left), spill, {}, Odds::Rare);
 }
 
 Address AddressEmitter::ask_monitor(const Access& access, Address located) {

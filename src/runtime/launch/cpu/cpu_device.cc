@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <deque>
 #include <exception>
@@ -41,15 +42,17 @@ constexpr double kWorkPerPoll = 2e6;
 // Merging this many elements of a copy costs about as much as one atomic addition.
 constexpr double kMergesPerAtomic = 16;
 
-Type widened(Type type) { return is_float(type) ? Type::F64 : type; }
-
-// `part` is of `type`, and `total` of the widened one. An integer is right in its low bits.
+// A `total` of floats is a double, whatever their `type`. One of integers is right in its low bits.
 void add(PartialSum& total, const PartialSum& part, Type type) {
   if (part.cell < 0) return;
   total.cell = part.cell;
-  const Scalar term = Scalar::read(type, reinterpret_cast<const std::byte*>(&part.sum));
-  total.sum = is_float(type) ? Scalar::of_float(Type::F64, total.sum.as_double(Type::F64) + term.as_double(type))
-                             : Scalar{total.sum.bits + term.bits};
+  if (!is_float(type)) {
+    total.sum.bits += part.sum.bits;
+    return;
+  }
+  const double term = type == Type::F32 ? std::bit_cast<float>(static_cast<uint32_t>(part.sum.bits))
+                                        : std::bit_cast<double>(part.sum.bits);
+  total.sum.bits = std::bit_cast<uint64_t>(std::bit_cast<double>(total.sum.bits) + term);
 }
 
 // A run's `KeptValues::handle` is its table, which has the address of each group's values.
@@ -444,15 +447,21 @@ class CpuDevice::Run final : public compiler::Monitor {
     for (size_t i = 0; i < task_.reductions.size(); ++i) {
       const Access& access = reduction(i);
       const Type type = task_.buffer_of(access).type;
-      PartialSum total;
-      for (size_t next = i; next < device_.sums_.size(); next += task_.reductions.size())
-        add(total, device_.sums_[next], widened(type));
+      PartialSum total = device_.sums_[i];
+      for (size_t next = i + task_.reductions.size(); next < device_.sums_.size(); next += task_.reductions.size())
+        add(total, device_.sums_[next], is_float(type) ? Type::F64 : type);
       if (total.cell < 0) continue;
       const Field* field = launch_.fields[access.place().buffer];
       const int64_t element = field != nullptr ? access.place().component * field->layout().plane() + total.cell : 0;
       std::byte* target = device_.arrays_[access.place().array()] + element * size_of(type);
-      add(total, {Scalar::read(type, target), total.cell}, type);
-      (is_float(type) ? Scalar::of_float(type, total.sum.as_double(Type::F64)) : total.sum).write(type, target);
+      with_element_type(type, [&]<class T>(T) {
+        T& value = *reinterpret_cast<T*>(target);
+        if constexpr (std::is_floating_point_v<T>) {
+          value = static_cast<T>(value + std::bit_cast<double>(total.sum.bits));
+        } else {
+          value += static_cast<T>(total.sum.bits);
+        }
+      });
     }
   }
 
