@@ -17,12 +17,12 @@ enum class Op : uint8_t {
 
   // Arithmetic.
   Cast,
-  Bitcast,  ///< The same bits as another type of that size.
+  Bitcast,  ///< The same bits as another type of that size. To the same type, it only drops the derivative.
   Neg,
   Abs,
   Not,
   Sqrt,
-  NormRoot,  ///< A square root whose derivative at zero is zero, for `norm()`.
+  NormRoot,  ///< The root of the first operand plus the squares of the others. Its derivative at zero is zero.
   Exp,
   Log,
   Sin,
@@ -39,7 +39,7 @@ enum class Op : uint8_t {
   Mul,
   Scale,  ///< `a * b`, but zero whenever `a` is: an adjoint times a partial derivative.
   Div,
-  FloorDiv,  ///< Zero for a zero divisor.
+  FloorDiv,  ///< For integers, zero for a zero divisor. For floats this and `Mod` are as in NumPy.
   Mod,       ///< `a - b * FloorDiv(a, b)`.
   Pow,
   Atan2,

@@ -28,8 +28,8 @@ std::vector<std::pair<int, int>> find_possible_overwrites(const Runnable& forwar
 
 }  // namespace
 
-KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised)
-    : backend_(std::move(backend)), kernel_(std::move(kernel)), optimised_(optimised) {
+KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel)
+    : backend_(std::move(backend)), kernel_(std::move(kernel)) {
   std::set<int> written;
   std::set<int> varied_buffers;
   for (size_t task = 0; task < task_count(); ++task) {
@@ -53,15 +53,14 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
     local_bytes_ = signature().buffers.size() * sizeof(Scalar);
 }
 
-KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised,
-                       OnRace on_race)
-    : KernelCode(std::move(backend), std::move(kernel), optimised) {
+KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, OnRace on_race)
+    : KernelCode(std::move(backend), std::move(kernel)) {
   for (size_t task = 0; task < task_count(); ++task)
     guards_.push_back(make_race_guard(kernel_, task, written_buffers_, on_race));
 }
 
 KernelCode::KernelCode(const KernelCode& original, compiler::Kernel kernel)
-    : KernelCode(original.backend_, std::move(kernel), original.optimised_) {
+    : KernelCode(original.backend_, std::move(kernel)) {
   guards_ = original.guards_;
   guarded_buffers_ = original.guarded_buffers_;
 }
@@ -87,7 +86,7 @@ std::unique_ptr<Runnable> KernelCode::analyse(compiler::Task task, Runnable::Box
 }
 
 std::unique_ptr<Runnable> KernelCode::finish(compiler::Task task) {
-  if (optimised_) optimise(signature(), task);
+  optimise(signature(), task);
   return analyse(std::move(task));
 }
 

@@ -27,8 +27,8 @@ struct TapedForm {
 /// A lowered kernel, with each form of each task made when it is first needed.
 class KernelCode : public std::enable_shared_from_this<KernelCode> {
  public:
-  /// `kernel` is lowered. Unless `optimised`, each access keeps its own source line.
-  KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised, OnRace on_race);
+  /// `kernel` is lowered.
+  KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, OnRace on_race);
   /// Another form of `original`, with the same tasks. It races where that does.
   KernelCode(const KernelCode& original, compiler::Kernel kernel);
   KernelCode(const KernelCode&) = delete;
@@ -86,13 +86,12 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
     std::shared_ptr<KernelCode> in_order;
   };
 
-  KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, bool optimised);
+  KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel);
   template <class Change>
   const std::shared_ptr<KernelCode>& derive(std::shared_ptr<KernelCode>& place, const Change& change);
 
   std::shared_ptr<compiler::Backend> backend_;
   compiler::Kernel kernel_;
-  bool optimised_;
   size_t local_bytes_ = 0;
   std::vector<size_t> seeding_tasks_;
   std::vector<int> written_buffers_;

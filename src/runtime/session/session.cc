@@ -56,7 +56,7 @@ std::vector<std::shared_ptr<Field>> Session::live_fields() {
 std::shared_ptr<KernelCode> Session::compile(compiler::Kernel kernel) {
   kernel.signature.index_checks = options_.index_checks();
   lower(kernel, options_.max_branch_depth.value_or(compiler::kMaxBranchDepth));
-  return std::make_shared<KernelCode>(device_->backend(), std::move(kernel), /*optimised=*/true,
+  return std::make_shared<KernelCode>(device_->backend(), std::move(kernel),
                                       options_.debug ? OnRace::Raise : OnRace::RunInOrder);
 }
 
