@@ -204,6 +204,7 @@ def test_these_loops_do_pause_and_later_tapes_have_learnt(gpu, kind):
 
 
 @pytest.mark.simulated
+@pytest.mark.filterwarnings("ignore:.*another element of the field:pullback.PullbackWarning")
 def test_many_pauses_in_a_row_cost_in_proportion(gpu):
     x, loss, shift = field_of(uniform((3, 4))), field_of(0.0), integers_of(4)
 

@@ -117,6 +117,10 @@ def test_a_conflict_is_a_race_without_one(gpu):
         for _ in range(3):
             advance()
         ti.sync()
+    ti.init(default_fp=ti.f64, check_out_of_bound=False)
+    advance, loss = conflict()
+    advance()
+    assert loss[None] != 0
 
 
 @pytest.mark.parametrize("options", [{}, {"memory_limit": 1_500_000}], ids=str)

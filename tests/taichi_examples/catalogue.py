@@ -45,6 +45,7 @@ class Adjustment:
 
 # Taichi's fast maths changes last bits. That moves samples across an edge, or grows without bound in a chaotic map.
 _EXACT = {"ti.init(arch=ti.gpu)": "ti.init(fast_math=False)"}
+_UNCHECKED = {"ti.init(arch=ti.gpu)": "ti.init(fast_math=False, check_out_of_bound=False)"}
 _CLASSIC_GUI = {"ti.ui.Window": "ti.GUI", ".get_canvas()": ""}
 # Where a stencil leaves its field, Taichi finds another field or crashes.
 _WRAPPED = {f"{axis} {sign} 1{end}": f"({axis} {sign} 1) % 512{end}" for axis, end in ("i,", "j]") for sign in "+-"}
@@ -69,7 +70,7 @@ ADJUSTED = {
     "rendering/taichi_logo": Adjustment(edits={"ti.init()": "ti.init(fast_math=False)"}),
     # Matplotlib has dropped this name.
     "simulation/euler": Adjustment(FRAMES, {"cm.get_cmap(": "__import__('matplotlib').colormaps.get_cmap("}),
-    "simulation/eulerfluid2d": Adjustment(FRAMES, _EXACT | _dragged("window") | _WRAPPED),
+    "simulation/eulerfluid2d": Adjustment(FRAMES, _UNCHECKED | _dragged("window") | _WRAPPED),
     "simulation/fem99": Adjustment(edits=_bent("pos", "    gui = ti.GUI(") | {"range(30)": "range(1)"}),
     "simulation/fem128": Adjustment(edits=_bent("pos", "    gui = ti.GUI(") | {"range(50)": "range(1)"}),
     "simulation/fractal": Adjustment(FRAMES, _EXACT),
