@@ -95,8 +95,8 @@ struct Scene {
   Field<double> x = runtime.field<double>("x", {4}, {.needs_grad = true});
   Field<double> loss = runtime.field<double>("loss", {}, {.needs_grad = true});
   Field<int> rounds = runtime.field<int>("rounds", {});
-  Field<double> grid = runtime.field<double>("grid", {3, 4}, {.needs_grad = true});
-  Kernel<void(int)> add = runtime.kernel("add", [this](Int i) { loss() += grid(0, i); });
+  Field<int> grid = runtime.field<int>("grid", {3, 4});
+  Kernel<void(int)> add = runtime.kernel("add", [this](Int i) { loss() += x(0) + grid(0, i); });
   Kernel<int()> answer = runtime.kernel("answer", [] { return Int(42); });
   // How many terms it adds is not known in advance, so a deterministic sum needs more room part of the way through.
   Kernel<void()> scatter = runtime.kernel("scatter", [this] {
@@ -166,7 +166,7 @@ TEST_P(GpuWaits, GiveTheErrorsOfEarlierLaunchesOnceAndWithTheirWarnings) {
     launch_without_room();
     launched = true;
   };
-  EXPECT_THAT(message_of<OutOfMemory>([&] { GetParam().around(*scene, launch); }), HasSubstr("kernel scatter"));
+  EXPECT_THAT(message_of<OutOfMemory>([&] { GetParam().around(*scene, launch); }), HasSubstr("cannot allocate"));
   EXPECT_TRUE(launched);
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("grid[0, 9] is out of range")));
   simulated_gpu::set("fail_allocations", 0);

@@ -201,13 +201,13 @@ TEST_P(Diagnostics, ANumberThatComesBackFromTheHostIsAnErrorUnlessItWasTakenWith
 
 TEST(Warnings, GoToStderrByDefault) {
   const Runtime runtime({.device = Device::Cpu});
-  const auto x = runtime.field<float>("x", {4});
+  const auto x = runtime.field<float>("x", {2, 2});
   const auto line = names_line(1);
-  const auto write = runtime.kernel("write", [&](Var<int64_t> i) { x(i) = 1; });
+  const auto write = runtime.kernel("write", [&](Int i) { x(0, i) = 1; });
   testing::internal::CaptureStderr();
-  write(int64_t{1} << 32);
+  write(3);
   EXPECT_THAT(testing::internal::GetCapturedStderr(), AllOf(testing::StartsWith("pullback: warning: "), line));
-  EXPECT_THAT(x.to_vector(), testing::Each(0));
+  EXPECT_THAT(x.to_vector(), ElementsAre(0, 0, 0, 1));
 }
 
 TEST_P(Gradients, OfARaceAreThoseOfRunningInOrder) {
@@ -216,6 +216,10 @@ TEST_P(Gradients, OfARaceAreThoseOfRunningInOrder) {
   };
   const auto kernel = runtime.kernel(
       "horner", [&] { parallel_for(Range(0, kSize), [&](Int i) { loss() = loss() * 0.5 + x(i) * x(i); }); });
+  if (GetParam() == Engine::Debug) {
+    EXPECT_THROW(kernel(), DataRace);
+    return;
+  }
   runtime.tape(loss, [&] { kernel(); });
   EXPECT_DOUBLE_EQ(loss.get(), horner(x.to_vector()));
   expect_gradient(x, slopes(horner, x.to_vector()));

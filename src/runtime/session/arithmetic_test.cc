@@ -111,7 +111,11 @@ void check_exact_ops(const Options& options) {
     for (auto code = static_cast<int>(Op::Neg); code < static_cast<int>(Op::Select); ++code) {
       const auto op = static_cast<Op>(code);
       if (is_approximate(op) || !accepts(info(op).domain, type)) continue;
-      columns.emplace_back(info(op).name, table.output(table.apply(op)),
+      Value result = table.apply(op);
+      // To use what a divisor of zero gives would be a fault.
+      if (!is_float(type) && (op == Op::FloorDiv || op == Op::Mod))
+        result = table.builder.select(table.operands[1], result, table.operands[op == Op::Mod ? 0 : 1]);
+      columns.emplace_back(info(op).name, table.output(result),
                            [=](Scalar a, Scalar b) { return evaluate(op, type, a, b); });
     }
     for (int other = 0; other < kTypes; ++other) {

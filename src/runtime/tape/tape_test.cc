@@ -178,6 +178,10 @@ TEST_P(Overwrites, AnOperationIsReversedOnTheValuesThatItSaw) {
 // Kernels whose index leaves the first row of a grid and lands in the second.
 class Strays : public Taping {
  protected:
+  void TearDown() override {
+    EXPECT_THAT(session.warnings().take(), testing::ElementsAre(testing::HasSubstr("another element of the field")));
+  }
+
   const Numbers start = {0.5, 1, 1.5, 2, -0.5, 0.25};
   SharedField grid = field("grid", {2, 3}, start);
   SharedProgram advance_row = kernel([&](Sketch& k) {
