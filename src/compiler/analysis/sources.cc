@@ -22,6 +22,7 @@ void link_loop(const Instruction& loop, ValueMap<std::vector<Value>>& users) {
 
 Dependences::Dependences(const Signature& signature, const Task& task, const Accesses& accesses) {
   std::vector<std::pair<Value, Sources>> pending;
+  pending.reserve(task.axes.size());
   for (size_t axis = 0; axis < task.axes.size(); ++axis) pending.emplace_back(task.body.arguments[axis], 1 << axis);
   ValueMap<std::vector<Value>> users;
   walk(task.body, [&](const Instruction& instruction) {
