@@ -34,6 +34,8 @@ class Adjustment:
     # Arrays whose rows are appended through an atomic counter, and so have no defined order.
     unordered: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
+    # For Pullback's environment.
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def apply(self, text):
         for old, new in self.edits.items():
@@ -46,6 +48,8 @@ class Adjustment:
 # Taichi's fast maths changes last bits. That moves samples across an edge, or grows without bound in a chaotic map.
 _EXACT = {"ti.init(arch=ti.gpu)": "ti.init(fast_math=False)"}
 _UNCHECKED = {"ti.init(arch=ti.gpu)": "ti.init(fast_math=False, check_out_of_bound=False)"}
+# These rely on a gradient stopping at a field that says nothing of it.
+_CUT = {"PULLBACK_INFER_GRAD": "0"}
 _CLASSIC_GUI = {"ti.ui.Window": "ti.GUI", ".get_canvas()": ""}
 # Where a stencil leaves its field, Taichi finds another field or crashes.
 _WRAPPED = {f"{axis} {sign} 1{end}": f"({axis} {sign} 1) % 512{end}" for axis, end in ("i,", "j]") for sign in "+-"}
@@ -71,8 +75,10 @@ ADJUSTED = {
     # Matplotlib has dropped this name.
     "simulation/euler": Adjustment(FRAMES, {"cm.get_cmap(": "__import__('matplotlib').colormaps.get_cmap("}),
     "simulation/eulerfluid2d": Adjustment(FRAMES, _UNCHECKED | _dragged("window") | _WRAPPED),
-    "simulation/fem99": Adjustment(edits=_bent("pos", "    gui = ti.GUI(") | {"range(30)": "range(1)"}),
-    "simulation/fem128": Adjustment(edits=_bent("pos", "    gui = ti.GUI(") | {"range(50)": "range(1)"}),
+    "simulation/fem99": Adjustment(edits=_bent("pos", "    gui = ti.GUI(") | {"range(30)": "range(1)"}, variables=_CUT),
+    "simulation/fem128": Adjustment(
+        edits=_bent("pos", "    gui = ti.GUI(") | {"range(50)": "range(1)"}, variables=_CUT
+    ),
     "simulation/fractal": Adjustment(FRAMES, _EXACT),
     # These two are no fields, but a colour map's 256 steps.
     "simulation/karman_vortex_street": Adjustment(FRAMES, ignored=("vor_img", "img")),

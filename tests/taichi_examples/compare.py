@@ -31,13 +31,14 @@ def examples():
     return {f"{path.relative_to(root).parts[0]}/{path.stem}": path for path in paths}
 
 
-def run(launcher, source, frames):
+def run(launcher, source, frames, **variables):
     """The fields of a script, given as a path or as text, after some frames, and the seconds that it took."""
     environment = {
         "MPLBACKEND": "agg",
         "PULLBACK_RETAIN_GRAD": "0",
         "PYTHONPATH": str(HERE.parents[1] / "python"),
         "TI_SKIP_VERSION_CHECK": "ON",
+        **variables,
     }
     with tempfile.TemporaryDirectory() as folder:
         script, output = source, Path(folder, "fields.npz")
@@ -62,8 +63,8 @@ def run(launcher, source, frames):
             return dict(fields), seconds
 
 
-def run_pullback(source, frames):
-    return run(["-m", "pullback.taichi"], source, frames)
+def run_pullback(source, frames, **variables):
+    return run(["-m", "pullback.taichi"], source, frames, **variables)
 
 
 def run_taichi(text, frames, cache):
@@ -108,7 +109,7 @@ def check_agreement(name, text, cache):
     text = with_fixed_noise(adjustment.apply(text))
     try:
         theirs, their_seconds = run_taichi(text, adjustment.frames, cache)
-        ours, our_seconds = run_pullback(text, adjustment.frames)
+        ours, our_seconds = run_pullback(text, adjustment.frames, **adjustment.variables)
     except RunFailed as failure:
         return False, str(failure)
     for fields in (ours, theirs):
