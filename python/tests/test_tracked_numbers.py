@@ -1,6 +1,7 @@
 """Values with derivatives that pass through Python, on a tape and in forward mode."""
 
 import copy
+import io
 import json
 import logging
 import math
@@ -24,6 +25,10 @@ class Model:
         self.v = ti.Vector.field(2, float, 2, needs_grad=True)
         self.plain, self.loss = field_of(np.full(3, 0.75), needs_grad=False), field_of(0.0)
         self.rate = math.sqrt(2)
+
+    @property
+    def half_rate(self):
+        return self.rate / 2
 
     @ti.kernel
     def add(self, scale: float):
@@ -461,6 +466,23 @@ def through_what_a_kernel_captures(m):
     m.add_rate()  # here
 
 
+@ti.kernel
+def _add_fixed(loss: ti.template(), amount: ti.template()):
+    loss[None] += amount
+
+
+def through_a_template(m):
+    _add_fixed(m.loss, math.exp(m.x[0]))  # here
+
+
+def through_a_file(m):
+    file = io.BytesIO()
+    np.save(file, m.x.to_numpy())
+    file.seek(0)
+    m.y.from_numpy(np.load(file))  # here
+    m.add(1)
+
+
 def through_an_array_of_numbers(m):
     m.add_array(np.array([m.x[0], m.x[1], 1.0]))  # here
 
@@ -490,10 +512,15 @@ def _advance(m, dt):
 
 
 def _mystery(t):
-    return math.sin(t) / 9
+    return math.sin(getattr(t, "real", t)) / 9 / len(__name__.split())
+
+
+def _schedule(t):
+    return DT * math.sqrt(1 + t)
 
 
 def logs_and_goes_on(m):
+    m.time = 0.0
     for t in range(3):
         m.advance(_mystery(0.5))
         _remember((float(m.x[0]), m.x.to_numpy()))
@@ -502,6 +529,9 @@ def logs_and_goes_on(m):
         _advance(m, math.cos(t) * 0.1)
         m.advance(DT)
         m.add_rate()
+        m.time += m.half_rate
+        m.advance(m.time / 9)
+        m.advance(_schedule(t))
         m.add_array(ACTIONS[t])
         m.add(ACTIONS[t, 0] * m.x[1])
         m.y.from_numpy(np.linspace(0, t, 3))
@@ -514,6 +544,7 @@ def only_looks(m):
         positions = m.x.to_numpy()
         print(positions.max(), "%f" % m.x[0], float(m.x[1]), m.x, m.v[0])  # noqa: UP031
         logging.debug("%f", m.x[0])
+        print(json.dumps({"energy": float(m.energy())}))
         history.append(float(m.energy()))
         if math.isnan(m.x[0]) or np.abs(positions).max() > 100:
             break
@@ -629,3 +660,25 @@ def test_a_stripped_value_cannot_reach_pytorch_inside_a_differentiable_function(
         result = differentiable(lambda x, finish=finish: (state.fill(0), accumulate(x, state), finish(x))[-1])(x)
         with pytest.raises(pullback.GradientError, match=r"ti\.ad\.constant"):
             result.sum().backward()
+
+
+def test_a_constant_does_not_clear_the_value_that_it_is_made_from(machine_code):
+    model = Model()
+    with pytest.raises(pullback.GradientError, match="lost its derivative"), ti.ad.Tape(model.loss):
+        stripped = float(model.x[0]) * 2
+        model.add(ti.ad.constant(stripped))
+        model.add(stripped)
+
+
+def test_a_stripped_global_may_be_read_in_another_cell(machine_code, tmp_path):
+    x, loss = field_of(3.0), field_of(0.0)
+    names = {"ti": ti, "x": x, "loss": loss, "rate": 0.5, "__name__": "__main__"}
+
+    def run_cell(number, text):
+        path = tmp_path / f"cell{number}.py"
+        path.write_text(text)
+        exec(compile(text, str(path), "exec"), names)
+
+    run_cell(1, "@ti.kernel\ndef measure():\n    loss[None] = rate + x[None]\n")
+    with pytest.raises(pullback.GradientError, match="rate, which kernel measure captures"):
+        run_cell(2, "with ti.ad.Tape(loss):\n    rate = float(x[None]) + 1\n    measure()\n")

@@ -47,6 +47,9 @@ def _without_derivative(value: Any) -> Any:
         plain = value._copy_out()
     elif isinstance(value, np.ndarray):
         plain = values_of(value) if isinstance(value, TrackedArray) else value.copy("K")
+    elif isinstance(value, float | np.floating):
+        # Another object, since the original is as suspect as before.
+        plain = value * 1
     else:
         plain = value.detach() if is_tensor(value) else value_of(value)
     context = _state.context_if_any()

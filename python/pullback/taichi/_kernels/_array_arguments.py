@@ -18,6 +18,7 @@ from pullback.taichi._base import _state
 from pullback.taichi._base._external_arrays import Loan
 from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._ndarray import Ndarray
+from pullback.taichi._tracking._ufuncs import TrackedArray
 from pullback.taichi._values import _dtypes, _scalars, _shapes
 from pullback.taichi._values._annotations import NdarrayType, split_element_type
 
@@ -45,6 +46,11 @@ def _describe_element(shape: tuple[int, ...], dtype: _dtypes.DataType) -> str:
 
 def _loan_form(label: str, annotation: NdarrayType, loan: Loan) -> Form:
     array = loan.values
+    if isinstance(array, TrackedArray):
+        raise _core.GradientError(
+            f"{label} is a NumPy array of numbers with derivatives, which a kernel cannot use in place. Store it in a "
+            "field or a ti.ndarray with from_numpy, or pass ti.ad.constant(array)"
+        )
     dtype = _dtypes.BY_NUMPY.get(array.dtype)
     if dtype is None:
         raise TypeError(f"{label} holds {array.dtype} but must hold native integers, bool, float32 or float64")

@@ -19,15 +19,13 @@ from pullback.taichi._base import _external_arrays, _state
 from pullback.taichi._base._errors import TaichiCompilationError, TaichiSyntaxError, TaichiTypeError
 from pullback.taichi._base._lengths import Formulas
 from pullback.taichi._fields._storage import Storage
-from pullback.taichi._kernels import _array_arguments
+from pullback.taichi._kernels import _array_arguments, _boundary
 from pullback.taichi._kernels._array_arguments import Form
 from pullback.taichi._kernels._func import Definition
 from pullback.taichi._kernels._indirect_reads import Reads
 from pullback.taichi._kernels._instances import Instance, Instances, template_key
 from pullback.taichi._kernels._stand_ins import StandIns, short_inner_axes
 from pullback.taichi._kernels._statements import Body
-from pullback.taichi._tracking import _suspicion
-from pullback.taichi._tracking._tracked import value_of
 from pullback.taichi._values import _annotations, _dtypes, _scalars, _structs
 from pullback.taichi._values._annotations import NdarrayType, is_template, is_value_type
 
@@ -38,35 +36,6 @@ def _numbers_for_tensors(label: str, value: Any) -> Any:
     if type(value) in (list, tuple):
         return [_numbers_for_tensors(label, member) for member in value]
     return _state.context().lender.numbers_of(label, value) if _external_arrays.is_tensor(value) else value
-
-
-def _watch_loans(runtime: _core.Runtime, instance: Instance, arrays: list[Any], fields: list[_core.Field]) -> None:
-    """Python sees what a kernel stores in another library's array, without its derivative."""
-    loans = [
-        (arrays[place], field, is_varied or (place in instance.written and runtime.has_cuts))
-        for place, field, is_varied in zip(instance.fields, fields, instance.code.varies, strict=True)
-        if isinstance(place, int) and isinstance(arrays[place], _external_arrays.Loan)
-    ]
-    for loan, field, _ in loans:
-        owner = loan.values if loan.tensor is None else loan.tensor
-        if (loan.is_computed or not loan.has_gradient) and (
-            reason := _suspicion.judge_array(runtime, owner, loan.values)
-        ):
-            runtime.cut_array(field, reason)
-    for loan, field, is_varied in loans:
-        if is_varied and not loan.has_gradient and loan.values.dtype.kind == "f":
-            if loan.tensor is not None and _state.context().lender.is_cut():
-                continue
-            owner = loan.values if loan.tensor is None else loan.tensor
-            _suspicion.note_stripping(runtime, f"what a kernel stored in {field.name}", array=owner)
-
-
-def _cut_outputs(runtime: _core.Runtime, program: _core.Program, numbers: list[Any] | None, reason: str) -> Any:
-    for field in program.written_floats:
-        runtime.cut_array(field, reason)
-    return numbers and [
-        each if isinstance(each, int) else runtime.cut_number(value_of(each), reason) for each in numbers
-    ]
 
 
 class _Interface:
@@ -162,7 +131,7 @@ class _Interface:
             for field in instance.fields
         ]
         if context.runtime.tracks:
-            _watch_loans(context.runtime, instance, arrays, fields)
+            _boundary.watch_loans(context.runtime, instance, arrays, fields)
         for place in instance.duals:
             fields[place].require_plane(_core.Plane.dual)
         program = instance.code.bind(fields, settings)
@@ -321,8 +290,9 @@ class Kernel(_core.Dispatcher):
         with context.runtime, context.lender.launching(args, reverse):
             instance, program, scalars = interface.specialise(args)
             runtime = context.runtime
-            judges = runtime.suspicion is not None and not reverse
-            lost = instance.captured.find_suspect(runtime.suspicion) if judges else None
+            lost = None
+            if runtime.suspicion is not None and not reverse:
+                lost = _boundary.find_suspect(runtime.suspicion, instance, [args[k] for k in interface.templates])
             if context.timings is not None:
                 runtime.wait()
             elif lost is None:
@@ -331,7 +301,7 @@ class Kernel(_core.Dispatcher):
             numbers = program.launch(scalars, reverse)
             _core.note_launch(instance.captured)
             if lost and runtime.tracks:
-                numbers = _cut_outputs(runtime, program, numbers, lost)
+                numbers = _boundary.cut_outputs(runtime, program, numbers, lost)
             if context.timings is not None:
                 context.runtime.wait()
         if context.timings is not None:

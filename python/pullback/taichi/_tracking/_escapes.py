@@ -19,6 +19,7 @@ _TRANSPARENT = (
     ast.BoolOp,
     ast.IfExp,
     ast.Tuple,
+    ast.Dict,
     ast.List,
     ast.Starred,
     ast.keyword,
@@ -59,7 +60,9 @@ class _Uses:
             return self.are_harmless(user)
         if isinstance(user, ast.Call):
             # A method of the value itself, or else a function that is given it.
-            return self.are_harmless(user) if user.func is node else self.is_harmless_call(user)
+            if user.func is not node:
+                return self.is_harmless_call(user)
+            return getattr(node, "attr", "") not in _functions.USING_FILES and self.are_harmless(user)
         if isinstance(user, ast.Assign):
             return _every(map(self._stays_harmless, user.targets))
         if isinstance(user, ast.AugAssign):
@@ -110,6 +113,8 @@ class _Uses:
         if isinstance(target, ast.Subscript):
             self.note_store(target)
         if not isinstance(target, ast.Name) or self._site.is_of_outer_function(target.id):
+            return False
+        if self._site.is_global(target.id) and not self._site.is_in_script:
             return False
         if target.id in self._visited:
             return True

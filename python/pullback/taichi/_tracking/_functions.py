@@ -10,7 +10,17 @@ import numpy as np
 
 from pullback.taichi._tracking._sites import UNKNOWN, package_of
 
-DISPLAY_PACKAGES = ("pullback.taichi._display", "matplotlib", "PIL", "cv2", "imageio", "logging", "tqdm", "pprint")
+DISPLAY_PACKAGES = (
+    "pullback.taichi._display",
+    "matplotlib",
+    "PIL",
+    "cv2",
+    "imageio",
+    "logging",
+    "tqdm",
+    "pprint",
+    "json",
+)
 
 # Their results are text, integers or truth values.
 _WITHOUT_FLOATS = {
@@ -26,6 +36,9 @@ _FOLLOWING = {
     id(getattr(builtins, name)) for name in "abs min max sum list tuple zip enumerate sorted reversed".split()
 }
 _CHANGING_METHODS = ("fill", "append", "extend", "insert", "put")
+USING_FILES = frozenset(
+    "save savez savez_compressed savetxt tofile dump load loadtxt genfromtxt fromfile frombuffer memmap".split()
+)
 _WRITING = {id(getattr(np, name)) for name in "copyto put place putmask put_along_axis fill_diagonal".split()}
 
 
@@ -60,7 +73,7 @@ def is_pure(function: object) -> bool:
     """Whether it works its result out from its arguments alone, and keeps none of them."""
     if function is float or function is round or isinstance(function, np.ufunc) or id(function) in _FOLLOWING:
         return True
-    if function is UNKNOWN or id(function) in _WRITING:
+    if function is UNKNOWN or id(function) in _WRITING or getattr(function, "__name__", "") in USING_FILES:
         return False
     owner = getattr(function, "__self__", None)
     package = package_of(function if owner is None else owner)

@@ -58,7 +58,7 @@ def _parts_of(value: object) -> Iterable[object]:
     if (members := members_of(value)) is not None:
         return members
     if isinstance(value, types.FunctionType):
-        return (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        return (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), value.__code__.co_consts)
     if isinstance(value, types.ModuleType):
         return vars(value).values() if _is_users(value) else ()
     if isinstance(value, type):

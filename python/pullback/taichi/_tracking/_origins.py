@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import dataclasses
 import enum
+import inspect
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -123,6 +125,8 @@ class Origins:
                 owner, np.ndarray
             ):
                 return Origin.PLAIN
+            if isinstance(getter := self._site.resolve(node), property):
+                return Origin.PLAIN if self._is_formula(getter.fget, owner) else Origin.DOUBTFUL
         assert text is not None
         if text in self._open:
             return self._open[text]
@@ -146,7 +150,30 @@ class Origins:
             return _opened(origin) if keeps else _stripped(origin)
         if _functions.follows(function):
             return _opened(given)
-        return _stripped(given) if _functions.is_pure(function) else Origin.DOUBTFUL
+        return (
+            _stripped(given) if _functions.is_pure(function) or self._is_formula(function, owner) else Origin.DOUBTFUL
+        )
+
+    def _is_formula(self, function: Any, owner: object = None, depth: int = 0) -> bool:
+        """Whether a function or a method of the user's names nothing but plain values and pure functions."""
+        if not isinstance(function, FunctionType) or depth > _MAX_DEPTH:
+            return False
+        code = function.__code__
+        if any(isinstance(each, CodeType) for each in code.co_consts) or not _functions.USING_FILES.isdisjoint(
+            code.co_names
+        ):
+            return False
+        spaces = function.__globals__, vars(builtins)
+        named = [next((space[name] for space in spaces if name in space), None) for name in code.co_names]
+        named += [inspect.getattr_static(owner, name, None) for name in code.co_names if owner is not None]
+        named += [*inspect.getclosurevars(function).nonlocals.values(), *(function.__defaults__ or ())]
+        return all(
+            _functions.is_pure(each)
+            or _functions.cuts(each)
+            or self._of_object(each) is Origin.PLAIN
+            or self._is_formula(getattr(each, "fget", each), owner, depth + 1)
+            for each in named
+        )
 
     @staticmethod
     def _is_data(value: object) -> bool:
@@ -201,7 +228,12 @@ class Origins:
             return Origin.DOUBTFUL
         if stores and self._known.existed(value):
             return Origin.DOUBTFUL if self._is_used_by_others(text) else max(stored, earlier)
-        if not isinstance(node, ast.Name) or self._site.is_of_outer_function(text):
+        if isinstance(node, ast.Attribute):
+            is_followed = (
+                bindings and isinstance(value, numbers.Number) and not self._is_set_elsewhere(node.attr, bindings)
+            )
+            return _worst(map(self._of_binding, bindings)) if is_followed else Origin.DOUBTFUL
+        if self._site.is_of_outer_function(text):
             return Origin.DOUBTFUL
         origins = list(map(self._of_binding, bindings))
         if text in _sites.parameters_of(self._site.scope):
@@ -217,6 +249,16 @@ class Origins:
         source, scope = self._site.source, self._site.scope
         reach = source.tree if self._site.is_global(text) else scope
         return any(source.scope_of(each) not in (scope, source.tree) for each in _sites.mentions(reach, text))
+
+    def _is_set_elsewhere(self, attribute: str, bindings: list[ast.expr]) -> bool:
+        """On any object, and to anything but a literal or a first value."""
+        source = self._site.source
+        return any(
+            each not in bindings
+            and getattr(source.scope_of(each), "name", "") != "__init__"
+            and not isinstance(getattr(source.parents[each], "value", None), ast.Constant)
+            for each in _sites.stores_of(source.tree, attribute)
+        )
 
     def _is_declared_global(self, name: str) -> bool:
         """Then any function may have set it."""

@@ -91,6 +91,12 @@ def mentions(scope: ast.AST, text: str) -> list[ast.expr]:
     return [node for node in ast.walk(scope) if isinstance(node, ast.Name | ast.Attribute) and spell(node) == text]
 
 
+@functools.lru_cache(maxsize=4096)
+def stores_of(scope: ast.AST, attribute: str) -> list[ast.Attribute]:
+    found = (node for node in ast.walk(scope) if isinstance(node, ast.Attribute))
+    return [node for node in found if node.attr == attribute and isinstance(node.ctx, ast.Store)]
+
+
 def spell(node: ast.AST) -> str | None:
     if isinstance(node, ast.Attribute):
         owner = spell(node.value)
@@ -133,6 +139,12 @@ class Site:
             *self._code.co_cellvars,
             *self._code.co_freevars,
         )
+
+    @property
+    def is_in_script(self) -> bool:
+        """Otherwise other cells of a notebook, or other modules, may use its globals."""
+        names = self.frame.f_globals
+        return names.get("__name__") == "__main__" and names.get("__file__") == self._code.co_filename
 
     def is_of_outer_function(self, name: str) -> bool:
         return name in self._code.co_freevars

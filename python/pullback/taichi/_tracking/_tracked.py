@@ -50,6 +50,8 @@ def derive(op: str, function: Callable[..., Any], *operands: Any) -> Any:
 
 def _arithmetic(op: str, function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def apply(a: Any, b: Any) -> Any:
+        if isinstance(a, complex) or isinstance(b, complex):
+            return function(complex(a), complex(b))
         if not isinstance(a, _OPERANDS) or not isinstance(b, _OPERANDS):
             return NotImplemented
         return derive(op, function, a, b)
@@ -88,7 +90,7 @@ class Tracked:
     __eq__, __ne__ = _of_values(operator.eq), _of_values(operator.ne)
     __lt__, __le__ = _of_values(operator.lt), _of_values(operator.le)
     __gt__, __ge__ = _of_values(operator.gt), _of_values(operator.ge)
-    __hash__, __bool__, __int__, __round__ = map(_of_values, (hash, bool, int, round))
+    __bool__, __int__, __round__ = map(_of_values, (bool, int, round))
     __floor__, __ceil__, __trunc__ = map(_of_values, (math.floor, math.ceil, math.trunc))
     __repr__, __str__, __format__ = map(_of_values, (repr, str, format))
     is_integer, hex = _of_values(float.is_integer), _of_values(float.hex)
@@ -122,6 +124,10 @@ class Tracked:
             note_stripping(runtime, "a number that was read in Python", self._value)
         # Another object, or it would pass for one that the program had all along.
         return self._value * 1
+
+    def __hash__(self) -> int:
+        """A cache may answer with what it made from an equal float."""
+        return hash(float(self))
 
     def __complex__(self) -> complex:
         return complex(float(self))
