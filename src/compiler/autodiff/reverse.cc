@@ -22,7 +22,12 @@ class Reverser {
       : signature_(signature),
         forward_(forward),
         rules_(rules),
-        reverse_{forward.axes, forward.ordered, forward.slot_size, forward.joins_rows, /*is_reverse=*/true} {}
+        reverse_{.axes = forward.axes,
+                 .ordered = forward.ordered,
+                 .slot_size = forward.slot_size,
+                 .joins_rows = forward.joins_rows,
+                 .is_reverse = true,
+                 .is_from_reverse = forward.is_from_reverse} {}
 
   Task run() {
     track_early_exits();

@@ -32,6 +32,11 @@ Term is_normal(Term a) {
   return like(a, least) < apply(Op::Abs, a) && is_finite(a);
 }
 
+// A product that must be zero under the condition. Where it is so by itself, it keeps its own derivatives.
+Term vanishing(Term condition, Term product) {
+  return zero_where(condition && apply(Op::Not, is_finite(product)), product);
+}
+
 // The seed times `partial`, which is `first * second`. If that is out of range, both factors lie on one side of 1, so
 // taking them in turn leads straight from the seed to the result.
 Term times(const Site& s, Term partial, Term first, Term second) {
@@ -78,7 +83,9 @@ constexpr Rule kRules[] = {
     {Op::Tanh,
      [](const Site& s) {
        // 1 - tanh^2 would cancel to nothing long before the slope is out of range.
-       const Term decay = apply(Op::Exp, like(s.seed, -2) * apply(Op::Abs, s.input(0)));
+       // `Abs` would put a kink at zero into higher derivatives.
+       const Term x = s.input(0);
+       const Term decay = apply(Op::Exp, like(x, -2) * where(x < like(x, 0), -x, x));
        const Term slope = like(decay, 4) * decay / square(like(decay, 1) + decay);
        return levelling(s, slope, times(s, slope));
      }},
@@ -87,7 +94,11 @@ constexpr Rule kRules[] = {
     {Op::Add, [](const Site& s) { return s.seed; }},
     {Op::Sub, [](const Site& s) { return s.operand == 0 ? s.seed : -s.seed; }},
     {Op::Mul, [](const Site& s) { return times(s, s.input(1 - s.operand)); }},
-    {Op::Scale, [](const Site& s) { return times(s, s.input(1 - s.operand)); }},
+    {Op::Scale,
+     [](const Site& s) {
+       const Term product = times(s, s.input(1 - s.operand));
+       return s.operand == 0 ? product : vanishing(is_zero(s.input(0)), product);
+     }},
     {Op::Div,
      [](const Site& s) {
        const Term inverse = reciprocal(s.input(1));
@@ -110,7 +121,7 @@ constexpr Rule kRules[] = {
        }
        const Term slope = exponent * apply(Op::Pow, base, exponent - like(base, 1));
        const Term product = where(is_normal(power), times(s, slope, power, exponent / base), times(s, slope));
-       return zero_where(is_zero(exponent), levelling(s, slope, product));
+       return vanishing(is_zero(exponent), levelling(s, slope, product));
      },
      0.3, 3},
     {Op::Atan2,

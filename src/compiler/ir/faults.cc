@@ -40,7 +40,7 @@ int require_fault_message(Signature& signature) {
 }
 
 bool answers_for_indices(const Task& task, const Instruction& access) {
-  if (access.place.plane == Plane::Shadow) return false;
+  if (access.place.plane == Plane::Shadow || task.is_from_reverse) return false;
   return access.op == Op::Load ? access.immediate != Instruction::kTentative : !task.is_reverse;
 }
 

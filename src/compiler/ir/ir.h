@@ -97,6 +97,8 @@ struct Task {
   int slot_size = 0;        ///< The bytes of one slot of `Keep` and `Restore`; zero if the task keeps nothing.
   bool joins_rows = false;  ///< Whether its addresses stay regular from the end of one row into the next.
   bool is_reverse = false;
+  /// It is made from a reverse task. The task that was reversed has answered for all its indices.
+  bool is_from_reverse = false;
   Block body;
   int32_t value_count = 0;
 
