@@ -12,7 +12,7 @@ SIMULATORS = ["waves", "smoke", "soft_body", "robot", "volume"]
 
 
 def seconds_per_step(name: str, repeats: int, **options: object) -> float:
-    """The least of several, after one that compiles. On one thread it is CPU time, which other programs do not add to."""
+    """The least of several, after one that compiles. On one thread it is CPU time, which is steadier."""
     ti.init(**options)
     clock = time.process_time if options["cpu_max_num_threads"] == 1 else time.perf_counter
     simulator = importlib.import_module(name).make()
