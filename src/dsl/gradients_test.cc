@@ -220,6 +220,10 @@ TEST_P(Gradients, OfARaceAreThoseOfRunningInOrder) {
     EXPECT_THROW(kernel(), DataRace);
     return;
   }
+  if (GetParam() == Engine::Debug) {
+    EXPECT_THAT(message_of<DataRace>([&] { kernel(); }), HasSubstr("race for loss"));
+    return;
+  }
   runtime.tape(loss, [&] { kernel(); });
   EXPECT_DOUBLE_EQ(loss.get(), horner(x.to_vector()));
   expect_gradient(x, slopes(horner, x.to_vector()));
