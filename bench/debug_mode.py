@@ -11,10 +11,10 @@ import pullback.taichi as ti
 SIMULATORS = ["waves", "smoke", "soft_body", "robot", "volume"]
 
 
-def seconds_per_step(name: str, repeats: int, **options: object) -> float:
+def seconds_per_step(name: str, repeats: int, debug: bool, threads: int | None) -> float:
     """The least of several, after one that compiles. On one thread it is CPU time, which is steadier."""
-    ti.init(**options)
-    clock = time.process_time if options["cpu_max_num_threads"] == 1 else time.perf_counter
+    ti.init(debug=debug, cpu_max_num_threads=threads)
+    clock = time.process_time if threads == 1 else time.perf_counter
     simulator = importlib.import_module(name).make()
     times = []
     for _ in range(repeats + 1):
@@ -35,8 +35,7 @@ def main() -> None:
     print("| Simulator | Plain, ms | Debug, ms | Ratio |\n|---|---|---|---|")
     for name in arguments.only:
         plain, checked = (
-            seconds_per_step(name, arguments.repeats, debug=debug, cpu_max_num_threads=arguments.threads)
-            for debug in (False, True)
+            seconds_per_step(name, arguments.repeats, debug, arguments.threads) for debug in (False, True)
         )
         print(f"| {name} | {1e3 * plain:.1f} | {1e3 * checked:.1f} | {checked / plain:.2f} |", flush=True)
 

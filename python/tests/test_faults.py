@@ -313,3 +313,21 @@ def test_additions_that_stray_onto_other_threads_rows_are_not_lost(engine):
 
     count()
     assert counts.to_numpy()[0].tolist() == [9600, 9600]
+
+
+def test_a_sum_under_a_condition_uses_only_the_terms_that_it_takes(engine):
+    x = integers_of([1, 2, 4])
+
+    @ti.kernel
+    def total(first: int, end: int, wanted: bool) -> int:
+        s = 0
+        ti.loop_config(serialize=True)
+        for k in range(-1, end):
+            term = x[k]  # here
+            if k >= first:
+                s += term
+        return ti.select(wanted, s, -1)
+
+    assert (total(0, 3, True), total(-1, 5, False)) == (7, -1)
+    with refused(pullback.OutOfRange, "x[3]"):
+        total(0, 4, True)

@@ -5,6 +5,33 @@
 #include <utility>
 
 namespace pullback::compiler {
+namespace {
+
+// How many values are looked at to find that one choice needs the other.
+constexpr int kStepsPerChoice = 32;
+
+bool needs(const ValueMap<const Instruction*>& definitions, Value user, Value value, int& budget) {
+  if (user == value) return true;
+  const Instruction* definition = definitions.at(user);
+  if (definition == nullptr || --budget < 0) return false;
+  const auto needs_it = [&](Value input) { return needs(definitions, input, value, budget); };
+  const std::vector<Value>& operands = definition->operands;
+  if (definition->op == Op::If) {
+    const auto result = std::ranges::find(definition->results, user) - definition->results.begin();
+    return std::ranges::all_of(definition->regions, [&](const Block& arm) { return needs_it(arm.yields[result]); });
+  }
+  if (definition->op == Op::Select) return needs_it(operands[1]) && needs_it(operands[2]);
+  return is_arithmetic(definition->op) && !short_circuits(*definition) && std::ranges::any_of(operands, needs_it);
+}
+
+// Of two choices, the one that the other is computed from, as in a sum under a condition. Empty if there is none.
+Value common_to(const ValueMap<const Instruction*>& definitions, Value a, Value b) {
+  if (int budget = kStepsPerChoice; needs(definitions, a, b, budget)) return b;
+  int budget = kStepsPerChoice;
+  return needs(definitions, b, a, budget) ? a : Value{};
+}
+
+}  // namespace
 
 bool has_effects(const Instruction& instruction) {
   return is_write(instruction.op) || instruction.op == Op::Report ||
@@ -67,6 +94,9 @@ void Uses::visit(const Block& block, int stretch) {
         const bool may_be_dropped = instruction.op == Op::Select ? i != 0 : short_circuits(instruction);
         link(instruction.operands[i], may_be_dropped ? kSometimes : stretch, instruction.results);
       }
+      if (instruction.op != Op::Select) continue;
+      if (const Value common = common_to(definitions_, instruction.operands[1], instruction.operands[2]))
+        link(common, stretch, instruction.results);
     }
   }
 }
@@ -78,6 +108,10 @@ void Uses::visit_branch(const Instruction& branch, int stretch) {
     const int own = ++stretch_count_;
     visit(arm, own);
     for (size_t i = 0; i < arm.yields.size(); ++i) link(arm.yields[i], own, std::array{branch.results[i]});
+  }
+  for (size_t i = 0; i < branch.results.size(); ++i) {
+    if (const Value common = common_to(definitions_, branch.regions[0].yields[i], branch.regions[1].yields[i]))
+      link(common, stretch, std::array{branch.results[i]});
   }
 }
 
