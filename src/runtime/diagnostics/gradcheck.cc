@@ -156,7 +156,9 @@ class Checker final : Observer {
                    signature.positions[std::min<size_t>(1, signature.positions.size() - 1)]);
   }
   void on_hand_reverse(const Program& program) override { save_borrowed(program); }
-  void on_operation(const Operation& operation) override { before_step_(operation.name, operation.position); }
+  void on_operation(const Operation& operation) override {
+    if (session_.takes_steps()) before_step_(operation.name, operation.position);
+  }
   void on_call(const CustomCall& call) override { before_step_(call.name, call.position); }
 
   // Borrowed memory becomes known only when a kernel is about to use it.

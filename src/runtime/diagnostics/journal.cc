@@ -54,6 +54,10 @@ void Journal::on_launch(const std::shared_ptr<Program>& program, std::span<const
   });
 }
 
+void Journal::on_operation(const Operation& operation) {
+  add([this, operation] { session_.run(operation); });
+}
+
 void Journal::on_numbers(const CallNumbers& numbers) {
   if (!loss_) *latest_numbers_ = numbers;
 }

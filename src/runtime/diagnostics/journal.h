@@ -20,6 +20,7 @@ class Journal final : public Observer {
 
  private:
   void on_launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments, bool is_step) override;
+  void on_operation(const Operation& operation) override;
   void on_track(const HostRead& read, const NumberPointer& number) override;
   void on_numbers(const CallNumbers& numbers) override;
   void on_write(const HostWrite& write) override;

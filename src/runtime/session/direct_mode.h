@@ -21,6 +21,8 @@ class DirectMode final : public Mode {
   void end_call(const CustomCall& /*call*/, bool /*succeeded*/) override {}
   bool takes_steps() const override { return true; }
   bool tracks(Shield /*shield*/) const override { return false; }
+  int depth() const override { return 0; }
+  Recording recording() const override { return Recording::None; }
 
  private:
   Device& device_;

@@ -56,7 +56,12 @@ void ForwardMode::launch(const KernelCall& call) {
 }
 
 void ForwardMode::operate(Operation operation) {
-  fail<Unsupported>("{} has no forward mode; use a tape", operation.name);
+  if (operation.backward) fail<Unsupported>("{} has no forward mode; use a tape", operation.name);
+  if (operation.linear) {
+    operation.linear(operation.inputs.front()->require(Plane::Dual), operation.outputs.front()->require(Plane::Dual),
+                     /*transposed=*/false);
+  }
+  below().operate(std::move(operation));
 }
 
 void ForwardMode::track(const HostRead& read, Number& number) {

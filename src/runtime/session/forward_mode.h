@@ -18,6 +18,7 @@ class ForwardMode final : public Mode {
   void track(const HostRead& read, Number& number) override;
   void write(const HostWrite& write) override;
   bool tracks(Shield shield) const override { return shield != Shield::NoGradient; }
+  int depth() const override { return below().depth() + 1; }
 
  private:
   void note_use();

@@ -97,6 +97,9 @@ enum class GradientOrigin : uint8_t {
   ByHand,    ///< A kernel's reverse wrote it: a seed to an open tape, and otherwise a result.
 };
 
+/// Whether a tape hears of what is asked, and may run it again.
+enum class Recording : uint8_t { None, Once, Replayed };
+
 /// By default everything goes on to the mode below.
 class Mode : public Launcher {
  public:
@@ -123,6 +126,9 @@ class Mode : public Launcher {
   virtual bool takes_steps() const { return below().takes_steps(); }
   /// Whether what is asked here under `shield` is differentiated.
   virtual bool tracks(Shield shield) const { return below().tracks(shield); }
+  /// How many modes differentiate it, which is the highest order of derivative that can be asked for.
+  virtual int depth() const { return below().depth(); }
+  virtual Recording recording() const { return below().recording(); }
 
   Mode& below() const { return *below_; }
 

@@ -64,6 +64,10 @@ class Session {
   uint64_t region() const { return region_; }
   /// Whether what is asked now is differentiated.
   bool tracks() const { return region_ != 0 && modes_.top().tracks(Shield::None); }
+  /// These three are as those of `Mode`.
+  int depth() const { return tracks() ? modes_.top().depth() : 0; }
+  Recording recording() const { return modes_.top().recording(); }
+  bool takes_steps() const { return modes_.top().takes_steps(); }
   /// A number whose derivative is lost, for this `reason`.
   NumberPointer cut_number(std::string reason) const;
   Cuts& cuts() { return cuts_; }

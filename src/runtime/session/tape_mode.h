@@ -19,6 +19,10 @@ class TapeMode final : public Mode {
   void begin_call(const CustomCall& call) override { tape_->begin_shield(call.shield()); }
   void end_call(const CustomCall& call, bool succeeded) override;
   bool tracks(Shield shield) const override { return shield == Shield::None; }
+  int depth() const override { return below().depth() + 1; }
+  Recording recording() const override {
+    return std::max(below().recording(), tape_->has_checkpoints() ? Recording::Replayed : Recording::Once);
+  }
 
  private:
   std::shared_ptr<Tape> tape_;
@@ -45,6 +49,7 @@ class BackwardMode final : public Mode {
   void end_call(const CustomCall& /*call*/, bool /*succeeded*/) override {}
   bool takes_steps() const override { return false; }
   bool tracks(Shield /*shield*/) const override { return false; }
+  Recording recording() const override { return std::max(below().recording(), Recording::Once); }
 
  private:
   Tape& tape_;

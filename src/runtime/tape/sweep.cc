@@ -134,7 +134,9 @@ void Sweep::reverse(const TaskStep& step, int64_t launch) {
 }
 
 void Sweep::reverse(const Operation& operation) {
-  operation.backward();
+  if (operation.backward) operation.backward();
+  if (operation.linear)
+    operation.linear(operation.outputs.front()->gradient(), operation.inputs.front()->gradient(), /*transposed=*/true);
   for (const std::shared_ptr<Field>& output : operation.outputs)
     reverse_store(*output, Box::whole(output->layout()), -1);
   for (const std::shared_ptr<Field>& input : operation.inputs) {

@@ -358,12 +358,27 @@ void Tape::note_stray(const TaskStep& task, size_t number, const Stray& stray) {
 }
 
 void Tape::run(Operation operation) {
-  if (!is_plain()) fail<Unsupported>("{} cannot be part of a custom gradient", operation.name);
+  if (!is_plain() && operation.has_derivative())
+    fail<Unsupported>("{} cannot be part of a custom gradient", operation.name);
   const auto record_operation = [&](bool& started) {
+    for (const auto& [field, box] : operation.constants) {
+      if (in_partner()) {
+        check_partner(*field, box, Touch::Reads, operation.name);
+        continue;
+      }
+      note_touch(history_of(field), box);
+      if (operation.linear) note_need(history_of(field), box);
+      if (!is_plain()) call_state_.note(*field, box, Touch::Reads, shield_);
+    }
     for (const std::shared_ptr<Field>& output : operation.outputs) {
       History& history = history_of(output);
       const Box box = Box::whole(output->layout());
       overwrites_.push_back({output.get(), box, need_for(history, box, /*replaces=*/true)});
+      if (in_partner()) {
+        check_partner(*output, box, Touch::Stores, operation.name);
+        continue;
+      }
+      if (!is_plain()) call_state_.note(*output, box, Touch::Stores, shield_);
       history.overwritten = history.overwritten || history.touched.meets(box);
       history.touched.add(box);
       history.note_write(steps_.size(), /*is_constant=*/false);
@@ -371,12 +386,12 @@ void Tape::run(Operation operation) {
     for (const std::shared_ptr<Field>& input : operation.inputs) {
       History& history = history_of(input);
       history.touched.add(Box::whole(input->layout()));
-      note_need(history, Box::whole(input->layout()));
+      if (operation.backward) note_need(history, Box::whole(input->layout()));
     }
     record(device_, {.action = std::make_shared<const Operation>(operation)}, {started});
   };
   record_or_run(record_operation, operation.forward);
-  ++launches_;
+  if (is_plain()) ++launches_;
   throw_if_exhausted();
 }
 
