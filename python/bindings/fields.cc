@@ -200,9 +200,9 @@ class Elements {
 
   void copy_out(const Array& target) const {
     const Elements held = hold();
-    held.runtime_->look([&](Session&) {
+    held.runtime_->look([&](Session& core) {
       require_fit(*held.field_, target.nbytes(), component_);
-      held.field_->require(plane_).copy_out(static_cast<std::byte*>(target.data()), component_);
+      core.shown(*held.field_, plane_).copy_out(static_cast<std::byte*>(target.data()), component_);
     });
   }
 
@@ -213,8 +213,9 @@ class Elements {
 
   void copy_out_on_gpu(const Exported& target) const {
     const Elements held = hold();
-    held.runtime_->look(
-        [&](Session&) { copy_to_dense(held.field_->require(plane_), block_of(*held.field_, target), component_); });
+    held.runtime_->look([&](Session& core) {
+      copy_to_dense(core.shown(*held.field_, plane_), block_of(*held.field_, target), component_);
+    });
   }
 
   void copy_from(const Elements& other) const {
@@ -223,7 +224,7 @@ class Elements {
       const size_t bytes = source.field_->layout().cells() * source.width() * size_of(source.field_->type());
       require_fit(*field, bytes, component_);
       const Block dense = field->space().allocate(bytes, MemorySpace::Contents::Unset);
-      copy_to_dense(source.field_->require(source.plane_), dense, source.component_);
+      copy_to_dense(core.shown(*source.field_, source.plane_), dense, source.component_);
       write_dense(core, field, dense);
     });
   }

@@ -170,6 +170,12 @@ void bind_tracking(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
   bind_numbers(module);
   runtime.def_prop_ro("region", [](const SharedRuntime& self) { return self.session().region(); })
       .def_prop_ro("tracks", [](const SharedRuntime& self) { return self.session().tracks(); })
+      .def_prop_ro("hides", [](const SharedRuntime& self) { return self.session().hides(); })
+      .def_prop_ro("is_nested", [](const SharedRuntime& self) { return self.session().is_nested(); })
+      .def("state_of",
+           [](SharedRuntime& self, Field& field, Plane plane) {
+             return ask(self, [&](Session& core) { return core.state_of(field, plane).shared_from_this(); });
+           })
       .def_prop_ro("has_cuts", [](const SharedRuntime& self) { return self.session().has_cuts(); })
       .def_prop_rw("suspicion", &SharedRuntime::suspicion, &SharedRuntime::suspect)
       .def("cut_number",
@@ -177,10 +183,7 @@ void bind_tracking(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
              return to_tracked(value, self.session().cut_number(std::move(reason)));
            })
       .def("cut_array", [](SharedRuntime& self, const FieldPointer& field, std::string reason) {
-        self.use([&](Session& core) {
-          core.cuts().set(field, Plane::Primal, Box::whole(field->layout()), -1,
-                          core.cut_number(std::move(reason))->cut);
-        });
+        self.use([&](Session& core) { core.cut(field, core.cut_number(std::move(reason))->cut); });
       });
 }
 

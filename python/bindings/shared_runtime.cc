@@ -96,7 +96,7 @@ void SharedRuntime::check_at_end(runtime::GradcheckOptions options) {
 }
 
 void SharedRuntime::end_forward_mode(const std::vector<std::shared_ptr<runtime::Field>>& results) {
-  handovers_.enter(0);
+  if (!runtime_.is_nested()) handovers_.enter(0);
   use([&](runtime::Session& core) { core.end_forward_mode(results); });
 }
 
@@ -106,7 +106,7 @@ void SharedRuntime::close_region() {
 }
 
 void SharedRuntime::end_tape(bool differentiate) {
-  handovers_.enter(0);
+  if (!runtime_.is_nested()) handovers_.enter(0);
   use([&](runtime::Session& core) {
     const std::unique_ptr<runtime::Journal> journal = std::move(journal_);
     core.end_tape(differentiate);
@@ -148,7 +148,7 @@ nb::object BoundProgram::launch(std::span<PyObject* const> arguments, bool rever
   std::vector<Scalar> results;
   runtime->used = true;
   const auto run = [&](runtime::Session& core) {
-    if (reverse) return core.launch_reverse(*program, values);
+    if (reverse) return core.launch_reverse(*program, values, &tracked);
     results = core.launch(program, values, tracked.arguments.empty() && signature.results.empty() ? nullptr : &tracked);
   };
   if (find_stream.is_valid()) {

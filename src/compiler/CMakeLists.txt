@@ -52,6 +52,8 @@ add_library(pullback_compiler STATIC
   autodiff/atomics.cc
   autodiff/boundaries.cc
   autodiff/companions.cc
+  autodiff/copies.cc
+  autodiff/flatten.cc
   autodiff/float_bits.cc
   autodiff/non_finite.cc
   autodiff/prepare.cc

@@ -109,7 +109,7 @@ void AnyField::fill_with(const void* element) const {
 void AnyField::copy_out(void* elements) const {
   state_->owner->on_host("to_vector()", [&](runtime::Session& session) {
     if (session.note_copy(state_->field, state_->plane)) state_->owner->stripping.note(session, name());
-    state_->field->find(state_->plane)->copy_out(static_cast<std::byte*>(elements));
+    session.shown(*state_->field, state_->plane).copy_out(static_cast<std::byte*>(elements));
   });
 }
 

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "core/fail.h"
-#include "core/scope_exit.h"
 #include "dsl/trace.h"
 #include "runtime/diagnostics/explain.h"
 #include "runtime/diagnostics/gradcheck.h"
@@ -139,10 +138,14 @@ void Runtime::run_forward_mode(const AnyField& parameter, const void* seed, size
            parameter.name());
     }
     session.begin_forward_mode(field.get());
-    const ScopeExit end([&] { session.end_forward_mode(); });
-    session.copy_in(field, detail::Plane::Dual, static_cast<const std::byte*>(seed));
-    compute();
-    session.device().wait();
+    try {
+      session.copy_in(field, detail::Plane::Dual, static_cast<const std::byte*>(seed));
+      compute();
+      session.device().wait();
+    } catch (...) {
+      session.end_forward_mode();
+      throw;
+    }
     std::vector<std::shared_ptr<runtime::Field>> results = session.live_fields();
     std::erase_if(results, [](const auto& each) { return !each->has_gradient(); });
     session.end_forward_mode(results);

@@ -32,14 +32,21 @@ add_library(pullback_runtime STATIC
   programs/program.cc
   session/custom_call_mode.cc
   session/cuts.cc
+  session/derivatives.cc
   session/direct_mode.cc
   session/forward_mode.cc
+  session/held_numbers.cc
+  session/lifter.cc
   session/mode.cc
   session/session.cc
+  session/session_host.cc
+  session/session_modes.cc
   session/tape_mode.cc
+  session/workshop.cc
   storage/box.cc
   storage/dense_copy.cc
   storage/field.cc
+  storage/field_pool.cc
   storage/host_space.cc
   storage/region.cc
   storage/saved_cells.cc

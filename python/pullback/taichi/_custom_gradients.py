@@ -97,7 +97,7 @@ class CustomGradient:
             if was_tracking and partner and not (is_simple and runtime.suspicion is None):
                 lost = _hidden_numbers.find_derivative(runtime, self._name, (args, kwargs))
             runtime.begin_custom_call(self._name, self._file, self._line, partner, lost)
-            is_hidden, succeeded = was_tracking and not runtime.tracks, False
+            is_hidden, succeeded = was_tracking and runtime.hides, False
             try:
                 with call.log:
                     result = function(*args, **kwargs)

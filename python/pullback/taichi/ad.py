@@ -54,6 +54,13 @@ def _byte_count(limit: object) -> int | None:
     return int(min(float(limit), 2**62))
 
 
+def _prepare_to_nest(context: _state.Context) -> bool:
+    """Gives whether a mode is open."""
+    if context.runtime.region:
+        context.lender.prepare_to_nest()
+    return bool(context.runtime.region)
+
+
 class Explanation(str):
     """What `Tape.explain` found, as text. `reaches_loss` is the short answer."""
 
@@ -118,8 +125,11 @@ class Tape:
         if self._recording is not None:
             raise _core.Error("a Tape can be entered only once; make a new one for each step")
         context = self._context
-        lender = _mode_lenders.TapeLender(context)
         with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
+            self._is_inner = _prepare_to_nest(context)
+            if self._is_inner and _external_arrays.is_tensor(self._loss):
+                raise _core.Unsupported("the loss of a tape inside another mode must be a field or a ti.ndarray")
+            lender = context.lender if self._is_inner else _mode_lenders.TapeLender(context)
             self._recording = runtime.begin_tape(
                 self._loss_field(lender), self._clear_gradients, self._retain_grad, self._memory_limit, self._validate
             )
@@ -130,7 +140,10 @@ class Tape:
                 runtime.end_tape(False)
                 raise
             self._outer_lender, context.lender = context.lender, lender
-            runtime.wants_gradients = bool(context.infer_grad)
+            if self._is_inner:
+                lender.inner_tapes += 1
+            else:
+                runtime.wants_gradients = bool(context.infer_grad)
         return self
 
     def __exit__(
@@ -138,6 +151,12 @@ class Tape:
     ) -> None:
         with self._context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
             lender = self._context.lender
+            if self._is_inner:
+                try:
+                    return runtime.end_tape(kind is None)
+                finally:
+                    lender.inner_tapes -= 1
+                    self._recorded().let_go_of_fields()
             assert isinstance(lender, _mode_lenders.TapeLender)
             differentiate = runtime.wants_gradients = False
             try:
@@ -206,17 +225,23 @@ class FwdMode:
     def __enter__(self) -> "FwdMode":
         context = self._storage.context
         with context.runtime as runtime:
+            is_inner = _prepare_to_nest(context)
             runtime.begin_forward_mode(self._storage.use(), self._clear_gradients)
-            self._dual.from_numpy(self._seed)
-            runtime.wants_gradients = bool(context.infer_grad)
-            self._outer_lender, context.lender = context.lender, _mode_lenders.ForwardLender(runtime)
+            try:
+                self._dual.from_numpy(self._seed)
+            except BaseException:
+                runtime.end_forward_mode([])
+                raise
+            self._outside = context.lender, runtime.wants_gradients
+            if not is_inner:
+                context.lender, runtime.wants_gradients = _mode_lenders.ForwardLender(runtime), bool(context.infer_grad)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._storage.context.runtime as runtime:
-            self._storage.context.lender, runtime.wants_gradients = self._outer_lender, False
+            self._storage.context.lender, runtime.wants_gradients = self._outside
             try:
                 runtime.end_forward_mode([storage.core for storage in self._losses if kind is None])
             finally:

@@ -147,7 +147,19 @@ class _Call(Lender, TorchFunctionMode):
 
     def launching(self, arguments: Sequence[Any], reverse: bool) -> contextlib.AbstractContextManager[Any]:
         self._follow_grad_mode()
-        return self._untracked(arguments, reverse) if reverse or self.is_cut() else _unwatched()
+        is_untracked = self.is_cut() or (reverse and any(each.requires_grad for each in tensors_in(arguments)))
+        return self._untracked(arguments, reverse) if is_untracked else _unwatched()
+
+    def prepare_to_nest(self) -> None:
+        if self.is_cut():
+            raise _core.Unsupported(
+                "in a differentiable function, a tape or forward mode cannot begin under torch.no_grad(); to make its "
+                "results constants, use ti.ad.no_grad"
+            )
+        # A segment cannot end inside it.
+        if self._memories and not self._runtime.in_custom_call:
+            with _unwatched():
+                self._end_segment()
 
     @contextlib.contextmanager
     def _untracked(self, arguments: Sequence[Any], reverse: bool) -> Iterator[None]:
@@ -157,8 +169,8 @@ class _Call(Lender, TorchFunctionMode):
             self._before_use(arguments)
             if reverse and torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(arguments)):
                 raise _core.Unsupported(
-                    "a differentiable function cannot differentiate kernel.grad(); use torch.autograd.grad, or call "
-                    "it under torch.no_grad()"
+                    "kernel.grad() cannot leave a differentiable gradient in a tensor; copy that into a field, use "
+                    "torch.autograd.grad, or call it under torch.no_grad()"
                 )
             if _torch_autograd.in_function_forward() and _recomputation.in_checkpoint(_call.__code__):
                 raise _core.GradientError(

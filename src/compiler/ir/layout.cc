@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <ranges>
 #include <utility>
 
@@ -53,6 +54,15 @@ Layout::Layout(std::vector<Axis> axes, int components) : axes_(std::move(axes)),
   if (std::ranges::count(axes_, 0, &Axis::extent) != 0) cells_ = 0;
   for (const Axis& axis : axes_) cells_ *= axis.extent;
   plane_ = components == 1 ? cells_ : padded_plane(cells_);
+}
+
+std::vector<int> Layout::nesting() const {
+  std::vector<int> order(axes_.size());
+  std::iota(order.begin(), order.end(), 0);
+  // An axis of length 1 has the stride of the one around it.
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](int axis) { return std::pair(axes_[axis].stride, axes_[axis].extent); });
+  return order;
 }
 
 std::optional<int64_t> Layout::cell(std::span<const int32_t> indices) const {

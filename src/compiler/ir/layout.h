@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -19,7 +20,7 @@ class Layout {
     int32_t extent;
     int32_t stride;  ///< In cells.
 
-    bool operator==(const Axis&) const = default;
+    auto operator<=>(const Axis&) const = default;
   };
 
   /// One cell of one component.
@@ -31,6 +32,8 @@ class Layout {
 
   const std::vector<Axis>& axes() const { return axes_; }
   int rank() const { return static_cast<int>(axes_.size()); }
+  /// As the constructor takes it.
+  std::vector<int> nesting() const;
   int components() const { return components_; }
   int64_t cells() const { return cells_; }
   /// Elements from one component's plane to the next.
@@ -42,7 +45,7 @@ class Layout {
   std::optional<int64_t> cell(std::span<const int32_t> indices) const;
   bool within_axes(std::span<const int32_t> indices) const;
 
-  bool operator==(const Layout&) const = default;
+  auto operator<=>(const Layout&) const = default;
 
  private:
   std::vector<Axis> axes_;

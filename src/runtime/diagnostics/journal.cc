@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/ir/evaluate.h"
+#include "core/fail.h"
 #include "core/scope_exit.h"
 
 namespace pullback::runtime {
@@ -124,6 +125,11 @@ void Journal::on_write(const HostWrite& write) {
 
 void Journal::on_call(const CustomCall& call) {
   add([this, call] { session_.begin_custom_call(call); });
+}
+
+void Journal::on_nest() {
+  if (loss_) return;
+  fail<Unsupported>("grad_check cannot repeat a derivative that is taken inside its tape; use ti.ad.gradcheck");
 }
 
 void Journal::on_return() {

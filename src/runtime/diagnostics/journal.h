@@ -26,6 +26,7 @@ class Journal final : public Observer {
   void on_write(const HostWrite& write) override;
   void on_call(const CustomCall& call) override;
   void on_return() override;
+  void on_nest() override;
   void on_backward(const Tape& tape) override { loss_ = tape.loss(); }
 
   struct Repeated {

@@ -1,5 +1,6 @@
 #include "runtime/numbers/number.h"
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <vector>
@@ -78,17 +79,22 @@ NumberPointer derive(Op op, double result, std::array<Number::Operand, 2> operan
   if (rule == nullptr || (!operands[0].number && !operands[1].number)) return nullptr;
   thread_local std::map<std::pair<Op, size_t>, Partial> partials;
   auto number = std::make_shared<Number>();
+  number->value = result;
+  number->is_held =
+      std::ranges::any_of(operands, [](const Number::Operand& each) { return each.number && each.number->is_held; });
   for (size_t i = 0; i < operands.size(); ++i) {
     Number::Operand& operand = operands.at(i);
     if (!operand.number) continue;
     const Partial& partial = partials.try_emplace({op, i}, *rule, i).first->second;
     operand.partial = partial.at(operands[0].value, operands[1].value, result);
     number->region = operand.number->region;
+    number->oldest = std::min(number->oldest, operand.number->oldest);
     number->carries = number->carries || operand.number->carries;
     number->tangent += chain(operand.number->tangent, operand.partial);
     if (!number->cut && operand.partial != 0) number->cut = operand.number->cut;
     // Only a tape looks back, so a long calculation in forward mode takes no memory.
-    if (operand.number->op == Op::Undef && operand.number->source.tape.expired()) operand.number = nullptr;
+    if (!number->is_held && operand.number->op == Op::Undef && operand.number->source.tape.expired())
+      operand.number = nullptr;
   }
   if (operands[0].number || operands[1].number) number->op = op;
   number->operands = std::move(operands);

@@ -52,6 +52,12 @@ struct Number {
   Cut cut;               ///< Set if it has one that cannot.
   double tangent = 0;    ///< In forward mode.
 
+  // While modes are nested, as `HeldNumbers` has it.
+  bool is_held = false;
+  double value = 0;
+  uint64_t oldest = serial;  ///< Of all the numbers that it is made from.
+  std::shared_ptr<Field> home;
+
   compiler::Op op = compiler::Op::Undef;  ///< Unless it has a source.
   std::array<Operand, 2> operands;
   Source source;

@@ -1,8 +1,7 @@
 #include "runtime/programs/hand_reverse.h"
 
-#include <ranges>
-
 #include "runtime/programs/kernel_code.h"
+#include "runtime/storage/snapshot.h"
 
 namespace pullback::runtime {
 
@@ -44,24 +43,36 @@ void HandReverse::check(const Check& check, std::span<const Scalar> parameters) 
 }
 
 void HandReverse::run(Device& device, Launcher& launcher, std::span<Field* const> fields,
-                      std::span<const Scalar> parameters) {
+                      std::span<const Scalar> parameters, const InModes* modes) {
   MemorySpace& space = *device.space();
   std::unique_ptr<KeptStore> kept;
   const size_t bytes = code_.local_bytes();
   if (locals_.size == 0) locals_ = space.allocate(bytes * (parts_.size() + 1), MemorySpace::Contents::Unset);
   space.clear(locals_.data(), bytes);
+  if (modes != nullptr) modes->reset();
+  // In modes there is one set of locals, so a rehearsal saves those that it overwrites.
+  std::vector<Snapshot> overwritten;
   for (size_t task = 0; task < parts_.size(); ++task) {
     Part& part = parts_[task];
-    part.locals = locals_.data() + (task + 1) * bytes;
-    space.copy(part.locals, part.locals - bytes, bytes);
+    if (modes != nullptr) {
+      part.locals = modes->locals;
+      overwritten.emplace_back(&modes->outer);
+    } else {
+      part.locals = locals_.data() + (task + 1) * bytes;
+      space.copy(part.locals, part.locals - bytes, bytes);
+    }
     part.range = code_.range_of(task, parameters, space, part.locals);
     part.kept = {};
     // Nothing but locals has changed yet, so it can start again.
     const Launch forward{.fields = fields, .parameters = parameters, .locals = part.locals, .range = part.range};
     if (part.reverse && code_.needs_order(task, device, forward, Scrutiny::Rewound))
-      return code_.in_order(task)->hand_reverse().run(device, launcher, fields, parameters);
+      return code_.in_order(task)->hand_reverse().run(device, launcher, fields, parameters, modes);
     if (!part.rehearsal) continue;
-    if (!kept && part.rehearsal->analysed().task.slot_size != 0) kept = device.make_kept_store();
+    if (!kept && part.rehearsal->analysed().task.slot_size != 0)
+      kept = modes != nullptr ? modes->outer.make_kept_store() : device.make_kept_store();
+    for (const Footprint& footprint : part.rehearsal->footprints()) {
+      if (modes != nullptr && footprint.writes && task != 0) overwritten.back().save(*fields[footprint.buffer], {});
+    }
     launcher.run(*part.rehearsal, {.fields = fields,
                                    .parameters = parameters,
                                    .locals = part.locals,
@@ -70,14 +81,17 @@ void HandReverse::run(Device& device, Launcher& launcher, std::span<Field* const
                                    .kept = &part.kept});
   }
   for (const Check& each : checks_) check(each, parameters);
-  for (Part& part : std::views::reverse(parts_)) {
-    if (!part.reverse) continue;
-    launcher.run(*part.reverse, {.fields = fields,
-                                 .parameters = parameters,
-                                 .locals = part.locals,
-                                 .local_derivatives = locals_.data(),
-                                 .range = part.range,
-                                 .kept = &part.kept});
+  for (size_t task = parts_.size(); task-- > 0;) {
+    Part& part = parts_[task];
+    if (part.reverse) {
+      launcher.run(*part.reverse, {.fields = fields,
+                                   .parameters = parameters,
+                                   .locals = part.locals,
+                                   .local_derivatives = locals_.data(),
+                                   .range = part.range,
+                                   .kept = &part.kept});
+    }
+    if (modes != nullptr) overwritten[task].restore();
   }
 }
 

@@ -7,6 +7,7 @@
 #include "compiler/autodiff/untaped.h"
 #include "runtime/launch/device.h"
 #include "runtime/programs/coverage.h"
+#include "runtime/programs/outer.h"
 
 namespace pullback::runtime {
 
@@ -18,8 +19,16 @@ class HandReverse {
   /// Throws `GradientError` if the reverse provably needs a value that the kernel overwrites.
   explicit HandReverse(KernelCode& code);
 
+  /// For a run that open modes differentiate, and whose locals are therefore fields.
+  struct InModes {
+    Outer& outer;
+    std::byte* locals;            ///< Where those fields lie.
+    std::function<void()> reset;  ///< Gives them and their gradients their first values.
+  };
+
   /// Where that depends on the arguments it throws here, before any gradient changes.
-  void run(Device& device, Launcher& launcher, std::span<Field* const> fields, std::span<const Scalar> parameters);
+  void run(Device& device, Launcher& launcher, std::span<Field* const> fields, std::span<const Scalar> parameters,
+           const InModes* modes = nullptr);
 
  private:
   struct Part {

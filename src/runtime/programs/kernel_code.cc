@@ -16,7 +16,6 @@ namespace pullback::runtime {
 namespace {
 
 using compiler::Instruction;
-using compiler::Op;
 
 std::vector<std::pair<int, int>> find_possible_overwrites(const Runnable& forward) {
   std::set<std::pair<int, int>> pairs;
@@ -32,13 +31,16 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
     : backend_(std::move(backend)), kernel_(std::move(kernel)) {
   std::set<int> written;
   std::set<int> varied_buffers;
+  std::set<compiler::FlatPlane> planes;
   for (size_t task = 0; task < task_count(); ++task) {
     const compiler::ValueMap<bool> varied = find_varied(signature(), kernel_.tasks[task]);
     writes_float_bits_ = writes_float_bits_ || !find_bit_flows(kernel_.tasks[task], varied).empty();
     bool seeds = false;
     walk(kernel_.tasks[task].body, [&](const Instruction& instruction) {
-      if (instruction.op != Op::Store && instruction.op != Op::Atomic) return;
       const auto [buffer, component, plane] = instruction.place;
+      if (is_access(instruction.op) && plane != Plane::Primal) planes.insert({buffer, plane});
+      if (!is_write(instruction.op)) return;
+      varies_planes_ = varies_planes_ || (plane != Plane::Primal && varied.at(instruction.operands.back()));
       seeds = seeds || plane == Plane::Gradient;
       if (plane != Plane::Primal || signature().buffers[buffer].is_local) return;
       written.insert(buffer);
@@ -48,7 +50,9 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
   }
   written_buffers_.assign(written.begin(), written.end());
   varied_buffers_.assign(varied_buffers.begin(), varied_buffers.end());
+  used_planes_.assign(planes.begin(), planes.end());
   forms_.resize(task_count());
+  guards_.resize(task_count());
   if (std::ranges::any_of(signature().buffers, &compiler::Buffer::is_local))
     local_bytes_ = signature().buffers.size() * sizeof(Scalar);
 }
@@ -56,7 +60,7 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
 KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, OnRace on_race)
     : KernelCode(std::move(backend), std::move(kernel)) {
   for (size_t task = 0; task < task_count(); ++task)
-    guards_.push_back(make_race_guard(kernel_, task, written_buffers_, on_race));
+    guards_[task] = make_race_guard(kernel_, task, written_buffers_, on_race);
 }
 
 KernelCode::KernelCode(const KernelCode& original, compiler::Kernel kernel)
@@ -86,8 +90,24 @@ std::unique_ptr<Runnable> KernelCode::analyse(compiler::Task task, Runnable::Box
 }
 
 std::unique_ptr<Runnable> KernelCode::finish(compiler::Task task) {
+  compiler::Task source = task;
   optimise(signature(), task);
-  return analyse(std::move(task));
+  std::unique_ptr<Runnable> runnable = analyse(std::move(task));
+  sources_[runnable.get()] = {std::move(source), {}};
+  return runnable;
+}
+
+const FlatCode& KernelCode::flat_form_of(const Runnable& runnable) {
+  KernelCode& owner = *std::static_pointer_cast<KernelCode>(runnable.owner.lock());
+  auto& [source, flat] = owner.sources_.at(&runnable);
+  if (flat.code) return flat;
+  compiler::FlatTask task = flatten_task(owner.signature(), source);
+  const auto make = [&](compiler::Kernel& kernel) {
+    return std::make_shared<KernelCode>(owner.backend_, std::move(kernel));
+  };
+  return flat = {make(task.kernel), task.planes, task.first_bound,
+                 task.spills,       task.slots,  task.count ? make(*task.count) : nullptr,
+                 task.count_writes};
 }
 
 void KernelCode::run(size_t task, Device& device, const Launch& launch, Scrutiny scrutiny) {
@@ -155,6 +175,15 @@ const std::shared_ptr<KernelCode>& KernelCode::tracking(const std::vector<int>& 
 
 const std::shared_ptr<KernelCode>& KernelCode::with_only_cuts(const std::vector<bool>& cutting) {
   return derive(with_only_cuts_[cutting], [&](compiler::Kernel& kernel) { keep_only_cuts(kernel, cutting); });
+}
+
+const FlatCode& KernelCode::flat(bool exposes_locals) {
+  FlatCode& form = flat_.at(exposes_locals ? 1 : 0);
+  derive(form.code, [&](compiler::Kernel& kernel) {
+    if (exposes_locals) expose_locals(kernel.signature);
+    form.planes = flatten_planes(kernel);
+  });
+  return form;
 }
 
 const std::shared_ptr<KernelCode>& KernelCode::in_order(size_t task) {

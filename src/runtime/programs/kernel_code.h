@@ -1,13 +1,16 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <memory>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "compiler/autodiff/reverse.h"
 #include "runtime/launch/races/race_guard.h"
 #include "runtime/launch/runnable.h"
+#include "runtime/programs/flat_code.h"
 #include "runtime/programs/flows.h"
 #include "runtime/programs/hand_reverse.h"
 
@@ -29,6 +32,8 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
  public:
   /// `kernel` is lowered.
   KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel, OnRace on_race);
+  /// One of the runtime's own, whose loops cannot race.
+  KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel);
   /// Another form of `original`, with the same tasks. It races where that does.
   KernelCode(const KernelCode& original, compiler::Kernel kernel);
   KernelCode(const KernelCode&) = delete;
@@ -39,6 +44,9 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   size_t task_count() const { return kernel_.tasks.size(); }
   /// The tasks in which the kernel itself writes gradients.
   const std::vector<size_t>& seeding_tasks() const { return seeding_tasks_; }
+  /// The derivatives that the kernel itself reads or writes, and whether it gives any a value that has one in turn.
+  const std::vector<compiler::FlatPlane>& used_planes() const { return used_planes_; }
+  bool varies_planes() const { return varies_planes_; }
   /// The fields whose values it may change, by buffer.
   const std::vector<int>& written_buffers() const { return written_buffers_; }
   /// The float fields that it gives values with a derivative, by buffer.
@@ -73,6 +81,10 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   /// As `track_parameters` and `keep_only_cuts`.
   const std::shared_ptr<KernelCode>& tracking(const std::vector<int>& parameters);
   const std::shared_ptr<KernelCode>& with_only_cuts(const std::vector<bool>& cutting);
+  /// As `flatten_planes`, and perhaps `expose_locals`.
+  const FlatCode& flat(bool exposes_locals);
+  /// As `flatten_task`, for what `finish` gave.
+  static const FlatCode& flat_form_of(const Runnable& runnable);
 
   /// For a task that is made from one of this kernel's: as it is, and ready to run.
   std::unique_ptr<Runnable> analyse(compiler::Task task, Runnable::Boxes boxes = Runnable::Boxes::Joined);
@@ -86,7 +98,6 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
     std::shared_ptr<KernelCode> in_order;
   };
 
-  KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel);
   template <class Change>
   const std::shared_ptr<KernelCode>& derive(std::shared_ptr<KernelCode>& place, const Change& change);
 
@@ -97,10 +108,15 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   std::vector<int> written_buffers_;
   std::vector<int> varied_buffers_;
   bool writes_float_bits_ = false;
+  std::vector<compiler::FlatPlane> used_planes_;
+  bool varies_planes_ = false;
   std::vector<Forms> forms_;
   std::vector<std::shared_ptr<RaceGuard>> guards_;       ///< By task; null where there can be no race.
   size_t guarded_buffers_ = signature().buffers.size();  ///< Another form may add locals that they do not know.
   std::unique_ptr<HandReverse> hand_reverse_;
+  /// What each runnable was before it was optimised, which leaves it without some of its derivatives.
+  std::unordered_map<const Runnable*, std::pair<compiler::Task, FlatCode>> sources_;
+  std::array<FlatCode, 2> flat_;
   std::shared_ptr<KernelCode> validating_;
   std::shared_ptr<KernelCode> tangent_;
   std::map<std::vector<int>, std::shared_ptr<KernelCode>> tracking_;

@@ -35,6 +35,19 @@ struct Operation {
   std::vector<Cells> constants;
 
   bool has_derivative() const { return backward || linear; }
+  /// The product with `linear` as an operation itself, for a mode that differentiates it again.
+  Operation product(Field& source, Field& target, bool transposed) const {
+    const auto map = [whole = linear, transposed](Field& from, Field& to, bool again) {
+      whole(from, to, again != transposed);
+    };
+    return {.name = name,
+            .inputs = {source.shared_from_this()},
+            .outputs = {target.shared_from_this()},
+            .forward = [map, from = &source, to = &target] { map(*from, *to, false); },
+            .position = position,
+            .linear = map,
+            .constants = constants};
+  }
 };
 
 }  // namespace pullback::runtime

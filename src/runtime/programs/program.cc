@@ -34,6 +34,15 @@ Program::Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<F
   }
 }
 
+std::shared_ptr<Program> Program::of_buffers(std::shared_ptr<KernelCode> code,
+                                             std::vector<std::shared_ptr<Field>> fields) {
+  Program program;
+  program.code_ = std::move(code);
+  program.owned_fields_ = std::move(fields);
+  for (const std::shared_ptr<Field>& field : program.owned_fields_) program.fields_.push_back(field.get());
+  return std::make_shared<Program>(std::move(program));
+}
+
 void Program::bind(std::span<const Scalar> arguments, uint64_t random_key, std::vector<Scalar>& parameters) const {
   const compiler::Signature& kernel = signature();
   if (std::ssize(arguments) != kernel.argument_count) {

@@ -18,6 +18,10 @@ class Program {
   Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<Field>> fields,
           std::span<const Scalar> settings = {});
 
+  /// For the runtime's own use, with a field for each buffer or null for a local. It cannot `bind`.
+  static std::shared_ptr<Program> of_buffers(std::shared_ptr<KernelCode> code,
+                                             std::vector<std::shared_ptr<Field>> fields);
+
   KernelCode& code() const { return *code_; }
   const compiler::Signature& signature() const { return code_->signature(); }
   /// By buffer; null for a local.
@@ -42,6 +46,7 @@ class Program {
   const std::shared_ptr<Program>& in_order(size_t task) { return derive(code_->in_order(task)); }
 
  private:
+  Program() = default;
   const std::shared_ptr<Program>& derive(const std::shared_ptr<KernelCode>& code);
 
   std::shared_ptr<KernelCode> code_;

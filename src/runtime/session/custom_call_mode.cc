@@ -32,14 +32,16 @@ void CustomCallMode::find_cuts(const Program& program, Flows& flows, std::vector
 }
 
 void CustomCallMode::launch(const KernelCall& call) {
-  if (!sorts_writes()) return below().launch(shielded(call));
+  KernelCall marked = shielded(call);
+  marked.cuts = false;
+  if (!sorts_writes()) return below().launch(marked);
   Program& program = *call.program;
   std::vector<Fields> local_origins(program.fields().size());
   std::vector<bool> cutting;
   for (size_t task = 0; task < program.code().task_count(); ++task)
     find_cuts(program, program.code().flows(task), local_origins, cutting);
-  if (std::ranges::count(cutting, true) == 0) return below().launch(shielded(call));
-  KernelCall cut = shielded(call).of(program.with_only_cuts(cutting));
+  if (std::ranges::count(cutting, true) == 0) return below().launch(marked);
+  KernelCall cut = marked.of(program.with_only_cuts(cutting));
   cut.cuts = true;
   below().launch(cut);
 }

@@ -26,6 +26,7 @@ class CustomCallMode final : public Mode {
   void end_call(const CustomCall& /*call*/, bool /*succeeded*/) override {}
   bool takes_steps() const override { return false; }
   bool tracks(Shield shield) const override { return below().tracks(std::max(shield, call_.shield())); }
+  int depth(Shield shield) const override { return below().depth(std::max(shield, call_.shield())); }
 
  private:
   using Fields = std::set<const Field*>;
@@ -35,7 +36,7 @@ class CustomCallMode final : public Mode {
     request.shield = std::max(request.shield, call_.shield());
     return request;
   }
-  bool sorts_writes() const { return call_.shield() == Shield::NoGradient && below().tracks(Shield::None); }
+  bool sorts_writes() const { return call_.shield() == Shield::NoGradient && below().depth(Shield::None) != 0; }
   void find_cuts(const Program& program, Flows& flows, std::vector<Fields>& local_origins, std::vector<bool>& cutting);
 
   CustomCall call_;

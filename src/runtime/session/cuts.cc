@@ -36,13 +36,17 @@ Cut describe_bit_cast(const compiler::Signature& signature, int32_t position) {
 // A partner has no way to give a number its gradient.
 Cut cut_of(const Number& number, Shield shield, const std::string& receiver) {
   if (number.cut || shield != Shield::Replaced) return number.cut;
+  return describe_hidden_number(receiver);
+}
+
+}  // namespace
+
+Cut describe_hidden_number(const std::string& receiver) {
   return std::make_shared<const std::string>(fmt::format(
       "the loss depends on a number with a derivative that {} was given inside a grad_replaced call, whose custom "
       "gradient cannot reach it. Store the number in a field before the call, or pass ti.ad.constant(number).",
       receiver));
 }
-
-}  // namespace
 
 void Cuts::Part::add(const Box& box, const Cut& cause, bool privately) {
   if (cells.empty() || (is_private && !privately)) {

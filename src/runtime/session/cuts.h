@@ -58,6 +58,9 @@ class Cuts {
   size_t next_sweep_ = 0;  ///< The size at which those of dropped fields are removed.
 };
 
+/// For a number with a derivative that `receiver` was given inside a call with a partner.
+Cut describe_hidden_number(const std::string& receiver);
+
 /// Keeps `Cuts` up to date, on top of a tape or forward mode.
 class CutMode final : public Mode {
  public:

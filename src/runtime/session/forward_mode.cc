@@ -6,6 +6,15 @@
 #include "runtime/launch/locals.h"
 
 namespace pullback::runtime {
+namespace {
+
+template <class Request>
+Request opened(Request request) {
+  if (request.shield == Shield::Replaced) request.shield = Shield::None;
+  return request;
+}
+
+}  // namespace
 
 void ForwardMode::note_use() {
   for (const Box& box : read_.boxes()) touched_.add(box);
@@ -29,17 +38,25 @@ void ForwardMode::note_touches(const KernelCall& call) {
   all_touched_ = touched_.contains(Box::whole(parameter_->layout()));
 }
 
+void ForwardMode::pass_on(const KernelCall& call, const std::shared_ptr<Program>& program) {
+  const std::shared_ptr<Program> flat =
+      outer_ != nullptr
+          ? outer_->nesting().bind(program->code().flat(/*exposes_locals=*/true), program->fields(), duals_)
+          : nullptr;
+  KernelCall changed = opened(call.of(flat ? flat : program));
+  changed.scrutiny = Scrutiny::Data;
+  if (flat) {
+    for (const int buffer : flat->code().written_buffers()) flat->fields()[buffer]->prepare_to_change();
+  }
+  below().launch(changed);
+}
+
 void ForwardMode::launch(const KernelCall& call) {
-  const auto pass_on = [&](const std::shared_ptr<Program>& program) {
-    KernelCall changed = call.of(program);
-    changed.scrutiny = Scrutiny::Data;
-    below().launch(changed);
-  };
-  if (call.shield == Shield::NoGradient && !call.cuts) return pass_on(call.program);
+  if (call.shield == Shield::NoGradient && !call.cuts) return pass_on(call, call.program);
   observers_.tell(&Observer::on_differentiate, call.program);
   // What cannot be differentiated is refused here, before any of the kernel runs.
   const std::shared_ptr<Program>& tangent = call.program->tangent();
-  tangent->require(Plane::Dual);
+  if (outer_ == nullptr) tangent->require(Plane::Dual);
   const compiler::Signature& signature = tangent->signature();
   const Locals tangents{space_, signature, call.local_derivatives};
   for (const NumberArgument& argument : call.arguments()) {
@@ -47,7 +64,7 @@ void ForwardMode::launch(const KernelCall& call) {
     tangents.set(argument.buffer, argument.number->tangent);
     note_use();
   }
-  pass_on(tangent);
+  pass_on(call, tangent);
   note_touches(call);
   for (size_t i = 0; call.numbers != nullptr && i < call.numbers->results.size(); ++i) {
     Number& result = *call.numbers->results[i];
@@ -58,13 +75,27 @@ void ForwardMode::launch(const KernelCall& call) {
 void ForwardMode::operate(Operation operation) {
   if (operation.backward) fail<Unsupported>("{} has no forward mode; use a tape", operation.name);
   if (operation.linear) {
-    operation.linear(operation.inputs.front()->require(Plane::Dual), operation.outputs.front()->require(Plane::Dual),
-                     /*transposed=*/false);
+    const auto dual_of = [&](Field& field) -> Field& {
+      return outer_ != nullptr ? outer_->nesting().derivatives.state(field, Plane::Dual, duals_)
+                               : field.require(Plane::Dual);
+    };
+    const Operation product = operation.product(dual_of(*operation.inputs.front()), dual_of(*operation.outputs.front()),
+                                                /*transposed=*/false);
+    outer_ != nullptr ? outer_->operate(product) : product.forward();
   }
   below().operate(std::move(operation));
 }
 
+void ForwardMode::begin_call(const CustomCall& call) {
+  if (!call.partner) below().begin_call(call);
+}
+
+void ForwardMode::end_call(const CustomCall& call, bool succeeded) {
+  if (!call.partner) below().end_call(call, succeeded);
+}
+
 void ForwardMode::track(const HostRead& read, Number& number) {
+  if (outer_ != nullptr) return;
   number.carries = tracks(read.shield) && read.plane == Plane::Primal && read.field->has_gradient();
   const Field* dual = read.field->find(Plane::Dual);
   if (!number.carries || dual == nullptr || read.cell == kAllCells) return;
@@ -73,18 +104,35 @@ void ForwardMode::track(const HostRead& read, Number& number) {
 }
 
 void ForwardMode::write(const HostWrite& write) {
-  below().write(write);
+  below().write(opened(write));
   if (write.plane != Plane::Primal || write.is_update || !write.field->has_gradient()) return;
-  const bool carries = write.number && write.number->carries && tracks(write.shield);
+  // A number that reaches an inner mode is an outer one's.
+  const bool carries = outer_ == nullptr && write.number && write.number->carries && tracks(write.shield);
   if (carries) note_use();
   if (write.field.get() == parameter_) {
     if (!carries && !touched_.meets(write.box())) return;
     touched_.add(write.box());
   }
+  if (outer_ != nullptr) return write_inside(write);
   const Field* dual = carries ? &write.field->require(Plane::Dual) : write.field->find(Plane::Dual);
   if (dual == nullptr) return;
   dual->space().fill(dual->region(write.box(), write.component),
                      Scalar::of_float(dual->type(), carries ? write.number->tangent : 0));
+}
+
+void ForwardMode::write_inside(const HostWrite& write) {
+  Derivatives& derivatives = outer_->nesting().derivatives;
+  if (derivatives.find_dual(*write.field, duals_) == nullptr) return;
+  const std::shared_ptr<Field> dual = derivatives.state(*write.field, Plane::Dual, duals_).shared_from_this();
+  const std::vector<Scalar> zeros(write.component < 0 ? dual->layout().components() : 1);
+  dual->prepare_to_change();
+  below().write(opened(HostWrite{.field = dual,
+                                 .plane = Plane::Primal,
+                                 .cell = write.cell,
+                                 .component = write.component,
+                                 .values = zeros,
+                                 .shield = write.shield,
+                                 .is_literal = true}));
 }
 
 }  // namespace pullback::runtime

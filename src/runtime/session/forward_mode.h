@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/session/lifter.h"
 #include "runtime/session/observer.h"
 
 namespace pullback::runtime {
@@ -8,25 +9,34 @@ namespace pullback::runtime {
 ///
 /// A write from the host gives the element's dual the number's tangent, or zero. A constant that is written to
 /// `parameter` before anything has read it is the value that the seed belongs to, so its dual stays.
+///
+/// It differentiates a call that has a partner like any other, and so then do the modes around it.
 class ForwardMode final : public Mode {
  public:
-  ForwardMode(const Field* parameter, const Observers& observers, MemorySpace& space)
-      : parameter_(parameter), observers_(observers), space_(space) {}
+  /// `outer` is null unless it is inside another mode. `duals` is a set of `Derivatives`.
+  ForwardMode(const Field* parameter, const Observers& observers, MemorySpace& space, Lifter* outer, int duals)
+      : parameter_(parameter), observers_(observers), space_(space), outer_(outer), duals_(duals) {}
 
   void launch(const KernelCall& call) override;
   void operate(Operation operation) override;
   void track(const HostRead& read, Number& number) override;
   void write(const HostWrite& write) override;
   bool tracks(Shield shield) const override { return shield != Shield::NoGradient; }
-  int depth() const override { return below().depth() + 1; }
+  int depth(Shield shield) const override { return tracks(shield) ? below().depth(Shield::None) + 1 : 0; }
+  void begin_call(const CustomCall& call) override;
+  void end_call(const CustomCall& call, bool succeeded) override;
 
  private:
+  void pass_on(const KernelCall& call, const std::shared_ptr<Program>& program);
+  void write_inside(const HostWrite& write);
   void note_use();
   void note_touches(const KernelCall& call);
 
   const Field* parameter_;
   const Observers& observers_;
   MemorySpace& space_;
+  Lifter* outer_;
+  int duals_;
   BoxSet touched_;  ///< Of the parameter.
   BoxSet read_;     ///< What the host has read of it, which counts once any number is handed back.
   bool all_touched_ = false;

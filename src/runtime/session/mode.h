@@ -29,19 +29,20 @@ struct KernelCall {
   const std::shared_ptr<Program>& program;
   std::span<const Scalar> parameters;
   /// As in `Launch`, and zeros at first.
-  std::byte* locals;
-  std::byte* local_derivatives;
-  bool muted;
+  std::byte* locals = nullptr;
+  std::byte* local_derivatives = nullptr;
+  Manner manner;
   CallNumbers* numbers = nullptr;
   Shield shield = Shield::None;  ///< The strongest of the custom calls that it has passed.
   Scrutiny scrutiny = Scrutiny::Text;
-  bool cuts = false;  ///< Under `Shield::NoGradient`: the program is from `keep_only_cuts`.
+  /// It has a derivative although the call around it has none: it is from `keep_only_cuts`, or an inner tape's copy.
+  bool cuts = false;
 
   std::span<const NumberArgument> arguments() const {
     return numbers != nullptr ? std::span(numbers->arguments) : std::span<NumberArgument>();
   }
   KernelCall of(const std::shared_ptr<Program>& other) const {
-    return {other, parameters, locals, local_derivatives, muted, numbers, shield, scrutiny, cuts};
+    return {other, parameters, locals, local_derivatives, manner, numbers, shield, scrutiny, cuts};
   }
 };
 
@@ -94,7 +95,6 @@ struct CustomCall {
 enum class GradientOrigin : uint8_t {
   Seed,      ///< A backward pass will carry it back.
   Computed,  ///< It is the result of one.
-  ByHand,    ///< A kernel's reverse wrote it: a seed to an open tape, and otherwise a result.
 };
 
 /// Whether a tape hears of what is asked, and may run it again.
@@ -126,8 +126,8 @@ class Mode : public Launcher {
   virtual bool takes_steps() const { return below().takes_steps(); }
   /// Whether what is asked here under `shield` is differentiated.
   virtual bool tracks(Shield shield) const { return below().tracks(shield); }
-  /// How many modes differentiate it, which is the highest order of derivative that can be asked for.
-  virtual int depth() const { return below().depth(); }
+  /// By how many modes, which is the highest order of derivative that can be asked for.
+  virtual int depth(Shield shield) const { return below().depth(shield); }
   virtual Recording recording() const { return below().recording(); }
 
   Mode& below() const { return *below_; }
@@ -143,6 +143,7 @@ class ModeStack {
   explicit ModeStack(std::unique_ptr<Mode> bottom) { modes_.push_back(std::move(bottom)); }
 
   Mode& top() const { return *modes_.back(); }
+  Mode& bottom() const { return *modes_.front(); }
   bool is_bare() const { return modes_.size() == 1; }
   /// The highest of its kind, or null.
   template <class Kind>

@@ -45,6 +45,8 @@ class Observer {
   // What a tape or forward mode does.
 
   virtual void on_open() {}
+  /// Before a tape, forward mode or a kernel's reverse begins inside one of them.
+  virtual void on_nest() {}
   virtual void on_differentiate(const std::shared_ptr<Program>& /*program*/) {}
   virtual void on_backward(const Tape& /*tape*/) {}
   virtual void on_close() {}

@@ -2,11 +2,13 @@
 
 #include <memory>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "runtime/launch/options.h"
 #include "runtime/launch/warnings.h"
 #include "runtime/session/cuts.h"
+#include "runtime/session/held_numbers.h"
 #include "runtime/session/observer.h"
 #include "runtime/tape/deferred.h"
 
@@ -35,14 +37,18 @@ class Session {
   /// `numbers` has those of the arguments that are tracked, and gets the results' if any is; the others are null.
   std::vector<Scalar> launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments,
                              CallNumbers* numbers = nullptr);
-  /// The kernel's reverse alone, as `HandReverse` describes it. No tape records it.
-  void launch_reverse(const Program& program, std::span<const Scalar> arguments);
+  /// The kernel's reverse alone, as `HandReverse` describes it. Open modes differentiate it.
+  void launch_reverse(const Program& program, std::span<const Scalar> arguments, CallNumbers* numbers = nullptr);
   void run(Operation operation);
 
   int64_t locate(const Field& field, std::span<const int64_t> indices) const;
   /// Sets `number` if the value has a derivative.
   Scalar read(const std::shared_ptr<Field>& field, Plane plane, int64_t cell, int component,
               NumberPointer* number = nullptr);
+  /// The field whose memory has what that plane shows now.
+  Field& shown(Field& field, Plane plane);
+  /// A gradient or a dual, as a field that has derivatives itself.
+  Field& state_of(Field& field, Plane plane);
   /// Before the host copies a whole field, or one component. Gives whether that loses a derivative.
   bool note_copy(const std::shared_ptr<Field>& field, Plane plane, int component = -1);
   void write(const HostWrite& write);
@@ -60,25 +66,34 @@ class Session {
   }
   void clear_gradients();
 
-  /// Names the tape, the forward mode or the chain of deferred tapes that is open. Zero if there is none.
+  /// Names the outermost tape or forward mode, or the chain of deferred tapes that is open. Zero if there is none.
   uint64_t region() const { return region_; }
   /// Whether what is asked now is differentiated.
-  bool tracks() const { return region_ != 0 && modes_.top().tracks(Shield::None); }
+  bool tracks() const { return depth() != 0; }
+  /// Whether a custom call hides it from the innermost mode.
+  bool hides() const { return !modes_.top().tracks(Shield::None); }
+  /// Whether a mode is inside another, or the backward pass of such a one is running.
+  bool is_nested() const { return levels_.size() > 1 || inner_passes_ != 0; }
   /// These three are as those of `Mode`.
-  int depth() const { return tracks() ? modes_.top().depth() : 0; }
+  int depth() const { return modes_.top().depth(Shield::None); }
   Recording recording() const { return modes_.top().recording(); }
   bool takes_steps() const { return modes_.top().takes_steps(); }
   /// A number whose derivative is lost, for this `reason`.
   NumberPointer cut_number(std::string reason) const;
+  /// The outermost mode's, among which are those of the others.
   Cuts& cuts() { return cuts_; }
   bool has_cuts() const { return !cuts_.empty(); }
+  /// All the field's values have lost their derivative.
+  void cut(const std::shared_ptr<Field>& field, const Cut& cause);
 
   /// Calls may nest, and only the outermost counts. Forward mode differentiates those that have a partner.
   void begin_custom_call(CustomCall call);
   void end_custom_call(bool succeeded = true);
-  bool in_custom_call() const;
+  /// Within the innermost mode.
+  bool in_custom_call() const { return calls_.size() > calls_outside(); }
 
-  /// Zeroes the loss and starts recording. A tape that will be deferred has no loss.
+  /// Zeroes the loss and starts recording. A tape that will be deferred has no loss, and is inside no mode.
+  /// Other tapes and forward modes nest in any order, and the innermost ends first.
   std::shared_ptr<const Tape> begin_tape(const std::shared_ptr<Field>& loss, TapeOptions options = {});
   /// Stops recording and, if `differentiate`, runs the backward pass and waits for it.
   void end_tape(bool differentiate = true);
@@ -112,20 +127,73 @@ class Session {
   void require_idle() const;
 
  private:
+  /// An open tape or forward mode.
+  struct Level {
+    std::unique_ptr<Lifter> outer;  ///< These two are null for the outermost.
+    std::unique_ptr<Cuts> cuts;
+    size_t calls_outside = 0;
+    std::shared_ptr<Tape> tape;  ///< Null for forward mode.
+    Mode* mode = nullptr;
+    Mode* cut_mode = nullptr;
+    std::exception_ptr error;  ///< Of its closing, to be thrown once that is done.
+  };
+  struct OpenCall {
+    Shield shield;
+    uint64_t serial;  ///< Numbers with smaller ones are from before it.
+  };
+  /// A launch whose locals are fields.
+  struct Exposed {
+    std::shared_ptr<KernelCode> code;
+    std::vector<Field*> fields;
+    const Workshop::LocalFields* locals;
+    std::vector<NumberArgument> arguments;
+  };
+
   int thread_limit() const;
+  size_t calls_outside() const { return levels_.empty() ? 0 : levels_.back().calls_outside; }
+  void settle() { held_.settle(modes_.top()); }
+
+  // Launches.
+  std::shared_ptr<Program> with_derivatives_as_state(const Program& program);
   const std::shared_ptr<Program>& prepare_numbers(const std::shared_ptr<Program>& program, CallNumbers& numbers);
-  void open_region();
-  void note_seeds(const Program& program);
-  std::shared_ptr<Tape> close_tape();
+  std::byte* launch_alone(const std::shared_ptr<Program>& program, const Program& given, CallNumbers* numbers);
+  std::byte* launch_nested(const Program& program, const Program& given, CallNumbers* numbers);
+  void pass_down(const KernelCall& call, const Program& given);
+  Exposed expose(const Program& program, const CallNumbers* numbers);
+  void begin_locals(const Exposed& launch);
+  void note_seeds(const Program& program, std::byte* locals);
+
+  // The host's reads and writes.
+  Field* find_state(Field& field, Plane plane);
+  NumberPointer hold(const std::shared_ptr<Field>& field, int64_t cell, int component, double value);
+  NumberPointer unhold(const NumberPointer& number);
+  void store(HostWrite write);
+  void store_nested(HostWrite write);
+
+  // Modes.
+  std::exception_ptr try_settling() noexcept;
+  Level begin_level();
+  void open_level(Level level);
+  Level close_level(bool is_tape);
+  void clear_gradients(bool keeps_seeds);
+  void clear_duals(int duals, bool of_all);
   void forget_last_tape();
-  template <class Pass>
-  void run_backward(Tape& tape, const Pass& pass);
+  void refuse_cut_gradients(const Level& level);
+  void reverse_inside(Tape& tape, Lifter& outer, const std::set<std::shared_ptr<Field>>& fields);
+  void reverse_alone(Tape& tape, const std::function<void(Launcher&)>& pass);
+  void run_backward(Tape& tape, Lifter* outer, const std::function<void(Launcher&)>& pass);
 
   Options options_;
   Warnings warnings_;
   Observers observers_;
   std::unique_ptr<Device> device_;
   ModeStack modes_;
+  Nesting nesting_{*device_, static_cast<DirectMode&>(modes_.bottom())};
+  HeldNumbers held_{nesting_};
+  std::vector<Level> levels_;
+  std::vector<OpenCall> calls_;
+  int inner_passes_ = 0;
+  std::thread::id owner_;  ///< Of the outermost mode.
   std::vector<std::weak_ptr<Field>> fields_;
   std::weak_ptr<Tape> last_tape_;
   Repetition repetition_;

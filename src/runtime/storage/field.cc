@@ -71,9 +71,15 @@ Field::Field(std::string name, Type type, compiler::Layout layout, std::shared_p
       memory_{std::move(memory), bytes(), /*is_borrowed=*/true},
       is_external_(true) {}
 
-void Field::add_derivative(Plane plane) {
-  derivatives_[static_cast<int>(plane) - 1] =
-      std::make_shared<Field>("the derivatives of " + name(), type(), layout(), space_);
+std::shared_ptr<Field> Field::make_alike(std::string name) const {
+  return std::make_shared<Field>(std::move(name), type(), layout(), space_);
+}
+
+void Field::add_derivative(Plane plane) { exchange(plane, make_alike("the derivatives of " + name())); }
+
+void Field::make_internal(bool has_gradient) {
+  is_internal_ = true;
+  buffer_->has_gradient = has_gradient;
 }
 
 void Field::add_gradient() {
@@ -99,14 +105,20 @@ Field& Field::require(Plane plane) {
   return *find(plane);
 }
 
-void Field::clear_gradient() {
-  const GradientState state = std::exchange(gradient_state, {});
-  if (state.computed.empty() && state.seeds.empty()) return;
+std::optional<Box> Field::GradientState::clear() {
+  const GradientState state = std::exchange(*this, {.is_inner = is_inner});
+  if (state.computed.empty() && state.seeds.empty()) return std::nullopt;
   Box dirty = state.seeds.empty() ? state.computed.boxes().front() : state.seeds.front();
   for (const Box& box : state.computed.boxes()) dirty = dirty.hull(box);
   for (const Box& box : state.seeds) dirty = dirty.hull(box);
+  return dirty;
+}
+
+void Field::clear_gradient() {
+  const std::optional<Box> dirty = gradient_state.clear();
+  if (!dirty) return;
   // All the cells from its first to its last, since long stretches are cleared fastest.
-  const auto [first, end] = dirty.span_in(layout());
+  const auto [first, end] = dirty->span_in(layout());
   for (int component = 0; component < layout().components(); ++component)
     space_->fill(gradient().run_at(component * layout().plane() + first, end - first));
 }
@@ -195,6 +207,25 @@ void Field::GradientState::add_seed(const Box& box) {
       std::ranges::any_of(seeds, [&](const Box& old) { return old.contains(joined); }))
     return;
   seeds.push_back(joined);
+}
+
+void Field::GradientState::use_seeds(const Box& box) {
+  for (Box rest : std::exchange(seeds, {})) {
+    if (!rest.meets(box)) {
+      seeds.push_back(rest);
+      continue;
+    }
+    // On each axis, the slabs before and after the box stay.
+    for (int axis = 0; axis < box.rank; ++axis) {
+      const auto [begin, end] = rest.sides[axis];
+      const Box::Side common = rest.intersection(box).sides[axis];
+      for (const Box::Side side : {Box::Side{begin, common.begin}, Box::Side{common.end, end}}) {
+        rest.sides[axis] = side;
+        if (side.begin < side.end) seeds.push_back(rest);
+      }
+      rest.sides[axis] = common;
+    }
+  }
 }
 
 int64_t Field::locate(std::span<const int64_t> indices, bool strict) const {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "compiler/ir/ir.h"
@@ -52,7 +54,17 @@ class Field : public std::enable_shared_from_this<Field> {
   Field& require(Plane plane);
   /// Only if it has one.
   Field& gradient() const { return *derivatives_[0]; }
-  void drop_shadow() { derivatives_[static_cast<int>(Plane::Shadow) - 1].reset(); }
+  /// Puts another field, or none, in the place of a derivative. Gives what was there.
+  std::shared_ptr<Field> exchange(Plane plane, std::shared_ptr<Field> other) {
+    return std::exchange(derivatives_[static_cast<int>(plane) - 1], std::move(other));
+  }
+  void drop_shadow() { exchange(Plane::Shadow, nullptr); }
+  std::shared_ptr<Field> make_alike(std::string name) const;
+
+  /// For a field that is the runtime's own state, such as a derivative that is differentiated again. Nobody looks at
+  /// its gradient, which gets memory only when it is required.
+  void make_internal(bool has_gradient);
+  bool is_internal() const { return is_internal_; }
 
   /// The cell for indices as users write them. Throws `OutOfRange` if it is outside the field, or, if `strict`, if any
   /// index is outside its axis.
@@ -109,7 +121,13 @@ class Field : public std::enable_shared_from_this<Field> {
     BoxSet mixed;
     std::string mixed_by;
 
+    bool is_inner = false;  ///< A tape has hidden its own gradient, and this one belongs to what runs inside it.
+
     void add_seed(const Box& box);
+    /// These cells are seeds no longer.
+    void use_seeds(const Box& box);
+    /// Forgets all. Gives a box around the cells that may not be zero.
+    std::optional<Box> clear();
   };
   GradientState gradient_state;
   /// The user has said that it has no gradient, so chains that end in it are meant to.
@@ -124,6 +142,7 @@ class Field : public std::enable_shared_from_this<Field> {
   Block memory_;
   std::shared_ptr<Field> derivatives_[compiler::kPlanes - 1];
   bool is_external_ = false;
+  bool is_internal_ = false;
   uint64_t version_ = 0;  ///< Zero until it is asked for.
   std::vector<std::weak_ptr<Dependant>> dependants_;
 };

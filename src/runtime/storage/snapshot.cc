@@ -25,18 +25,20 @@ void Snapshot::add(Part part) {
   Coverage& coverage = coverage_[part.field];
   if (coverage.boxes.empty() || part.box.cells() > coverage.largest.cells()) coverage.largest = part.box;
   coverage.boxes.insert(part.box);
-  coverage.bytes += sizeof(Part) + part.contents.size;
-  bytes_ += sizeof(Part) + part.contents.size;
+  coverage.bytes += sizeof(Part) + bytes_in(*part.field, part.box);
+  bytes_ += sizeof(Part) + bytes_in(*part.field, part.box);
   parts_.push_back(std::move(part));
 }
 
-Snapshot::Part Snapshot::copy_of(Field& field, const Box& box) {
+Snapshot::Part Snapshot::copy_of(Field& field, const Box& box) const {
+  if (mover_ != nullptr) return {&field, box, {}, mover_->save(field, box)};
   Part part{&field, box, field.space().allocate(bytes_in(field, box), MemorySpace::Contents::Unset)};
   field.space().apply(BulkOp::Save, field.region(box), Counterpart::packed(part.contents.data()));
   return part;
 }
 
-void Snapshot::put_back(const Part& part) {
+void Snapshot::put_back(const Part& part) const {
+  if (mover_ != nullptr) return mover_->apply(BulkOp::Restore, *part.field, part.box, *part.copy);
   part.field->space().apply(BulkOp::Restore, part.field->region(part.box), Counterpart::packed(part.contents.data()));
 }
 
@@ -59,7 +61,7 @@ void Snapshot::save(Field& field, const Box& box) {
 
 bool Snapshot::operator==(const Snapshot& other) const {
   return std::ranges::equal(parts_, other.parts_, [](const Part& a, const Part& b) {
-    return a.field == b.field && a.box == b.box &&
+    return a.field == b.field && a.box == b.box && !a.copy && !b.copy &&
            !a.field->space().differs(
                {a.contents.data(), a.field->type(), a.box.cells() * a.field->layout().components()},
                Counterpart::packed(b.contents.data()));

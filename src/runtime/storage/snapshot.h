@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/storage/box.h"
-#include "runtime/storage/field.h"
+#include "runtime/storage/mover.h"
 
 namespace pullback::runtime {
 
@@ -13,6 +13,10 @@ namespace pullback::runtime {
 /// number of times.
 class Snapshot {
  public:
+  Snapshot() = default;
+  /// With a `mover`, derivatives are saved and restored along with the values.
+  explicit Snapshot(Mover* mover) : mover_(mover) {}
+
   /// Does nothing if it can tell that it has these cells already. It may also take in the rest of the field.
   void save(Field& field, const Box& box);
   /// Saves the present contents of all the cells that `other` has.
@@ -29,6 +33,7 @@ class Snapshot {
     Field* field;
     Box box;
     Block contents;
+    std::shared_ptr<Field> copy;  ///< In place of the contents, with a mover.
   };
   struct Coverage {
     std::set<Box> boxes;
@@ -36,11 +41,12 @@ class Snapshot {
     size_t bytes = 0;
   };
 
-  static Part copy_of(Field& field, const Box& box);
-  static void put_back(const Part& part);
+  Part copy_of(Field& field, const Box& box) const;
+  void put_back(const Part& part) const;
   bool covers(Field* field, const Box& box) const;
   void add(Part part);
 
+  Mover* mover_ = nullptr;
   std::vector<Part> parts_;
   std::map<Field*, Coverage> coverage_;
   size_t bytes_ = 0;

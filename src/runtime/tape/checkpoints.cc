@@ -15,8 +15,12 @@ constexpr double kShare = 0.4;
 
 }  // namespace
 
-Checkpoints::Checkpoints(Device& device, Steps& steps, size_t limit)
-    : device_(device), steps_(steps), limit_(limit), segment_target_(kShare * static_cast<double>(limit)) {}
+Checkpoints::Checkpoints(Device& device, Outer* outer, Steps& steps, size_t limit)
+    : device_(device),
+      outer_(outer),
+      steps_(steps),
+      limit_(limit),
+      segment_target_(kShare * static_cast<double>(limit)) {}
 
 Snapshot& Checkpoints::open() {
   if (segments_.empty() || static_cast<double>(segments_.back().trail_bytes + largest_step_) > segment_target_) {
@@ -24,7 +28,7 @@ Snapshot& Checkpoints::open() {
     const size_t one_more = segments_.empty() ? 0 : segments_.back().start.bytes();
     const bool crowded = static_cast<double>(held_ + one_more) > kShare * static_cast<double>(limit_);
     if (crowded) merge_neighbours();
-    if (!crowded || segments_.empty()) segments_.push_back({.first = next, .end = next});
+    if (!crowded || segments_.empty()) segments_.push_back({.first = next, .end = next, .start = Snapshot(outer_)});
   }
   opened_bytes_ = segments_.back().start.bytes();
   return segments_.back().start;
@@ -60,10 +64,11 @@ void Checkpoints::merge_neighbours() {
 }
 
 void Checkpoints::refuse(size_t needed) const {
+  const size_t copies = outer_ != nullptr ? outer_->copies() : 1;
   fail<OutOfMemory>(
       "the tape needs at least {} bytes, even with checkpoints, but memory_limit is {}. It must hold a few copies of "
       "the state that the steps overwrite or add to, and what they found in borrowed arrays; raise the limit",
-      needed, limit_);
+      needed * copies, limit_ * copies);
 }
 
 void Checkpoints::require_fit() const {
@@ -77,7 +82,7 @@ void Checkpoints::hold(size_t bytes) {
 }
 
 void Checkpoints::sweep(Launcher& launcher, const std::function<void(const Step&)>& reverse) {
-  Snapshot final_values;
+  Snapshot final_values(outer_);
   for (const Segment& segment : segments_) final_values.save_cells_of(segment.start);
   hold(final_values.bytes());
   const ScopeExit put_back([&] { final_values.restore(); });
@@ -94,7 +99,7 @@ void Checkpoints::sweep(Launcher& launcher, std::vector<Segment> segments,
       continue;
     }
     hold(segment.trail_bytes);
-    Trail trail(device_, Trail::Mode::Keep, /*replayable=*/true);
+    Trail trail(device_, outer_, Trail::Mode::Keep, /*replayable=*/true);
     for (size_t step = segment.first; step < segment.end; ++step) trail.play(launcher, steps_[step], nullptr);
     for (size_t step = segment.end; step-- > segment.first;) {
       trail.rewind_to(steps_[step]);
@@ -124,14 +129,14 @@ std::vector<Checkpoints::Segment> Checkpoints::cut(Launcher& launcher, Segment& 
   const size_t share = segment.trail_bytes / count_parts(segment);
   std::vector<Segment> parts;
   parts.push_back({.first = segment.first, .end = segment.first, .start = std::move(segment.start)});
-  Trail trail(device_, Trail::Mode::Measure, /*replayable=*/true);
+  Trail trail(device_, outer_, Trail::Mode::Measure, /*replayable=*/true);
   size_t played_bytes = 0;
   for (size_t number = segment.first; number < segment.end; ++number) {
     Step& step = steps_[number];
     const bool due = played_bytes + step.trail_bytes / 2 > share * parts.size();
     const bool last_chance = parts.size() == 1 && number + 1 == segment.end;
     if ((due || last_chance) && parts.back().end != parts.back().first)
-      parts.push_back({.first = number, .end = number});
+      parts.push_back({.first = number, .end = number, .start = Snapshot(outer_)});
     Segment& part = parts.back();
     const size_t before = part.start.bytes();
     trail.play(launcher, step, parts.size() == 1 ? nullptr : &part.start);

@@ -15,7 +15,7 @@ namespace pullback::runtime {
 /// neighbouring segments are merged.
 class Checkpoints {
  public:
-  Checkpoints(Device& device, Steps& steps, size_t limit);
+  Checkpoints(Device& device, Outer* outer, Steps& steps, size_t limit);
 
   /// Where the step about to be recorded saves what it overwrites.
   Snapshot& open();
@@ -50,6 +50,7 @@ class Checkpoints {
   void sweep(Launcher& launcher, std::vector<Segment> segments, const std::function<void(const Step&)>& reverse);
 
   Device& device_;
+  Outer* outer_;
   Steps& steps_;
   size_t limit_;
   double segment_target_;  ///< In bytes of trail.

@@ -26,7 +26,7 @@ void LateInputs::Input::touch(const Field& field, const Box& box, size_t step) {
   });
 }
 
-LateInputs::LateInputs(const Steps& steps, const std::vector<Field*>& fields) {
+LateInputs::LateInputs(const Steps& steps, const std::vector<Field*>& fields, Mover* mover) : mover_(mover) {
   for (Field* field : fields) {
     const int64_t cells = field->layout().cells();
     inputs_[field] = {.first_touch = std::vector(cells, kNever), .untouched = cells};
@@ -50,7 +50,7 @@ void LateInputs::note(const HostStep& write, size_t step) {
   if (found == inputs_.end()) return;
   Input& input = found->second;
   if (input.untouched == 0 && input.last_first_touch < step) return;
-  const Field& gradient = write.field->gradient();
+  Field& gradient = write.field->gradient();
   const compiler::Layout& layout = gradient.layout();
   const std::vector<double> all = write.box.cells() > 1 ? gradient.numbers() : std::vector<double>();
   for_each_cell(layout, write.box, [&](int64_t cell) {
@@ -58,7 +58,11 @@ void LateInputs::note(const HostStep& write, size_t step) {
       if (write.component >= 0 && component != write.component) continue;
       const double value = all.empty() ? gradient.read(cell, component).as_double(gradient.type())
                                        : all[component * layout.plane() + cell];
-      if (value != 0) input.gradients[{cell, component}] = Scalar::of_float(gradient.type(), value);
+      // A gradient of zero may still have a derivative.
+      if (value == 0 && (mover_ == nullptr || input.gradients.contains({cell, component}))) continue;
+      input.gradients[{cell, component}] = {
+          Scalar::of_float(gradient.type(), value),
+          mover_ != nullptr ? mover_->save(gradient, Box::of_cell(layout, cell)) : nullptr};
     }
   });
 }
@@ -67,9 +71,15 @@ void LateInputs::finish() {
   for (const auto& [field, input] : inputs_) {
     if (input.gradients.empty()) continue;
     const std::vector<double> earlier = field->gradient().numbers();
-    for (const auto& [element, value] : input.gradients) {
+    for (const auto& [element, kept] : input.gradients) {
       const auto [cell, component] = element;
-      if (earlier[component * field->layout().plane() + cell] == 0) field->gradient().write(cell, component, value);
+      if (earlier[component * field->layout().plane() + cell] != 0) continue;
+      if (kept.copy) {
+        mover_->apply(BulkOp::Drain, field->gradient(), Box::of_cell(field->layout(), cell), kept.copy.get(), component,
+                      0);
+      } else {
+        field->gradient().write(cell, component, kept.value);
+      }
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <map>
 #include <vector>
 
+#include "runtime/storage/mover.h"
 #include "runtime/tape/steps.h"
 
 namespace pullback::runtime {
@@ -14,23 +15,28 @@ namespace pullback::runtime {
 class LateInputs {
  public:
   /// `fields` are those that only the host writes.
-  LateInputs(const Steps& steps, const std::vector<Field*>& fields);
+  LateInputs(const Steps& steps, const std::vector<Field*>& fields, Mover* mover);
 
   /// Before the reverse of a store.
   void note(const HostStep& write, size_t step);
   void finish();
 
  private:
+  struct Gradient {
+    Scalar value;
+    std::shared_ptr<Field> copy;  ///< Of its cell, with a mover.
+  };
   struct Input {
     std::vector<size_t> first_touch;  ///< By cell: the first step that is sure to have touched it.
     int64_t untouched = 0;            ///< How many have none.
     size_t last_first_touch = 0;
-    Box latest;                                           ///< That was entered.
-    std::map<std::pair<int64_t, int>, Scalar> gradients;  ///< By cell and component.
+    Box latest;                                             ///< That was entered.
+    std::map<std::pair<int64_t, int>, Gradient> gradients;  ///< By cell and component.
 
     void touch(const Field& field, const Box& box, size_t step);
   };
 
+  Mover* mover_;
   std::map<Field*, Input> inputs_;
 };
 

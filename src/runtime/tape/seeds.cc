@@ -17,7 +17,7 @@ void note_mixed_seeds(Field& field, const Box& box, bool replaces, const std::fu
   Field::GradientState& state = field.gradient_state;
   if (replaces) return state.mixed.remove_within(box);
   if (!state.computed.meets(box) || state.mixed.contains(box) ||
-      !field.space().differs(field.gradient().region(box), {}))
+      (!state.is_inner && !field.space().differs(field.gradient().region(box), {})))
     return;
   if (state.mixed.empty()) state.mixed_by = describe();
   state.mixed.add(box);
@@ -67,27 +67,29 @@ void refuse_mixed_seeds(const Tape& tape) {
   }
 }
 
-EarlierGradients::EarlierGradients(const std::set<std::shared_ptr<Field>>& fields, const Field& loss) {
+EarlierGradients::EarlierGradients(const std::set<std::shared_ptr<Field>>& fields, const Field& loss, Mover* mover)
+    : mover_(mover) {
   for (const std::shared_ptr<Field>& field : fields) {
-    if (field.get() != &loss && !field->gradient_state.computed.empty())
-      planes_.emplace_back(field, field->allocate_alike(MemorySpace::Contents::Zeros));
+    if (field.get() == &loss || field->gradient_state.computed.empty()) continue;
+    earlier_.emplace_back(field, mover != nullptr ? mover->borrow(*field, Box::whole(field->layout()))
+                                                  : field->make_alike(field->name() + ".grad"));
   }
-  for (auto& [field, earlier] : planes_) {
+  for (const auto& [field, earlier] : earlier_) {
     Field& gradient = field->gradient();
     const Box whole = Box::whole(field->layout());
-    if (field->is_external()) {
-      field->space().apply(BulkOp::Drain, field->region_in(earlier, whole), Counterpart::alike(gradient.region(whole)));
+    if (mover != nullptr || field->is_external()) {
+      apply(mover, BulkOp::Save, gradient, whole, earlier.get());
+      apply(mover, BulkOp::Fill, gradient, whole, nullptr);
     } else {
-      std::swap(gradient.memory(), earlier);
+      std::swap(gradient.memory(), earlier->memory());
     }
-    for (const Box& box : field->gradient_state.seeds)
-      field->space().apply(BulkOp::Drain, gradient.region(box), Counterpart::alike(field->region_in(earlier, box)));
+    for (const Box& box : field->gradient_state.seeds) apply(mover, BulkOp::Drain, gradient, box, earlier.get());
   }
 }
 
 EarlierGradients::~EarlierGradients() {
-  for (const auto& [field, earlier] : planes_)
-    field->space().apply(BulkOp::Drain, field->gradient().whole(), {.start = earlier.data()});
+  for (const auto& [field, earlier] : earlier_)
+    apply(mover_, BulkOp::Drain, field->gradient(), Box::whole(field->layout()), earlier.get());
 }
 
 }  // namespace pullback::runtime

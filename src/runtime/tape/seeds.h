@@ -28,13 +28,14 @@ void refuse_mixed_seeds(const Tape& tape);
 /// it is not carried back a second time, and added afterwards. A gradient with nothing else in it serves as it is.
 class EarlierGradients {
  public:
-  EarlierGradients(const std::set<std::shared_ptr<Field>>& fields, const Field& loss);
+  EarlierGradients(const std::set<std::shared_ptr<Field>>& fields, const Field& loss, Mover* mover);
   EarlierGradients(const EarlierGradients&) = delete;
   EarlierGradients& operator=(const EarlierGradients&) = delete;
   ~EarlierGradients();
 
  private:
-  std::vector<std::pair<std::shared_ptr<Field>, Block>> planes_;
+  Mover* mover_;
+  std::vector<std::pair<std::shared_ptr<Field>, std::shared_ptr<Field>>> earlier_;
 };
 
 }  // namespace pullback::runtime

@@ -57,6 +57,13 @@ enum class Shield : uint8_t {
   NoGradient,  ///< The backward pass skips the call.
 };
 
+/// As in `Launch`.
+struct Manner {
+  bool muted = false;
+  bool deterministic = false;
+  bool strays = false;
+};
+
 struct TaskStep {
   Program* program;
   size_t task;
@@ -68,6 +75,7 @@ struct TaskStep {
   Range range;
   Shield shield = Shield::None;
   bool strayed = false;
+  bool deterministic = false;
   bool wrote_many = false;  ///< Of the cells that were to be saved on demand.
 
   Runnable& forward() const {

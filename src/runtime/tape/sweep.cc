@@ -9,12 +9,6 @@ namespace {
 using compiler::kReadMark;
 using compiler::StoreRule;
 
-void apply_with_shadow(BulkOp op, Field& field, const Box& box, int component) {
-  field.space().apply(op, field.gradient().region(box, component),
-                      Counterpart::alike(field.find(Plane::Shadow)->region(box, component)),
-                      Scalar::of_float(field.type(), kReadMark));
-}
-
 // Of one component, in one cell or in all.
 double sum_of_gradients(const HostStep& write) {
   const Field& gradient = write.field->gradient();
@@ -28,9 +22,11 @@ double sum_of_gradients(const HostStep& write) {
 
 }  // namespace
 
-Sweep::Sweep(Device& device, Launcher& launcher, const Histories& histories, bool retain_grad, NumberAdjoints& numbers)
+Sweep::Sweep(Device& device, Launcher& launcher, Outer* outer, const Histories& histories, bool retain_grad,
+             NumberAdjoints& numbers)
     : space_(*device.space()),
       launcher_(launcher),
+      outer_(outer),
       histories_(histories),
       retain_grad_(retain_grad),
       numbers_(numbers) {
@@ -44,12 +40,23 @@ Sweep::Sweep(Device& device, Launcher& launcher, const Histories& histories, boo
   }
   try {
     for (const auto& [field, history] : histories_) {
-      if (rule_for(*field) == StoreRule::Shadow) field->require(Plane::Shadow);
+      if (rule_for(*field) == StoreRule::Shadow) make_shadow(*field);
     }
   } catch (...) {
     drop_shadows();
     throw;
   }
+}
+
+void Sweep::make_shadow(Field& field) const {
+  if (outer_ == nullptr) return void(field.require(Plane::Shadow));
+  const Box whole = Box::whole(field.layout());
+  field.exchange(Plane::Shadow, outer_->borrow(field, whole));
+  apply(outer_, BulkOp::Fill, *field.find(Plane::Shadow), whole, nullptr);
+}
+
+void Sweep::apply_with_shadow(BulkOp op, Field& field, const Box& box, int component) const {
+  apply(outer_, op, field.gradient(), box, field.find(Plane::Shadow), component, kReadMark);
 }
 
 void Sweep::drop_shadows() const {
@@ -59,7 +66,7 @@ void Sweep::drop_shadows() const {
 // A partner leaves no marks in a shadow, and of external memory the tape knows too little.
 StoreRule Sweep::rule_for(Field& field) const {
   if (!field.has_gradient()) return StoreRule::Leave;
-  if (!retain_grad_ || field.is_external()) return StoreRule::Zero;
+  if (!retain_grad_ || field.is_external() || field.is_internal()) return StoreRule::Zero;
   const History& history = histories_.at(&field);
   if (!history.overwritten) return StoreRule::Leave;
   return history.seen_by_partners.empty() ? StoreRule::Shadow : StoreRule::Zero;
@@ -135,20 +142,23 @@ void Sweep::reverse(const TaskStep& step, int64_t launch) {
 
 void Sweep::reverse(const Operation& operation) {
   if (operation.backward) operation.backward();
-  if (operation.linear)
-    operation.linear(operation.outputs.front()->gradient(), operation.inputs.front()->gradient(), /*transposed=*/true);
+  if (operation.linear) {
+    const Operation product = operation.product(operation.outputs.front()->gradient(),
+                                                operation.inputs.front()->gradient(), /*transposed=*/true);
+    outer_ != nullptr ? outer_->operate(product) : product.forward();
+  }
   for (const std::shared_ptr<Field>& output : operation.outputs)
     reverse_store(*output, Box::whole(output->layout()), -1);
   for (const std::shared_ptr<Field>& input : operation.inputs) {
     if (rule_for(*input) != StoreRule::Shadow) continue;
-    input->space().fill(input->find(Plane::Shadow)->whole(), Scalar::of_float(input->type(), kReadMark));
+    apply(outer_, BulkOp::Fill, *input->find(Plane::Shadow), Box::whole(input->layout()), nullptr, -1, kReadMark);
   }
 }
 
 // What the reverse of a kernel's store does.
 void Sweep::reverse_store(Field& field, const Box& box, int component) const {
   const StoreRule rule = rule_for(field);
-  if (rule == StoreRule::Zero) field.space().fill(field.gradient().region(box, component));
+  if (rule == StoreRule::Zero) apply(outer_, BulkOp::Fill, field.gradient(), box, nullptr, component);
   if (rule == StoreRule::Shadow) apply_with_shadow(BulkOp::Retire, field, box, component);
 }
 

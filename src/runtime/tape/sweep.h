@@ -6,6 +6,7 @@
 
 #include "runtime/launch/device.h"
 #include "runtime/launch/locals.h"
+#include "runtime/programs/outer.h"
 #include "runtime/tape/steps.h"
 
 namespace pullback::runtime {
@@ -39,7 +40,8 @@ using Histories = std::unordered_map<Field*, History>;
 class Sweep {
  public:
   /// Reverse tasks go to `launcher`, like any other launch.
-  Sweep(Device& device, Launcher& launcher, const Histories& histories, bool retain_grad, NumberAdjoints& numbers);
+  Sweep(Device& device, Launcher& launcher, Outer* outer, const Histories& histories, bool retain_grad,
+        NumberAdjoints& numbers);
   Sweep(const Sweep&) = delete;
   Sweep& operator=(const Sweep&) = delete;
   ~Sweep() { drop_shadows(); }
@@ -52,7 +54,9 @@ class Sweep {
   void finish();
 
  private:
+  void make_shadow(Field& field) const;
   void drop_shadows() const;
+  void apply_with_shadow(BulkOp op, Field& field, const Box& box, int component) const;
   Locals gradients_of_locals(const Program& program, int64_t launch);
   Runnable& reverse_of(const TaskStep& step);
   void reverse(const TaskStep& step, int64_t launch);
@@ -61,6 +65,7 @@ class Sweep {
 
   MemorySpace& space_;
   Launcher& launcher_;
+  Outer* outer_;
   const Histories& histories_;
   bool retain_grad_;
   NumberAdjoints& numbers_;

@@ -25,11 +25,23 @@ bool is_tracked(const Footprint& footprint, std::span<Field* const> fields) {
 Tape::Tape(Device& device, std::shared_ptr<Field> loss, TapeOptions options)
     : device_(device), loss_(std::move(loss)), options_(std::move(options)) {
   begin_trail(Trail::Mode::Keep, options_.memory_limit.has_value());
-  if (options_.memory_limit) checkpoints_.emplace(device_, steps_, *options_.memory_limit);
+  if (options_.memory_limit) checkpoints_.emplace(device_, options_.outer, steps_, *options_.memory_limit / copies_);
+}
+
+// A tape around this one must see each call with a partner as a whole, which a replay cannot promise.
+void Tape::begin_shield(Shield shield) {
+  if (shield == Shield::Replaced && checkpoints_ && options_.outer != nullptr && options_.outer->has_tape()) {
+    if (!trail_is_whole_) {
+      fail<Unsupported>(
+          "a tape inside another cannot recompute a grad_replaced call; give the memory_limit to the outer tape alone");
+    }
+    drop_checkpoints();
+  }
+  shield_ = shield;
 }
 
 void Tape::begin_trail(Trail::Mode mode, bool replayable) {
-  trail_.emplace(device_, mode, replayable, [this](const Step& step, const Stray& stray) {
+  trail_.emplace(device_, options_.outer, mode, replayable, [this](const Step& step, const Stray& stray) {
     note_stray(std::get<TaskStep>(step.action), step.number, stray);
   });
 }
@@ -114,7 +126,7 @@ Tape::Member& Tape::enrol(const std::shared_ptr<Program>& program) {
 }
 
 History& Tape::history_of(const std::shared_ptr<Field>& field) {
-  fields_.insert(field);
+  if (fields_.insert(field).second && field->has_gradient()) field->require(Plane::Gradient);
   return histories_[field.get()];
 }
 
@@ -189,14 +201,14 @@ Step& Tape::record(Launcher& launcher, Step step, const Trail::FirstRun& first) 
   Step& recorded = steps_.emplace_back(std::move(step));
   trail_->play(launcher, recorded, checkpoints_ ? &checkpoints_->open() : nullptr, &first);
   if (const auto* host = std::get_if<HostStep>(&recorded.action); host != nullptr && checkpoints_ && !host->repeat) {
-    save_outside(recorded, *host->field, host->box);
+    save_outside(recorded, *host->field, host->box, options_.outer);
   }
   if (checkpoints_) checkpoints_->close(recorded);
   return recorded;
 }
 
-void Tape::save_outside(Step& step, Field& field, const Box& box) {
-  auto snapshot = std::make_shared<Snapshot>();
+void Tape::save_outside(Step& step, Field& field, const Box& box, Mover* mover) {
+  auto snapshot = std::make_shared<Snapshot>(mover);
   snapshot->save(field, box);
   std::shared_ptr<const Snapshot>& last = last_outside_[{&field, box}];
   if (!last || *last != *snapshot) {
@@ -211,7 +223,7 @@ void Tape::respect_limit() {
   const size_t checkpoints = checkpoints_ ? checkpoints_->bytes() : 0;
   peak_bytes_ = std::max(peak_bytes_, trail + checkpoints);
   if (!options_.memory_limit) return;
-  const size_t limit = *options_.memory_limit;
+  const size_t limit = *options_.memory_limit / copies_;
   // Checked a step ahead, so that the limit holds at all times.
   const size_t last_step = steps_.empty() ? 0 : steps_.back().trail_bytes;
   if (trail_is_whole_ && checkpoints_ && trail + checkpoints + last_step > limit - limit / 8) {
@@ -227,20 +239,27 @@ void Tape::respect_limit() {
     fail<OutOfMemory>(
         "the tape needs more than its memory_limit of {} bytes, and checkpoints cannot help, since a few copies of the "
         "state that the steps overwrite do not fit either; raise the limit",
-        limit);
+        *options_.memory_limit);
   }
 }
 
 void Tape::launch(Launcher& launcher, const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
-                  std::byte* locals) {
+                  std::byte* locals, Manner manner) {
   Member& member = enrol(program);
   KernelCode& code = program->code();
-  TaskStep shared{.shield = in_partner() ? Shield::NoGradient : shield_};
+  TaskStep shared{.shield = in_partner() ? Shield::NoGradient : shield_,
+                  .strayed = manner.strays,
+                  .deterministic = manner.deterministic};
   if (cuts_) shared.shield = Shield::None;
   for (size_t task = 0; task < code.task_count(); ++task) {
     const Range range = code.range_of(task, parameters, *device_.space(), locals);
     if (range.iterations() == 0) continue;
-    const Launch plain{.fields = program->fields(), .parameters = parameters, .locals = locals, .range = range};
+    const Launch plain{.fields = program->fields(),
+                       .parameters = parameters,
+                       .locals = locals,
+                       .range = range,
+                       .strays = manner.strays,
+                       .muted = manner.muted};
     const bool races = code.needs_order(task, device_, plain, in_partner() ? Scrutiny::Rewound : Scrutiny::Data);
     Member& form = races ? enrol(program->in_order(task)) : member;
     const auto record = [&](bool& started) {
@@ -249,7 +268,7 @@ void Tape::launch(Launcher& launcher, const std::shared_ptr<Program>& program, s
       shared.task = task;
       shared.range = range;
       shared.locals_before = std::exchange(shared.locals, locals_.allocate<std::byte>(code.local_bytes()));
-      record_task(launcher, form, shared, locals, started);
+      record_task(launcher, form, shared, {.started = started, .locals = locals, .muted = manner.muted});
     };
     record_or_run(record, [&] { launcher.run(form.program->code().plain(task), plain); });
   }
@@ -258,13 +277,13 @@ void Tape::launch(Launcher& launcher, const std::shared_ptr<Program>& program, s
 }
 
 void Tape::launch_cuts(Launcher& launcher, const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
-                       std::byte* locals) {
+                       std::byte* locals, Manner manner) {
   const ScopeExit finish([&] { cuts_ = false; });
   cuts_ = true;
-  launch(launcher, program, parameters, locals);
+  launch(launcher, program, parameters, locals, manner);
 }
 
-void Tape::record_task(Launcher& launcher, Member& member, const TaskStep& task, std::byte* locals, bool& started) {
+void Tape::record_task(Launcher& launcher, Member& member, const TaskStep& task, const Trail::FirstRun& first) {
   const std::span<Field* const> fields = member.program->fields();
   Runnable& forward = task.forward();
   if (!is_plain()) {
@@ -279,10 +298,16 @@ void Tape::record_task(Launcher& launcher, Member& member, const TaskStep& task,
   for (size_t i = 0; checkpoints_ && !in_partner() && i < boxes.size(); ++i) {
     const Footprint& footprint = forward.footprints()[i];
     if (fields[footprint.buffer] == nullptr || is_tracked(footprint, fields)) continue;
-    save_outside(step, *fields[footprint.buffer]->find(footprint.plane), boxes[i]);
+    Field& field = *fields[footprint.buffer];
+    if (options_.outer != nullptr && footprint.writes && field.has_gradient()) {
+      fail<Unsupported>(
+          "a tape inside another mode cannot recompute {}, which is borrowed; write to a field, or give "
+          "the tape no memory_limit",
+          field.name());
+    }
+    save_outside(step, *field.find(footprint.plane), boxes[i], nullptr);
   }
-  const Step& recorded =
-      record(launcher, std::move(step), {.started = started, .locals = locals, .muted = options_.muted});
+  const Step& recorded = record(launcher, std::move(step), first);
   if (std::get<TaskStep>(recorded.action).wrote_many) member.dense_tasks.insert(task.task);
   if (in_partner()) return;
 
@@ -326,8 +351,9 @@ void Tape::plan_saving(const Member& member, const TaskStep& task, std::span<con
       return other.field == fields[footprint.buffer] && other.need >= need && other.box.contains(box);
     };
     if (need == kByNobody || std::ranges::any_of(overwrites_, has_it)) continue;
-    const bool sparse =
-        static_cast<double>(box.cells()) > kCopiesPerWatchedWrite * writes && !member.dense_tasks.contains(task.task);
+    const bool sparse = options_.outer == nullptr &&
+                        static_cast<double>(box.cells()) > kCopiesPerWatchedWrite * writes &&
+                        !member.dense_tasks.contains(task.task);
     overwrites_.push_back({fields[footprint.buffer], box, need, sparse});
   }
 }
@@ -349,6 +375,8 @@ void Tape::note_stray(const TaskStep& task, size_t number, const Stray& stray) {
   }
   if (checkpoints_ && !is_tracked(field, access.place().plane)) refuse("no checkpoint has");
   History& history = histories_.at(&field);
+  if (options_.outer != nullptr && access.writes() && (checkpoints_ || history.needed.meets(cell)))
+    refuse("a nested tape has not saved");
   history.overwritten = true;
   history.touched.add(cell);
   if (task.shield == Shield::Replaced) history.seen_by_partners.add(cell);
@@ -360,6 +388,8 @@ void Tape::note_stray(const TaskStep& task, size_t number, const Stray& stray) {
 void Tape::run(Operation operation) {
   if (!is_plain() && operation.has_derivative())
     fail<Unsupported>("{} cannot be part of a custom gradient", operation.name);
+  if (options_.outer != nullptr && operation.backward)
+    fail<Unsupported>("{} has no second derivative, so it cannot be on a tape inside another mode", operation.name);
   const auto record_operation = [&](bool& started) {
     for (const auto& [field, box] : operation.constants) {
       if (in_partner()) {
@@ -390,7 +420,8 @@ void Tape::run(Operation operation) {
     }
     record(device_, {.action = std::make_shared<const Operation>(operation)}, {started});
   };
-  record_or_run(record_operation, operation.forward);
+  record_or_run(record_operation,
+                [&] { options_.outer != nullptr ? options_.outer->operate(operation) : operation.forward(); });
   if (is_plain()) ++launches_;
   throw_if_exhausted();
 }
@@ -452,7 +483,7 @@ void Tape::end_shield(std::function<void()> partner, const std::string& name) {
 
 // What a partner writes stays, unless the tape has a use for the old contents.
 void Tape::call_partner(const PartnerStep& step, size_t number, LostCells& lost) {
-  Partner partner{number, step.name, lost, Trail(device_, Trail::Mode::Keep, /*replayable=*/false)};
+  Partner partner{number, step.name, lost, Trail(device_, options_.outer, Trail::Mode::Keep, /*replayable=*/false)};
   partner_ = &partner;
   const ScopeExit finish([&] {
     partner.trail.rewind_to_start();
@@ -474,7 +505,7 @@ std::vector<Field*> Tape::fields_with_late_inputs(const Sweep& sweep) const {
   std::vector<Field*> found;
   for (const auto& [field, history] : histories_) {
     if (options_.host_writes_inputs && history.overwritten && !history.is_computed && !history.is_read_by_host &&
-        sweep.rule_for(*field) == compiler::StoreRule::Zero)
+        !field->is_internal() && sweep.rule_for(*field) == compiler::StoreRule::Zero)
       found.push_back(field);
   }
   return found;
@@ -491,10 +522,11 @@ void Tape::backward(Launcher& launcher, NumberAdjoints* numbers) {
   if (loss_) history_of(loss_).touched.add(Box::whole(loss_->layout()));
   throw_if_refused();
   NumberAdjoints own_numbers;
-  Sweep sweep(device_, launcher, histories_, options_.retain_grad, numbers != nullptr ? *numbers : own_numbers);
-  LateInputs late_inputs(steps_, fields_with_late_inputs(sweep));
+  Sweep sweep(device_, launcher, options_.outer, histories_, options_.retain_grad,
+              numbers != nullptr ? *numbers : own_numbers);
+  LateInputs late_inputs(steps_, fields_with_late_inputs(sweep), options_.outer);
   LostCells lost;
-  if (loss_) loss_->gradient().write(0, 0, Scalar::of_float(loss_->type(), 1));
+  if (loss_) apply(options_.outer, BulkOp::Fill, loss_->gradient(), Box::whole(loss_->layout()), nullptr, -1, 1);
 
   // The host's writes come before the launch that they are numbered with.
   int64_t unreported = launches_;
@@ -529,6 +561,7 @@ void Tape::backward(Launcher& launcher, NumberAdjoints* numbers) {
   if (options_.after_reversing) report_down_to(0);
   sweep.finish();
   late_inputs.finish();
+  if (options_.outer != nullptr) options_.outer->check();
   device_.catch_up();
   has_gradients_ = true;
 }

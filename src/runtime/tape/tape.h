@@ -37,7 +37,8 @@ struct TapeOptions {
   bool host_writes_inputs = true;
   /// Fail on a write to an element with a gradient that the tape has read, as Taichi's validation does.
   bool validate = false;
-  bool muted = false;  ///< Kernels print nothing.
+  /// The modes that differentiate this tape's work, if it is inside any. They must outlive its backward pass.
+  Outer* outer = nullptr;
   /// Called when the gradients are those of the fields just before a launch, given its number.
   std::function<void(int64_t)> after_reversing;
 };
@@ -53,14 +54,14 @@ class Tape : public std::enable_shared_from_this<Tape> {
   /// If memory for the tape runs out, they finish what they run and then throw.
   /// After any exception but a refusal to start, the tape is spoilt: it records no more and has no gradient.
   void launch(Launcher& launcher, const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
-              std::byte* locals);
+              std::byte* locals, Manner manner);
   /// For a kernel from `keep_only_cuts`, which has a reverse although its call has none.
   void launch_cuts(Launcher& launcher, const std::shared_ptr<Program>& program, std::span<const Scalar> parameters,
-                   std::byte* locals);
+                   std::byte* locals, Manner manner);
   void run(Operation operation);
   void write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write);
   /// Around the outermost call with a custom gradient. `partner` is empty for `Shield::NoGradient`.
-  void begin_shield(Shield shield) { shield_ = shield; }
+  void begin_shield(Shield shield);
   void end_shield(std::function<void()> partner, const std::string& name);
   void note_host_read(const std::shared_ptr<Field>& field, const Box& box);
   /// What a partner is about to do to values.
@@ -111,7 +112,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   bool retains_grad() const { return options_.retain_grad; }
   bool has_gradients() const { return has_gradients_; }
   /// The most that saved values and checkpoints took at once.
-  size_t peak_bytes() const { return peak_bytes_; }
+  size_t peak_bytes() const { return peak_bytes_ * copies_; }
 
  private:
   /// A program on this tape.
@@ -142,9 +143,9 @@ class Tape : public std::enable_shared_from_this<Tape> {
   void respect_limit();
   void throw_if_exhausted();
 
-  void record_task(Launcher& launcher, Member& member, const TaskStep& task, std::byte* locals, bool& started);
+  void record_task(Launcher& launcher, Member& member, const TaskStep& task, const Trail::FirstRun& first);
   void plan_saving(const Member& member, const TaskStep& task, std::span<const Box> boxes);
-  void save_outside(Step& step, Field& field, const Box& box);
+  void save_outside(Step& step, Field& field, const Box& box, Mover* mover);
   void note_stray(const TaskStep& task, size_t number, const Stray& stray);
   void begin_trail(Trail::Mode mode, bool replayable);
   void drop_checkpoints();
@@ -158,6 +159,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   int64_t failures_ = device_.failures();  ///< Before it began.
   std::shared_ptr<Field> loss_;
   TapeOptions options_;
+  size_t copies_ = options_.outer != nullptr ? options_.outer->copies() : 1;
   std::unordered_map<Program*, Member> members_;
   std::vector<Program> outlined_programs_;
   std::set<std::shared_ptr<Field>> fields_;

@@ -40,14 +40,16 @@ void restore_outside(const Step& step) {
 
 }  // namespace
 
-Trail::Trail(Device& device, Mode mode, bool replayable, OnStray on_stray)
+Trail::Trail(Device& device, Outer* outer, Mode mode, bool replayable, OnStray on_stray)
     : device_(device),
+      outer_(outer),
       mode_(mode),
       replayable_(replayable),
       on_stray_(std::move(on_stray)),
       listener_(std::make_shared<const StrayListener>(
           [this](void* step, std::span<const Stray> strays) { hear(*static_cast<Step*>(step), strays); })),
-      kept_(device.make_kept_store()) {}
+      log_(outer),
+      kept_(outer != nullptr ? outer->make_kept_store() : device.make_kept_store()) {}
 
 void Trail::save(const Step& step, Field& field, const Box& box, Need need) {
   if (need == kByNobody) return;
@@ -70,9 +72,13 @@ void Trail::play(Launcher& launcher, Step& step, Snapshot* checkpoint, const Fir
   if (const auto* task = std::get_if<TaskStep>(&step.action)) {
     const StandIns stand_ins(*task, first == nullptr);
     if (first == nullptr) restore_outside(step);
-    run_task(launcher, step, first);
+    if (outer_ != nullptr && first == nullptr && task->shield == Shield::NoGradient) {
+      outer_->without_gradient([&] { run_task(launcher, step, first); });
+    } else {
+      run_task(launcher, step, first);
+    }
   } else if (const auto* operation = std::get_if<std::shared_ptr<const Operation>>(&step.action)) {
-    (*operation)->forward();
+    outer_ != nullptr ? outer_->operate(**operation) : (*operation)->forward();
   } else if (const auto* host = std::get_if<HostStep>(&step.action); host != nullptr && first == nullptr) {
     if (host->repeat) host->repeat();
     restore_outside(step);
@@ -106,7 +112,7 @@ void Trail::run_task(Launcher& launcher, Step& step, const FirstRun* first) {
                                 .parameters = task.parameters,
                                 .locals = first != nullptr ? first->locals : task.locals,
                                 .range = task.range,
-                                .deterministic = replayable_,
+                                .deterministic = replayable_ || task.deterministic,
                                 .strays = task.strayed,
                                 .muted = first == nullptr || first->muted,
                                 .prompt = replayable_ && (first != nullptr || task.strayed),
@@ -141,6 +147,9 @@ void Trail::save_watched(Step& step) {
 void Trail::hear(Step& step, std::span<const Stray> strays) {
   auto& task = std::get<TaskStep>(step.action);
   task.strayed = true;
+  // Other modes could not differentiate what follows, so the tape refuses the strays that would need it.
+  for (const Stray& stray : outer_ != nullptr && on_stray_ ? strays : std::span<Stray>()) on_stray_(step, stray);
+  if (outer_ != nullptr) return;
   // The cells that the step saved itself go first, since they are older than what a stray found there.
   const bool is_late = &step != latest_;
   if (!is_late) save_watched(step);

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "runtime/launch/device.h"
+#include "runtime/programs/outer.h"
 #include "runtime/tape/steps.h"
 #include "runtime/tape/undo_log.h"
 
@@ -26,7 +27,8 @@ class Trail {
   using OnStray = std::function<void(const Step&, const Stray&)>;
 
   /// `replayable` makes each run give the same bits. Steps must stay where they are while the trail lives.
-  Trail(Device& device, Mode mode, bool replayable, OnStray on_stray = {});
+  /// `outer` is null unless the tape is inside another mode.
+  Trail(Device& device, Outer* outer, Mode mode, bool replayable, OnStray on_stray = {});
   Trail(const Trail&) = delete;
   Trail& operator=(const Trail&) = delete;
 
@@ -51,6 +53,7 @@ class Trail {
   void hear(Step& step, std::span<const Stray> strays);
 
   Device& device_;
+  Outer* outer_;
   Mode mode_;
   bool replayable_;
   OnStray on_stray_;

@@ -8,9 +8,13 @@ void UndoLog::save(int64_t moment, Field& field, const Box& box) {
   if (box.empty()) return;
   MemorySpace& space = field.space();
   const Region region = field.region(box);
-  auto* contents = contents_.try_emplace(&space, space).first->second.allocate<std::byte>(region.bytes());
-  space.apply(BulkOp::Save, region, Counterpart::packed(contents));
-  insert({moment, &field, nullptr, box, contents});
+  if (mover_ != nullptr) {
+    insert({moment, &field, nullptr, box, nullptr, mover_->save(field, box)});
+  } else {
+    auto* contents = contents_.try_emplace(&space, space).first->second.allocate<std::byte>(region.bytes());
+    space.apply(BulkOp::Save, region, Counterpart::packed(contents));
+    insert({moment, &field, nullptr, box, contents});
+  }
   bytes_ += Arena::padded(region.bytes());
 }
 
@@ -40,7 +44,8 @@ void UndoLog::seek(int64_t moment) noexcept {
     swap(entries_[position_++], SavedCells::Direction::Forward);
 }
 
-void UndoLog::swap(const Entry& entry, SavedCells::Direction direction) noexcept {
+void UndoLog::swap(const Entry& entry, SavedCells::Direction direction) const noexcept {
+  if (entry.copy) return mover_->apply(BulkOp::Swap, *entry.field, entry.box, *entry.copy);
   if (entry.cells) return entry.cells->swap(direction);
   entry.field->space().apply(BulkOp::Swap, entry.field->region(entry.box), Counterpart::packed(entry.contents));
 }

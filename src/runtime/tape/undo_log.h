@@ -4,6 +4,7 @@
 #include <map>
 
 #include "runtime/storage/arena.h"
+#include "runtime/storage/mover.h"
 #include "runtime/storage/saved_cells.h"
 
 namespace pullback::runtime {
@@ -15,6 +16,9 @@ namespace pullback::runtime {
 /// stray only when the host has moved on.
 class UndoLog {
  public:
+  /// As for a `Snapshot`.
+  explicit UndoLog(Mover* mover) : mover_(mover) {}
+
   /// Notes the present contents of `box`. These two only while at the end of the log.
   void save(int64_t moment, Field& field, const Box& box);
   void add(int64_t moment, std::shared_ptr<SavedCells> cells);
@@ -33,11 +37,13 @@ class UndoLog {
     std::shared_ptr<SavedCells> cells;
     Box box;
     std::byte* contents;
+    std::shared_ptr<Field> copy;  ///< In place of the contents, with a mover.
   };
 
   void insert(Entry entry);
-  static void swap(const Entry& entry, SavedCells::Direction direction) noexcept;
+  void swap(const Entry& entry, SavedCells::Direction direction) const noexcept;
 
+  Mover* mover_;
   std::map<MemorySpace*, Arena> contents_;
   std::deque<Entry> entries_;
   size_t position_ = 0;

@@ -135,6 +135,8 @@ class Lender:
         # Of the launch that is being made.
         self._reverse = False
         self.writes_gradients = False
+        # How many tapes are open inside its own mode. Modes that nest share the outermost one's lender.
+        self.inner_tapes = 0
 
     @property
     def differentiates_copies(self) -> bool:
@@ -153,6 +155,9 @@ class Lender:
         """Goes around each launch that Python makes, and may have another lender serve it."""
         self._reverse = reverse
         return _NOTHING
+
+    def prepare_to_nest(self) -> None:
+        """Comes before a tape or forward mode begins inside the open one."""
 
     def partner_for(self, partner: Callable[[], None] | None) -> Callable[[], None] | None:
         """What the tape is given as the partner of a custom call that is about to begin."""

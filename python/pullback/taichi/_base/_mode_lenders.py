@@ -19,7 +19,7 @@ from pullback.taichi._base import (
     _torch_crossings,
     _torch_functions,
 )
-from pullback.taichi._base._external_arrays import Lender, Loan, describe_lost_gradient
+from pullback.taichi._base._external_arrays import Lender, Loan, describe_lost_gradient, is_tensor
 from pullback.taichi._base._torch_autograd import base_of, find_gradient, gradient_of, memory_of
 from pullback.taichi._base._torch_crossings import Edge, Region, Source, edge_of
 
@@ -39,6 +39,19 @@ class ModeLender(Lender):
     def _note_seeding(self, tensor: Any) -> None:
         """A tape sees for itself which elements a kernel seeds."""
 
+    def launching(self, arguments: Sequence[Any], reverse: bool) -> contextlib.AbstractContextManager[None]:
+        plain = super().launching(arguments, reverse)
+        is_constant = reverse and any(map(is_tensor, arguments)) and not _torch_autograd.is_grad_enabled()
+        return self._without_gradient() if is_constant else plain
+
+    @contextlib.contextmanager
+    def _without_gradient(self) -> Iterator[None]:
+        self._runtime.begin_custom_call("torch.no_grad()", "", 0, None)
+        try:
+            yield
+        finally:
+            self._runtime.end_custom_call(True)
+
     def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
         known = self._loans.setdefault(loan.identity, loan)
         loan.core = known.core
@@ -56,6 +69,14 @@ class _WatchingLender(ModeLender):
         self._versions: dict[int | None, int] = {}
         # By base, the start, end and tensor of each part that was written, in order and apart.
         self._written: dict[int, list[tuple[int, int, Any]]] = {}
+
+    def lend(self, name: str, scalar_type: _core.Type, loan: Loan, written: bool) -> _core.Field:
+        if self.inner_tapes and loan.has_gradient and not loan.constant:
+            raise _core.Unsupported(
+                f"a tape inside another mode cannot leave a gradient in {name}.grad, where that mode could not follow "
+                f"it; copy {name} into a field before the tape, or pass .detach()"
+            )
+        return super().lend(name, scalar_type, loan, written)
 
     def _note_version(self, tensor: Any) -> None:
         if not tensor.is_inference():
@@ -208,6 +229,9 @@ class TapeLender(_WatchingLender):
             step = functools.partial(self._run_in_backward, detour.after + detour.before)
             self._runtime.begin_custom_call("PyTorch's operators", "", 0, step)
             self._runtime.end_custom_call(True)
+
+    def prepare_to_nest(self) -> None:
+        self._record_detour()
 
     def partner_for(self, partner: Callable[[], None] | None) -> Callable[[], None] | None:
         if "torch" not in sys.modules or not self._is_recording or self._runtime.in_custom_call:

@@ -95,18 +95,26 @@ class Field:
         self._elements = _core.Elements()
 
     def _derivative(self, plane: Plane) -> Field:
-        if self._plane is not Plane.primal:
-            unsupported("the derivative of a derivative")
-        return type(self)(self._storage, plane)
+        if self._plane is Plane.primal:
+            return type(self)(self._storage, plane)
+        if (self._plane, plane) != (Plane.gradient, Plane.dual):
+            unsupported(f"{self!r}{_SUFFIXES[plane.name]}", "copy the inner derivative into a field, and use its own")
+        whole = self._storage.whole.gradient_as_state()
+        component = self._storage.component
+        return type(self)(whole if component < 0 else cast(Storage, Component(whole, component)), plane)
 
     @functools.cached_property
     def grad(self) -> Field:
         """The gradient, a field of the same shape."""
         return self._derivative(Plane.gradient)
 
-    @functools.cached_property
+    @property
     def dual(self) -> Field:
-        """The tangent in forward mode, a field of the same shape. Every field with a gradient has one."""
+        """The tangent in forward mode, a field of the same shape. Every field with a gradient has one, as has that."""
+        return self._own_dual if self._plane is Plane.primal else self._derivative(Plane.dual)
+
+    @functools.cached_property
+    def _own_dual(self) -> Field:
         return self._derivative(Plane.dual)
 
     @property
@@ -235,7 +243,7 @@ class Field:
             raise _core.InvalidArgument(f"{action} has shape {shape} but {self!r} needs {self._array_shape(False)}")
 
     def _is_differentiable(self) -> bool:
-        return self._plane is Plane.primal and self._storage.core.has_gradient
+        return self._storage.core.has_gradient if self._plane is Plane.primal else self._on_host("a copy").note_copy()
 
     def _note_copy(self, action: str) -> None:
         is_cut = action == "to_torch" and self._storage.context.lender.is_cut()
@@ -245,9 +253,9 @@ class Field:
     def _judge_source(self, array: Any, values: Any) -> None:
         """After a copy from it."""
         runtime = self._storage.context.runtime
-        is_float = self._plane is Plane.primal and np.issubdtype(self.dtype._numpy, np.floating)
-        if is_float and (reason := _suspicion.judge_array(runtime, array, values)):
-            runtime.cut_array(self._storage.core, reason)
+        if np.issubdtype(self.dtype._numpy, np.floating) and (reason := _suspicion.judge_array(runtime, array, values)):
+            core = self._storage.core
+            runtime.cut_array(core if self._plane is Plane.primal else runtime.state_of(core, self._plane), reason)
 
     def _copy_out(self, keep_dims: bool = False) -> npt.NDArray[Any]:
         array = np.empty(self._array_shape(keep_dims), self.dtype._numpy)
@@ -323,7 +331,7 @@ class Field:
         if tensor.dtype.is_floating_point and tensor.dtype not in (torch.float32, torch.float64):
             tensor = tensor.float()
         floats = tensor.dtype.is_floating_point and np.issubdtype(self.dtype._numpy, np.floating)
-        carries = floats and self._plane is Plane.primal
+        carries = floats and (self._plane is Plane.primal or tensor.requires_grad)
         if carries and context.lender.differentiates_copies:
             _copy_kernel.copy(self, tensor if tensor.shape == self._array_shape(True) else tensor.unsqueeze(-1))
         elif carries and context.lender.follows(tensor):
@@ -337,7 +345,7 @@ class Field:
             self._judge_source(arr, source)
         else:
             self.from_numpy(tensor.numpy(force=True))
-        if carries:
+        if carries and self._plane is Plane.primal:
             _tensor_loads.note_load(self, tensor)
 
     def copy_from(self, other: Field) -> None:
@@ -354,11 +362,8 @@ class Field:
                 f"{self!r} has {self._array_shape(True)} and {ours[1]}"
             )
         loses = other._on_host("copy_from").note_copy()
-        if (
-            (loses or other._is_differentiable())
-            and self._plane is Plane.primal
-            and np.issubdtype(self.dtype._numpy, np.floating)
-        ):
+        flows = loses or (other._is_differentiable() and self._plane is Plane.primal)
+        if flows and np.issubdtype(self.dtype._numpy, np.floating):
             _copy_kernel.copy(self, other)
         elif context.runtime.uses_cuda and self.dtype is other.dtype:
             elements.copy_from(other._on_host("copy_from"))

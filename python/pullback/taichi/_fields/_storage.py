@@ -41,6 +41,7 @@ class Storage:
         self._core: _core.Field | None = None
         self._elements: dict[tuple[Plane, int], _core.Elements] = {}
         self._placed_components: set[int] = set()
+        self._gradient: Storage | None = None
 
     def allocate(self, shape: tuple[int, ...], offset: tuple[int, ...] = (), nesting: Sequence[int] = ()) -> None:
         offset, nesting = offset or (0,) * len(shape), nesting or list(range(len(shape)))
@@ -101,6 +102,14 @@ class Storage:
             # Kernels that were compiled without the gradient would carry none to it.
             self.context.forget_instances(self._core)
         self.needs_grad = True
+
+    def gradient_as_state(self) -> Storage:
+        """What `.grad` shows now, as a field with derivatives of its own."""
+        core = self.context.runtime.state_of(self.use(), Plane.gradient)
+        if self._gradient is None or self._gradient._core is not core:
+            self._gradient = Storage(self.dtype, self.element_shape, f"{self.name}.grad", needs_grad=True)
+            self._gradient.adopt(core, self.lengths, self.offset)
+        return self._gradient
 
     def release(self) -> None:
         self._core = None
