@@ -156,25 +156,6 @@ def test_a_kernel_cannot_pass_a_gradient_through_a_numpy_array(engine):
     np.testing.assert_allclose(slopes(lambda: stopped(np.zeros(4)), x, loss), START**2)
 
 
-def test_a_reverse_by_hand_inside_a_mode_is_no_constant(machine_code):
-    x, energy, loss = field_of(START), field_of(0.0), field_of(0.0)
-
-    @ti.kernel
-    def measure():
-        for i in x:
-            energy[None] += x[i] ** 3
-
-    @ti.kernel
-    def use_forces():
-        for i in x:
-            loss[None] += x.grad[i] * x[i]
-
-    with pytest.raises(pullback.GradientError, match="second derivatives"), ti.ad.Tape(loss):
-        energy.grad[None] = 1
-        measure.grad()
-        use_forces()
-
-
 def test_under_no_grad_a_new_value_is_a_cut_and_an_update_is_not(engine):
     x, y, other, scratch, loss = field_of(START), field_of(START), field_of(START), field_of(START), field_of(0.0)
     chosen = integers_of([2, 0])

@@ -135,7 +135,7 @@ def test_init_ends_fields_but_not_kernels():
         (lambda x: x.fill([1, 2]), "expected a scalar but got a vector of 2"),
         (lambda x: x.from_numpy(np.ones((2, 3))), "the array has shape (2, 3) but x needs (3, 2)"),
         (lambda x: x.from_numpy(np.ones((3, 2), complex)), "holds complex128 but must hold real numbers"),
-        (lambda x: x.grad.grad, "the derivative of a derivative"),
+        (lambda x: x.grad.grad, "copy the inner derivative"),
         (lambda x: ti.root.place(x), "x is already placed"),
         (lambda x: ti.root.dense(ti.i, 4).place(x.grad), "placed with shape (4,) but its field has (3, 2)"),
         (lambda x: ti.root.pointer(ti.i, 4), "sparse or quantised nodes (pointer)"),

@@ -79,5 +79,3 @@ def test_bad_arguments_are_named(interpreter):
         ti.ad.FwdMode(loss, x, [1, 0])
     with pytest.raises(ValueError, match="has no gradient"):
         ti.ad.FwdMode(loss, field_of(1.0, needs_grad=False))
-    with ti.ad.FwdMode(loss, x, DIRECTION), pytest.raises(pullback.Unsupported, match="cannot be nested"):
-        ti.ad.Tape(loss).__enter__()

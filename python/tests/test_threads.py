@@ -137,7 +137,7 @@ def test_a_second_thread_is_refused_a_tape_and_the_first_is_unharmed(machine_cod
     x, loss = field_of(uniform(5)), field_of(0.0)
     with ti.ad.Tape(loss):
         add_squares(x, loss)
-        with pytest.raises(pullback.Unsupported, match="even in different threads"):
+        with pytest.raises(pullback.Unsupported, match="in another thread"):
             on_threads(lambda _: ti.ad.Tape(loss).__enter__(), 1)
     assert_values(x.grad, 2 * uniform(5))
 

@@ -49,9 +49,7 @@ class Recorder final : public Mode {
     Mode::write(write);
   }
   void note_gradient(Field& field, const Box& box, GradientOrigin origin) override {
-    log_.emplace_back(origin == GradientOrigin::Seed       ? "seed"
-                      : origin == GradientOrigin::Computed ? "computed"
-                                                           : "by hand");
+    log_.emplace_back(origin == GradientOrigin::Seed ? "seed" : "computed");
     Mode::note_gradient(field, box, origin);
   }
   void begin_call(const CustomCall& call) override {
@@ -88,7 +86,7 @@ class Modes : public Scene {
   void send(const SharedProgram& program, Shield shield = Shield::None) {
     std::vector<Scalar> parameters;
     program->bind(std::array{Scalar{}}, 0, parameters);
-    stack.top().launch({program, parameters, nullptr, nullptr, false, nullptr, shield});
+    stack.top().launch({program, parameters, nullptr, nullptr, {}, nullptr, shield});
   }
   double read(const SharedField& source, int64_t cell, Shield shield = Shield::None) {
     return stack.top().read({source, Plane::Primal, cell, 0, shield}).as_double(Type::F64);
@@ -105,12 +103,12 @@ class Modes : public Scene {
   }
 
   std::shared_ptr<Tape> make_tape() { return std::make_shared<Tape>(session.device(), loss, TapeOptions{}); }
-  TapeMode& push_tape() { return stack.push<TapeMode>(make_tape(), observers); }
+  TapeMode& push_tape() { return stack.push<TapeMode>(make_tape(), observers, nullptr); }
   void reverse(const TapeMode& mode) {
     const std::unique_ptr<Mode> removed = stack.remove(mode);
     Tape& tape = *mode.tape();
     tape.finish_recording();
-    const Mode& backward = stack.push<BackwardMode>(tape);
+    const Mode& backward = stack.push<BackwardMode>(tape, nullptr);
     tape.backward(backward.below());
     stack.remove(backward);
   }
@@ -140,14 +138,14 @@ TEST_P(Modes, DirectDoesJustWhatIsAsked) {
 TEST_P(Modes, DirectTellsSeedsFromResults) {
   const Box one = Box::of_cell(x->layout(), 0), other = Box::of_cell(x->layout(), 1);
   note(0, GradientOrigin::Seed);
-  note(1, GradientOrigin::ByHand);
+  note(1, GradientOrigin::Computed);
   EXPECT_TRUE(x->gradient_state.seeds == std::vector{one});
   EXPECT_FALSE(x->gradient_state.computed.meets(one));
   EXPECT_TRUE(x->gradient_state.computed.meets(other));
 }
 
 TEST_P(Modes, ForwardSendsTheTangentUnlessThereIsNoGradient) {
-  stack.push<ForwardMode>(x.get(), observers, *session.device().space());
+  stack.push<ForwardMode>(x.get(), observers, *session.device().space(), nullptr, 0);
   assign(x, {1, 2}, Plane::Dual);
   send(square, Shield::Replaced);
   EXPECT_EQ(recorder.launched, square->tangent());
@@ -158,11 +156,11 @@ TEST_P(Modes, ForwardSendsTheTangentUnlessThereIsNoGradient) {
   send(measure);
   EXPECT_THAT(dual(loss), ElementsAre(124));
   EXPECT_THAT([&] { operate(); }, throws<Unsupported>("operation has no forward mode"));
-  EXPECT_THAT(take(), ElementsAre("launch, replaced", "launch, no gradient", "launch"));
+  EXPECT_THAT(take(), ElementsAre("launch", "launch, no gradient", "launch"));
 }
 
 TEST_P(Modes, ForwardZeroesTheDualOfAConstantButNotOfAnUpdate) {
-  stack.push<ForwardMode>(x.get(), observers, *session.device().space());
+  stack.push<ForwardMode>(x.get(), observers, *session.device().space(), nullptr, 0);
   assign(x, {1, 2}, Plane::Dual);
   write(x, 0, 5);
   send(square);
@@ -184,7 +182,7 @@ TEST_P(Modes, TapePassesDownTasksAndWhatTheHostDoes) {
   EXPECT_EQ(read(x, 1), 9);
   write(x, 0, 7);
   write(x, 0, 0, Plane::Gradient);
-  note(0, GradientOrigin::ByHand);
+  note(0, GradientOrigin::Seed);
   note(0, GradientOrigin::Computed);
   send(measure);
   EXPECT_THAT(take(), ElementsAre("task of 2", "forward", "read x", "write x", "write x.grad", "seed", "computed",

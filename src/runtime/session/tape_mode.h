@@ -12,6 +12,8 @@ class TapeMode final : public Mode {
   TapeMode(std::shared_ptr<Tape> tape, const Observers& observers, Lifter* outer)
       : tape_(std::move(tape)), observers_(observers), outer_(outer) {}
 
+  const std::shared_ptr<Tape>& tape() const { return tape_; }
+
   void launch(const KernelCall& call) override;
   void operate(Operation operation) override { tape_->run(std::move(operation)); }
   void track(const HostRead& read, Number& number) override;

@@ -254,7 +254,7 @@ TEST_P(Storage, AnUndoLogVisitsAnyMomentWhateverOrderItsEntriesCameIn) {
     const SharedField target = make(trial % 2 == 0 ? Type::F64 : Type::I16, any_layout());
     Numbers model = scramble(*target);
     std::vector<Numbers> history = {model};
-    UndoLog log;
+    UndoLog log(nullptr);
     size_t bytes = 0;
     std::vector<std::pair<int, std::shared_ptr<SavedCells>>> late;
     for (int moment = 0; moment < kMoments; ++moment) {
