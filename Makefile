@@ -78,6 +78,7 @@ bench: configure .venv/has-test .venv/has-bench
 	$(VENV)/python bench/long_tape.py --json build/bench-long-tape.json
 	$(VENV)/python bench/compile_time.py
 	$(VENV)/python bench/debug_mode.py
+	$(VENV)/python bench/forces.py
 	$(VENV)/python bench/shapes.py --json build/bench-shapes.json
 	$(VENV)/python bench/checking.py --json build/bench-checking.json
 	$(VENV)/python bench/pytorch/layers.py --json build/bench-pytorch-layers.json

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "compiler/derivatives.h"
 #include "core/fail.h"
 
 namespace pullback::python {
@@ -106,7 +107,10 @@ void bind_builder(nb::module_& module) {
       .def("begin_scope", &Builder::begin_scope)
       .def("declare_before", &Builder::declare_before)
       .def("leave", &Builder::leave)
-      .def("end_scope", &Builder::end_scope);
+      .def("end_scope", &Builder::end_scope)
+      .def("begin_subroutine", [](Builder& self, const Values& inputs) { return self.begin_subroutine(inputs); })
+      .def("end_with_jacobian", [](Builder& self, const Values& results) { return end_with_jacobian(self, results); })
+      .def("end_with_hessian", &end_with_hessian);
 }
 
 }  // namespace pullback::python

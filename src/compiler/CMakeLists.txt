@@ -55,6 +55,7 @@ add_library(pullback_compiler STATIC
   autodiff/copies.cc
   autodiff/flatten.cc
   autodiff/float_bits.cc
+  autodiff/jacobian.cc
   autodiff/non_finite.cc
   autodiff/prepare.cc
   autodiff/reverse.cc
@@ -65,6 +66,7 @@ add_library(pullback_compiler STATIC
   autodiff/validate.cc
   backends/gpu.cc
   backends/interpreter/interpreter.cc
+  derivatives.cc
   ir/builder.cc
   ir/emitter.cc
   ir/evaluate.cc
@@ -77,6 +79,7 @@ add_library(pullback_compiler STATIC
   ir/op.cc
   ir/parameters.cc
   ir/printer.cc
+  ir/subroutine.cc
   ir/type.cc
   ir/verifier.cc
   lower.cc

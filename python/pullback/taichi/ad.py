@@ -16,6 +16,7 @@ from pullback.taichi._custom_gradients import grad_for, grad_replaced, no_grad
 from pullback.taichi._fields import _field
 from pullback.taichi._fields._constants import constant
 from pullback.taichi._fields._storage import Storage
+from pullback.taichi._kernels._derivatives import grad, hessian, jacobian
 from pullback.taichi._values import _dtypes
 
 __all__ = [
@@ -24,9 +25,12 @@ __all__ = [
     "Tape",
     "clear_all_gradients",
     "constant",
+    "grad",
     "grad_for",
     "grad_replaced",
     "gradcheck",
+    "hessian",
+    "jacobian",
     "no_grad",
 ]
 

@@ -7,6 +7,12 @@ namespace pullback::compiler {
 void add_tangent(Emitter& emitter, const Instruction& instruction, Companions& tangents,
                  const std::function<Value(Value)>& primal) {
   const Value result = instruction.result();
+  if (instruction.op == Op::Select) {
+    // As one choice, so that the tangent of a running sum is one too.
+    const Value chosen = tangents.of(emitter, instruction.operands[1]);
+    const Value other = tangents.of(emitter, instruction.operands[2]);
+    return tangents.define(emitter, result, emitter.select(primal(instruction.operands[0]), chosen, other));
+  }
   Site site{.is_forward = true,
             .input = [&](size_t i) { return Term{&emitter, primal(instruction.operands[i])}; },
             .output = [&] { return Term{&emitter, primal(result)}; }};
@@ -21,7 +27,7 @@ void add_tangent(Emitter& emitter, const Instruction& instruction, Companions& t
 }
 
 // A result's variable is also that of the carried value between trips.
-void carry_through(Emitter& emitter, Instruction& owner, std::initializer_list<Companions*> kinds,
+void carry_through(Emitter& emitter, Instruction& owner, const std::vector<Companions*>& kinds,
                    const std::function<void(Block&)>& extend) {
   const bool is_loop = owner.op == Op::Loop;
   std::vector<std::pair<Companions*, size_t>> carried;

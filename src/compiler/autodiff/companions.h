@@ -2,7 +2,7 @@
 #pragma once
 
 #include <functional>
-#include <initializer_list>
+#include <vector>
 
 #include "compiler/ir/emitter.h"
 
@@ -25,7 +25,7 @@ void add_tangent(Emitter& emitter, const Instruction& instruction, Companions& t
                  const std::function<Value(Value)>& primal);
 
 /// Appends a branch or a loop, and passes companions into and out of it. `extend` rewrites each of its regions.
-void carry_through(Emitter& emitter, Instruction& owner, std::initializer_list<Companions*> kinds,
+void carry_through(Emitter& emitter, Instruction& owner, const std::vector<Companions*>& kinds,
                    const std::function<void(Block&)>& extend);
 
 }  // namespace pullback::compiler

@@ -21,11 +21,6 @@ class TangentWriter {
       emitter.append(instruction);
       if (is_access(instruction.op)) {
         if (is_differentiable(signature_, instruction)) extend_access(emitter, instruction);
-      } else if (instruction.op == Op::Select && tangents_.exists.at(instruction.result())) {
-        // As one choice, so that the tangent of a running sum is one too.
-        const Value chosen = tangents_.of(emitter, instruction.operands[1]);
-        const Value other = tangents_.of(emitter, instruction.operands[2]);
-        tangents_.define(emitter, instruction.result(), emitter.select(instruction.operands[0], chosen, other));
       } else if (instruction.op != Op::Report && tangents_.exists.at(instruction.result())) {
         add_tangent(emitter, instruction, tangents_, std::identity());
       }

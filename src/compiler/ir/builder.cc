@@ -410,8 +410,25 @@ void Builder::end_loop() {
   }
 }
 
-Kernel Builder::finish() {
-  walk(task_.body, [&](Instruction& instruction) {
+std::vector<Value> Builder::begin_subroutine(std::span<const Value> inputs) {
+  subroutines_.push_back({task_.value_count, {inputs.begin(), inputs.end()}});
+  flow_.begin_apart();
+  std::vector<Value>& arguments = emitter().block().arguments;
+  for (const Value input : inputs) arguments.push_back(task_.new_value(input.type));
+  return arguments;
+}
+
+Subroutine Builder::end_subroutine(std::span<const Value> results) {
+  OpenSubroutine open = std::move(subroutines_.back());
+  subroutines_.pop_back();
+  Block body = flow_.end_apart();
+  body.yields.assign(results.begin(), results.end());
+  move_shared_to_memory(body);
+  return {task_, open.first_id, std::move(body), std::move(open.inputs)};
+}
+
+void Builder::move_shared_to_memory(Block& block) const {
+  walk(block, [&](Instruction& instruction) {
     if (instruction.op != Op::Get && instruction.op != Op::Set) return;
     if (const std::optional<Place>& place = shared_.at(variable_of(instruction))) {
       instruction.op = instruction.op == Op::Get ? Op::Load : Op::Store;
@@ -419,6 +436,10 @@ Kernel Builder::finish() {
       instruction.immediate = 0;
     }
   });
+}
+
+Kernel Builder::finish() {
+  move_shared_to_memory(task_.body);
   Kernel kernel{.signature = std::move(signature_)};
   kernel.tasks.push_back(std::move(task_));
   return kernel;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "compiler/ir/flow_builder.h"
+#include "compiler/ir/subroutine.h"
 
 namespace pullback::compiler {
 
@@ -22,6 +23,8 @@ class Builder {
   explicit Builder(std::string name, Type default_float = Type::F32);
   Builder(const Builder&) = delete;
   Builder& operator=(const Builder&) = delete;
+
+  const Signature& signature() const { return signature_; }
 
   /// Tags what is built from now on.
   void set_position(const SourcePosition& position);
@@ -101,6 +104,12 @@ class Builder {
   void leave(Scope scope) { flow_.leave(scope); }
   void end_scope() { flow_.end_scope(); }
 
+  /// Code that is cut out at its end, to be transformed and pasted back. It gets `inputs` under new names, which this
+  /// gives, so that they differ from each other and from whatever else it uses. Its loops are serial.
+  std::vector<Value> begin_subroutine(std::span<const Value> inputs);
+  Subroutine end_subroutine(std::span<const Value> results);
+  std::vector<Value> paste(Subroutine subroutine) { return std::move(subroutine).paste(emitter()); }
+
   /// The kernel as one serial task that still holds variables and parallel loops. `lower` takes it from there.
   Kernel finish();
 
@@ -110,6 +119,10 @@ class Builder {
     Scope body;
     size_t depth;
     bool parallel;
+  };
+  struct OpenSubroutine {
+    int32_t first_id;
+    std::vector<Value> inputs;
   };
   /// Where random numbers come from: a key for the iteration, and a count of its draws.
   struct RandomStream {
@@ -131,6 +144,7 @@ class Builder {
   std::vector<Value> address(Place place, std::span<const Value> indices);
   std::pair<Op, Value> atomic_operand(Op combine, Type type, Value value);
   std::optional<Place> shared_place(Variable variable);
+  void move_shared_to_memory(Block& block) const;
   const OpenLoop& innermost_loop() const;
   void begin_random_stream(std::vector<Value> indices);
 
@@ -141,6 +155,7 @@ class Builder {
   std::map<std::pair<std::string, int>, int32_t> positions_;
   ValueMap<std::optional<Scalar>> constants_;
   std::vector<OpenLoop> loops_;
+  std::vector<OpenSubroutine> subroutines_;
   int32_t first_private_id_ = 0;  ///< In a parallel loop, variables below this are shared by its iterations.
   ValueMap<std::optional<Place>> shared_;
   std::vector<RandomStream> random_streams_;

@@ -8,8 +8,6 @@
 namespace pullback::compiler {
 namespace {
 
-// Time and memory for compiling grow in proportion to this.
-constexpr size_t kMaxOperations = 1'000'000;
 // Passes recurse once per level.
 constexpr size_t kMaxNesting = 1000;
 constexpr size_t kStackPerLevel = 1024;
@@ -90,6 +88,7 @@ void FlowBuilder::leave(Scope scope) {
     if (frames_[frame].kind == Kind::Parallel) {
       fail("one iteration cannot end a parallel loop, since the others run at the same time; make the loop serial");
     }
+    if (frames_[frame].kind == Kind::Apart) fail("a function that is differentiated cannot leave a loop around it");
   }
   emitter_.set(frames_[scope.frame].left, emitter_.number(Type::Bool, 1));
   frames_.back().exits.insert(scope.frame);
@@ -106,6 +105,13 @@ void FlowBuilder::end_scope() {
   Frame scope = close();
   scope.parent->insert(scope.start, std::move(scope.then_block));
   guard_rest(scope.exits);
+}
+
+void FlowBuilder::begin_apart() { open(Kind::Apart, {}); }
+
+Block FlowBuilder::end_apart() {
+  close_guards();
+  return close().block;
 }
 
 void FlowBuilder::begin_if(Value condition) { open(Kind::Then, {condition}); }

@@ -9,6 +9,9 @@
 
 namespace pullback::compiler {
 
+/// Time and memory for compiling grow in proportion to this.
+constexpr size_t kMaxOperations = 1'000'000;
+
 /// Builds structured control flow from begin and end calls, with jumps.
 ///
 /// The IR has no jumps. `break`, `continue` and `return` all *leave a scope*: that sets the scope's flag, loops on the
@@ -33,6 +36,11 @@ class FlowBuilder {
   Variable declare_before(Scope scope, Type type);
   void end_scope();
 
+  /// Code that goes into a block of its own rather than into the kernel. No jump may leave it, and its loops are
+  /// serial.
+  void begin_apart();
+  Block end_apart();
+
   void begin_if(Value condition);
   void begin_else();
   /// Each result is the value from the arm that ran, in the promoted type of the pair.
@@ -44,7 +52,7 @@ class FlowBuilder {
   void end_loop();
 
  private:
-  enum class Kind { Scope, Guard, Then, Else, Loop, Parallel };
+  enum class Kind { Scope, Guard, Then, Else, Loop, Parallel, Apart };
 
   struct Frame {
     Kind kind;

@@ -97,6 +97,10 @@ class Func(Inlined):
             parameter = "".join(self._definition.names[len(self._bound) + parameter :][:1])
         return parameter in self._definition.references
 
+    def _parameters(self) -> list[inspect.Parameter]:
+        """Without a bound `self`."""
+        return list(self._definition.signature.parameters.values())[len(self._bound) :]
+
     def _too_deep(self) -> str:
         return (
             f"calls of ti.func nest more than {MAX_INLINING_DEPTH} deep; they are inlined, so recursion must end by a "
