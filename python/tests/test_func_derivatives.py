@@ -86,10 +86,41 @@ def looping_in_torch(p, w, n):
     return e * y * p[2]
 
 
+@ti.func
+def summing(p, w, n):
+    e, other = p.x * p.y, 0.0
+    if n > 0:
+        scale = ti.sqrt(p.z)
+        for k in range(n):
+            j = 0
+            while j <= k and e < 9:
+                j += 1
+                if j != 2:
+                    e += ti.sin(j * p.y) * scale
+            other -= w * p[k % 3] ** 2
+    return e * other + e
+
+
+def summing_in_torch(p, w, n):
+    e, other = p[0] * p[1], 0
+    for k in range(n):
+        for j in range(1, k + 2):
+            if e < 9 and j != 2:
+                e = e + (j * p[1]).sin() * p[2].sqrt()
+        other = other - w * p[k % 3] ** 2
+    return e * other + e
+
+
+@pytest.mark.parametrize("engine", ["interpreter", "cuda"], indirect=True)
 @pytest.mark.parametrize(
     ("energy", "in_torch"),
-    [(smooth, smooth_in_torch), (branching, branching_in_torch), (looping, looping_in_torch)],
-    ids=["smooth", "branching", "looping"],
+    [
+        (smooth, smooth_in_torch),
+        (branching, branching_in_torch),
+        (looping, looping_in_torch),
+        (summing, summing_in_torch),
+    ],
+    ids=["smooth", "branching", "looping", "summing"],
 )
 def test_derivatives_match_pytorch_and_have_their_own(engine, energy, in_torch):
     count = 19
@@ -317,6 +348,28 @@ def test_effects_happen_once(engine, capsys):
     assert_values(seen, 1 + values**2)
     assert_values(loss, (7 * values + 6 * values**3).sum())
     assert_values(x.grad, 7 + 18 * values**2)
+
+
+def test_a_sum_sees_what_its_loop_read_and_writes_once(engine):
+    weights, visits = field_of([1.0, 2.0, 3.0]), integers_of(0)
+
+    @ti.func
+    def total(p, consumes: ti.template()):
+        e = 0.0
+        for i in weights:
+            e += weights[i] * p.x * p.y
+            visits[None] += 1
+            if ti.static(consumes):
+                weights[i] = 0
+        return e
+
+    @ti.kernel
+    def slope(consumes: ti.template()) -> vec2:
+        return ti.ad.grad(total)(vec2(1, 2), consumes)
+
+    assert slope(False).to_list() == slope(True).to_list() == [12, 6]
+    assert visits[None] == 6
+    assert_zero(weights)
 
 
 def test_random_numbers_are_drawn_once(machine_code):

@@ -60,6 +60,7 @@ add_library(pullback_compiler STATIC
   autodiff/prepare.cc
   autodiff/reverse.cc
   autodiff/rules.cc
+  autodiff/summing_loops.cc
   autodiff/tangent.cc
   autodiff/ties.cc
   autodiff/untaped.cc
@@ -93,6 +94,7 @@ add_library(pullback_compiler STATIC
   passes/move_checks_to_host.cc
   passes/pipeline.cc
   passes/promote_variables.cc
+  passes/relax_scales.cc
   passes/remove_dead_code.cc
   passes/simplify.cc
   passes/split_tasks.cc

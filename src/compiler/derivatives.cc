@@ -88,6 +88,8 @@ std::vector<Value> differentiate(Subroutine& function) {
 void replace_results(Subroutine& function, std::span<const Value> results) {
   function.set_results(results);
   tidy(function.task());
+  // A load is cheaper to check in the branch that uses it, so each branch joins that of its sweep.
+  for (const auto pass : {fuse_branches, remove_dead_code, relax_scales}) pass(function.task());
 }
 
 }  // namespace

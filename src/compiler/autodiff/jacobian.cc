@@ -1,13 +1,16 @@
-// Reverse mode takes a sweep for each output, and forward mode a tangent for each input. The reverse of a loop would
-// need a stack, which cannot be differentiated again, so a loop that carries a derivative settles it for forward mode.
+// Reverse mode takes a sweep for each output, and forward mode a tangent for each input. The reverse of a loop that
+// does more than sum would need a stack, so such a loop settles it for forward mode.
 #include "compiler/autodiff/jacobian.h"
 
 #include <algorithm>
 #include <ranges>
+#include <set>
+#include <unordered_map>
 
 #include "compiler/autodiff/activity.h"
 #include "compiler/autodiff/companions.h"
 #include "compiler/autodiff/rules.h"
+#include "compiler/autodiff/summing_loops.h"
 #include "compiler/ir/flow_builder.h"
 #include "core/fail.h"
 
@@ -55,11 +58,12 @@ class Tangents {
   std::vector<Companions*> kinds_;
 };
 
-// Nothing is replayed: a sweep follows the code, and finds the values of a branch in variables.
+// A sweep follows the code, and finds the values of a branch in variables. A loop runs again, with a sweep in each
+// trip.
 class Adjoints {
  public:
-  Adjoints(Task& task, std::span<const Value> inputs, const ValueMap<bool>& varied)
-      : task_(task), inputs_(inputs), varied_(varied) {
+  Adjoints(Task& task, std::span<const Value> inputs, ValueMap<bool> varied)
+      : task_(task), inputs_(inputs), varied_(std::move(varied)) {
     hold_values_of_branches(task.body);
   }
   Adjoints(const Adjoints&) = delete;
@@ -76,13 +80,15 @@ class Adjoints {
   void finish() { task_.body.insert(task_.body.instructions.size(), std::move(sweeps_)); }
 
  private:
+  using Names = std::unordered_map<int32_t, Value>;
+
   bool has_varied_result(const Instruction& instruction) const {
     return std::ranges::any_of(instruction.results, [&](Value result) { return varied_.at(result); });
   }
 
   void hold_values_of_branches(Block& block) {
     for (Instruction& branch : block.instructions) {
-      if (!has_varied_result(branch)) continue;
+      if (branch.op != Op::If || !has_varied_result(branch)) continue;
       for (Block& arm : branch.regions) {
         hold_values_of_branches(arm);
         Block tail;
@@ -121,7 +127,11 @@ class Adjoints {
     for (const Instruction& instruction : std::views::reverse(block.instructions)) {
       if (!has_varied_result(instruction)) continue;
       emitter_.set_position(instruction.position);
-      instruction.op == Op::If ? sweep_branch(instruction) : sweep_arithmetic(instruction);
+      switch (instruction.op) {
+        case Op::If: sweep_branch(instruction); break;
+        case Op::Loop: sweep_loop(instruction); break;
+        default: sweep_arithmetic(instruction);
+      }
     }
   }
 
@@ -150,14 +160,77 @@ class Adjoints {
     emitter_.branch(primal(branch.operands[0]).value, std::move(arms[0]), std::move(arms[1]));
   }
 
+  void sweep_loop(const Instruction& loop) {
+    Instruction replay = loop;
+    Names names;
+    rename(replay, names);
+    Block& body = replay.regions[0];
+    hold_values_of_branches(body);
+    Block reverse = emitter_.region([&] {
+      begin(body);
+      for (size_t i = 0; i < loop.results.size(); ++i) {
+        if (varied_.at(loop.results[i])) add(body.yields[i + 1], adjoint(loop.results[i]));
+      }
+      sweep(body);
+    });
+    body.insert(body.instructions.size(), std::move(reverse));
+    emitter_.append(std::move(replay));
+    for (size_t i = 0; i < loop.results.size(); ++i) {
+      if (varied_.at(loop.results[i])) add(loop.initial()[i], adjoint(loop.results[i]));
+    }
+  }
+
+  // Makes a copy into a replay, which has values of its own and no effects.
+  void rename(Instruction& copy, Names& names) {
+    const auto define = [&](Value& value) {
+      const Value original = std::exchange(value, task_.new_value(value.type));
+      names[original.id] = value;
+      varied_[value] = bool{varied_.at(original)};
+    };
+    const auto use = [&](Value& value) {
+      const auto [name, is_outer] = names.try_emplace(value.id);
+      if (is_outer) {
+        name->second = primal(value).value;
+        varied_[name->second] = bool{varied_.at(value)};
+        adjoints_[name->second] = Variable(adjoints_.at(value));
+      }
+      value = name->second;
+    };
+    std::ranges::for_each(copy.operands, use);
+    for (Block& region : copy.regions) {
+      std::ranges::for_each(region.arguments, define);
+      std::erase_if(region.instructions, [](const Instruction& each) { return each.results.empty(); });
+      for (Instruction& instruction : region.instructions) rename(instruction, names);
+      std::ranges::for_each(region.yields, use);
+    }
+    std::ranges::for_each(copy.results, define);
+  }
+
   Task& task_;
   std::span<const Value> inputs_;
-  const ValueMap<bool>& varied_;
+  ValueMap<bool> varied_;
   Block sweeps_;
   Emitter emitter_{task_, sweeps_};
   ValueMap<Variable> holders_;
   ValueMap<Variable> adjoints_;
 };
+
+bool can_reverse(const Task& task, const ValueMap<bool>& varied) {
+  std::set<Place> written;
+  walk(task.body, [&](const Instruction& instruction) {
+    if (is_write(instruction.op)) written.insert(instruction.place);
+  });
+  bool can = true;
+  walk(task.body, [&](const Instruction& loop) {
+    if (loop.op != Op::Loop || std::ranges::none_of(loop.results, [&](Value each) { return varied.at(each); })) return;
+    can = can && only_sums(loop, varied);
+    // A replay must read what the loop did.
+    walk(loop.regions[0], [&](const Instruction& read) {
+      can = can && !(is_access(read.op) && !read.results.empty() && written.contains(read.place));
+    });
+  });
+  return can;
+}
 
 }  // namespace
 
@@ -165,13 +238,10 @@ std::vector<Value> add_jacobian(Task& task, std::span<const Value> inputs, std::
   const ValueMap<std::vector<Value>> dependents = find_dependents(task);
   const ValueMap<bool> varied = follow(dependents, {inputs.begin(), inputs.end()});
   size_t varied_count = 0;
-  bool has_varied_loop = false;
   walk(task.body, [&](const Instruction& instruction) {
-    const auto count = std::ranges::count_if(instruction.results, [&](Value result) { return varied.at(result); });
-    varied_count += static_cast<size_t>(count);
-    has_varied_loop |= instruction.op == Op::Loop && count != 0;
+    for (const Value result : instruction.results) varied_count += varied.at(result) ? 1 : 0;
   });
-  const bool is_forward = has_varied_loop || inputs.size() <= outputs.size();
+  const bool is_forward = inputs.size() <= outputs.size() || !can_reverse(task, varied);
   const size_t passes = is_forward ? inputs.size() : outputs.size();
   if (std::max(passes * varied_count, inputs.size() * outputs.size()) > kMaxOperations) {
     fail<Unsupported>("the derivatives of {} numbers by {} take more than {} operations, the limit; use a tape",

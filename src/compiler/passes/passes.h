@@ -39,6 +39,9 @@ void split_tasks(Kernel& kernel);
 /// that the value gets its gradient once. Gives whether it changed anything.
 bool store_once(const Signature& signature, Task& task);
 
+/// Turns a `Scale` into a `Mul` where that gives the same.
+void relax_scales(Task& task);
+
 /// Replaces each `Graft` with its value. Only for a task that will not be differentiated.
 void drop_grafts(Task& task);
 
