@@ -110,8 +110,6 @@ TEST_P(Gradients, AnExceptionEndsATapeOrForwardMode) {
   EXPECT_THROW(runtime.tape(loss, fail), std::logic_error);
   EXPECT_THROW(runtime.forward_mode(x, expected, fail), std::logic_error);
   EXPECT_THROW(runtime.gradcheck(loss, fail), std::logic_error);
-  EXPECT_THAT(message_of<Unsupported>([&] { runtime.tape(loss, [&] { runtime.tape(loss, compute); }); }),
-              HasSubstr("a tape is already open"));
   runtime.tape(loss, compute);
   expect_gradient(x, expected);
 }

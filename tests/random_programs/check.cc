@@ -44,13 +44,6 @@ bool is_chaotic(const Program& program, const Expectation& clean, uint32_t noise
          !field_near(clean.entry_gradients, noisy->entry_gradients);
 }
 
-// Nothing for a program that cannot be judged.
-std::optional<Expectation> expect_steadily(const Program& program) {
-  std::optional<Expectation> expected = expect(program);
-  if (expected && (is_chaotic(program, *expected, 1) || is_chaotic(program, *expected, 2))) expected.reset();
-  return expected;
-}
-
 class Checker {
  public:
   Checker(const Program& program, Expectation expected, uint64_t seed, Tally& tally)
@@ -276,6 +269,12 @@ class Checker {
 
 }  // namespace
 
+std::optional<Expectation> expect_steadily(const Program& program) {
+  std::optional<Expectation> expected = expect(program);
+  if (expected && (is_chaotic(program, *expected, 1) || is_chaotic(program, *expected, 2))) expected.reset();
+  return expected;
+}
+
 std::optional<std::string> check(const Program& program, Engine engine, uint64_t seed, Tally& tally) {
   std::optional<Expectation> expected = expect_steadily(program);
   if (!expected) {
@@ -291,15 +290,15 @@ std::optional<std::string> check(const Program& program, Engine engine, uint64_t
   }
 }
 
-std::optional<std::string> check_seed(uint64_t seed, Engine engine, Tally& tally) {
+std::optional<std::string> check_seed(uint64_t seed, Engine engine, Tally& tally, decltype(&check) judge) {
   const int64_t wanted = tally.programs + 1;
   for (uint64_t draw = seed; tally.programs < wanted; draw += uint64_t{1} << 40) {
     const Program program = generate(draw);
-    if (!check(program, engine, draw, tally)) continue;
+    if (!judge(program, engine, draw, tally)) continue;
     std::string problem = "it failed once, and passed when it was run again";
     const Program small = shrink(program, [&](const Program& candidate) {
       Tally ignored;
-      const std::optional<std::string> found = check(candidate, engine, draw, ignored);
+      const std::optional<std::string> found = judge(candidate, engine, draw, ignored);
       problem = found.value_or(problem);
       return found.has_value();
     });

@@ -271,19 +271,35 @@ void Instance::set(Plane plane, const Arrays& arrays) {
   }
 }
 
-Arrays Instance::get(Plane plane) const {
+Arrays Instance::get(Plane plane, Plane of_that) const {
   Arrays arrays;
   for (size_t id = 0; id < fields_.size(); ++id) {
     runtime::Field& field = *fields_[id];
     std::vector<double>& numbers = arrays.emplace_back(program_.fields[id].initial.size());
-    if (field.find(plane) == nullptr) continue;
-    const std::vector<double> elements = field.find(plane)->numbers();
+    if (field.find(plane) == nullptr || field.find(plane)->find(of_that) == nullptr) continue;
+    const std::vector<double> elements = field.find(plane)->find(of_that)->numbers();
     for (int64_t entry = 0; entry < std::ssize(numbers); ++entry) {
       const auto [cell, component] = locate(field, entry);
       numbers[entry] = elements[component * field.layout().plane() + cell];
     }
   }
   return arrays;
+}
+
+void Instance::for_each_entry(const VisitEntry& visit) const {
+  for (size_t id = 0; id < fields_.size(); ++id) {
+    for (size_t entry = 0; entry < program_.fields[id].initial.size(); ++entry) {
+      const auto [cell, component] = locate(*fields_[id], static_cast<int64_t>(entry));
+      visit(id, entry, fields_[id], cell, component);
+    }
+  }
+}
+
+void Instance::seed_duals(const Arrays& arrays) {
+  for (size_t id = 0; id < fields_.size(); ++id) {
+    if (fields_[id]->has_gradient())
+      runtime_.copy_in(fields_[id], Plane::Dual, reinterpret_cast<const std::byte*>(arrays[id].data()));
+  }
 }
 
 void Instance::run_actions() {

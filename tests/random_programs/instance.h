@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -20,7 +21,13 @@ class Instance {
   /// Also starts the random numbers again.
   void set(runtime::Plane plane, const Arrays& arrays);
   /// Zeros for a plane that a field lacks.
-  Arrays get(runtime::Plane plane) const;
+  /// With `of_that`, a derivative of that plane.
+  Arrays get(runtime::Plane plane, runtime::Plane of_that = runtime::Plane::Primal) const;
+  /// Those of the innermost forward mode, in double precision.
+  void seed_duals(const Arrays& arrays);
+  using VisitEntry = std::function<void(size_t id, size_t entry, const std::shared_ptr<runtime::Field>& field,
+                                        int64_t cell, int component)>;
+  void for_each_entry(const VisitEntry& visit) const;
   void run_actions();
 
  private:

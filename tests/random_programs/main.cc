@@ -16,12 +16,12 @@ bool parse(std::string_view text, uint64_t& number) {
   return error == std::errc() && end == text.end();
 }
 
-int run(Engine engine, uint64_t first, uint64_t end) {
+int run(Engine engine, uint64_t first, uint64_t end, decltype(&check) judge) {
   constexpr uint64_t kReportEvery = 500;
   Tally tally;
   int failures = 0;
   for (uint64_t seed = first; seed < end; ++seed) {
-    if (const std::optional<std::string> report = check_seed(seed, engine, tally)) {
+    if (const std::optional<std::string> report = check_seed(seed, engine, tally, judge)) {
       fmt::print("{}\n", *report);
       ++failures;
     }
@@ -40,13 +40,17 @@ int run(Engine engine, uint64_t first, uint64_t end) {
 }  // namespace
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
-  const std::string_view engine = argc == 4 ? argv[1] : "";
+  const bool is_second = argc == 5 && argv[4] == std::string_view("second");
+  const std::string_view engine = argc == 4 || is_second ? argv[1] : "";
   uint64_t first = 0;
   uint64_t end = 0;
   if ((engine != "interpreter" && engine != "llvm" && engine != "cuda") || !parse(argv[2], first) ||
       !parse(argv[3], end)) {
-    fmt::print(stderr, "usage: pullback_random_programs interpreter|llvm|cuda FIRST_SEED END_SEED\n");
+    fmt::print(stderr, "usage: pullback_random_programs interpreter|llvm|cuda FIRST_SEED END_SEED [second]\n");
     return 2;
   }
-  return run(engine == "cuda" ? Engine::Cuda : engine == "llvm" ? Engine::Llvm : Engine::Interpreter, first, end);
+  return run(engine == "cuda"   ? Engine::Cuda
+             : engine == "llvm" ? Engine::Llvm
+                                : Engine::Interpreter,
+             first, end, is_second ? check_second_order : check);
 }

@@ -31,6 +31,22 @@ TEST(RandomPrograms, HaveTheTrueGradientInVectorCode) {
 
 TEST(RandomPrograms, HaveTheTrueGradientOnTheGpu) { EXPECT_GT(check_seeds(Engine::Cuda, 300).with_checkpoints, 60); }
 
+void check_second_derivatives(Engine engine, uint64_t count) {
+  Tally tally;
+  for (uint64_t seed = 0; seed < count; ++seed) {
+    const std::optional<std::string> report = check_seed(seed, engine, tally, check_second_order);
+    ASSERT_FALSE(report) << *report;
+  }
+  EXPECT_GT(tally.with_gradient, tally.programs / 3);
+  EXPECT_GT(tally.with_finite_differences, tally.programs / 2);
+}
+
+TEST(RandomPrograms, HaveTrueSecondDerivativesInTheInterpreter) { check_second_derivatives(Engine::Interpreter, 300); }
+
+TEST(RandomPrograms, HaveTrueSecondDerivativesInVectorCode) { check_second_derivatives(Engine::Llvm, 12); }
+
+TEST(RandomPrograms, HaveTrueSecondDerivativesOnTheGpu) { check_second_derivatives(Engine::Cuda, 12); }
+
 int count(const Node& node, const std::function<bool(const Node&)>& matches) {
   int total = matches(node) ? 1 : 0;
   for (const Node& child : node.children) total += count(child, matches);

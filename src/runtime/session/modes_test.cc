@@ -311,7 +311,7 @@ TEST_P(NewModes, OneAtTheBottomGetsLaunchesCallsAndAllOfATapesTasks) {
   session.remove_mode(recorder);
   launch(square);
   EXPECT_THAT(take(), ElementsAre("begin skipped", "launch, no gradient", "end skipped", "write x.grad", "seed",
-                                  "task of 2", "task of 1", "reverse of 1", "reverse of 2"));
+                                  "write loss", "task of 2", "task of 1", "reverse of 1", "reverse of 2"));
   EXPECT_THAT(gradient(x), ElementsAre(8, 180));
 }
 

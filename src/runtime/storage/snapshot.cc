@@ -31,15 +31,16 @@ void Snapshot::add(Part part) {
 }
 
 Snapshot::Part Snapshot::copy_of(Field& field, const Box& box) const {
-  if (mover_ != nullptr) return {&field, box, {}, mover_->save(field, box)};
-  Part part{&field, box, field.space().allocate(bytes_in(field, box), MemorySpace::Contents::Unset)};
-  field.space().apply(BulkOp::Save, field.region(box), Counterpart::packed(part.contents.data()));
+  if (mover_ != nullptr) return {&field, box, mover_->save(field, box)};
+  Part part{&field, box, field.space().allocate(bytes_in(field, box), MemorySpace::Contents::Unset).memory};
+  field.space().apply(BulkOp::Save, field.region(box), Counterpart::packed(part.bytes()));
   return part;
 }
 
 void Snapshot::put_back(const Part& part) const {
-  if (mover_ != nullptr) return mover_->apply(BulkOp::Restore, *part.field, part.box, *part.copy);
-  part.field->space().apply(BulkOp::Restore, part.field->region(part.box), Counterpart::packed(part.contents.data()));
+  if (mover_ != nullptr)
+    return mover_->apply(BulkOp::Restore, *part.field, part.box, *static_cast<Field*>(part.contents.get()));
+  part.field->space().apply(BulkOp::Restore, part.field->region(part.box), Counterpart::packed(part.bytes()));
 }
 
 void Snapshot::save(Field& field, const Box& box) {
@@ -60,12 +61,14 @@ void Snapshot::save(Field& field, const Box& box) {
 }
 
 bool Snapshot::operator==(const Snapshot& other) const {
-  return std::ranges::equal(parts_, other.parts_, [](const Part& a, const Part& b) {
-    return a.field == b.field && a.box == b.box && !a.copy && !b.copy &&
-           !a.field->space().differs(
-               {a.contents.data(), a.field->type(), a.box.cells() * a.field->layout().components()},
-               Counterpart::packed(b.contents.data()));
-  });
+  // Equal values need not have equal derivatives.
+  return mover_ == nullptr && other.mover_ == nullptr &&
+         std::ranges::equal(parts_, other.parts_, [](const Part& a, const Part& b) {
+           return a.field == b.field && a.box == b.box &&
+                  !a.field->space().differs(
+                      {a.bytes(), a.field->type(), a.box.cells() * a.field->layout().components()},
+                      Counterpart::packed(b.bytes()));
+         });
 }
 
 void Snapshot::save_cells_of(const Snapshot& other) {

@@ -32,8 +32,9 @@ class Snapshot {
   struct Part {
     Field* field;
     Box box;
-    Block contents;
-    std::shared_ptr<Field> copy;  ///< In place of the contents, with a mover.
+    std::shared_ptr<void> contents;  ///< The bytes, or with a mover a field.
+
+    std::byte* bytes() const { return static_cast<std::byte*>(contents.get()); }
   };
   struct Coverage {
     std::set<Box> boxes;
