@@ -17,6 +17,7 @@ namespace {
 using compiler::Op;
 using compiler::Scalar;
 using compiler::Type;
+using runtime::derive;
 using runtime::Plane;
 
 class Mismatch : public std::runtime_error {
@@ -86,7 +87,7 @@ class SecondOrder {
   Arrays direction() {
     Arrays numbers = initial_;
     for (size_t id = 0; id < numbers.size(); ++id) {
-      for (double& number : numbers[id]) number = id != 0 && program_.fields[id].has_gradient ? dice_.real() : 0;
+      for (double& number : numbers[id]) number = is_input(id) ? dice_.real() : 0;
     }
     return numbers;
   }
@@ -154,9 +155,12 @@ class SecondOrder {
     weigh(Plane::Dual, weights);
   }
 
-  // The loss is no input.
-  static Arrays of_inputs(Arrays arrays) {
-    arrays[0][0] = 0;
+  bool is_input(size_t id) const { return id != 0 && program_.fields[id].has_gradient; }
+
+  Arrays of_inputs(Arrays arrays) const {
+    for (size_t id = 0; id < arrays.size(); ++id) {
+      if (!is_input(id)) std::ranges::fill(arrays[id], 0);
+    }
     return arrays;
   }
 
