@@ -133,6 +133,20 @@ class Model:
         for i in self.x:
             self.y[i] = self.x[i] ** 2 * self.p[i]
 
+    @ti.ad.grad_replaced
+    @ti.kernel
+    def soften(self):
+        for i in self.x:
+            self.sheet[0, i] = 1 / (1 + ti.exp(-self.x[i]))
+            self.y[i] += ti.log(1 + ti.exp(self.x[i]))
+
+    # It uses a value that the call left, whose own gradient it ignores.
+    @ti.ad.grad_for(soften)
+    @ti.kernel
+    def soften_gradient(self):
+        for i in self.x:
+            self.x.grad[i] += self.y.grad[i] * self.sheet[0, i]
+
     @ti.ad.no_grad
     @ti.kernel
     def clear_and_shift(self):
@@ -185,5 +199,6 @@ PROGRAMS = [
     *map(_then, ["loop", "repeat_in_place", "scan", "scatter", "share_locals", "extremes", "guarded"]),
     _then("spread", "look_over_the_edge"),
     _then("square", "scan"),
+    _then("soften"),
     _then("scan", "square_kernel", "clear_and_shift"),
 ]

@@ -13,12 +13,13 @@ def main() -> int:
     parser.add_argument("count", metavar="COUNT", type=int, help="how many programs")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--shrink", type=int, default=20, metavar="N", help="how many failures to shrink and print")
+    parser.add_argument("--second", action="store_true", help="second derivatives, of those that allow them")
     options = parser.parse_args()
 
     kinds = {outcome: Counter() for outcome in ("right", "refused", "skipped", "false alarm", "wrong")}
     failures = 0
     for program, verdict in campaign(
-        range(options.first, options.first + options.count), options.device, options.shrink
+        range(options.first, options.first + options.count), options.device, options.shrink, options.second
     ):
         kinds[verdict.outcome][verdict.kind] += 1
         if verdict.is_failure:

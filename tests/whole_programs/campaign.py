@@ -1,5 +1,8 @@
 """Checks a range of seeds."""
 
+import dataclasses
+import itertools
+import random
 from collections.abc import Iterator
 
 from .check import Verdict, check
@@ -20,11 +23,22 @@ def _shrunk(program: Program, verdict: Verdict, subject: Subject) -> tuple[Progr
     return shrink(program, still_fails), verdict
 
 
-def campaign(seeds: range, device: str, most_shrunk: int) -> Iterator[tuple[Program, Verdict]]:
+def _nested(program: Program) -> Program | None:
+    """Its tensor becomes a constant, since an inner mode cannot leave a derivative there."""
+    inputs = tuple(name for name in program.inputs if name != "theta")
+    if program.mode != "tape":
+        return None
+    pairs = list(itertools.product(["tape", "forward"], repeat=2))
+    return dataclasses.replace(program, inputs=inputs, nesting=random.Random(program.seed).choice(pairs))
+
+
+def campaign(seeds: range, device: str, most_shrunk: int, second: bool = False) -> Iterator[tuple[Program, Verdict]]:
     """Each program with its verdict. The first few that fail are shrunk."""
     for infer_grad in INFER_GRAD:
         subject = Subject(device, infer_grad)
         programs = [generate(seed) for seed in seeds if infer_grad_of(seed) is infer_grad]
+        if second:
+            programs = list(filter(None, map(_nested, programs)))
         # `differentiable` gives gradients to fields that had none, so half of the others run before it.
         for program in sorted(programs, key=lambda each: each.mode == "differentiable" or each.seed % 2):
             verdict = check(program, subject)

@@ -53,8 +53,8 @@ def check(program: Program, subject: Subject) -> Verdict:
         linecache.cache.pop(code.co_filename, None)
 
 
-def _agree(a: float, b: float) -> bool:
-    return math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-6)
+def _agree(a: float, b: float, tolerance: float = 1e-6) -> bool:
+    return math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance)
 
 
 def _judge(program: Program, code: CodeType, subject: Subject) -> Verdict:
@@ -70,7 +70,12 @@ def _judge(program: Program, code: CodeType, subject: Subject) -> Verdict:
         # What a partner writes stays.
         if name != "scratch" and not np.allclose(found.values[name], values, rtol=1e-8, atol=1e-8):
             return Verdict("wrong", "value", f"{name} is {found.values[name]} but should be {values}")
-    if not _agree(found.slope, expected.slope):
+    if program.nesting:
+        if not _agree(found.slope, expected.curvature, 1e-3):
+            if not _agree(expected.curvature, expect(program, code, step=2e-6).curvature, 1e-4):
+                return Verdict("skipped", "too curved")
+            return Verdict("wrong", "second derivative", f"it is {found.slope} but should be {expected.curvature}")
+    elif not _agree(found.slope, expected.slope):
         if not _agree(expected.slope, expect(program, code, step=2e-6).slope):
             return Verdict("skipped", "too curved")
         return Verdict("wrong", "gradient", f"the slope is {found.slope} but should be {expected.slope}")

@@ -50,6 +50,8 @@ class Program:
     late_inputs: tuple[int, ...]
     helpers: tuple[Statement, ...]
     body: tuple[Statement, ...]
+    # The outer and the inner mode, for a second derivative in place of the first.
+    nesting: tuple[str, ...] = ()
 
     def source(self) -> str:
         # Reading the inputs that may be overwritten makes their gradients those by the values on entry.
@@ -61,7 +63,7 @@ class Program:
     def __str__(self) -> str:
         options = f", retain_grad={self.retain_grad}, memory_limit={self.memory_limit}" if self.mode == "tape" else ""
         inputs = " ".join(self.inputs)
-        return f"# seed {self.seed}: {self.mode} by {inputs}, infer_grad={self.infer_grad}{options}\n{self.source()}"
+        return f"# seed {self.seed}: {' around '.join(self.nesting) or self.mode} by {inputs}, infer_grad={self.infer_grad}{options}\n{self.source()}"
 
     def compile(self) -> CodeType:
         """Also leaves the source in `linecache`, where Pullback looks for it."""

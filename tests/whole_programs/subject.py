@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -14,7 +15,7 @@ import pullback
 import pullback.taichi as ti
 from pullback.torch import differentiable
 
-from .program import INPUT_FIELDS, LIBRARY, SHAPES, Arrays, Program
+from .program import INPUT_FIELDS, LIBRARY, SHAPES, Arrays, N, Program
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Subject:
         ti.init(arch=getattr(ti, device), default_fp=ti.f64, infer_grad=infer_grad, enable_fallback=False)
         self.names: dict[str, Any] = {"__name__": "library"}
         exec(compile(LIBRARY.read_text(), LIBRARY, "exec"), self.names)
+        self._slope = ti.field(float, (), needs_grad=True)
 
     def run(self, program: Program, code: CodeType) -> Found:
         self.names.pop("helper", None)
@@ -44,7 +46,9 @@ class Subject:
         with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()):
             warnings.simplefilter("always")
             try:
-                found.slope = differentiate[program.mode](program, theta, direction)
+                found.slope = (self._nested if program.nesting else differentiate[program.mode])(
+                    program, theta, direction
+                )
                 found.values = {name: self.names[name].to_numpy() for name in SHAPES}
             except Exception as error:
                 found.error = error
@@ -65,6 +69,27 @@ class Subject:
         with ti.ad.FwdMode(self.names["loss"], self.names[name], seed):
             self.names["program"](theta)
         return self.names["loss"].dual[None]
+
+    def _nested(self, program: Program, theta: torch.Tensor, direction: Arrays) -> float:
+        """The second derivative along the direction."""
+        inputs = [(self.names[name], along) for name, along in direction.items()]
+
+        def differentiate(mode: str, result: Any, compute: Callable[[], object]) -> Any:
+            if mode == "tape":
+                with ti.ad.Tape(result, retain_grad=program.retain_grad, memory_limit=program.memory_limit):
+                    compute()
+                return sum(ti.ad.constant(along[k]) * each.grad[k] for each, along in inputs for k in range(N))
+            with ti.ad.FwdMode(result, *inputs[0]):
+                for each, along in inputs[1:]:
+                    each.dual.from_numpy(along)
+                compute()
+            return result.dual[None]
+
+        def find_slope() -> None:
+            self._slope[None] = differentiate(inner, self.names["loss"], lambda: self.names["program"](theta.detach()))
+
+        outer, inner = program.nesting
+        return differentiate(outer, self._slope, find_slope)
 
     def _in_torch(self, program: Program, theta: torch.Tensor, direction: Arrays) -> float:
         starts = {name: torch.tensor(self.names[name].to_numpy(), requires_grad=True) for name in INPUT_FIELDS}

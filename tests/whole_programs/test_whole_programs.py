@@ -22,11 +22,12 @@ def _own_session(monkeypatch):
     ti.reset()
 
 
-def test_each_program_is_right_or_refused_with_cause():
-    results = list(campaign(range(COUNT), "cpu", most_shrunk=3))
+@pytest.mark.parametrize("second", [False, True], ids=["first_order", "second_order"])
+def test_each_program_is_right_or_refused_with_cause(second):
+    results = list(campaign(range(COUNT // 2 if second else COUNT), "cpu", 3, second))
     failures = [f"{program}{verdict}" for program, verdict in results if verdict.is_failure]
     assert not failures, "\n\n".join(failures)
-    assert Counter(verdict.outcome for _, verdict in results)["right"] > COUNT * 2 / 3
+    assert Counter(verdict.outcome for _, verdict in results)["right"] > len(results) * 2 / 3
 
 
 def test_a_wrong_gradient_is_found_and_shrunk():

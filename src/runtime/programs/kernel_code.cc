@@ -105,8 +105,15 @@ const FlatCode& KernelCode::flat_form_of(const Runnable& runnable) {
   const auto make = [&](compiler::Kernel& kernel) {
     return std::make_shared<KernelCode>(owner.backend_, std::move(kernel));
   };
-  return flat = {make(task.kernel), task.planes, task.first_bound,
-                 task.spills,       task.slots,  task.count ? make(*task.count) : nullptr,
+  // Where many iterations store one constant, their reverses meet in its shadow. Only a derivative of that can tell.
+  const bool may_race = std::ranges::count(task.planes, Plane::Shadow, &compiler::FlatPlane::plane) != 0;
+  return flat = {may_race ? std::make_shared<KernelCode>(owner.backend_, std::move(task.kernel), OnRace::RunInOrder)
+                          : make(task.kernel),
+                 task.planes,
+                 task.first_bound,
+                 task.spills,
+                 task.slots,
+                 task.count ? make(*task.count) : nullptr,
                  task.count_writes};
 }
 

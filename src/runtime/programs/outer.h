@@ -18,7 +18,6 @@ class Outer : public Launcher, public Mover {
   /// Throws what `apply` could not.
   virtual void check() = 0;
 
-  virtual bool has_tape() const = 0;
   /// How many times over a saved value takes memory, with its duals.
   virtual size_t copies() const = 0;
 

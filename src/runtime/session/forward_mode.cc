@@ -6,15 +6,6 @@
 #include "runtime/launch/locals.h"
 
 namespace pullback::runtime {
-namespace {
-
-template <class Request>
-Request opened(Request request) {
-  if (request.shield == Shield::Replaced) request.shield = Shield::None;
-  return request;
-}
-
-}  // namespace
 
 void ForwardMode::note_use() {
   for (const Box& box : read_.boxes()) touched_.add(box);

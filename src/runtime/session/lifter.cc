@@ -191,6 +191,7 @@ void Lifter::run(Runnable& runnable, const Launch& launch) {
       .parameters = parameters,
       .manner = {.muted = launch.muted, .deterministic = launch.deterministic, .strays = launch.strays},
       .shield = shield_,
+      .scrutiny = Scrutiny::Data,
       .cuts = cuts_};
   if (launch.started != nullptr) *launch.started = true;
   if (launch.listener == nullptr) return hand_over(call);
@@ -205,19 +206,22 @@ void Lifter::operate(Operation operation) {
 }
 
 void Lifter::pass_on(const KernelCall& call, const std::function<void()>& record) {
-  const ScopeExit finish([&, shield = std::exchange(shield_, call.shield), cuts = std::exchange(cuts_, call.cuts)] {
-    shield_ = shield;
-    cuts_ = cuts;
-  });
+  const ScopeExit finish(
+      [&, shield = std::exchange(shield_, opened(call.shield)), cuts = std::exchange(cuts_, call.cuts)] {
+        shield_ = shield;
+        cuts_ = cuts;
+      });
   record();
 }
 
 void Lifter::begin_call(const CustomCall& call) {
+  if (call.partner) return;
   target_.begin_call(call);
   in_call_ = true;
 }
 
 void Lifter::end_call(const CustomCall& call, bool succeeded) {
+  if (call.partner) return;
   in_call_ = false;
   target_.end_call(call, succeeded);
 }

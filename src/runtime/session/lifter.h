@@ -39,7 +39,6 @@ class Lifter final : public Outer {
   void operate(Operation operation) override;
   void without_gradient(const std::function<void()>& replay) override;
   void check() override;
-  bool has_tape() const override { return target_.recording() != Recording::None; }
   size_t copies() const override { return size_t{1} << nesting_.derivatives.forward_modes(); }
 
   Nesting& nesting() const { return nesting_; }

@@ -91,6 +91,15 @@ struct CustomCall {
   Shield shield() const { return partner ? Shield::Replaced : Shield::NoGradient; }
 };
 
+/// Only the innermost tape lets a partner stand for a call. The modes around it differentiate what the call launches,
+/// since a partner may use values from it whose own derivatives it does not carry back.
+inline Shield opened(Shield shield) { return shield == Shield::Replaced ? Shield::None : shield; }
+template <class Request>
+Request opened(Request request) {
+  request.shield = opened(request.shield);
+  return request;
+}
+
 /// What a write to a gradient amounts to.
 enum class GradientOrigin : uint8_t {
   Seed,      ///< A backward pass will carry it back.

@@ -25,7 +25,7 @@ void TapeMode::record(Launcher& launcher, const KernelCall& call) {
 void TapeMode::track(const HostRead& read, Number& number) {
   if (read.plane != Plane::Primal) return;
   if (read.shield != Shield::None) tape_->note_host_read(read.field, read.box());
-  if (read.shield != Shield::None || outer_ != nullptr) return below().track(read, number);
+  if (read.shield != Shield::None || outer_ != nullptr) return;
   number.carries = read.field->has_gradient();
   if (number.carries && read.cell != kAllCells) tape_->note_source(read.field, read.cell, read.component, number);
 }
@@ -42,7 +42,8 @@ void TapeMode::write(const HostWrite& write) {
       HostWrite{field, Plane::Primal, cell, component, values}.perform();
     };
   }
-  tape_->write_from_host(write.field, std::move(step), [&] { below().write(write); });
+  tape_->write_from_host(write.field, std::move(step),
+                         [&] { below().write(outer_ != nullptr ? opened(write) : write); });
 }
 
 void TapeMode::begin_call(const CustomCall& call) {
@@ -85,13 +86,12 @@ void BackwardMode::run(Runnable& runnable, const Launch& launch) {
   below().run(runnable, launch);
 }
 
-void BackwardMode::track(const HostRead& read, Number& number) {
+void BackwardMode::track(const HostRead& read, Number& /*number*/) {
   if (read.plane == Plane::Primal) tape_.note_host_read(read.field, read.box());
-  if (outer_ != nullptr) below().track(read, number);
 }
 
 void BackwardMode::write(const HostWrite& write) {
-  const auto perform = [&] { outer_ != nullptr ? below().write(write) : write.perform(); };
+  const auto perform = [&] { outer_ != nullptr ? below().write(opened(write)) : write.perform(); };
   if (write.plane != Plane::Primal) return perform();
   tape_.write_from_host(write.field, {write.field.get(), write.box(), write.component}, perform);
 }

@@ -21,7 +21,7 @@ class TapeMode final : public Mode {
   void begin_call(const CustomCall& call) override;
   void end_call(const CustomCall& call, bool succeeded) override;
   bool tracks(Shield shield) const override { return shield == Shield::None; }
-  int depth(Shield shield) const override { return below().depth(shield) + (tracks(shield) ? 1 : 0); }
+  int depth(Shield shield) const override { return below().depth(opened(shield)) + (tracks(shield) ? 1 : 0); }
   Recording recording() const override {
     return std::max(below().recording(), tape_->has_checkpoints() ? Recording::Replayed : Recording::Once);
   }
@@ -53,8 +53,8 @@ class BackwardMode final : public Mode {
   void begin_call(const CustomCall& call) override;
   void end_call(const CustomCall& call, bool succeeded) override;
   bool takes_steps() const override { return false; }
-  bool tracks(Shield shield) const override { return outer_ != nullptr && below().tracks(shield); }
-  int depth(Shield shield) const override { return outer_ != nullptr ? below().depth(shield) : 0; }
+  bool tracks(Shield shield) const override { return outer_ != nullptr && below().tracks(opened(shield)); }
+  int depth(Shield shield) const override { return outer_ != nullptr ? below().depth(opened(shield)) : 0; }
   Recording recording() const override { return std::max(below().recording(), Recording::Once); }
 
  private:

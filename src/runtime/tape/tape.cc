@@ -28,18 +28,6 @@ Tape::Tape(Device& device, std::shared_ptr<Field> loss, TapeOptions options)
   if (options_.memory_limit) checkpoints_.emplace(device_, options_.outer, steps_, *options_.memory_limit / copies_);
 }
 
-// A tape around this one must see each call with a partner as a whole, which a replay cannot promise.
-void Tape::begin_shield(Shield shield) {
-  if (shield == Shield::Replaced && checkpoints_ && options_.outer != nullptr && options_.outer->has_tape()) {
-    if (!trail_is_whole_) {
-      fail<Unsupported>(
-          "a tape inside another cannot recompute a grad_replaced call; give the memory_limit to the outer tape alone");
-    }
-    drop_checkpoints();
-  }
-  shield_ = shield;
-}
-
 void Tape::begin_trail(Trail::Mode mode, bool replayable) {
   trail_.emplace(device_, options_.outer, mode, replayable, [this](const Step& step, const Stray& stray) {
     note_stray(std::get<TaskStep>(step.action), step.number, stray);

@@ -61,7 +61,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   void run(Operation operation);
   void write_from_host(const std::shared_ptr<Field>& field, HostStep step, const std::function<void()>& write);
   /// Around the outermost call with a custom gradient. `partner` is empty for `Shield::NoGradient`.
-  void begin_shield(Shield shield);
+  void begin_shield(Shield shield) { shield_ = shield; }
   void end_shield(std::function<void()> partner, const std::string& name);
   void note_host_read(const std::shared_ptr<Field>& field, const Box& box);
   /// What a partner is about to do to values.

@@ -18,6 +18,7 @@ class Expected:
     # Both are None if the program must be refused.
     values: Arrays | None = None
     slope: float | None = None
+    curvature: float | None = None
 
 
 @functools.cache
@@ -67,4 +68,8 @@ def expect(program: Program, code: CodeType, step: float = 1e-6) -> Expected:
         moved = {name: values[name] + distance * along for name, along in direction.items()}
         return _execute(Run(program, base.literals, base), values | moved)
 
-    return Expected(base.allowed, results, (loss_at(step) - loss_at(-step)) / (2 * step))
+    expected = Expected(base.allowed, results, (loss_at(step) - loss_at(-step)) / (2 * step))
+    if program.nesting:
+        wide = 100 * step
+        expected.curvature = (loss_at(wide) - 2 * loss_at(0) + loss_at(-wide)) / wide**2
+    return expected
