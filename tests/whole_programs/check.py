@@ -25,6 +25,7 @@ ERRORS = {
         "PyTorch|[Tt]ensor|lost its derivative|no room for a gradient",
     ),
     "state of a partner lost": (pullback.GradientError, "partner|custom gradient"),
+    "index off its axis": (pullback.GradientError, "a nested tape has not saved"),
     "race": (pullback.DataRace, ""),
     "bad index or division": ((pullback.OutOfRange, pullback.DivisionByZero), ""),
     "memory limit": (pullback.OutOfMemory, "memory_limit"),

@@ -8,14 +8,13 @@
 namespace pullback::runtime {
 
 void ForwardMode::note_use() {
-  for (const Box& box : read_.boxes()) touched_.add(box);
-  read_ = {};
+  for (auto& [field, parameter] : parameters_) {
+    for (const Box& box : parameter.read.boxes()) parameter.touched.add(box);
+    parameter.read = {};
+  }
 }
 
-void ForwardMode::note_touches(const KernelCall& call) {
-  const std::span<Field* const> fields = call.program->fields();
-  const auto buffer = std::ranges::find(fields, parameter_) - fields.begin();
-  if (all_touched_ || parameter_ == nullptr || buffer == std::ssize(fields)) return;
+void ForwardMode::note_touches(const KernelCall& call, int buffer, Parameter& parameter) {
   KernelCode& code = call.program->code();
   for (size_t task = 0; task < code.task_count(); ++task) {
     const Range range = code.range_of(task, call.parameters, space_, call.locals);
@@ -23,10 +22,10 @@ void ForwardMode::note_touches(const KernelCall& call) {
     Flows& flows = code.flows(task);
     flows.find_boxes(call.parameters, range);
     for (const compiler::Access& access : flows.accesses()) {
-      if (access.place().buffer == buffer) touched_.add(flows.box_of(access));
+      if (access.place().buffer == buffer) parameter.touched.add(flows.box_of(access));
     }
   }
-  all_touched_ = touched_.contains(Box::whole(parameter_->layout()));
+  parameter.all_touched = parameter.touched.contains(Box::whole(call.program->fields()[buffer]->layout()));
 }
 
 void ForwardMode::pass_on(const KernelCall& call, const std::shared_ptr<Program>& program) {
@@ -56,7 +55,12 @@ void ForwardMode::launch(const KernelCall& call) {
     note_use();
   }
   pass_on(call, tangent);
-  note_touches(call);
+  has_launched_ = true;
+  const std::span<Field* const> fields = call.program->fields();
+  for (auto& [field, parameter] : parameters_) {
+    const auto place = parameter.all_touched ? fields.end() : std::ranges::find(fields, field);
+    if (place != fields.end()) note_touches(call, static_cast<int>(place - fields.begin()), parameter);
+  }
   for (size_t i = 0; call.numbers != nullptr && i < call.numbers->results.size(); ++i) {
     Number& result = *call.numbers->results[i];
     if (result.carries) result.tangent = tangents.get(signature.results[i]);
@@ -91,7 +95,8 @@ void ForwardMode::track(const HostRead& read, Number& number) {
   const Field* dual = read.field->find(Plane::Dual);
   if (!number.carries || dual == nullptr || read.cell == kAllCells) return;
   number.tangent = dual->read(read.cell, read.component).as_double(dual->type());
-  if (read.field.get() == parameter_) read_.add(read.box());
+  if (const auto known = parameters_.find(read.field.get()); known != parameters_.end())
+    known->second.read.add(read.box());
 }
 
 void ForwardMode::write(const HostWrite& write) {
@@ -100,9 +105,9 @@ void ForwardMode::write(const HostWrite& write) {
   // A number that reaches an inner mode is an outer one's.
   const bool carries = outer_ == nullptr && write.number && write.number->carries && tracks(write.shield);
   if (carries) note_use();
-  if (write.field.get() == parameter_) {
-    if (!carries && !touched_.meets(write.box())) return;
-    touched_.add(write.box());
+  if (const auto known = parameters_.find(write.field.get()); known != parameters_.end()) {
+    if (!carries && !known->second.touched.meets(write.box())) return;
+    known->second.touched.add(write.box());
   }
   if (outer_ != nullptr) return write_inside(write);
   const Field* dual = carries ? &write.field->require(Plane::Dual) : write.field->find(Plane::Dual);

@@ -145,7 +145,7 @@ TEST_P(Modes, DirectTellsSeedsFromResults) {
 }
 
 TEST_P(Modes, ForwardSendsTheTangentUnlessThereIsNoGradient) {
-  stack.push<ForwardMode>(x.get(), observers, *session.device().space(), nullptr, 0);
+  stack.push<ForwardMode>(observers, *session.device().space(), nullptr, 0).add_parameter(*x);
   assign(x, {1, 2}, Plane::Dual);
   send(square, Shield::Replaced);
   EXPECT_EQ(recorder.launched, square->tangent());
@@ -160,7 +160,7 @@ TEST_P(Modes, ForwardSendsTheTangentUnlessThereIsNoGradient) {
 }
 
 TEST_P(Modes, ForwardZeroesTheDualOfAConstantButNotOfAnUpdate) {
-  stack.push<ForwardMode>(x.get(), observers, *session.device().space(), nullptr, 0);
+  stack.push<ForwardMode>(observers, *session.device().space(), nullptr, 0).add_parameter(*x);
   assign(x, {1, 2}, Plane::Dual);
   write(x, 0, 5);
   send(square);

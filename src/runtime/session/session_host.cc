@@ -3,6 +3,7 @@
 
 #include "core/fail.h"
 #include "core/parallel.h"
+#include "runtime/session/forward_mode.h"
 #include "runtime/session/session.h"
 #include "runtime/session/tape_mode.h"
 #include "runtime/tape/seeds.h"
@@ -116,6 +117,9 @@ void Session::write(const HostWrite& write) {
   observers_.tell(&Observer::on_write, write);
   settle();
   if (write.plane == Plane::Primal) return store(write);
+  const Derivatives& derivatives = nesting_.derivatives;
+  if (write.plane == Plane::Dual && derivatives.shown_duals() == derivatives.forward_modes() - 1)
+    modes_.find<ForwardMode>()->add_parameter(*write.field);
   if (state == nullptr && write.number && tracks() && !write.field->is_external())
     state = &state_of(*write.field, write.plane);
   if (write.plane == Plane::Gradient && modes_.find<BackwardMode>() == nullptr) {

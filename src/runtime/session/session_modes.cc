@@ -149,7 +149,8 @@ void Session::begin_forward_mode(const Field* parameter, bool clear_duals) {
     nesting_.derivatives.close_forward_mode();
     throw;
   }
-  modes_.push<ForwardMode>(parameter, observers_, *device_->space(), level.outer.get(), duals);
+  ForwardMode& mode = modes_.push<ForwardMode>(observers_, *device_->space(), level.outer.get(), duals);
+  if (parameter != nullptr) mode.add_parameter(*parameter);
   open_level(std::move(level));
 }
 
