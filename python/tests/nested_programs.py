@@ -181,6 +181,12 @@ def host_arithmetic(m):
     m.energy[None] *= ti.exp(-m.p[2])
 
 
+def partner_with_saved_values(m):
+    m.load()
+    m.soften()
+    m.measure()
+
+
 def _then(*names):
     def program(m):
         m.load()
@@ -199,6 +205,6 @@ PROGRAMS = [
     *map(_then, ["loop", "repeat_in_place", "scan", "scatter", "share_locals", "extremes", "guarded"]),
     _then("spread", "look_over_the_edge"),
     _then("square", "scan"),
-    _then("soften"),
+    partner_with_saved_values,
     _then("scan", "square_kernel", "clear_and_shift"),
 ]

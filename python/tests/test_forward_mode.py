@@ -71,6 +71,15 @@ def test_the_result_of_a_shared_atomic_is_that_of_running_in_order(engine):
     assert_values(loss.dual, np.cumsum(DIRECTION)[:-1].sum())
 
 
+def test_a_field_that_is_seeded_inside_keeps_its_seed_when_it_gets_its_value(machine_code):
+    x, other, loss = field_of(2.0), field_of(0.0), field_of(0.0)
+    with ti.ad.FwdMode(loss, x):
+        other.dual[None] = 10
+        other[None] = 3
+        loss[None] = x[None] * other[None]
+    assert loss.dual[None] == 23
+
+
 def test_bad_arguments_are_named(interpreter):
     x, loss = field_of(X), field_of(0.0)
     with pytest.raises(ValueError, match="seed is missing but must have one for each of the 11"):

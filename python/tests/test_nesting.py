@@ -365,6 +365,18 @@ def test_an_inner_gradient_cannot_come_back_through_numpy(machine_code, outer):
         outer(m, program, loss, DIRECTION, result)
 
 
+@pytest.mark.parametrize("outer, inner", PAIRS)
+def test_an_element_that_only_python_reads_has_a_fresh_gradient_each_time(machine_code, outer, inner):
+    m = Model()
+
+    def program(m):
+        m.energy[None] = m.p[1] ** 3
+
+    for _ in range(2):
+        expected = 6 * START[1] * DIRECTION[1] * OTHER[1]
+        assert derivative(m, program, (outer, inner), (DIRECTION, OTHER)) == pytest.approx(expected)
+
+
 def test_an_inner_derivative_cannot_end_in_a_tensor(machine_code):
     energy, loss = field_of(0.0), field_of(0.0)
     x = torch.ones(2, dtype=torch.float64, requires_grad=True)

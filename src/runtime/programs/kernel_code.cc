@@ -133,6 +133,7 @@ TapedForm& KernelCode::taped(size_t task) {
   compiler::TapedTask prepared = prepare_for_tape(signature(), kernel_.tasks[task]);
   auto form = std::make_unique<TapedForm>();
   form->task = std::move(prepared.task);
+  walk(form->task.body, [&](const Instruction& each) { form->has_grafts |= each.op == compiler::Op::Graft; });
   if (!prepared.same_as_plain) form->own_forward = finish(form->task);
   form->forward = prepared.same_as_plain ? &plain(task) : form->own_forward.get();
   form->widest_reverse = analyse(std::move(prepared.widest_reverse));

@@ -22,6 +22,8 @@ struct TapedForm {
   Runnable* forward;    ///< The plain task, unless `own_forward` is needed.
   std::unique_ptr<Runnable> own_forward;
   std::unique_ptr<Runnable> widest_reverse;  ///< Never run: its loads are those that the tape must keep valid.
+  /// Then a load may be there for its derivative alone, so that `forward` lacks it.
+  bool has_grafts = false;
   /// Pairs of footprints of `forward`: an access, and a store that may follow it on the same element.
   std::vector<std::pair<int, int>> possible_overwrites;
   std::map<std::vector<compiler::StoreRule>, std::unique_ptr<Runnable>> reverses;

@@ -309,8 +309,13 @@ void Tape::record_task(Launcher& launcher, Member& member, const TaskStep& task,
   for_tracked(forward, std::exchange(heard_stray_, false) ? forward.find_boxes(task.parameters, task.range) : boxes,
               &Tape::note_touch);
   if (!has_reverse()) return;
-  Runnable& reverse = *member.program->code().taped(task.task).widest_reverse;
-  for_tracked(reverse, reverse.find_boxes(task.parameters, task.range), &Tape::note_need);
+  const TapedForm& form = member.program->code().taped(task.task);
+  Runnable& reverse = *form.widest_reverse;
+  const std::span<const Box> reversed = reverse.find_boxes(task.parameters, task.range);
+  for_tracked(reverse, reversed, &Tape::note_need);
+  for (size_t i = 0; form.has_grafts && i < reversed.size(); ++i) {
+    if (History* history = member.histories[reverse.footprints()[i].buffer]) note_touch(*history, reversed[i]);
+  }
 }
 
 // Notes which fields a task overwrites, and what must be saved first.
