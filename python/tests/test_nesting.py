@@ -122,6 +122,36 @@ def test_nested_tapes_recompute_within_their_limits(interpreter, outer, limited)
     assert derivative(m, long_run, (outer, inner), directions) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("outer", [forwards, backwards])
+@pytest.mark.parametrize("device", ["machine_code", "gpu"])
+def test_an_inner_tape_saves_only_the_cells_that_are_written(request, device, outer):
+    request.getfixturevalue(device)
+    m, grid, peaks = Model(), ti.field(float, (300, 300), needs_grad=True), []
+
+    @ti.kernel
+    def poke(t: int):
+        for i in range(2):
+            row, column = m.order[i] * 100, m.order[t % 4] * 7
+            grid[row, column] = ti.sin(grid[row, column] + m.p[i]) * m.p[t % 4]
+            m.energy[None] += grid[row, column] ** 2
+
+    def program(_):
+        grid.fill(0)
+        for t in range(10):
+            poke(t)
+
+    def inner(m, program, result, direction, out):
+        with ti.ad.Tape(result) as tape:
+            program()
+        peaks.append(tape.peak_bytes)
+        weigh(m.p.grad, direction, out)
+
+    expected = by_differences(m, program, [backwards], (DIRECTION, OTHER))
+    assert derivative(m, program, (outer, inner), (DIRECTION, OTHER)) == pytest.approx(expected, rel=1e-6)
+    # A GPU does not say which cells it has logged.
+    assert device == "gpu" or peaks[0] < 50_000
+
+
 @ti.data_oriented
 class Chain:
     """Springs whose forces are the gradient of their energy."""

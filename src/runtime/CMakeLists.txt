@@ -60,6 +60,7 @@ add_library(pullback_runtime STATIC
   tape/tape.cc
   tape/tape_numbers.cc
   tape/trail.cc
+  tape/trial.cc
   tape/undo_log.cc)
 pullback_configure(pullback_runtime)
 target_link_libraries(pullback_runtime PUBLIC pullback_compiler pullback_device pullback_core)

@@ -298,7 +298,7 @@ void Instance::for_each_entry(const VisitEntry& visit) const {
 void Instance::seed_duals(const Arrays& arrays) {
   for (size_t id = 0; id < fields_.size(); ++id) {
     if (fields_[id]->has_gradient())
-      runtime_.copy_in(fields_[id], Plane::Dual, reinterpret_cast<const std::byte*>(arrays[id].data()));
+      runtime_.shown(*fields_[id], Plane::Dual).copy_in(reinterpret_cast<const std::byte*>(arrays[id].data()));
   }
 }
 

@@ -344,9 +344,8 @@ void Tape::plan_saving(const Member& member, const TaskStep& task, std::span<con
       return other.field == fields[footprint.buffer] && other.need >= need && other.box.contains(box);
     };
     if (need == kByNobody || std::ranges::any_of(overwrites_, has_it)) continue;
-    const bool sparse = options_.outer == nullptr &&
-                        static_cast<double>(box.cells()) > kCopiesPerWatchedWrite * writes &&
-                        !member.dense_tasks.contains(task.task);
+    const bool sparse =
+        static_cast<double>(box.cells()) > kCopiesPerWatchedWrite * writes && !member.dense_tasks.contains(task.task);
     overwrites_.push_back({fields[footprint.buffer], box, need, sparse});
   }
 }

@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "core/scope_exit.h"
+#include "runtime/tape/trial.h"
 
 namespace pullback::runtime {
 namespace {
@@ -100,8 +101,9 @@ void Trail::run_task(Launcher& launcher, Step& step, const FirstRun* first) {
   if (first == nullptr && task.locals_before == nullptr) space.clear(task.locals, local_bytes);
 
   watches_.clear();
+  if (outer_ != nullptr) save_after_trial(step, first != nullptr ? first->locals : task.locals);
   for (const Overwrite& overwrite : step.overwrites) {
-    if (!overwrite.on_demand) continue;
+    if (!overwrite.on_demand || outer_ != nullptr) continue;
     const auto buffer = static_cast<int>(std::ranges::find(fields, overwrite.field) - fields.begin());
     auto watch = std::ranges::find(watches_, buffer, &Watch::buffer);
     if (watch == watches_.end()) watch = watches_.insert(watch, {buffer});
@@ -124,6 +126,15 @@ void Trail::run_task(Launcher& launcher, Step& step, const FirstRun* first) {
                                 .started = first != nullptr ? &first->started : nullptr});
   if (first != nullptr) space.copy(task.locals, first->locals, local_bytes);
   save_watched(step);
+}
+
+void Trail::save_after_trial(Step& step, std::byte* locals) {
+  if (std::ranges::none_of(step.overwrites, &Overwrite::on_demand)) return;
+  const std::optional<std::vector<Overwrite>> cells = find_written_cells(device_, step, locals);
+  std::get<TaskStep>(step.action).wrote_many = !cells;
+  for (const auto& [field, box, need, on_demand] : cells ? std::span(*cells) : step.overwrites) {
+    if (cells || on_demand) save(step, *field, box, need);
+  }
 }
 
 void Trail::save_watched(Step& step) {

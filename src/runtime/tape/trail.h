@@ -49,6 +49,7 @@ class Trail {
 
   void save(const Step& step, Field& field, const Box& box, Need need);
   void run_task(Launcher& launcher, Step& step, const FirstRun* first);
+  void save_after_trial(Step& step, std::byte* locals);
   void save_watched(Step& step);
   void hear(Step& step, std::span<const Stray> strays);
 
