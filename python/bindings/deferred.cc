@@ -32,7 +32,9 @@ struct HeldAdjoints {
 // Python makes, uses and drops it within a turn.
 struct HeldLeftovers {
   explicit HeldLeftovers(std::shared_ptr<SharedRuntime> shared) : runtime(std::move(shared)) {
-    runtime->look([&](Session& core) { leftovers = std::make_unique<Leftovers>(core); });
+    runtime->look([&](Session& core) {
+      leftovers = std::make_unique<Leftovers>(core, [this] { return runtime->wants_gradients; });
+    });
   }
 
   std::shared_ptr<SharedRuntime> runtime;
@@ -56,6 +58,7 @@ void bind_leftovers(nb::module_& module) {
                           const Origin& origin) { self.leftovers->add(tape, origin); })
       .def("has", [](const HeldLeftovers& self, const Field& field) { return self.leftovers->has(field); })
       .def("inherit", [](HeldLeftovers& self) { return self.leftovers->inherit(); })
+      .def_prop_ro("lack_gradients", [](const HeldLeftovers& self) { return self.leftovers->lack_gradients(); })
       .def_prop_ro("were_read", [](const HeldLeftovers& self) { return self.leftovers->were_read(); });
 }
 

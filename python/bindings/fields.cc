@@ -272,7 +272,7 @@ class Elements {
     const Session& session = held.runtime_->session();
     Values values{.are_literals = is_seeded_again() || (session.region() != 0 && !session.tracks())};
     for (const nb::handle number : numbers) {
-      Handed handed = held.runtime_->take(number, is_float(type), values.scalars.size());
+      Handed handed = held.runtime_->take(number, is_float(type), values.scalars.size(), held.field_->name());
       values.scalars.push_back(to_element(type, handed.plain));
       values.are_literals = values.are_literals && is_literal(number);
       if (!handed.number || handed.number->region != session.region()) continue;
@@ -323,7 +323,21 @@ class Elements {
     }
     if (!field_) return -1;  // An index may have run Python code.
     runtime_->used = true;
-    return field_->locate(std::span(indices).first(parts.size()), runtime_->checks_indices);
+    const std::span<const int64_t> given(indices.data(), parts.size());
+    const int64_t cell = field_->locate(given, runtime_->index_checks == compiler::IndexChecks::Axes);
+    if (given.size() > 1 && runtime_->index_checks == compiler::IndexChecks::Address) warn_if_stray(given);
+    return cell;
+  }
+
+  void warn_if_stray(std::span<const int64_t> indices) const {
+    const auto is_on = [](int64_t index, const compiler::Layout::Axis& axis) {
+      return index >= axis.first && index < int64_t{axis.first} + axis.extent;
+    };
+    if (std::ranges::equal(indices, field_->layout().axes(), is_on) || !runtime_->strayed.insert(field_->name()).second)
+      return;
+    warn("an index of " + field_->name() +
+         " leaves its axis. As in Taichi, that means another element of the field; "
+         "check_out_of_bound=True makes it an error, and False allows it");
   }
 
   std::shared_ptr<SharedRuntime> runtime_;

@@ -107,7 +107,7 @@ Handed Handovers::unwrap(nb::handle value) {
   return {value.attr("_value"), nb::cast<const Node&>(value.attr("_node")).number};
 }
 
-Handed Handovers::judge(runtime::Session& session, nb::handle value, size_t slot) {
+Handed Handovers::judge(runtime::Session& session, nb::handle value, size_t slot, const std::string& receiver) {
   enter(session.region());
   Handed handed{nb::borrow(value)};
   const nb::object frame = caller();
@@ -121,7 +121,7 @@ Handed Handovers::judge(runtime::Session& session, nb::handle value, size_t slot
   if (!suspicion_.is_valid()) {
     if (earlier_.size() < kMaxEarlier && (earlier_.empty() || earlier_.back() != key)) earlier_.push_back(key);
   } else if (session.tracks() && !holds(code_of(frame).attr("co_consts"), value)) {
-    const nb::object reason = suspicion_.attr("judge")(value, std::ranges::binary_search(earlier_, key));
+    const nb::object reason = suspicion_.attr("judge")(value, receiver, std::ranges::binary_search(earlier_, key));
     if (!reason.is_none()) handed.number = session.cut_number(nb::cast<std::string>(reason));
   }
   return handed;

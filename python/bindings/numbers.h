@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "bindings.h"
@@ -28,10 +29,10 @@ compiler::SourcePosition position_of_caller();
 class Handovers {
  public:
   /// `slot` tells apart the floats of one call.
-  Handed take(runtime::Session& session, nb::handle value, bool is_float, size_t slot) {
+  Handed take(runtime::Session& session, nb::handle value, bool is_float, size_t slot, const std::string& receiver) {
     if (is_tracked(value)) return unwrap(value);
     if (session.region() == 0 || !is_float || PyLong_Check(value.ptr()) != 0) return {nb::borrow(value)};
-    return judge(session, value, slot);
+    return judge(session, value, slot, receiver);
   }
 
   /// None if there is none in this region.
@@ -45,7 +46,7 @@ class Handovers {
 
  private:
   static Handed unwrap(nb::handle value);
-  Handed judge(runtime::Session& session, nb::handle value, size_t slot);
+  Handed judge(runtime::Session& session, nb::handle value, size_t slot, const std::string& receiver);
 
   uint64_t region_ = 0;
   nb::object suspicion_;

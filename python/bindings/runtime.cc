@@ -182,6 +182,12 @@ void bind_tracking(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
            [](const SharedRuntime& self, double value, std::string reason) {
              return to_tracked(value, self.session().cut_number(std::move(reason)));
            })
+      .def("is_cut",
+           [](SharedRuntime& self, const Field& field) {
+             return ask(self, [&](Session& core) {
+               return core.cuts().find(field, Plane::Primal, Box::whole(field.layout())) != nullptr;
+             });
+           })
       .def("cut_array", [](SharedRuntime& self, const FieldPointer& field, std::string reason) {
         self.use([&](Session& core) { core.cut(field, core.cut_number(std::move(reason))->cut); });
       });

@@ -48,7 +48,7 @@ bool& is_building() {
 }
 
 SharedRuntime::SharedRuntime(const runtime::Options& options)
-    : checks_indices(options.checks_indices()),
+    : index_checks(options.index_checks()),
       uses_cuda(options.device == runtime::DeviceKind::Cuda),
       runtime_(with_hooks(options)) {}
 
@@ -141,7 +141,7 @@ nb::object BoundProgram::launch(std::span<PyObject* const> arguments, bool rever
   runtime::CallNumbers tracked;
   for (size_t i = 0; i < values.size(); ++i) {
     const Type type = signature.parameters[i];
-    Handed handed = runtime->take(arguments[i], is_float(type), i);
+    Handed handed = runtime->take(arguments[i], is_float(type), i, (*labels)[i]);
     values[i] = to_argument(type, handed.plain.ptr(), (*labels)[i]);
     if (handed.number) tracked.arguments.push_back({static_cast<int>(i), std::move(handed.number)});
   }

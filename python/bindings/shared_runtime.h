@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -65,7 +66,9 @@ class SharedRuntime {
   }
 
   /// These need no turn, and may run Python code. As in `Handovers`.
-  Handed take(nb::handle value, bool is_float, size_t slot) { return handovers_.take(runtime_, value, is_float, slot); }
+  Handed take(nb::handle value, bool is_float, size_t slot, const std::string& receiver) {
+    return handovers_.take(runtime_, value, is_float, slot, receiver);
+  }
   nb::object suspicion() { return handovers_.suspicion(runtime_); }
   void suspect(nb::object suspicion) { handovers_.suspect(runtime_, std::move(suspicion)); }
   /// For questions that change nothing.
@@ -74,10 +77,12 @@ class SharedRuntime {
   /// A Python function in a form that the runtime may call, copy and destroy. Empty for None.
   std::function<void()> callback(nb::object function);
 
-  const bool checks_indices;
+  const compiler::IndexChecks index_checks;
   const bool uses_cuda;
   /// Whether a kernel has run or an element has been used since Python last cleared this.
   bool used = false;
+  /// The names of the fields that Python has been warned of indexing off an axis.
+  std::set<std::string> strayed;
   /// Programs from before its last change must not be launched.
   uint64_t epoch = 0;
   /// While set, a kernel that writes a float field without a gradient is left to Python, which gives it one.

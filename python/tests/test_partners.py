@@ -152,3 +152,64 @@ def test_an_input_keeps_its_gradient_where_the_tape_cannot_tell_what_was_touched
         w[0] = 4
         step(0)
     np.testing.assert_array_equal(w.grad.to_numpy(), 2 * np.arange(30))
+
+
+class Stepper:
+    def __init__(self):
+        self.x, self.loss, self.scratch = field_of(2.0), field_of(0.0), ti.field(float, ())
+        self.settings, self.cursor, self.size = {"dt": 1.0}, 0, 0.0
+
+    @ti.kernel
+    def add(self, dt: float):
+        self.loss[None] += dt * self.x[None] + self.scratch[None]
+
+    def advance(self):
+        self.add(self.settings["dt"] + self.cursor)
+
+    @ti.ad.grad_replaced
+    def step(self):
+        self.advance()
+        self.cursor += 1
+
+    @ti.ad.grad_for(step)
+    def step_back(self):
+        self.cursor -= 1
+        self.add.grad(self.settings["dt"] + self.cursor)
+
+    @ti.ad.grad_replaced
+    def measure(self):
+        root = math.sqrt(self.x[None])
+        self.size = 2 * root
+        self.scratch[None] = root
+
+    @ti.ad.grad_for(measure)
+    def measure_back(self):
+        pass
+
+
+def test_a_partner_cannot_use_a_setting_that_has_changed_since_its_call(machine_code):
+    stepper = Stepper()
+    with ti.ad.Tape(stepper.loss):
+        stepper.step()
+        stepper.step()
+    assert stepper.x.grad[None] == 3
+    with pytest.raises(pullback.GradientError, match=r"self.settings\['dt'\], which step"), ti.ad.Tape(stepper.loss):
+        for dt in 1.0, 2.0:
+            stepper.settings["dt"] = dt
+            stepper.step()
+
+
+def test_a_call_cannot_leave_a_result_where_its_partner_finds_no_gradient(machine_code):
+    stepper = Stepper()
+    with pytest.raises(pullback.GradientError, match="which measure computes"), ti.ad.Tape(stepper.loss):
+        stepper.measure()
+        stepper.add(1)
+    with pytest.raises(pullback.GradientError, match=r"measure stored in self\.size"), ti.ad.Tape(stepper.loss):
+        stepper.measure()
+        stepper.scratch.fill(0)
+        stepper.add(stepper.size / 2)
+    with ti.ad.Tape(stepper.loss):
+        stepper.measure()
+        stepper.scratch.fill(0)
+        stepper.add(stepper.settings["dt"] / 2)
+    assert stepper.x.grad[None] == 0.5

@@ -235,6 +235,26 @@ def test_indices_are_searched_again_however_they_change(device):
         problem.check_tape(scatter_by_array, scatter, index)
 
 
+def test_a_launch_gives_the_same_values_on_a_tape_and_off_it(device):
+    counts, total = field_of(np.zeros(N)), field_of(0.0)
+    plain, index = ti.field(int, N), integers_of(REPEATED)
+
+    @ti.kernel
+    def count(f: Field):
+        for i in index:
+            f[index[i]] = 2 * f[index[i]] + 1
+
+    expected = 2 ** np.bincount(REPEATED, minlength=N) - 1
+    count(counts)
+    np.testing.assert_array_equal(counts.to_numpy(), expected)
+    with ti.ad.Tape(total):
+        count(plain)
+        total[None] = counts[0]
+    plain.fill(0)
+    count(plain)
+    np.testing.assert_array_equal(plain.to_numpy(), expected)
+
+
 def test_a_large_loop_that_races_only_at_its_corners(device):
     side = 130
 

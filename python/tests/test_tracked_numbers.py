@@ -1,6 +1,7 @@
 """Values with derivatives that pass through Python, on a tape and in forward mode."""
 
 import copy
+import functools
 import io
 import json
 import logging
@@ -487,7 +488,143 @@ def through_an_array_of_numbers(m):
     m.add_array(np.array([m.x[0], m.x[1], 1.0]))  # here
 
 
-@pytest.mark.filterwarnings("ignore:.*self.rate")
+def _root(m):
+    return math.sqrt(m.energy())
+
+
+def through_an_update_of_an_alias(m):
+    weights = np.zeros(3)
+    for alias in [weights]:
+        alias += m.x.to_numpy()
+    m.add_array(weights)  # here
+
+
+def through_an_update_of_another_list(m):
+    scales = [0.5]
+    alias = scales
+    alias += [float(m.x[0])]
+    m.add(scales[-1])  # here
+
+
+def through_a_view_of_a_buffer_that_held_the_same(m):
+    tail = BUFFER[1:]
+    tail[:] = _root(m)
+    m.add_array(BUFFER * 2)  # here
+
+
+class _Controller:
+    def __init__(self):
+        self.output = np.zeros(3)
+
+    def sense(self, m):
+        self.reading = _root(m)
+
+    def act(self):
+        _put(self.output, self.reading)
+
+
+CONTROLLER = _Controller()
+
+
+def through_an_attribute_into_a_buffer_that_held_the_same(m):
+    CONTROLLER.sense(m)
+    CONTROLLER.act()
+    m.add_array(CONTROLLER.output)  # here
+
+
+def through_a_partial(m):
+    functools.partial(m.add, _root(m))()  # here
+
+
+def through_an_iterator(m):
+    launches = map(m.add, [_root(m)])
+    next(launches)  # here
+
+
+def through_a_default(m):
+    def add(scale=_root(m)):  # noqa: B008
+        m.add(scale)  # here
+
+    add()
+
+
+def through_a_pattern(m):
+    scale = 0.5
+    match (_root(m),):
+        case (scale,):
+            pass
+    m.add(scale)  # here
+
+
+def through_a_block_that_is_no_mode(m):
+    scale = _root(m)
+    with np.errstate(all="raise"):
+        scale = scale * 2
+        m.add(scale)  # here
+
+
+def through_the_object_of_a_method(m):
+    direction = ti.Vector([_root(m), 1.0])
+    m.spread()
+    m.add(direction.dot(m.v[0]))  # here
+
+
+def through_an_update_with_a_tracked_number(m):
+    scale = _root(m)
+    scale += m.x[0]  # here
+    m.add(scale)
+
+
+def through_what_a_drawing_function_gives_back(m):
+    picture = ti.tools.imresize(np.outer(m.x.to_numpy(), np.ones(3)), 3)
+    m.add(float(picture.sum()))  # here
+
+
+def through_a_controller_at_its_set_point(m):
+    push = 0.0
+    for _ in range(2):
+        m.add(push)  # here
+        push = (m.x.to_numpy() - START).sum()
+
+
+def _weights(m):
+    weights = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    m.export(weights)
+    return weights
+
+
+def through_the_item_of_a_tensor(m):
+    m.add(_weights(m).sum().item())  # here
+
+
+def through_the_list_of_a_tensor(m):
+    m.add(_weights(m).tolist()[1])  # here
+
+
+def through_math_on_a_tensor(m):
+    weights = _weights(m)
+    m.add(math.exp(weights[1]))  # here
+
+
+def through_an_array_that_shares_a_tensors_memory(m):
+    weights = torch.zeros(3, dtype=torch.float64)
+    m.export(weights.numpy())
+    m.add_array(weights * 2)  # here
+
+
+@ti.kernel
+def _fill(out: ti.types.ndarray(), value: float):
+    for i in out:
+        out[i] = value
+
+
+def through_a_kernel_into_an_array(m):
+    weights = np.zeros(3)
+    _fill(weights, _root(m))  # here
+    m.add_array(weights * 2)  # here
+
+
+@pytest.mark.filterwarnings("ignore:.*self.rate", "ignore:Converting a tensor")
 @pytest.mark.parametrize("program", [value for name, value in globals().items() if name.startswith("through_")])
 def test_a_stripped_value_that_comes_back_is_an_error(interpreter, program):
     model = Model()
@@ -557,9 +694,52 @@ def draws_with_what_it_stripped(m):
     m.y.from_numpy(m.x.to_numpy())
 
 
-@pytest.mark.parametrize("program", [logs_and_goes_on, only_looks, draws_with_what_it_stripped])
+def keeps_time_and_frames(m):
+    m.time, m.frames = 0.0, []
+    trajectory = np.zeros_like(ACTIONS)
+    for t in range(3):
+        m.advance(m.time)
+        m.time += DT
+        m.frames.append(m.x.to_numpy())
+        trajectory[t] = m.x.to_numpy()
+        m.add_array(ACTIONS[t])
+        m.add_array(m.x.to_torch().detach() * 0 + 0.5)
+
+
+def draws_a_scaled_picture(m):
+    gui = ti.GUI("picture", (2, 2), show_gui=False)
+    m.spread()
+    gui.set_image(m.v.to_numpy() / m.energy())
+    LOG[:] = [np.ones((2, 2)) / m.energy()]
+    gui.set_image(LOG[0])
+    np.save(file := io.BytesIO(), LOG[0])
+    file.seek(0)
+    assert np.load(file).dtype == np.linalg.solve(np.eye(2) * m.x[0], np.ones(2)).dtype == np.float64
+    m.add(np.sum(m.v[0]) + np.max(m.v[1]))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [logs_and_goes_on, only_looks, draws_with_what_it_stripped, keeps_time_and_frames, draws_a_scaled_picture],
+)
 def test_stripping_is_free_if_nothing_comes_back_to_the_loss(machine_code, program):
     Model().assert_true_gradient(program)
+
+
+def test_the_error_names_the_argument(machine_code):
+    with pytest.raises(pullback.GradientError, match="a plain float for argument scale of kernel add"):
+        Model().on_tape(through_math)
+
+
+def test_code_that_is_too_tangled_to_read_is_refused(machine_code, tmp_path):
+    names = [f"n{k}" for k in range(40)]
+    lines = [f"{' = '.join(names)} = 0.5", "LOG.append(float(m.x[0]))"]
+    lines += [f"{name} = ({' + '.join(names)}) / 50" for name in names]
+    text = "def program(m):\n" + "".join(f"    {line}\n" for line in [*lines, "m.add(n0)"])
+    (path := tmp_path / "tangled.py").write_text(text)
+    exec(compile(text, str(path), "exec"), space := {"LOG": []})
+    with pytest.raises(pullback.GradientError, match="lost its derivative"):
+        Model().on_tape(space["program"])
 
 
 def test_a_kernel_cannot_capture_a_tracked_number(machine_code):
@@ -618,8 +798,9 @@ def test_numbers_flow_inside_a_differentiable_function(engine):
         return early * out + torch.add(x, state[None]), early
 
     x = torch.tensor(START, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda x: function(x)[0], x)
-    assert type(function(x)[1]) is float
+    assert torch.autograd.gradcheck(function, x)
+    with torch.no_grad():
+        assert type(function(x)[1]) is float
 
 
 def test_a_scratch_field_that_a_call_has_cleared_is_no_state(machine_code):

@@ -3,6 +3,7 @@
 Pullback compiles this file. The model runs it as plain Python, with stand-ins for what it imports.
 """
 
+import functools  # noqa: F401
 import math  # noqa: F401
 
 import numpy as np

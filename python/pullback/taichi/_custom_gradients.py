@@ -16,6 +16,7 @@ from pullback.taichi._fields._field import Field, MatrixField, ScalarField
 from pullback.taichi._fields._struct_field import StructField
 from pullback.taichi._kernels._launch_log import LaunchLog
 from pullback.taichi._tracking import _arguments
+from pullback.taichi._tracking._python_state import PythonState
 from pullback.taichi._values import _scalars
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -25,6 +26,7 @@ class _Shared:
     """What a decorated function shares with its bound copies."""
 
     partner: Callable[..., Any] | None = None
+    state: PythonState | None = None
 
 
 # Arguments that cannot change, and have no derivative unless something was stripped.
@@ -34,12 +36,14 @@ _SIMPLE = frozenset((int, float, bool, str, type(None), ScalarField, MatrixField
 class _Call:
     """What a tape keeps of one call, and calls in its place. A long tape has many, so it is small."""
 
-    __slots__ = ("args", "gradient", "kwargs", "log")
+    __slots__ = ("args", "gradient", "kwargs", "log", "state")
 
     def __init__(self, gradient: CustomGradient, log: LaunchLog, args: tuple[Any, ...]) -> None:
         self.gradient, self.log, self.args = gradient, log, args
         # None as long as all the arguments are simple.
         self.kwargs: dict[str, Any] | None = None
+        # As `PythonState.read` gave it.
+        self.state: tuple[Any, ...] = ()
 
     def keep(self, lender: Lender, kwargs: dict[str, Any]) -> None:
         def kept(argument: Any) -> Callable[[], Any]:
@@ -50,11 +54,12 @@ class _Call:
 
     def __call__(self) -> None:
         self.log.require_unchanged()
-        if self.kwargs is None:
-            self.gradient._call_partner(self.args, {})
-        else:
-            named = {name: recall() for name, recall in self.kwargs.items()}
-            self.gradient._call_partner(tuple(recall() for recall in self.args), named)
+        args, named = self.args, {}
+        if self.kwargs is not None:
+            args, named = tuple(recall() for recall in args), {name: recall() for name, recall in self.kwargs.items()}
+        if self.state:
+            self.gradient._require_state(args, self.state)
+        self.gradient._call_partner(args, named)
 
 
 class CustomGradient:
@@ -106,11 +111,33 @@ class CustomGradient:
                 succeeded = True
             finally:
                 runtime.end_custom_call(succeeded)
+            if is_hidden and partner:
+                call.state = self._note_state(runtime, args)
             if result is None or not is_hidden:
                 return result
             if partner:
                 return _hidden_numbers.lose_result(runtime, self._name, result)
             return _hidden_numbers.cut_result(runtime, result)
+
+    def _note_state(self, runtime: _core.Runtime, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """After a call."""
+        shared, arguments = self._shared, self._owner + args
+        if shared.state is None:
+            if shared.partner is None:
+                return ()
+            shared.state = PythonState(self._function, shared.partner, arguments)
+        for text, get in shared.state.results:
+            _hidden_numbers.lose_stored(runtime, self._name, text, get(arguments))
+        return shared.state.read(arguments)
+
+    def _require_state(self, args: tuple[Any, ...], before: tuple[Any, ...]) -> None:
+        assert self._shared.state is not None
+        if name := self._shared.state.find_change(self._owner + args, before):
+            raise _core.GradientError(
+                f"{name}, which {self._name} and its custom gradient both use, has changed since the call, so the "
+                f"gradient would see the new value. Pass it to {self._name} as an argument, or have the gradient "
+                f'change it back.\n  File "{self._file}", line {self._line}'
+            )
 
     def _call_partner(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._has_partner:

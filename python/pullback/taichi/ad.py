@@ -17,6 +17,7 @@ from pullback.taichi._fields import _field
 from pullback.taichi._fields._constants import constant
 from pullback.taichi._fields._storage import Storage
 from pullback.taichi._kernels._derivatives import grad, hessian, jacobian
+from pullback.taichi._tracking import _tensors
 from pullback.taichi._values import _dtypes
 
 __all__ = [
@@ -129,6 +130,7 @@ class Tape:
         if self._recording is not None:
             raise _core.Error("a Tape can be entered only once; make a new one for each step")
         context = self._context
+        _tensors.watch_readings()
         with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
             self._is_inner = _prepare_to_nest(context)
             if self._is_inner and _external_arrays.is_tensor(self._loss):
@@ -228,6 +230,7 @@ class FwdMode:
 
     def __enter__(self) -> "FwdMode":
         context = self._storage.context
+        _tensors.watch_readings()
         with context.runtime as runtime:
             is_inner = _prepare_to_nest(context)
             runtime.begin_forward_mode(self._storage.use(), self._clear_gradients)

@@ -24,7 +24,7 @@ from pullback.taichi._base._external_arrays import Lender, Loan
 from pullback.taichi._base._mode_lenders import ModeLender
 from pullback.taichi._base._torch_autograd import base_of, memory_of
 from pullback.taichi._values import _dtypes
-from pullback.torch import _numbers, _recomputation
+from pullback.torch import _numbers, _recomputation, _results
 from pullback.torch._guards import Guards
 from pullback.torch._segments import Argument, Chain, Node, Recording, Segment, tensors_in
 from pullback.torch._untracked import Untracked
@@ -203,7 +203,7 @@ class _Call(Lender, TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, named = _numbers.admit(func, types, (args, kwargs or {}))
+        args, named = _numbers.admit(self._runtime, func, types, (args, kwargs or {}))
         if self._memories and func not in _METADATA:
             with _unwatched():
                 self._before_use((args, named))
@@ -322,7 +322,7 @@ class _Call(Lender, TorchFunctionMode):
         try:
             # On PyTorch's own thread for a GPU, a backward pass begun in here would wait for ever for our turn.
             with torch.autograd.set_multithreading_enabled(False), self:
-                result: _Result = _numbers.release(function())
+                result: _Result = _results.result_of(self._runtime, function)
             is_open = False
             with _unwatched():
                 self._close_segment()
@@ -342,7 +342,8 @@ class _Call(Lender, TorchFunctionMode):
 
 def _run(context: _state.Context, bound: functools.partial[Any]) -> Any:
     # Only by its gradient can it be seen that a result depends on a field.
-    for storage in context.loaded or ():
+    is_spread = context.leftovers is not None and context.leftovers.lack_gradients
+    for storage in context.storages if is_spread else context.loaded or ():
         if storage._core is not None and context.leftovers is not None and context.leftovers.has(storage.core):
             storage.add_gradient()
     context.loaded.clear()

@@ -79,13 +79,48 @@ Leftovers::Inheritance Leftovers::inherit() {
   std::erase_if(present_.entries_, [](const auto& entry) {
     return entry.second.buffer.use_count() == 1 || entry.second.origin->is_settled;
   });
-  were_read_ = false;
+  were_read_ = lack_gradients_ = false;
   return present_;
+}
+
+// What a launch between two calls computes from leftovers is left over too.
+void Leftovers::pass_on(Program& program) {
+  const std::span<Field* const> fields = program.fields();
+  std::vector<std::shared_ptr<const Origin>> origins(fields.size());
+  for (int buffer = 0; buffer < std::ssize(fields); ++buffer) {
+    const auto found = fields[buffer] ? present_.entries_.find(&fields[buffer]->buffer()) : present_.entries_.end();
+    if (found != present_.entries_.end() && !found->second.origin->is_settled &&
+        begins_by_reading(program.code().kernel(), buffer)) {
+      origins[buffer] = found->second.origin;
+    }
+  }
+  const bool reads_any = std::ranges::any_of(origins, [](const auto& origin) { return origin != nullptr; });
+  for (size_t task = 0; reads_any && task < program.code().task_count(); ++task) {
+    Flows& flows = program.code().flows(task);
+    for (const compiler::Access& load : flows.accesses()) {
+      const std::shared_ptr<const Origin> origin = origins[load.place().buffer];
+      if (!origin || load.instruction->results.empty() || load.place().plane != Plane::Primal) continue;
+      for (const int write : flows.derivatives_of(load)) {
+        if (const compiler::Place place = flows.accesses()[write].place(); place.plane == Plane::Primal)
+          origins[place.buffer] = origin;
+      }
+    }
+  }
+  for (const int buffer : program.code().written_buffers()) {
+    const Field& field = *fields[buffer];
+    if (!origins[buffer] || field.is_external() || field.stops_gradient || !is_float(field.type())) {
+      present_.entries_.erase(&field.buffer());
+    } else if (!has(field)) {
+      add(field, Box::whole(field.layout()), origins[buffer]);
+      lack_gradients_ = lack_gradients_ || !field.has_gradient();
+    }
+  }
 }
 
 void Leftovers::on_launch(const std::shared_ptr<Program>& program, std::span<const Scalar> /*arguments*/,
                           bool /*is_step*/) {
   if (present_.entries_.empty()) return;
+  if (!is_in_call_() && !session_.in_custom_call()) return pass_on(*program);
   for (int buffer = 0; !were_read_ && buffer < std::ssize(program->fields()); ++buffer) {
     const Field* field = program->fields()[buffer];
     were_read_ = field != nullptr && has(*field) && begins_by_reading(program->code().kernel(), buffer);

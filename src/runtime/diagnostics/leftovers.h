@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -38,7 +39,9 @@ class Leftovers final : public Observer {
     std::map<const compiler::Buffer*, Entry> entries_;
   };
 
-  explicit Leftovers(Session& session) : Observer(session.observers()) {}
+  /// `is_in_call` says whether the front end is in a function that has deferred tapes, or has turned them off.
+  Leftovers(Session& session, std::function<bool()> is_in_call)
+      : Observer(session.observers()), session_(session), is_in_call_(std::move(is_in_call)) {}
 
   void add(const Field& field, const Box& box, const std::shared_ptr<const Origin>& origin);
   /// All that it wrote in fields with a gradient.
@@ -48,6 +51,8 @@ class Leftovers final : public Observer {
   Inheritance inherit();
   /// Whether a kernel may have read any since `inherit`.
   bool were_read() const { return were_read_; }
+  /// Whether a launch since `inherit` has passed some on to a field that has no gradient to show a dependence by.
+  bool lack_gradients() const { return lack_gradients_; }
 
  private:
   void on_launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments, bool is_step) override;
@@ -55,8 +60,13 @@ class Leftovers final : public Observer {
   void on_track(const HostRead& read, const NumberPointer& number) override;
   void on_write(const HostWrite& write) override;
 
+  void pass_on(Program& program);
+
+  const Session& session_;
+  std::function<bool()> is_in_call_;
   Inheritance present_;
   bool were_read_ = true;
+  bool lack_gradients_ = false;
 };
 
 }  // namespace pullback::runtime

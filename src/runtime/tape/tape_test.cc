@@ -409,7 +409,7 @@ TEST_P(Deferring, ATapeCanBeReversedAgainWhateverHappensToItsFields) {
 TEST_P(Deferring, AdjointsPassFromOneTapeToTheOneBefore) {
   const auto earlier = defer([&] { simulate(3); });
   const auto later = defer([&] { simulate(4), launch(measure); });
-  Leftovers leftovers(session);
+  Leftovers leftovers(session, [] { return true; });
   leftovers.add(*earlier, std::make_shared<Leftovers::Origin>("the earlier tape"));
   const Leftovers::Inheritance inherited = leftovers.inherit();
   Adjoints adjoints = from_loss();

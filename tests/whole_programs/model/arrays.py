@@ -120,6 +120,9 @@ class Tensor(Vector):
         if Run.now.has_stripped and not self.is_leaf:
             Run.now.allowed.add("plain value after a stripping")
 
+    def tolist(self) -> list[Any]:
+        return list(map(strip, self.load_all()))
+
     def clone(self) -> Vector:
         return self.like(self.cells)
 

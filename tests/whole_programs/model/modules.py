@@ -163,6 +163,7 @@ _TAICHI = SimpleNamespace(
 
 _MODULES = {
     "pullback.taichi": SimpleNamespace(taichi=_TAICHI),
+    "functools": functools,
     "math": SimpleNamespace(sin=lambda number: apply(math.sin, strip(number))),
     "numpy": SimpleNamespace(
         **_FUNCTIONS,
@@ -178,6 +179,7 @@ _MODULES = {
         zeros=lambda length, dtype: Tensor([0.0] * length),
         no_grad=_torch_no_grad,
         tensor=lambda array: Tensor(array.cells),
+        from_numpy=lambda array: Tensor(array.cells),
     ),
 }
 

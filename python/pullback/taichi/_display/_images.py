@@ -11,6 +11,7 @@ import numpy.typing as npt
 from PIL import Image
 
 from pullback._core import InvalidArgument
+from pullback.taichi._tracking._ufuncs import stripped
 
 Pixels = npt.NDArray[Any]
 FileName = str | os.PathLike[str]
@@ -31,7 +32,7 @@ def hex_to_rgb(color: Any) -> tuple[Any, Any, Any]:
 
 def as_array(value: Any) -> Pixels:
     """Of a field, a vector or anything that NumPy understands. It shares memory with an array."""
-    return np.asarray(value.to_numpy() if hasattr(value, "to_numpy") else value)
+    return np.asarray(value.to_numpy() if hasattr(value, "to_numpy") else stripped(value))
 
 
 def require_size(name: str, value: Any) -> int:

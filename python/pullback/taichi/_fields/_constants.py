@@ -43,6 +43,7 @@ def _without_derivative(value: Any) -> Any:
         return _scalars.Expr(_state.builder().detach(value.value))
     if isinstance(value, StructField):
         return {name: _without_derivative(member) for name, member in value._members.items()}
+    plain: Any
     if isinstance(value, Field):
         plain = value._copy_out()
     elif isinstance(value, np.ndarray):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import math
 import operator
@@ -17,7 +18,7 @@ from pullback._core import Plane
 from pullback.taichi._base import _external_arrays, _state, _torch_cuda
 from pullback.taichi._base._errors import missing_attribute, unsupported
 from pullback.taichi._fields._storage import Component, Storage
-from pullback.taichi._tracking import _suspicion
+from pullback.taichi._tracking import _sites, _suspicion
 from pullback.taichi._tracking._tracked import is_live
 from pullback.taichi._tracking._ufuncs import TrackedArray
 from pullback.taichi._values import _matrix, _references, _scalars, _shapes
@@ -179,8 +180,21 @@ class Field:
     def _on_host(self, action: str) -> _core.Elements:
         if _state.current.build is not None:
             unsupported(f"{action} inside a kernel", "write a loop over the field")
+        if not self._storage._elements:
+            self._take_global_name()
         self._elements = self._storage.elements(self._plane, self._storage.component)
         return self._elements
+
+    def _take_global_name(self) -> None:
+        names = frame.f_globals if self._plane is Plane.primal and (frame := _sites.caller()) else {}
+        if name := next((name for name, value in list(names.items()) if value is self), None):
+            self._storage.suggest_name(name)
+
+    def _take_name_from_call(self) -> None:
+        """Before it goes to a kernel of ours, whose parameter would name it."""
+        if not self._storage.is_named and (site := _sites.Site.of(_sites.caller())):
+            spellings = (ast.unparse(node) for node in ast.walk(site.node) if site.resolve(node) is self)
+            self._storage.suggest_name(next(spellings, "a field that is copied"))
 
     def _locate(self, key: Any) -> int:
         elements = self._on_host("assigning to a field from a plain Python function")
@@ -210,6 +224,11 @@ class Field:
     def _components(self, value: Any, shape: tuple[int, ...] | None = None) -> list[Any]:
         """Of a value that is about to be stored."""
         storage = self._storage
+        if _external_arrays.is_tensor(value) and value.requires_grad:
+            raise TypeError(
+                f"an element of {self!r} cannot be set to a tensor that requires a gradient. Use from_torch, as in "
+                "field.from_torch(tensor[0]), or a kernel that takes it as a ti.types.ndarray(); or pass .detach()"
+            )
         components = [value] if shape == () else list(_matrix.entries_for(storage.element_shape, value))
         if storage.context.runtime.wants_gradients and storage.lacks_gradient and any(map(is_live, components)):
             storage.add_gradient()
@@ -253,7 +272,8 @@ class Field:
     def _judge_source(self, array: Any, values: Any) -> None:
         """After a copy from it."""
         runtime = self._storage.context.runtime
-        if np.issubdtype(self.dtype._numpy, np.floating) and (reason := _suspicion.judge_array(runtime, array, values)):
+        is_float = np.issubdtype(self.dtype._numpy, np.floating)
+        if is_float and (reason := _suspicion.judge_array(runtime, array, values, repr(self))):
             core = self._storage.core
             runtime.cut_array(core if self._plane is Plane.primal else runtime.state_of(core, self._plane), reason)
 
@@ -280,15 +300,20 @@ class Field:
 
     def from_numpy(self, arr: npt.ArrayLike) -> None:
         """Copies from an array of the shape that `to_numpy` gives, converting its type."""
+        if not isinstance(arr, TrackedArray):
+            array = self._copy_in(arr)
+            return self._judge_source(array, array)
+        self._require_shape("from_numpy: the array", arr.shape)
+        return self._copy_in_objects(np.asarray(arr))
+
+    def _copy_in(self, arr: npt.ArrayLike) -> npt.NDArray[Any]:
         elements = self._on_host("from_numpy")
         array = np.asarray(arr)
         self._require_shape("from_numpy: the array", array.shape)
-        if isinstance(arr, TrackedArray):
-            return self._copy_in_objects(array)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"from_numpy: the array holds {array.dtype} but must hold real numbers")
         elements.copy_in(np.ascontiguousarray(array, self.dtype._numpy))
-        return self._judge_source(array, array)
+        return array
 
     def _torch_dtype(self) -> Any:
         return getattr(sys.modules["torch"], np.dtype(self.dtype._numpy).name)
@@ -344,7 +369,7 @@ class Field:
                 elements.copy_in_on_gpu(source.exported)
             self._judge_source(arr, source)
         else:
-            self.from_numpy(tensor.numpy(force=True))
+            self._judge_source(arr, self._copy_in(tensor.numpy(force=True)))
         if carries and self._plane is Plane.primal:
             _tensor_loads.note_load(self, tensor)
 

@@ -122,9 +122,13 @@ class Storage:
             self._elements[plane, component] = _core.Elements(self.context.runtime, core, plane, component)
         return self._elements[plane, component]
 
+    @property
+    def is_named(self) -> bool:
+        return self.name != _UNNAMED
+
     def suggest_name(self, name: str) -> None:
         """Messages call a field what the user's code first called it."""
-        if self.name == _UNNAMED:
+        if not self.is_named:
             self.name = name
             if self._core is not None:
                 self._core.name = name

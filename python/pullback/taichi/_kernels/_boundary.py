@@ -10,7 +10,7 @@ from pullback import _core
 from pullback.taichi._base import _external_arrays, _state
 from pullback.taichi._fields._constants import leaves
 from pullback.taichi._kernels._instances import Instance
-from pullback.taichi._tracking import _suspicion
+from pullback.taichi._tracking import _sites, _suspicion
 from pullback.taichi._tracking._tracked import value_of
 
 
@@ -20,25 +20,37 @@ def find_suspect(suspicion: _suspicion.Suspicion, instance: Instance, templates:
     return next(filter(None, reasons), None) or instance.captured.find_suspect(suspicion)
 
 
-def watch_loans(runtime: _core.Runtime, instance: Instance, arrays: list[Any], fields: list[_core.Field]) -> None:
+def watch_loans(
+    runtime: _core.Runtime, instance: Instance, given: list[Any], arrays: list[Any], fields: list[_core.Field]
+) -> None:
     """Python sees what a kernel stores in another library's array, without its derivative."""
     loans = [
-        (arrays[place], field, is_varied or (place in instance.written and runtime.has_cuts))
+        (given[place], arrays[place], field, is_varied or (place in instance.written and runtime.has_cuts))
         for place, field, is_varied in zip(instance.fields, fields, instance.code.varies, strict=True)
         if isinstance(place, int) and isinstance(arrays[place], _external_arrays.Loan)
     ]
-    for loan, field, _ in loans:
-        owner = loan.values if loan.tensor is None else loan.tensor
-        if (loan.is_computed or not loan.has_gradient) and (
-            reason := _suspicion.judge_array(runtime, owner, loan.values)
-        ):
+    for array, loan, field, _ in loans if runtime.suspicion is not None else ():
+        has_history = loan.tensor is not None and array.requires_grad and not loan.is_computed
+        if not has_history and (reason := _suspicion.judge_array(runtime, array, loan.values, field.name)):
             runtime.cut_array(field, reason)
-    for loan, field, is_varied in loans:
+    for array, loan, field, is_varied in loans:
         if is_varied and not loan.has_gradient and loan.values.dtype.kind == "f":
             if loan.tensor is not None and _state.context().lender.is_cut():
                 continue
-            owner = loan.values if loan.tensor is None else loan.tensor
-            _suspicion.note_stripping(runtime, f"what a kernel stored in {field.name}", array=owner)
+            _suspicion.note_stripped(runtime, f"what a kernel stored in {field.name}", array)
+
+
+def taint_outputs(runtime: _core.Runtime, program: _core.Program, written: list[Any]) -> None:
+    """After a launch, which may have stored a suspect in arrays where only Python can follow it."""
+    if not any(map(runtime.is_cut, program.written_floats)):
+        return
+    # There, a tensor keeps the history of a kernel's write only if some input has one.
+    may_lose_history = _state.context().lender.differentiates_copies
+    for array in written:
+        is_tensor = _external_arrays.is_tensor(array)
+        if isinstance(array, np.ndarray) or (is_tensor and (may_lose_history or not array.requires_grad)):
+            runtime.suspicion.taint(array)
+            runtime.suspicion.note_place(_sites.caller())
 
 
 def cut_outputs(runtime: _core.Runtime, program: _core.Program, numbers: list[Any] | None, reason: str) -> Any:

@@ -59,6 +59,8 @@ def copy(target: Any, source: Any) -> None:
     model: Field = target if isinstance(target, Field) else source
     types, offsets = [], []
     for side in (target, source):
+        if isinstance(side, Field):
+            side._take_name_from_call()
         is_field = isinstance(side, Field) and not isinstance(side, Ndarray)
         types.append(Template if is_field else NdarrayType(element_dim=len(model._storage.element_shape)))
         offsets.append(side._storage.offset if is_field else (0,) * len(model.shape))

@@ -101,7 +101,8 @@ class _Interface:
             return instance, instance.program, scalars
         labels = self._array_labels
         context = _state.context()
-        arrays = context.lender.admit(labels, [args[k] for k in self.arrays])
+        given = [args[k] for k in self.arrays]
+        arrays = context.lender.admit(labels, given)
         forms: list[Form] = []
         lengths: tuple[int, ...] = ()
         for parameter, array in zip(self._array_parameters, arrays, strict=True):
@@ -131,7 +132,7 @@ class _Interface:
             for field in instance.fields
         ]
         if context.runtime.tracks:
-            _boundary.watch_loans(context.runtime, instance, arrays, fields)
+            _boundary.watch_loans(context.runtime, instance, given, arrays, fields)
         for place in instance.duals:
             fields[place].require_plane(_core.Plane.dual)
         program = instance.code.bind(fields, settings)
@@ -302,6 +303,8 @@ class Kernel(_core.Dispatcher):
             _core.note_launch(instance.captured)
             if lost and runtime.tracks:
                 numbers = _boundary.cut_outputs(runtime, program, numbers, lost)
+            if instance.written and runtime.suspicion is not None and runtime.has_cuts:
+                _boundary.taint_outputs(runtime, program, [args[interface.arrays[k]] for k in instance.written])
             if context.timings is not None:
                 context.runtime.wait()
         if context.timings is not None:

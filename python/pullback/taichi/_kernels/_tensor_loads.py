@@ -35,6 +35,7 @@ def load_with_derivative(field: Field, tensor: Any) -> None:
     storage = field._storage
     shaped = tensor if tensor.shape == field._array_shape(True) else tensor.unsqueeze(-1)
     dense = shaped.resolve_neg().contiguous()
+    field._take_name_from_call()
     field.fill(0)
     _adder(isinstance(field, Ndarray), len(storage.element_shape), storage.offset)(field, dense)
 

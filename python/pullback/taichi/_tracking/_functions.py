@@ -5,26 +5,25 @@ from __future__ import annotations
 import ast
 import builtins
 import math
+import sys
+from typing import Any
 
 import numpy as np
 
 from pullback.taichi._tracking._sites import UNKNOWN, package_of
 
-DISPLAY_PACKAGES = (
-    "pullback.taichi._display",
-    "matplotlib",
-    "PIL",
-    "cv2",
-    "imageio",
-    "logging",
-    "tqdm",
-    "pprint",
-    "json",
-)
+# What goes into these comes out as text, if at all.
+TEXT_PACKAGES = ("logging", "tqdm", "pprint", "json")
+# These may give it back.
+DISPLAY_PACKAGES = ("pullback.taichi._display", "matplotlib", "PIL", "cv2", "imageio")
+# What tells of an array and not of its numbers.
+LAYOUT = ("shape", "ndim", "dtype", "device")
+# The methods of fields and tensors that give their numbers without the derivative.
+STRIPPING_METHODS = ("to_numpy", "to_torch", "item", "tolist", "numpy")
 
 # Their results are text, integers or truth values.
 _WITHOUT_FLOATS = {
-    id(getattr(module, name))
+    id(getattr(module, name)): getattr(module, name)
     for module, names in (
         (builtins, "print str repr format int bool len range isinstance any all"),
         (math, "isnan isinf isfinite isclose floor ceil trunc"),
@@ -36,10 +35,12 @@ _FOLLOWING = {
     id(getattr(builtins, name)) for name in "abs min max sum list tuple zip enumerate sorted reversed".split()
 }
 _CHANGING_METHODS = ("fill", "append", "extend", "insert", "put")
+WRITING_NAMES = "copyto put place putmask put_along_axis fill_diagonal".split()
 USING_FILES = frozenset(
     "save savez savez_compressed savetxt tofile dump load loadtxt genfromtxt fromfile frombuffer memmap".split()
 )
-_WRITING = {id(getattr(np, name)) for name in "copyto put place putmask put_along_axis fill_diagonal".split()}
+_WRITING = {id(getattr(np, name)) for name in WRITING_NAMES}
+CUTTING_NAMES = frozenset(("constant", "detach", *(each.__name__ for each in _WITHOUT_FLOATS.values())))
 
 
 def cuts(function: object) -> bool:
@@ -47,9 +48,22 @@ def cuts(function: object) -> bool:
     return id(function) in _WITHOUT_FLOATS or (follows(function) and getattr(function, "__name__", "") == "constant")
 
 
+def makes_text(function: object) -> bool:
+    return function is not UNKNOWN and package_of(function).startswith(TEXT_PACKAGES)
+
+
 def shows(function: object) -> bool:
-    """Whether its arguments end on a screen or in a log."""
+    """Whether its arguments go to a screen or a picture, and perhaps into its result."""
     return function is not UNKNOWN and package_of(function).startswith(DISPLAY_PACKAGES)
+
+
+def is_of_torch(function: Any) -> bool:
+    """Whether it is an operator of PyTorch, or a network of its own layers alone."""
+    if not package_of(function).startswith("torch") or getattr(function, "__name__", "") in USING_FILES:
+        return False
+    if isinstance(function, sys.modules["torch"].nn.Module):
+        return all(package_of(type(each)).startswith("torch.nn") for each in function.modules())
+    return package_of(function) in ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
 
 
 def follows(function: object) -> bool:
@@ -77,4 +91,4 @@ def is_pure(function: object) -> bool:
         return False
     owner = getattr(function, "__self__", None)
     package = package_of(function if owner is None else owner)
-    return package.partition(".")[0] in ("math", "random", "numpy") or package in ("torch", "torch.functional")
+    return package.partition(".")[0] in ("math", "random", "numpy") or is_of_torch(function)

@@ -6,6 +6,7 @@ import collections
 import itertools
 import os
 import types
+import weakref
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from pullback.taichi._base._external_arrays import is_tensor
+from pullback.taichi._base._torch_autograd import base_of, memory_of
 from pullback.taichi._tracking import _sites
 
 # They bound the cost for each tape. What lies beyond them is merely not known.
@@ -28,6 +30,20 @@ def root_of(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
+
+
+def identity_of(value: Any) -> int:
+    """Equal for arrays and tensors that are views of one block of memory."""
+    if isinstance(value, np.ndarray):
+        value = root_of(value)
+        if not is_tensor(value.base):
+            return int(value.__array_interface__["data"][0])
+        value = value.base
+    return (is_tensor(value) and memory_of(value)) or id(value)
+
+
+def is_library(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(_LIBRARIES)
 
 
 def _is_users(module: object) -> bool:
@@ -68,16 +84,24 @@ def _parts_of(value: object) -> Iterable[object]:
     return (*object.__getattribute__(value, "__dict__").values(), type(value))
 
 
+def _version_of(tensor: Any) -> int | None:
+    return None if tensor.is_inference() else int(tensor._version)
+
+
 class Known:
     def __init__(self, frame: FrameType | None) -> None:
         # By id. Keeping them stops another object from getting it.
         self._objects: dict[int, object] = {}
         self._contents: dict[int, bytes] = {}
-        self._versions: dict[int, int] = {}
+        # By the id of a base, itself and its version.
+        self._tensors: dict[int, tuple[weakref.ref[Any], int | None]] = {}
         self._room = _MAX_COPIED_BYTES
+        # Where the program was.
+        self.lines: list[tuple[types.CodeType, int]] = []
         pending: collections.deque[object] = collections.deque()
         for each in itertools.islice(_sites.user_frames(frame), 32):
-            if not each.f_code.co_filename.startswith(_LIBRARIES):
+            self.lines.append((each.f_code, each.f_lineno))
+            if not is_library(each.f_code):
                 pending += (each.f_code.co_consts, *each.f_locals.values(), each.f_globals)
         for _ in range(_MAX_OBJECTS):
             if not pending:
@@ -87,27 +111,32 @@ class Known:
                 pending += itertools.islice(_parts_of(value), _MAX_MEMBERS)
 
     def add(self, value: Any) -> None:
+        if is_tensor(value):
+            base = base_of(value)
+            self._tensors[id(base)] = weakref.ref(base), _version_of(base)
+            return
         self._objects[id(value)] = value
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":
             root = self._objects[id(root_of(value))] = root_of(value)
             if id(root) not in self._contents and root.flags.forc and root.nbytes <= self._room:
                 self._contents[id(root)] = root.tobytes("A")
                 self._room -= root.nbytes
-        elif is_tensor(value) and not value.is_inference():
-            self._versions[id(value)] = value._version
 
-    def existed(self, value: object) -> bool:
-        return id(root_of(value) if isinstance(value, np.ndarray) else value) in self._objects
+    def existed(self, value: Any) -> bool:
+        if isinstance(value, np.ndarray):
+            return id(root_of(value)) in self._objects
+        if isinstance(value, float) or not is_tensor(value):
+            return id(value) in self._objects
+        base = base_of(value)
+        return id(base) in self._tensors and self._tensors[id(base)][0]() is base
 
     def has_changed(self, value: Any) -> bool:
         """Of an array or a tensor that existed."""
         if not isinstance(value, np.ndarray):
-            return id(value) in self._versions and self._versions[id(value)] != value._version
+            return is_tensor(value) and self._tensors[id(base_of(value))][1] != _version_of(value)
         root = root_of(value)
         if id(root) not in self._contents:
             return False
-        offset = value.ctypes.data - root.ctypes.data
-        return (
-            np.ndarray(value.shape, value.dtype, self._contents[id(root)], offset, value.strides).tobytes()
-            != value.tobytes()
-        )
+        offset = value.__array_interface__["data"][0] - root.__array_interface__["data"][0]
+        before = np.ndarray(value.shape, value.dtype, self._contents[id(root)], offset, value.strides)
+        return before.tobytes() != value.tobytes()

@@ -1,4 +1,7 @@
-"""Whether the source shows that what an expression hands over is not made from a stripped value."""
+"""Whether the source shows that what an expression hands over is not made from a stripped value.
+
+Whatever it does not understand is doubtful.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,11 @@ import ast
 import builtins
 import dataclasses
 import enum
+import functools
 import inspect
-import itertools
 import numbers
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,18 +21,21 @@ import numpy as np
 from pullback import _core
 from pullback.taichi._base._external_arrays import is_tensor
 from pullback.taichi._tracking import _functions, _sites
-from pullback.taichi._tracking._known import Known, members_of, root_of
-from pullback.taichi._tracking._sites import UNKNOWN, Site
+from pullback.taichi._tracking._known import Known, identity_of, members_of
+from pullback.taichi._tracking._sites import UNKNOWN, Site, Source
+from pullback.taichi._tracking._spread import Spread
 
+# What one judgement may look at, with all its callers: expressions, and ten times as many objects.
+_BUDGET = 10_000
+_EXPRESSION_COST = 10
 _MAX_CALLERS = 4
-_MAX_MEMBERS = 1000
 _MAX_DEPTH = 3
-_MAX_STEPS = 2000
 _MAX_COMPARED = 4096
-_CONTAINERS = (ast.Tuple, ast.List, ast.Dict, ast.Starred, ast.keyword, ast.BinOp, ast.UnaryOp, ast.BoolOp)
-_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
+_ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Starred)
+_CONTAINERS = (ast.Tuple, ast.List, ast.Dict, ast.keyword, ast.BoolOp)
 _ANSWER_FOR_THEMSELVES = ("pullback.taichi._fields", "pullback.taichi._tracking")
-_LAYOUT = ("shape", "size", "ndim", "dtype", "device")
+_REFLECTION = ("setattr", "vars", "__dict__")
+_GIVING_NUMBERS = ("__array__", "__float__", "__iter__", "__getitem__")
 
 
 class Origin(enum.IntEnum):
@@ -41,16 +47,61 @@ class Origin(enum.IntEnum):
     DOUBTFUL = 3
 
 
+PLAIN, TRACKED, OPAQUE, DOUBTFUL = Origin
+
+
 def _worst(origins: Iterable[Origin]) -> Origin:
-    return max(origins, default=Origin.PLAIN)
+    worst = PLAIN
+    for origin in origins:
+        if origin is DOUBTFUL:
+            return origin
+        worst = origin if origin > worst else worst
+    return worst
 
 
 def _opened(origin: Origin) -> Origin:
-    return Origin.DOUBTFUL if origin is Origin.OPAQUE else origin
+    return DOUBTFUL if origin is OPAQUE else origin
 
 
 def _stripped(origin: Origin) -> Origin:
-    return Origin.PLAIN if origin is Origin.PLAIN else Origin.DOUBTFUL
+    return PLAIN if origin is PLAIN else DOUBTFUL
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def _is_data(value: object) -> bool:
+    is_ours = type(value).__module__.startswith(("pullback.taichi._fields", "pullback.taichi._values"))
+    return is_ours or isinstance(value, np.generic | list | dict) or _is_array(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Uses:
+    """Of a name or a chain of attributes, in some region of the source."""
+
+    mentions: list[ast.expr]
+    bindings: list[ast.AST]
+
+
+@functools.lru_cache(maxsize=4096)
+def _uses_of(region: ast.AST, text: str) -> _Uses:
+    mentions = _sites.mentions(region, text)
+    bindings: list[ast.AST] = [each for each in mentions if isinstance(getattr(each, "ctx", None), ast.Store)]
+    # A pattern, an import or a definition binds a name without a mention of it.
+    bindings += (
+        each
+        for each in ast.walk(region)
+        if text in (getattr(each, key, None) for key in ("name", "asname", "rest")) and each is not region
+    )
+    return _Uses(mentions, bindings)
+
+
+@functools.lru_cache(maxsize=4096)
+def _blocks_around(place: _sites.Place) -> list[ast.With]:
+    """In its own function, outermost first."""
+    blocks = [each for each in place.source.ancestors(place.node) if isinstance(each, ast.With)]
+    return [each for each in reversed(blocks) if place.source.scope_of(each) is place.scope]
 
 
 @dataclasses.dataclass
@@ -58,191 +109,290 @@ class Evidence:
     """What has been gathered since the first stripping."""
 
     known: Known
-    # By id, the arrays and lists in which stripped values have been stored.
+    spread: Spread = dataclasses.field(default_factory=Spread)
+    # By `identity_of`, the arrays and other objects in which stripped values have been stored.
     tainted: dict[int, Any] = dataclasses.field(default_factory=dict)
     # The expressions that have stripped one.
     strippings: set[ast.AST] = dataclasses.field(default_factory=set)
+    # Those whose judgement has run out of its budget, and is not tried again.
+    hopeless: set[ast.AST] = dataclasses.field(default_factory=set)
     # Whether each of PyTorch's operators is judged, so that a tensor with a history answers for itself.
     watches_torch: bool = False
+
+    def is_tainted(self, value: object) -> bool:
+        return bool(self.tainted) and identity_of(value) in self.tainted
 
 
 class Origins:
     """Of the expressions around one site."""
 
-    def __init__(self, site: Site, evidence: Evidence, depth: int = 0) -> None:
-        self._site, self._evidence, self._depth = site, evidence, depth
-        self._known, self._tainted = evidence.known, evidence.tainted
+    def __init__(self, site: Site, evidence: Evidence, callee: Origins | None = None) -> None:
+        self._site, self._evidence, self._known = site, evidence, evidence.known
+        self._first: Origins = self if callee is None else callee._first
+        self._depth: int = 0 if callee is None else callee._depth + 1
         # For each name whose bindings are being followed, the best guess so far.
         self._open: dict[str, Origin] = {}
-        self._steps = 0
-        # What is outside the `with` block came before its mode, or will come after.
-        blocks = [each for each in site.source.ancestors(site.node) if isinstance(each, ast.With)]
-        blocks = [each for each in blocks if site.source.scope_of(each) is site.scope]
-        self._region = blocks[-1] if blocks else site.scope
+        self._budget = _BUDGET
         # Whether a doubtful value may have been stored into one of the arrays that were named.
         self.saw_doubtful_store = False
 
-    def of_handover(self) -> Origin:
+    def _spend(self, cost: int) -> bool:
+        self._first._budget -= cost
+        return self._first._budget >= 0
+
+    def _handed(self) -> list[ast.AST]:
+        """The expressions that the site's numbers come from."""
         node = self._site.node
-        user = self._site.source.parents[node]
         if isinstance(node, ast.Call):
-            return _worst(self.of(each) for each in (*node.args, *node.keywords))
+            owner = [node.func.value] if isinstance(node.func, ast.Attribute) else []
+            return [*node.args, *node.keywords, *filter(self._may_be_data, owner)]
         if isinstance(node, ast.AugAssign):
-            return self.of(node.value)
+            return [node.value, node.target]
+        user = self._site.source.parents[node]
         while isinstance(user, ast.Tuple):
             user = self._site.source.parents[user]
-        if isinstance(getattr(node, "ctx", None), ast.Store):
-            return self.of(user.value) if isinstance(user, ast.Assign | ast.AugAssign) else Origin.DOUBTFUL
-        return self.of(node)
+        if not isinstance(getattr(node, "ctx", None), ast.Store):
+            return [node]
+        return [user.value if isinstance(user, ast.Assign | ast.AugAssign) else user]
+
+    def _may_be_data(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Call) and self._site.resolve(node.func) is super:
+            return False
+        value = self._site.resolve(node)
+        return value is UNKNOWN or (_is_data(value) and not type(value).__module__.startswith(_ANSWER_FOR_THEMSELVES))
+
+    def is_accused(self) -> bool:
+        """Whether the source shows a way from a stripping to here."""
+        return any(self._evidence.spread.reaches(self._site.source, each) for each in self._handed())
+
+    def is_cleared(self) -> bool:
+        node = self._site.node
+        if node in self._evidence.hopeless or (isinstance(node, ast.Call) and not self._adds_nothing(node.func)):
+            return False
+        is_cleared = all(map(self._is_harmless, self._handed()))
+        if self._budget < 0:
+            self._evidence.hopeless.add(node)
+        return is_cleared
+
+    def _adds_nothing(self, callee: ast.AST) -> bool:
+        """Whether it hands over no numbers but its arguments, as a `functools.partial` or `map` would."""
+        function = self._site.resolve(callee)
+        if function is UNKNOWN or isinstance(function, property):
+            return isinstance(callee, ast.Attribute) and function is UNKNOWN
+        if isinstance(function, _core.Dispatcher) or type(function).__module__.startswith("pullback."):
+            return True
+        return (
+            _sites.package_of(function).startswith(("pullback.", "numpy", "torch"))
+            or _functions.is_pure(function)
+            or inspect.ismethoddescriptor(function)
+        )
+
+    def _is_harmless(self, node: ast.AST) -> bool:
+        origin = self.of(node)
+        if origin is not OPAQUE:
+            return origin is not DOUBTFUL
+        value = self._site.resolve(node.value if isinstance(node, ast.keyword) else node)
+        return value is not UNKNOWN and not any(hasattr(type(value), name) for name in _GIVING_NUMBERS)
 
     def of(self, node: ast.AST) -> Origin:
-        self._steps += 1
-        if node in self._evidence.strippings or self._steps > _MAX_STEPS:
-            return Origin.DOUBTFUL
-        if isinstance(node, ast.Constant | ast.Compare | ast.JoinedStr):
-            return Origin.PLAIN
-        if isinstance(node, _CONTAINERS):
-            origin = _worst(self.of(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
-            return _opened(origin) if isinstance(node, ast.BinOp | ast.UnaryOp) else origin
-        if isinstance(node, ast.IfExp):
-            return max(self.of(node.body), self.of(node.orelse))
-        if isinstance(node, _COMPREHENSIONS):
-            return self.of(node.elt)
+        if type(node) is ast.Constant:
+            return PLAIN
+        if node in self._evidence.strippings or not self._spend(_EXPRESSION_COST):
+            return DOUBTFUL
+        if isinstance(node, ast.Name):
+            return self._of_text(node, node.id)
+        if isinstance(node, ast.BinOp):
+            return _opened(max(self.of(node.left), self.of(node.right)))
+        if isinstance(node, ast.Attribute):
+            return self._of_attribute(node)
         if isinstance(node, ast.Subscript):
-            return _opened(self.of(node.value))
+            return self._of_subscript(node)
         if isinstance(node, ast.Call):
             return self._of_call(node)
-        if not isinstance(node, ast.Name | ast.Attribute):
-            return Origin.DOUBTFUL
-        if isinstance(node, ast.Attribute) and node.attr in _LAYOUT:
-            return Origin.PLAIN
-        text = _sites.spell(node)
-        if isinstance(node, ast.Attribute):
-            owner = self._site.resolve(node.value)
-            if text is None or _sites.package_of(owner).startswith("pullback.taichi._"):
-                return _opened(self.of(node.value))
-            if _sites.package_of(owner) in ("math", "numpy", "pullback.taichi.math") and not isinstance(
-                owner, np.ndarray
-            ):
-                return Origin.PLAIN
-            if isinstance(getter := self._site.resolve(node), property):
-                return Origin.PLAIN if self._is_formula(getter.fget, owner) else Origin.DOUBTFUL
-        assert text is not None
+        if isinstance(node, _CONTAINERS + _ARITHMETIC):
+            origin = _worst(self.of(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
+            return _opened(origin) if isinstance(node, _ARITHMETIC) else origin
+        if isinstance(node, ast.IfExp):
+            return max(self.of(node.body), self.of(node.orelse))
+        if isinstance(node, ast.ListComp | ast.GeneratorExp):
+            return self.of(node.elt)
+        return PLAIN if isinstance(node, ast.Compare | ast.JoinedStr) else DOUBTFUL
+
+    def _of_subscript(self, node: ast.Subscript) -> Origin:
+        # In the statement that is running, the part can be looked at without the rest.
+        if not self._open and isinstance(node.ctx, ast.Load) and (part := self._site.resolve(node)) is not UNKNOWN:
+            origin = self._of_object(part)
+            if origin is not DOUBTFUL and not self._may_have_changed(node, part):
+                return origin
+        return _opened(self.of(node.value))
+
+    def _of_attribute(self, node: ast.Attribute) -> Origin:
+        text, owner = _sites.spell(node), self._site.resolve(node.value)
+        if node.attr in _functions.LAYOUT or (node.attr == "size" and _is_array(owner)):
+            return PLAIN
+        package = _sites.package_of(owner)
+        if text is None or package.startswith("pullback.taichi._") or _is_array(owner):
+            return _opened(self.of(node.value))
+        if isinstance(owner, ModuleType) and package in ("math", "numpy", "pullback.taichi.math", "torch"):
+            return PLAIN
+        if isinstance(getter := self._site.resolve(node), property):
+            return PLAIN if self._is_formula(getter.fget, owner) else DOUBTFUL
+        return self._of_text(node, text)
+
+    def _of_text(self, node: ast.AST, text: str) -> Origin:
         if text in self._open:
             return self._open[text]
+        value = self._site.resolve(node)
+        if not self._open and (type(value) is int or (type(value) is float and self._of_object(value) is PLAIN)):
+            return PLAIN
         # A name may be made from itself.
-        self._open[text] = Origin.PLAIN
-        while (origin := self._of_name(node, text)) > self._open[text] and origin is not Origin.DOUBTFUL:
+        self._open[text] = PLAIN
+        while (origin := self._of_name(node, text, value)) > self._open[text] and origin is not DOUBTFUL:
             self._open[text] = origin
         return max(origin, self._open.pop(text))
 
     def _of_call(self, call: ast.Call) -> Origin:
-        function, method = self._site.resolve(call.func), call.func
+        function, name = self._site.resolve(call.func), getattr(call.func, "attr", "")
         if _functions.cuts(function):
-            return Origin.PLAIN
+            return PLAIN
         if isinstance(function, _core.Dispatcher):
-            return Origin.TRACKED
+            return TRACKED
+        method = call.func if isinstance(call.func, ast.Attribute) else None
+        owner = None if method is None else self._site.resolve(method.value)
+        if name == "detach" and (owner is UNKNOWN or is_tensor(owner)):
+            return PLAIN
         given = _worst(self.of(each) for each in (*call.args, *call.keywords))
-        owner = self._site.resolve(method.value) if isinstance(method, ast.Attribute) else None
-        if isinstance(method, ast.Attribute) and (function is UNKNOWN or self._is_data(owner)):
+        if method is not None and (function is UNKNOWN or _is_data(owner)):
             origin = max(given, self.of(method.value))
-            keeps = is_tensor(owner) or (_functions.follows(function) and not method.attr.startswith("to_"))
+            keeps = (is_tensor(owner) or _functions.follows(function)) and name not in _functions.STRIPPING_METHODS
             return _opened(origin) if keeps else _stripped(origin)
         if _functions.follows(function):
             return _opened(given)
-        return (
-            _stripped(given) if _functions.is_pure(function) or self._is_formula(function, owner) else Origin.DOUBTFUL
-        )
+        if _functions.is_of_torch(function):
+            return max(_opened(given), PLAIN if inspect.isroutine(function) else TRACKED)
+        return _stripped(given) if _functions.is_pure(function) or self._is_formula(function, owner) else DOUBTFUL
 
     def _is_formula(self, function: Any, owner: object = None, depth: int = 0) -> bool:
         """Whether a function or a method of the user's names nothing but plain values and pure functions."""
-        if not isinstance(function, FunctionType) or depth > _MAX_DEPTH:
+        if not isinstance(function, FunctionType) or depth > _MAX_DEPTH or not self._spend(_EXPRESSION_COST):
             return False
         code = function.__code__
-        if any(isinstance(each, CodeType) for each in code.co_consts) or not _functions.USING_FILES.isdisjoint(
-            code.co_names
-        ):
+        if CodeType in map(type, code.co_consts) or not _functions.USING_FILES.isdisjoint(code.co_names):
             return False
         spaces = function.__globals__, vars(builtins)
         named = [next((space[name] for space in spaces if name in space), None) for name in code.co_names]
-        named += [inspect.getattr_static(owner, name, None) for name in code.co_names if owner is not None]
-        named += [*inspect.getclosurevars(function).nonlocals.values(), *(function.__defaults__ or ())]
+        if owner is not None:
+            named += filter(
+                lambda each: each is not UNKNOWN, (_sites.attribute_of(owner, name) for name in code.co_names)
+            )
+        named += [*_cells_of(function), *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        if any(_is_array(each) or members_of(each) for each in named) and self._may_return_stripped(code):
+            return False
         return all(
-            _functions.is_pure(each)
+            self._of_object(each) is PLAIN
+            or _functions.is_pure(each)
             or _functions.cuts(each)
-            or self._of_object(each) is Origin.PLAIN
             or self._is_formula(getattr(each, "fget", each), owner, depth + 1)
             for each in named
         )
 
-    @staticmethod
-    def _is_data(value: object) -> bool:
-        is_ours = type(value).__module__.startswith(("pullback.taichi._fields", "pullback.taichi._values"))
-        return is_ours or isinstance(value, np.ndarray | np.generic | list | dict) or is_tensor(value)
+    def _may_return_stripped(self, code: CodeType) -> bool:
+        found = _sites.definition_of(code)
+        return found is None or any(self._evidence.spread.reaches(found[0], each) for each in _sites.results_of(*found))
 
     def _of_object(self, value: Any, depth: int = 0) -> Origin:
-        if isinstance(value, numbers.Integral | str | type | None):
-            return Origin.PLAIN
-        if id(root_of(value) if isinstance(value, np.ndarray) else value) in self._tainted:
-            return Origin.DOUBTFUL
+        if not self._spend(1) or self._evidence.is_tainted(value):
+            return TRACKED if is_tensor(value) and value.requires_grad and self._evidence.watches_torch else DOUBTFUL
+        if isinstance(value, float):
+            return PLAIN if self._known.existed(value) else DOUBTFUL
+        if _is_array(value):
+            return self._of_array(value)
+        if isinstance(value, int | np.integer | np.bool_ | str | type | range | np.dtype | None):
+            return PLAIN
         if (members := members_of(value)) is not None:
-            members = list(itertools.islice(members, _MAX_MEMBERS + 1))
-            if len(members) > _MAX_MEMBERS or depth > _MAX_DEPTH:
-                return Origin.DOUBTFUL
-            return _worst(self._of_object(each, depth + 1) for each in members)
+            return DOUBTFUL if depth > _MAX_DEPTH else _worst(self._of_object(each, depth + 1) for each in members)
         if type(value).__module__.startswith("pullback.taichi."):
             storage = getattr(value, "__dict__", {}).get("_storage")
             is_constant = storage is not None and not storage.needs_grad and not storage.context.runtime.has_cuts
-            return Origin.PLAIN if is_constant else Origin.TRACKED
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
-            return Origin.PLAIN
-        if is_tensor(value) and value.requires_grad and self._evidence.watches_torch:
-            return Origin.TRACKED
-        if value is UNKNOWN or (hasattr(type(value), "__get__") and not callable(value)):
-            return Origin.DOUBTFUL
-        if not (isinstance(value, numbers.Number | np.ndarray) or is_tensor(value)):
-            return Origin.OPAQUE
-        if not self._known.existed(value):
-            return Origin.DOUBTFUL
-        is_large = isinstance(value, np.ndarray) and value.size > _MAX_COMPARED
-        return Origin.DOUBTFUL if not is_large and self._known.has_changed(value) else Origin.PLAIN
+            return PLAIN if is_constant else TRACKED
+        if isinstance(value, numbers.Number):
+            return PLAIN if self._known.existed(value) else DOUBTFUL
+        if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device"):
+            return PLAIN
+        return DOUBTFUL if value is UNKNOWN or (hasattr(type(value), "__get__") and not callable(value)) else OPAQUE
 
-    def _of_name(self, node: ast.AST, text: str) -> Origin:
-        value = self._site.resolve(node)
-        present = self._of_object(value)
-        mentions = _sites.mentions(self._region, text)
-        bindings = [each for each in mentions if isinstance(getattr(each, "ctx", None), ast.Store)]
+    def _of_array(self, array: Any) -> Origin:
+        is_numpy = isinstance(array, np.ndarray)
+        if array.dtype.kind in "biu" if is_numpy else not (array.is_floating_point() or array.is_complex()):
+            return PLAIN
+        has_history = not is_numpy and array.requires_grad
+        if has_history and self._evidence.watches_torch:
+            return TRACKED
+        is_large = is_numpy and array.size > _MAX_COMPARED
+        if not self._known.existed(array) or (not is_large and self._known.has_changed(array)):
+            return DOUBTFUL
+        return TRACKED if has_history else PLAIN
+
+    def _may_have_changed(self, node: ast.AST, value: object) -> bool:
+        """An array can be given the bits that it had, as when a program runs for the second time."""
+        if not (_is_array(value) or members_of(value)) or not self._evidence.spread.may_have_changed(
+            self._site.source, node
+        ):
+            return False
+        self._first.saw_doubtful_store = True
+        return True
+
+    def _region(self) -> ast.AST:
+        """What is outside the `with` block of a mode came before it, or will come after."""
+        site = self._site
+        for block in _blocks_around(site.place):
+            lines = range(block.lineno, (block.end_lineno or 0) + 1)
+            if any(map(self._opens_mode, block.items)) and any(
+                code is site.frame.f_code and line in lines for code, line in self._known.lines
+            ):
+                return block
+        return site.scope
+
+    def _opens_mode(self, item: ast.withitem) -> bool:
+        value = item.context_expr
+        kind = self._site.resolve(value.func) if isinstance(value, ast.Call) else type(self._site.resolve(value))
+        return _sites.package_of(kind) == "pullback.taichi.ad"
+
+    def _of_name(self, node: ast.AST, text: str, value: Any) -> Origin:
+        present, region = self._of_object(value), self._region()
+        uses = _uses_of(region, text)
         # In a binding of another name, it may have stood for any of its values.
-        earlier = _worst(map(self._of_binding, bindings)) if len(self._open) > 1 else Origin.PLAIN
-        is_opaque = present is Origin.OPAQUE and members_of(value) is None
-        if is_opaque or id(value) in self._tainted or type(value).__module__.startswith(_ANSWER_FOR_THEMSELVES):
+        earlier = _worst(map(self._of_binding, uses.bindings)) if len(self._open) > 1 else PLAIN
+        is_opaque = present is OPAQUE and members_of(value) is None
+        if is_opaque or type(value).__module__.startswith(_ANSWER_FOR_THEMSELVES) or self._evidence.is_tainted(value):
             return max(present, earlier)
-        stores = [each for mention in mentions for each in self._stored_into(mention)]
+        if self._may_have_changed(node, value):
+            return DOUBTFUL
+        is_number = isinstance(value, int | float | np.generic)
+        stores = [each for mention in uses.mentions for each in self._stored_into(mention)]
         stored = _worst(map(self.of, stores))
         if isinstance(value, np.ndarray) or (is_tensor(value) and not self._evidence.watches_torch):
             stored = _stripped(stored)
-        self.saw_doubtful_store |= stored is Origin.DOUBTFUL
-        if present is not Origin.DOUBTFUL:
+        self._first.saw_doubtful_store |= stored is DOUBTFUL
+        if present is not DOUBTFUL:
             return max(stored, earlier, present)
-        if not isinstance(value, numbers.Number) and not all(map(self._keeps_to_itself, mentions)):
-            return Origin.DOUBTFUL
+        if not is_number and not all(map(self._keeps_to_itself, uses.mentions)):
+            return DOUBTFUL
         if stores and self._known.existed(value):
-            return Origin.DOUBTFUL if self._is_used_by_others(text) else max(stored, earlier)
+            return DOUBTFUL if self._is_used_by_others(text) else max(stored, earlier)
         if isinstance(node, ast.Attribute):
-            is_followed = (
-                bindings and isinstance(value, numbers.Number) and not self._is_set_elsewhere(node.attr, bindings)
-            )
-            return _worst(map(self._of_binding, bindings)) if is_followed else Origin.DOUBTFUL
+            return self._of_attribute_stores(node) if is_number else DOUBTFUL
         if self._site.is_of_outer_function(text):
-            return Origin.DOUBTFUL
-        origins = list(map(self._of_binding, bindings))
-        if text in _sites.parameters_of(self._site.scope):
-            origins.append(self._of_caller(self._site.frame))
-        elif self._is_used_by_others(text) and (
-            self._is_declared_global(text) or not isinstance(value, numbers.Number)
-        ):
-            return Origin.DOUBTFUL
-        return max(stored, *origins) if origins else Origin.DOUBTFUL
+            return DOUBTFUL
+        origins = list(map(self._of_binding, uses.bindings))
+        if text in (parameters := _sites.parameters_of(self._site.scope)):
+            if region is self._site.scope:
+                origins.append(self._of_caller() if isinstance(parameters[text], ast.Constant | None) else DOUBTFUL)
+        elif self._is_used_by_others(text) and (_is_declared_global(self._site.source, text) or not is_number):
+            return DOUBTFUL
+        if self._site.is_global(text) and self._evidence.spread.reaches(self._site.source, node):
+            return DOUBTFUL
+        return max(stored, *origins) if origins else DOUBTFUL
 
     def _is_used_by_others(self, text: str) -> bool:
         """Whether another function names the same global or attribute, and so may change it."""
@@ -250,19 +400,35 @@ class Origins:
         reach = source.tree if self._site.is_global(text) else scope
         return any(source.scope_of(each) not in (scope, source.tree) for each in _sites.mentions(reach, text))
 
-    def _is_set_elsewhere(self, attribute: str, bindings: list[ast.expr]) -> bool:
-        """On any object, and to anything but a literal or a first value."""
+    def _of_attribute_stores(self, node: ast.Attribute) -> Origin:
+        """Of all that the source sets it to, on any object, but for first values."""
         source = self._site.source
-        return any(
-            each not in bindings
-            and getattr(source.scope_of(each), "name", "") != "__init__"
-            and not isinstance(getattr(source.parents[each], "value", None), ast.Constant)
-            for each in _sites.stores_of(source.tree, attribute)
-        )
+        stores = _sites.stores_of(source.tree, node.attr)
+        later = [each for each in stores if getattr(source.scope_of(each), "name", "") != "__init__"]
+        # A literal would not explain a new value, and another file may have methods that set it.
+        is_computed = any(not isinstance(_bound_to(source, each)[0], ast.Constant) for each in later)
+        home = _sites.package_of(type(self._site.resolve(node.value)))
+        if not is_computed or home not in (_sites.module_of(self._site.frame), "types", "argparse"):
+            return DOUBTFUL
+        if _sets_by_name(source) or self._evidence.spread.reaches(source, node):
+            return DOUBTFUL
+        return _worst(self._of_binding(each) if self._means_the_same(each, node) else DOUBTFUL for each in later)
 
-    def _is_declared_global(self, name: str) -> bool:
-        """Then any function may have set it."""
-        return any(isinstance(each, ast.Global) and name in each.names for each in self._site.source.parents)
+    def _means_the_same(self, store: ast.Attribute, node: ast.Attribute) -> bool:
+        """Whether the value that is stored can be read as if it stood here: it names no locals but the same object."""
+        source, scope = self._site.source, self._site.source.scope_of(store)
+        value, _ = _bound_to(source, store)
+        if scope is self._site.scope or value is None:
+            return scope is self._site.scope
+        names = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)}
+        if _sites.spell(store) == _sites.spell(node):
+            names.discard(str(_sites.spell(node)).partition(".")[0])
+        return all(
+            self._site.is_global(name)
+            and name not in _sites.parameters_of(scope)
+            and not _uses_of(scope, name).bindings
+            for name in names
+        )
 
     def _stored_into(self, mention: ast.AST) -> Iterator[ast.AST]:
         """The expressions whose values go into the array or list that is mentioned there."""
@@ -275,6 +441,9 @@ class Origins:
         elif isinstance(user, ast.Assign) and part in user.targets and part is not mention:
             yield user.value
         elif isinstance(user, ast.Call):
+            # A kernel may write such a value into its argument.
+            if user in self._evidence.strippings and isinstance(self._site.resolve(user.func), _core.Dispatcher):
+                yield user
             written = _functions.written_arguments(self._site.resolve(user.func), user)
             # Any method of its own may keep its arguments.
             if user.func is part or any(mention in ast.walk(each) for each in written):
@@ -289,30 +458,71 @@ class Origins:
             return self._keeps_to_itself(user)
         if isinstance(user, ast.Call):
             function = self._site.resolve(user.func)
-            is_known = any(
-                test(function) for test in (_functions.cuts, _functions.shows, _functions.follows, _functions.is_pure)
-            )
+            tests = _functions.cuts, _functions.makes_text, _functions.shows, _functions.follows, _functions.is_pure
+            is_known = any(test(function) for test in tests)
             return is_known or user.func is mention or isinstance(function, _core.Dispatcher)
         if isinstance(user, ast.Assign):
             return not any(isinstance(target, ast.Name | ast.Attribute) for target in user.targets)
         return isinstance(
             user,
-            ast.BinOp | ast.UnaryOp | ast.Compare | ast.FormattedValue | ast.AugAssign | ast.For | ast.comprehension,
+            ast.BinOp
+            | ast.UnaryOp
+            | ast.Compare
+            | ast.FormattedValue
+            | ast.AugAssign
+            | ast.For
+            | ast.comprehension
+            | ast.Return,
         )
 
     def _of_binding(self, target: ast.AST) -> Origin:
-        user = self._site.source.parents[target]
-        while isinstance(user, ast.Tuple):
-            user = self._site.source.parents[user]
-        if isinstance(user, ast.For | ast.comprehension):
-            return _opened(self.of(user.iter))
-        value = getattr(user, "value", None)
-        return Origin.DOUBTFUL if value is None else self.of(value)
+        value, is_part = _bound_to(self._site.source, target)
+        if value is None:
+            return DOUBTFUL
+        return _opened(self.of(value)) if is_part else self.of(value)
 
-    def _of_caller(self, frame: FrameType) -> Origin:
-        outer = next(_sites.user_frames(frame.f_back), None)
-        site = Site.of(outer) if outer is not None and self._depth < _MAX_CALLERS else None
-        if site is None or not isinstance(site.node, ast.Call):
-            return Origin.DOUBTFUL
-        origin = Origins(site, self._evidence, self._depth + 1).of_handover()
-        return Origin.TRACKED if origin is Origin.OPAQUE else origin
+    def _of_caller(self) -> Origin:
+        site = self._site.caller() if self._depth < _MAX_CALLERS else None
+        if site is None or not isinstance(call := site.node, ast.Call):
+            return DOUBTFUL
+        function = site.resolve(call.func)
+        is_named = function is UNKNOWN and getattr(call.func, "attr", None) == getattr(self._site.scope, "name", "")
+        if not is_named and not self._site.is_called_by(function):
+            return DOUBTFUL
+        origin = _worst(map(Origins(site, self._evidence, self).of, (*call.args, *call.keywords)))
+        return TRACKED if origin is OPAQUE else origin
+
+
+@functools.lru_cache(maxsize=32)
+def _sets_by_name(source: Source) -> bool:
+    """Whether it may set attributes that it does not spell out, other than to fill a new object."""
+    uses = (each for each in source.parents if (_sites.spell(each) or "").rpartition(".")[2] in _REFLECTION)
+    return any(getattr(source.scope_of(each), "name", "") != "__init__" for each in uses)
+
+
+def _bound_to(source: Source, target: ast.AST) -> tuple[ast.expr | None, bool]:
+    """The expression that a target gets its value from, if any, and whether it gets only a part of that."""
+    user = source.parents[target]
+    if isinstance(user, ast.Tuple | ast.List):
+        value, is_part = _bound_to(source, user)
+        if isinstance(value, ast.Tuple) and not is_part and len(value.elts) == len(user.elts):
+            if ast.Starred not in map(type, value.elts):
+                return next(each for part, each in zip(user.elts, value.elts, strict=True) if part is target), False
+        return value, True
+    if isinstance(user, ast.For | ast.comprehension) and target is user.target:
+        return user.iter, True
+    return user.value if isinstance(user, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr) else None, False
+
+
+def _cells_of(function: FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            yield UNKNOWN
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_declared_global(source: Source, name: str) -> bool:
+    """Then any function may have set it."""
+    return any(isinstance(each, ast.Global) and name in each.names for each in source.parents)

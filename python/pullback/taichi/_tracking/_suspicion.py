@@ -5,6 +5,9 @@ depend on it.
 
 from __future__ import annotations
 
+import contextlib
+import sys
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -12,94 +15,130 @@ import numpy as np
 from pullback import _core
 from pullback.taichi._base._external_arrays import is_tensor
 from pullback.taichi._tracking import _escapes, _sites
-from pullback.taichi._tracking._known import Known, root_of
-from pullback.taichi._tracking._origins import Evidence, Origin, Origins
+from pullback.taichi._tracking._known import Known, identity_of, is_library
+from pullback.taichi._tracking._origins import Evidence, Origins
 from pullback.taichi._tracking._sites import Site
 
-_NUMBER_CURE = "Keep the derivative with Python's operators and ti. functions, such as ti.sqrt for math.sqrt"
-_ARRAY_CURE = "Do that work in a kernel, on a field or a ti.ndarray"
+NUMBER_CURE = "Keep the derivative with Python's operators and ti. functions, such as ti.sqrt for math.sqrt"
+ARRAY_CURE = "Do that work in a kernel, on a field or a ti.ndarray"
+_NOTHING = contextlib.nullcontext()
+
+
+def _unwatched() -> Any:
+    """To look at a tensor must not count as a use of it."""
+    torch = sys.modules.get("torch")
+    return _NOTHING if torch is None else torch._C.DisableTorchFunction()
 
 
 class Suspicion:
     """From the first stripping until the mode ends."""
 
     def __init__(self) -> None:
-        self.evidence = Evidence(Known(_sites.caller()))
-        self._known, self._tainted = self.evidence.known, self.evidence.tainted
+        with _unwatched():
+            self.evidence = Evidence(Known(_sites.caller()))
+        self._known = self.evidence.known
         # What was stripped and where, and the cure. The latest is the likeliest.
-        self._latest = ("", "", "")
+        self._latest = "", ("", 0), ""
         self._values: set[float] = set()
 
-    def note(self, what: str, value: float | None, holders: list[object]) -> None:
-        self._latest = what, _sites.show(_sites.caller()), _ARRAY_CURE if value is None else _NUMBER_CURE
-        if (frame := _sites.caller()) and (site := Site.of(frame)):
-            self.evidence.strippings.add(site.node)
+    def note(self, what: str, cure: str, frame: FrameType | None, value: float | None) -> None:
+        self._latest = what, _sites.line_of(frame), cure
         if value is not None:
             self._values.add(value)
-        for holder in holders:
-            if isinstance(holder, np.ndarray):
-                self._tainted[id(root_of(holder))] = root_of(holder)
-            if isinstance(holder, np.ndarray | list) or is_tensor(holder):
-                self._tainted[id(holder)] = holder
+        self.note_place(frame)
+
+    def note_place(self, frame: FrameType | None) -> None:
+        if frame and (place := _sites.place_of(frame)) and place.node not in self.evidence.strippings:
+            self.evidence.strippings.add(place.node)
+            callers = (_sites.place_of(each) for each in _sites.user_frames(frame) if not is_library(each.f_code))
+            self.evidence.spread.add(place.node, [place.source, *(each.source for each in callers if each)])
+
+    def taint(self, holder: object) -> None:
+        """It holds a stripped value, whatever the source or its bits may suggest."""
+        with _unwatched():
+            self.evidence.tainted[identity_of(holder)] = holder
 
     def clear(self, value: Any) -> None:
-        """The user vouches for it."""
-        self._known.add(value)
+        """It is a constant."""
+        with _unwatched():
+            self._known.add(value)
 
-    def _origins(self) -> Origins | None:
-        frame = _sites.caller()
-        site = frame and Site.of(frame)
-        return Origins(site, self.evidence) if site else None
+    def is_known(self, value: Any) -> bool:
+        """Whether a float or a tensor is cleared without a look at the source."""
+        return self._known.existed(value) and not (self.evidence.is_tainted(value) or self._known.has_changed(value))
 
-    def _accuse(self, handed: str) -> str:
-        what, where, cure = self._latest
+    def accuse(self, handed: str) -> str:
+        what, line, cure = self._latest
         return (
             f"the loss depends on {handed} that may have been made from {what}, which has lost its derivative. {cure}; "
             "or, if the two are unrelated or the cut is meant, wrap either in ti.ad.constant(...). "
-            f"The derivative is lost here:\n{where}\nand the value comes back here:\n{_sites.show(_sites.caller())}"
+            f"The derivative is lost here:\n{_sites.show(line)}\nand the value comes back here:\n{_sites.show()}"
         )
 
-    def judge(self, value: Any, was_handed_before: bool = False) -> str | None:
+    def judge(self, value: Any, receiver: str = "", was_handed_before: bool = False) -> str | None:
         """The error for a plain float, or None if it is cleared."""
-        if self._known.existed(value) or (was_handed_before and float(value) not in self._values):
+        if self._known.existed(value) and id(value) not in self.evidence.tainted:
             return None
-        origins = self._origins()
-        return None if origins and origins.of_handover() is not Origin.DOUBTFUL else self._accuse("a plain float")
+        is_as_before = was_handed_before and float(value) not in self._values
+        if (site := Site.of(_sites.caller())) is None:
+            is_cleared = is_as_before
+        else:
+            origins = Origins(site, self.evidence)
+            with _unwatched():
+                is_cleared = (is_as_before and not origins.is_accused()) or origins.is_cleared()
+        return None if is_cleared else self.accuse("a plain float" + (receiver and f" for {receiver}"))
 
-    def judge_array(self, array: Any, values: Any) -> str | None:
-        """The same for an array or a tensor, whose `values` may be a NumPy view of it."""
-        is_host = isinstance(values, np.ndarray)
-        if id(array) in self._tainted or (is_host and id(root_of(values)) in self._tainted):
-            return self._accuse("an array")
-        origins = self._origins()
-        if origins and origins.of_handover() is not Origin.DOUBTFUL:
-            return None
-        is_as_before = self._known.existed(array) and not self._known.has_changed(array)
-        return None if is_as_before and not (origins and origins.saw_doubtful_store) else self._accuse("an array")
+    def judge_array(self, array: Any, receiver: str = "") -> str | None:
+        """The same for an array or a tensor."""
+        with _unwatched():
+            is_cleared = not self.evidence.is_tainted(array) and self._clears_array(array)
+        return None if is_cleared else self.accuse("an array" + (receiver and f" for {receiver}"))
+
+    def _clears_array(self, array: Any) -> bool:
+        site = Site.of(_sites.caller())
+        origins = site and Origins(site, self.evidence)
+        if origins and origins.is_cleared():
+            return True
+        return self.is_known(array) and not (origins and origins.saw_doubtful_store)
 
     def judge_captured(self, value: Any, name: str, kernel: str) -> str | None:
         """The same for whatever a kernel reads from Python as it compiles."""
         is_array = isinstance(value, np.ndarray) and value.dtype.kind == "f"
         if not (is_array or isinstance(value, float | np.floating)):
             return None
-        is_changed = is_array and (id(root_of(value)) in self._tainted or self._known.has_changed(value))
-        if self._known.existed(value) and not is_changed:
+        if self.is_known(value) and not (is_array and self.evidence.spread.may_have_changed_name(name)):
             return None
-        return self._accuse(f"{name}, which kernel {kernel} captures, and")
+        return self.accuse(f"{name}, which kernel {kernel} captures, and")
 
 
-def note_stripping(runtime: _core.Runtime, what: str, value: float | None = None, array: Any = None) -> None:
-    """`value` is a number that Python has stripped. `array` is one that a kernel is about to write."""
-    holders = _escapes.find_holders() if array is None else [array]
-    if holders is None:
-        return
+def suspicion_of(runtime: _core.Runtime) -> Suspicion:
     if runtime.suspicion is None:
         runtime.suspicion = Suspicion()
         # Each kernel must come by Python once more, to have what it captures judged.
         runtime.epoch += 1
-    runtime.suspicion.note(what, value, holders)
+    suspicion: Suspicion = runtime.suspicion
+    return suspicion
 
 
-def judge_array(runtime: _core.Runtime, array: Any, values: Any) -> str | None:
+def note_stripping(runtime: _core.Runtime, what: str, cure: str = ARRAY_CURE, value: float | None = None) -> None:
+    """Python is about to get a value without its derivative."""
+    if (found := _escapes.find_holders()) is None:
+        return
+    suspicion, (frame, holders) = suspicion_of(runtime), found
+    suspicion.note(what, cure, frame, value)
+    for holder in holders:
+        if isinstance(holder, np.ndarray | list) or is_tensor(holder):
+            suspicion.taint(holder)
+
+
+def note_stripped(runtime: _core.Runtime, what: str, holder: object) -> None:
+    """It holds such a value, or is about to."""
+    suspicion = suspicion_of(runtime)
+    suspicion.note(what, ARRAY_CURE, _sites.caller(), None)
+    suspicion.taint(holder)
+
+
+def judge_array(runtime: _core.Runtime, array: Any, values: Any, receiver: str = "") -> str | None:
+    """`values` is the array itself, or a view of a tensor."""
     suspicion = runtime.suspicion if runtime.tracks and values.dtype.kind == "f" else None
-    return None if suspicion is None else suspicion.judge_array(array, values)
+    return None if suspicion is None else suspicion.judge_array(array, receiver)

@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from pullback import _core
 from pullback.taichi._base import _state
-from pullback.taichi._tracking._suspicion import note_stripping
+from pullback.taichi._tracking._suspicion import NUMBER_CURE, note_stripping
 
 _REALS = (int, float, np.integer, np.floating, np.bool_)
 
@@ -121,7 +121,7 @@ class Tracked:
 
     def __float__(self) -> float:
         if (runtime := _runtime_of(self)) is not None and runtime.tracks:
-            note_stripping(runtime, "a number that was read in Python", self._value)
+            note_stripping(runtime, "a number that was read in Python", NUMBER_CURE, self._value)
         # Another object, or it would pass for one that the program had all along.
         return self._value * 1
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from pullback.taichi._tracking import _escapes, _functions
 from pullback.taichi._tracking._tracked import Tracked, as_objects, derive, value_of
 
 # Each entry is an object, so a larger result, which is likely a picture, is stripped instead.
@@ -64,6 +65,15 @@ class TrackedArray(np.ndarray[Any, Any]):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return apply_ufunc(ufunc, method, inputs, options)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function.__name__ in _functions.USING_FILES:
+            return _call_stripped(function, args, kwargs)
+        try:
+            return super().__array_function__(function, types, args, kwargs)
+        except (TypeError, AttributeError):
+            # NumPy has no way to do this with objects.
+            return _call_stripped(function, args, kwargs)
+
     def __repr__(self) -> str:
         return repr(values_of(self))
 
@@ -85,6 +95,14 @@ def values_of(array: TrackedArray) -> Any:
     return _map(value_of, array)
 
 
+def stripped(operand: Any) -> Any:
+    return _map(float, operand)
+
+
+def _call_stripped(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*map(stripped, args), **{name: stripped(value) for name, value in kwargs.items()})
+
+
 def _objects(operand: Any) -> npt.NDArray[Any]:
     if isinstance(operand, list | tuple):
         return np.stack([_objects(each) for each in operand])
@@ -97,11 +115,14 @@ def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: di
     if ufunc.__name__ in _STEPS or all(signature[-1] == "?" for signature in ufunc.types if "d" in signature[0]):
         return getattr(ufunc, method)(*(_map(value_of, each) for each in inputs), **options)
     targets = options.pop("out", ())
+    # A picture is better off as floats.
+    if not targets and any(type(each) is np.ndarray for each in inputs) and _escapes.is_only_shown():
+        return getattr(ufunc, method)(*(_map(value_of, each) for each in inputs), **options)
     function = ufunc if ufunc is np.matmul else _FUNCTIONS.get(ufunc)
     is_small = all(np.size(value_of(each)) <= _MAX_ENTRIES for each in inputs if not isinstance(each, list | tuple))
     has_room = all(isinstance(target, TrackedArray) for target in targets)
     if function is None or not is_small or not has_room or options.get("dtype") is not None:
-        result = getattr(ufunc, method)(*(_map(float, each) for each in inputs), **options)
+        result = getattr(ufunc, method)(*map(stripped, inputs), **options)
     else:
         if method == "reduce" and options.get("axis", 0) is None and not options.get("keepdims"):
             inputs, options["axis"] = [inputs[0].ravel()], 0

@@ -255,19 +255,29 @@ class Matrix(_scalars.Operators):
         target = _dtypes.resolve(dtype)
         return Matrix._of(self._shape, [_scalars.convert(entry, target) for entry in self._entries])
 
-    def sum(self) -> Any:
-        return _total(self._entries)
+    # `np.sum` and the like call these with keywords of their own.
 
-    def min(self) -> Any:
+    def sum(self, **options: Any) -> Any:
+        return np.sum(self._as_operand(), **options) if options else _total(self._entries)
+
+    def min(self, **options: Any) -> Any:
+        if options:
+            return np.min(self._as_operand(), **options)
         return functools.reduce(functools.partial(_scalars.binary, "min"), self._entries)
 
-    def max(self) -> Any:
+    def max(self, **options: Any) -> Any:
+        if options:
+            return np.max(self._as_operand(), **options)
         return functools.reduce(functools.partial(_scalars.binary, "max"), self._entries)
 
-    def any(self) -> Any:
+    def any(self, **options: Any) -> Any:
+        if options:
+            return np.any(self._as_operand() != 0, **options)
         return functools.reduce(operator.or_, (entry != 0 for entry in self._entries))
 
-    def all(self) -> Any:
+    def all(self, **options: Any) -> Any:
+        if options:
+            return np.all(self._as_operand() != 0, **options)
         return functools.reduce(operator.and_, (entry != 0 for entry in self._entries))
 
     def dot(self, other: Any) -> Any:

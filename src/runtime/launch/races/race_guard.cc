@@ -47,6 +47,9 @@ class Guard final : public RaceGuard {
   std::vector<Overlap> overlaps_;
   std::vector<uint8_t> is_unwritten_;  // By buffer.
   OnRace on_race_;
+  // `Data` if the kernel writes a field with a gradient, or has once been differentiated, so that a launch gives the
+  // same values on a tape and off it.
+  Scrutiny least_scrutiny_;
   std::map<Selection, std::shared_ptr<Prober>> probers_[2];  // Those that decide, and those that name.
   int idle_probes_ = 0;
   bool has_raced_ = false;
@@ -65,8 +68,12 @@ Guard::Guard(compiler::Signature signature, compiler::Task task, compiler::Confl
       task_(std::move(task)),
       uses_(std::move(conflicts.uses)),
       is_unwritten_(signature_.buffers.size(), 1),
-      on_race_(on_race) {
-  for (const int buffer : written) is_unwritten_[buffer] = 0;
+      on_race_(on_race),
+      least_scrutiny_(on_race == OnRace::Raise ? Scrutiny::Data : Scrutiny::Text) {
+  for (const int buffer : written) {
+    is_unwritten_[buffer] = 0;
+    if (signature_.buffers[buffer].has_gradient) least_scrutiny_ = Scrutiny::Data;
+  }
   std::map<std::tuple<std::vector<std::pair<int, int>>, compiler::Sources, bool, bool>, size_t> numbers;
   for (const Conflict& conflict : conflicts.pairs) {
     const std::span<const compiler::Value> written_at = accesses_.all()[conflict.write].instruction->indices();
@@ -145,7 +152,8 @@ bool Guard::probe(Device& device, const Launch& launch, Scrutiny scrutiny) {
 }
 
 bool Guard::needs_order(Device& device, const Launch& launch, Scrutiny scrutiny) {
-  if (on_race_ == OnRace::Raise) scrutiny = std::max(scrutiny, Scrutiny::Data);
+  if (scrutiny != Scrutiny::Text) least_scrutiny_ = Scrutiny::Data;
+  scrutiny = std::max(scrutiny, least_scrutiny_);
   if (!select_overlaps(launch, scrutiny) || !(is_sure_ || probe(device, launch, scrutiny))) return false;
   if (on_race_ == OnRace::Raise) {
     if (const std::optional<Race> race = prober(device, /*to_name=*/true).name(device, launch))
@@ -165,7 +173,7 @@ bool Guard::run_in_stretches(Device& device, const Launch& launch) {
     const auto races = [&](const Range& range) {
       Launch part = launch;
       part.range = range;
-      return probe(device, part, Scrutiny::Text);
+      return probe(device, part, least_scrutiny_);
     };
     cutting = cuttings_.emplace(std::move(key), cut_at_races(launch.range, races)).first;
   }
