@@ -293,6 +293,31 @@ def test_such_a_simulation_in_pytorch(machine_code, find_forces):
     assert stiffness.grad.item() == pytest.approx(expected, rel=1e-6)
 
 
+def test_forces_stay_after_a_differentiable_call_but_carry_no_gradient_into_the_next(machine_code):
+    chain = Chain()
+    chain.reset(2)
+    chain.by_tape()
+    expected = chain.x.grad.to_numpy()
+    ti.ad.clear_all_gradients()
+
+    @differentiable
+    def find_forces(stiffness):
+        chain.stiffness.from_torch(stiffness)
+        chain.by_tape()
+        return chain.x.grad.to_torch()
+
+    @differentiable
+    def use_forces(v):
+        chain.v.from_torch(v)
+        chain.advance()
+        return chain.v.to_torch()
+
+    forces = find_forces(torch.tensor(2.0, dtype=torch.float64, requires_grad=True))
+    np.testing.assert_allclose(chain.x.grad.to_numpy(), expected)
+    with pytest.raises(pullback.GradientError, match="earlier differentiable call"):
+        use_forces(forces).sum().backward()
+
+
 @pytest.mark.parametrize("find_forces", WAYS)
 def test_earlier_gradients_are_added_to_without_the_inner_ones(machine_code, find_forces):
     chain = Chain()

@@ -1,5 +1,7 @@
 #include "runtime/session/derivatives.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <ranges>
 
@@ -25,7 +27,24 @@ void Derivatives::hide(OpenTape& tape, const std::shared_ptr<Field>& field) {
   for (const Box& box : fresh.state.seeds) apply(tape.outer, BulkOp::Save, own, box, &shown);
   for (const Box& box : std::exchange(field->gradient_state.seeds, {}))
     apply(tape.outer, BulkOp::Fill, own, box, nullptr);
+  if (left_behind_.erase(field) != 0 && tape.is_deferred && !fresh.state.computed.empty()) {
+    cuts_.set(
+        fresh.gradient, Plane::Primal, Box::whole(field->layout()), -1,
+        std::make_shared<const std::string>(fmt::format(
+            "the result depends on what an earlier differentiable call left in {0}.grad, through which no gradient "
+            "can flow back; work it out again in this call, or return {0}.grad.to_torch() and pass that in",
+            field->name())));
+  }
   exchange(*field, tape.hidden[field] = std::move(fresh));
+}
+
+void Derivatives::keep_inner(Field& field, Hidden& hidden) {
+  apply(nullptr, BulkOp::Save, field.gradient(), Box::whole(field.layout()), &workshop_.make_state(*hidden.gradient));
+  hidden.state = field.gradient_state;
+  hidden.state.is_inner = false;
+  hidden.state.computed.add(Box::whole(field.layout()));
+  std::erase_if(left_behind_, [](const std::weak_ptr<Field>& each) { return each.expired(); });
+  left_behind_.insert(field.weak_from_this());
 }
 
 // An update of what an inner derivative left is part of its result. So is the clearing for the next one.
@@ -50,7 +69,11 @@ void Derivatives::close_tape() {
   const ScopeExit bring_back([&] {
     for (auto& [field, hidden] : tape.hidden) exchange(*field, hidden);
   });
-  for (auto& [field, hidden] : tape.hidden) take_seeds(tape, *field, hidden);
+  for (auto& [field, hidden] : tape.hidden) {
+    const bool is_cut = cuts_.find(field->gradient(), Plane::Primal, Box::whole(field->layout())) != nullptr;
+    const bool stays = tape.is_deferred && (hidden.is_used || is_cut) && !field->is_internal() && !field->is_external();
+    stays ? keep_inner(*field, hidden) : take_seeds(tape, *field, hidden);
+  }
 }
 
 void Derivatives::release_external() {

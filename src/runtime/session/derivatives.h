@@ -2,8 +2,10 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
+#include "runtime/session/cuts.h"
 #include "runtime/session/workshop.h"
 #include "runtime/storage/mover.h"
 
@@ -16,11 +18,13 @@ namespace pullback::runtime {
 /// outermost has the fields' own, and each of the others a further *set*.
 class Derivatives {
  public:
-  explicit Derivatives(Workshop& workshop) : workshop_(workshop) {}
+  /// `cuts` are the outermost mode's.
+  Derivatives(Workshop& workshop, Cuts& cuts) : workshop_(workshop), cuts_(cuts) {}
 
   /// `outer` is null for a tape that is inside no mode.
-  void open_tape(Mover* outer) { tapes_.push_back({outer}); }
-  /// Brings back what the innermost tape has hidden, with the seeds that nothing inside it has used.
+  void open_tape(Mover* outer, bool is_deferred) { tapes_.push_back({outer, is_deferred}); }
+  /// Brings back what the innermost tape has hidden, with the seeds that nothing inside it has used. A deferred
+  /// tape has no result to show, so there the inner ones stay.
   void close_tape();
   bool has_tape() const { return !tapes_.empty(); }
   /// Has that tape forget the arrays of other libraries, whose gradients their owners see to from now on.
@@ -55,6 +59,7 @@ class Derivatives {
   };
   struct OpenTape {
     Mover* outer;
+    bool is_deferred;
     std::map<std::shared_ptr<Field>, Hidden> hidden;
   };
   using Duals = std::map<std::weak_ptr<Field>, std::shared_ptr<Field>, std::owner_less<>>;
@@ -62,9 +67,13 @@ class Derivatives {
   void hide(Field& field);
   void hide(OpenTape& tape, const std::shared_ptr<Field>& field);
   void take_seeds(const OpenTape& tape, Field& field, Hidden& hidden);
+  void keep_inner(Field& field, Hidden& hidden);
   static void exchange(Field& field, Hidden& hidden);
 
   Workshop& workshop_;
+  Cuts& cuts_;
+  /// The gradients in which a deferred tape has left inner results.
+  std::set<std::weak_ptr<Field>, std::owner_less<>> left_behind_;
   std::vector<OpenTape> tapes_;
   std::vector<Duals> inner_duals_;  ///< The sets from 1 on.
   int forward_modes_ = 0;

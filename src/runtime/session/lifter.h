@@ -11,7 +11,8 @@ namespace pullback::runtime {
 
 /// What all that works with derivatives of derivatives shares.
 struct Nesting {
-  Nesting(Device& device, DirectMode& direct) : workshop(device), bottom(direct) {}
+  Nesting(Device& device, DirectMode& direct, Cuts& outermost)
+      : workshop(device), derivatives(workshop, outermost), bottom(direct) {}
 
   /// `code` on `fields`, and on the derivatives that its further buffers stand for.
   std::shared_ptr<Program> bind(const FlatCode& flat, std::span<Field* const> fields, int duals);
@@ -20,7 +21,7 @@ struct Nesting {
   Cut find_cut(const Field& field, const Box& box, int component);
 
   Workshop workshop;
-  Derivatives derivatives{workshop};
+  Derivatives derivatives;
   DirectMode& bottom;
   std::vector<Cuts*> cuts;  ///< One for each open mode.
 };

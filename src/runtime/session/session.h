@@ -188,7 +188,8 @@ class Session {
   Observers observers_;
   std::unique_ptr<Device> device_;
   ModeStack modes_;
-  Nesting nesting_{*device_, static_cast<DirectMode&>(modes_.bottom())};
+  Cuts cuts_;
+  Nesting nesting_{*device_, static_cast<DirectMode&>(modes_.bottom()), cuts_};
   HeldNumbers held_{nesting_};
   std::vector<Level> levels_;
   std::vector<OpenCall> calls_;
@@ -198,7 +199,6 @@ class Session {
   std::weak_ptr<Tape> last_tape_;
   Repetition repetition_;
   uint64_t region_ = 0;
-  Cuts cuts_;
   NumberPointer spare_;  ///< For the next read, so that a plain one allocates nothing.
   // Of the launch that is under way.
   std::vector<Scalar> parameters_;

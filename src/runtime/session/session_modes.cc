@@ -183,7 +183,8 @@ std::shared_ptr<const Tape> Session::begin_tape(const std::shared_ptr<Field>& lo
   options.outer = level.outer.get();
   const auto tape = level.tape = std::make_shared<Tape>(*device_, loss, std::move(options));
   // Deferred tapes that follow one another count as one.
-  if (loss || !nesting_.derivatives.has_tape()) nesting_.derivatives.open_tape(level.outer.get());
+  if (loss || !nesting_.derivatives.has_tape())
+    nesting_.derivatives.open_tape(level.outer.get(), /*is_deferred=*/!loss);
   modes_.push<TapeMode>(tape, observers_, level.outer.get());
   open_level(std::move(level));
   return tape;
