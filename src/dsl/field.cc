@@ -14,7 +14,11 @@ using detail::FieldState;
 using detail::Plane;
 
 AnyField view(FieldState state, Plane plane, std::string_view accessor) {
-  const std::string& name = state.field->name();
+  const std::string name = state.field->name();
+  if (state.plane == Plane::Gradient && plane == Plane::Dual) {
+    state.field = state.owner->host("grad().dual()").state_of(*state.field, state.plane).shared_from_this();
+    state.plane = Plane::Primal;
+  }
   if (state.plane != Plane::Primal) fail("a derivative of {} has no {}() of its own", name, accessor);
   if (!state.field->has_gradient()) fail("{} has no {}(); create it with {{.needs_grad = true}}", name, accessor);
   state.field->require(plane);
@@ -26,7 +30,7 @@ AnyField view(FieldState state, Plane plane, std::string_view accessor) {
 runtime::NumberPointer judge(const FieldState& target, const runtime::Session& session, const void* numbers,
                              int64_t count) {
   const detail::Type type = target.field->type();
-  for (int64_t i = 0; target.plane == Plane::Primal && session.tracks() && i < count; ++i) {
+  for (int64_t i = 0; session.tracks() && i < count; ++i) {
     const detail::Scalar value = detail::Scalar::read(type, static_cast<const std::byte*>(numbers) + i * size_of(type));
     if (runtime::NumberPointer cut = target.owner->stripping.judge(session, target.field->name(), type, value))
       return cut;
@@ -50,11 +54,7 @@ AnyField AnyField::dual_view() const { return view(*state_, Plane::Dual, "dual")
 
 detail::Target AnyField::locate(std::initializer_list<detail::Operand> indices, detail::Where where) const {
   detail::Trace& trace = detail::Trace::at(where);
-  // Wide indices stay wide, so that one that is out of range cannot wrap into it.
-  const bool wide = std::ranges::any_of(indices, [](const auto& index) { return size_of(index.kind.dtype) == 8; });
-  detail::Values values;
-  for (const detail::Operand& index : indices) values.push_back(trace.read(index).front());
-  return {.base = trace.hold(wide ? DType::Int64 : DType::Int32, values),
+  return {.base = trace.hold_indices(indices),
           .buffer = trace.buffer_of(*state_),
           .plane = static_cast<int>(state_->plane),
           .whole = {state_->dtype, state_->field->layout().components()}};
@@ -108,8 +108,12 @@ void AnyField::fill_with(const void* element) const {
 
 void AnyField::copy_out(void* elements) const {
   state_->owner->on_host("to_vector()", [&](runtime::Session& session) {
-    if (session.note_copy(state_->field, state_->plane)) state_->owner->stripping.note(session, name());
-    session.shown(*state_->field, state_->plane).copy_out(static_cast<std::byte*>(elements));
+    const bool strips = session.note_copy(state_->field, state_->plane);
+    auto* const bytes = static_cast<std::byte*>(elements);
+    session.shown(*state_->field, state_->plane).copy_out(bytes);
+    const detail::Type type = state_->field->type();
+    for (size_t i = 0; strips && i < size() * state_->field->layout().components(); ++i)
+      state_->owner->stripping.note(session, name(), type, detail::Scalar::read(type, bytes + i * size_of(type)));
   });
 }
 

@@ -103,7 +103,7 @@ TEST_F(Misuse, AnExceptionWhileAKernelIsBuilt) {
 TEST_F(Misuse, BadOptionsAndArguments) {
   const auto plain = runtime.field<float>("plain", {});
   EXPECT_EQ(message_of([&] { plain.grad(); }), "plain has no grad(); create it with {.needs_grad = true}");
-  EXPECT_THAT(message_of([&] { x.grad().dual(); }), HasSubstr("a derivative of x has no dual()"));
+  EXPECT_THAT(message_of([&] { x.dual().grad(); }), HasSubstr("a derivative of x has no grad()"));
   EXPECT_THAT(message_of([&] { runtime.field<int>("n", {}, {.needs_grad = true}); }), HasSubstr("only a float field"));
   EXPECT_THAT(message_of([&] { runtime.field<int>("n", {-2}); }), HasSubstr("none may be negative"));
   EXPECT_THAT(message_of([] { Runtime({.threads = -1}); }), HasSubstr("threads is -1 but must be"));

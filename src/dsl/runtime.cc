@@ -3,48 +3,17 @@
 #include <numeric>
 
 #include "core/fail.h"
-#include "dsl/trace.h"
+#include "dsl/state.h"
 #include "runtime/diagnostics/explain.h"
 #include "runtime/diagnostics/gradcheck.h"
 
 namespace pullback::kernels {
 namespace detail {
 
-struct KernelState {
-  std::shared_ptr<RuntimeState> owner;
-  std::shared_ptr<runtime::Program> program;
-};
-
 struct TapeState {
   std::shared_ptr<RuntimeState> owner;
   std::shared_ptr<const runtime::Tape> tape;
 };
-
-void launch(const KernelState& kernel, std::initializer_list<Operand> arguments, void* result) {
-  std::vector<Scalar> numbers;
-  for (const Operand& argument : arguments) {
-    for (int i = 0; i < argument.kind.count; ++i) {
-      numbers.push_back(read_number(type_of(argument.kind.dtype), argument.numbers, i));
-    }
-  }
-  const compiler::Signature& signature = kernel.program->signature();
-  auto* next = static_cast<std::byte*>(result);
-  kernel.owner->on_host("a launch", [&](runtime::Session& session) {
-    Stripping& stripping = kernel.owner->stripping;
-    runtime::CallNumbers tracked;
-    for (int i = 0; i < std::ssize(numbers); ++i) {
-      if (runtime::NumberPointer cut = stripping.judge(session, signature.name, signature.parameters[i], numbers[i]))
-        tracked.arguments.push_back({i, std::move(cut)});
-    }
-    const std::vector<Scalar> results = session.launch(kernel.program, numbers, &tracked);
-    for (size_t i = 0; i < results.size(); ++i) {
-      const Type type = signature.buffers[signature.results.front()].type;
-      if (i < tracked.results.size() && tracked.results[i]) stripping.note(session, signature.name, type, results[i]);
-      results[i].write(type, next);
-      next += size_of(type);
-    }
-  });
-}
 
 }  // namespace detail
 
@@ -65,6 +34,17 @@ void require_callable(std::string_view caller, const std::function<void()>& comp
   if (!compute) fail("{}: compute is empty but must be a function that launches the kernels", caller);
 }
 
+void run_custom_call(runtime::Session& session, runtime::CustomCall call, const std::function<void()>& compute) {
+  session.begin_custom_call(std::move(call));
+  try {
+    compute();
+  } catch (...) {
+    session.end_custom_call(/*succeeded=*/false);
+    throw;
+  }
+  session.end_custom_call();
+}
+
 }  // namespace
 
 size_t Tape::peak_bytes() const { return state_->tape->peak_bytes(); }
@@ -79,33 +59,12 @@ Runtime::Runtime(const RuntimeOptions& options) : state_(std::make_shared<detail
 
 AnyField Runtime::make_field(const std::string& name, const Shape& shape, DType dtype, const Shape& element,
                              const FieldOptions& options) const {
-  std::vector<int> nesting(shape.size());
-  std::iota(nesting.begin(), nesting.end(), 0);
   const auto components = static_cast<int>(std::reduce(element.begin(), element.end(), int64_t{1}, std::multiplies()));
-  std::shared_ptr<runtime::Field> field = state_->host("field()").make_field(
-      name, detail::type_of(dtype), compiler::Layout(shape, Shape(shape.size()), nesting, components));
+  std::shared_ptr<runtime::Field> field =
+      state_->host("field()").make_field(name, detail::type_of(dtype), detail::row_major(shape, components));
   if (options.needs_grad == true) field->add_gradient();
   field->stops_gradient = options.needs_grad == false;
   return detail::Access::make({state_, std::move(field), detail::Plane::Primal, dtype, shape, element});
-}
-
-std::shared_ptr<const detail::KernelState> Runtime::make_kernel(const std::string& name,
-                                                                std::initializer_list<detail::Kind> parameters,
-                                                                const Build& build, detail::Where where) const {
-  state_->host("kernel()");
-  detail::Trace trace(*state_, name, where);
-  detail::naming_line(trace.position(), [&] {
-    std::vector<detail::Local> locals;
-    for (const auto& [dtype, count] : parameters) {
-      detail::Values values(count);
-      for (compiler::Value& value : values) value = trace.builder().add_parameter(detail::type_of(dtype));
-      locals.push_back(trace.hold(dtype, values));
-    }
-    const std::optional<detail::Local> result = build(locals);
-    compiler::Builder& builder = detail::Trace::at({}).builder();
-    if (result) builder.set_results(trace.read(detail::operand(*result)));
-  });
-  return std::make_shared<const detail::KernelState>(detail::KernelState{state_, trace.finish()});
 }
 
 Tape Runtime::tape(const AnyField& loss, const std::function<void()>& compute, const TapeOptions& options) const {
@@ -139,7 +98,9 @@ void Runtime::run_forward_mode(const AnyField& parameter, const void* seed, size
     }
     session.begin_forward_mode(field.get());
     try {
-      session.copy_in(field, detail::Plane::Dual, static_cast<const std::byte*>(seed));
+      detail::FieldState dual = detail::Access::state(parameter);
+      dual.plane = detail::Plane::Dual;
+      detail::Access::copy_in(detail::Access::make(std::move(dual)), seed);
       compute();
       session.device().wait();
     } catch (...) {
@@ -155,14 +116,27 @@ void Runtime::run_forward_mode(const AnyField& parameter, const void* seed, size
 void Runtime::no_grad(const std::function<void()>& compute) const {
   state_->on_host("no_grad()", [&](runtime::Session& session) {
     require_callable("no_grad", compute);
-    session.begin_custom_call({.name = "no_grad"});
-    try {
-      compute();
-    } catch (...) {
-      session.end_custom_call(/*succeeded=*/false);
-      throw;
+    run_custom_call(session, {.name = "no_grad"}, compute);
+  });
+}
+
+void detail::call_replaced(RuntimeState& owner, const std::string& name, std::span<const Operand> numbers,
+                           const std::function<void()>& compute,
+                           const std::function<std::function<void()>()>& make_partner, Where where) {
+  owner.on_host(name, [&](runtime::Session& session) {
+    const auto partner = std::make_shared<std::function<void()>>();
+    runtime::CustomCall call{name, position_of(where), [partner] { (*partner)(); }};
+    for (const Operand& argument : numbers) {
+      const Type type = type_of(argument.kind.dtype);
+      for (int i = 0; i < argument.kind.count; ++i) {
+        if (const auto lost = owner.stripping.judge(session, name, type, read_number(type, argument.numbers, i)))
+          call.cut = lost->cut;
+      }
     }
-    session.end_custom_call();
+    run_custom_call(session, std::move(call), [&] {
+      compute();
+      if (session.region() != 0) *partner = make_partner();
+    });
   });
 }
 

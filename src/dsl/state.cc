@@ -1,6 +1,7 @@
 #include "dsl/state.h"
 
 #include <cstdio>
+#include <numeric>
 
 #include "core/fail.h"
 #include "dsl/open_session.h"
@@ -67,6 +68,12 @@ const std::shared_ptr<runtime::Field>& own_field(const RuntimeState& owner, std:
          state.plane == Plane::Dual ? "dual" : "grad");
   }
   return state.field;
+}
+
+compiler::Layout row_major(const Shape& shape, int components) {
+  std::vector<int> nesting(shape.size());
+  std::iota(nesting.begin(), nesting.end(), 0);
+  return {shape, Shape(shape.size()), nesting, components};
 }
 
 Type type_of(DType dtype) {

@@ -58,12 +58,15 @@ struct FieldState {
 struct Access {
   static const FieldState& state(const AnyField& field) { return *field.state_; }
   static AnyField make(FieldState state) { return AnyField(std::make_shared<const FieldState>(std::move(state))); }
+  static void copy_in(const AnyField& field, const void* elements) { field.copy_in(elements, field.size()); }
+  static void copy_out(const AnyField& field, void* elements) { field.copy_out(elements); }
 };
 
 /// Refuses a field of another runtime, and a `grad()` or `dual()`.
 const std::shared_ptr<runtime::Field>& own_field(const RuntimeState& owner, std::string_view caller,
                                                  std::string_view argument, const AnyField& field);
 
+compiler::Layout row_major(const Shape& shape, int components);
 Type type_of(DType dtype);
 /// Number `index` of an array of `type`.
 Scalar read_number(Type type, const void* numbers, int index);

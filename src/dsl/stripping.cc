@@ -24,13 +24,9 @@ void Stripping::enter(const runtime::Session& session) {
   region_ = session.region();
 }
 
-void Stripping::note(const runtime::Session& session, const std::string& source) {
+void Stripping::note(const runtime::Session& session, const std::string& source, Type type, Scalar value) {
   enter(session);
   source_ = source;
-}
-
-void Stripping::note(const runtime::Session& session, const std::string& source, Type type, Scalar value) {
-  note(session, source);
   any_short_ = any_short_ || is_short(type, value.as_double(type));
   cleared_.erase(value.as_double(type));
 }

@@ -19,8 +19,6 @@ class Stripping {
  public:
   /// `source` names a field or a kernel.
   void note(const runtime::Session& session, const std::string& source, Type type, Scalar value);
-  /// For a whole field.
-  void note(const runtime::Session& session, const std::string& source);
   /// A cut, unless `value` is cleared.
   runtime::NumberPointer judge(const runtime::Session& session, const std::string& receiver, Type type, Scalar value);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "core/fail.h"
 #include "core/scope_exit.h"
@@ -56,6 +57,48 @@ void Trace::require_whole() const {
         "leave the kernel",
         name_);
   }
+}
+
+std::vector<Local> Trace::add_parameters(std::span<const Parameter> parameters) {
+  std::vector<Local> locals(parameters.size());
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (parameters[i].rank) continue;
+    Values values(parameters[i].kind.count);
+    for (compiler::Value& value : values) value = builder_.add_parameter(type_of(parameters[i].kind.dtype));
+    locals[i] = hold(parameters[i].kind.dtype, values);
+  }
+  // The lengths of arrays come after all the arguments.
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (parameters[i].rank) locals[i] = add_array(parameters[i], i);
+  }
+  return locals;
+}
+
+Local Trace::add_array(const Parameter& parameter, size_t position) {
+  const Type type = type_of(parameter.kind.dtype);
+  const std::string name = fmt::format("argument {}", position + 1);
+  std::vector<int> axes(parameter.rank.value_or(0));
+  std::iota(axes.begin(), axes.end(), 0);
+  const compiler::Layout layout = row_major(Shape(axes.size(), 1), parameter.kind.count);
+  const int buffer =
+      builder_.add_buffer({.name = name, .type = type, .layout = layout, .has_gradient = is_float(type)});
+  builder_.open_axes(buffer, axes, axes);
+  arrays_.push_back({name, parameter, static_cast<int>(builder_.signature().settings.size())});
+  for (size_t axis = 0; axis < axes.size(); ++axis) builder_.add_setting(Type::I32);
+  return {.region = innermost_region(), .first = buffer, .kind = parameter.kind, .made = position_};
+}
+
+ArrayParameter& Trace::array(const Local& handle) {
+  require_visible(handle);
+  return arrays_[handle.first];
+}
+
+// Wide indices stay wide, so that one that is out of range cannot wrap into it.
+Local Trace::hold_indices(std::initializer_list<Operand> indices) {
+  const bool wide = std::ranges::any_of(indices, [](const auto& index) { return size_of(index.kind.dtype) == 8; });
+  Values values;
+  for (const Operand& index : indices) values.push_back(read(index).front());
+  return hold(wide ? DType::Int64 : DType::Int32, values);
 }
 
 Local Trace::hold(DType dtype, const Values& values) {
@@ -129,12 +172,12 @@ int Trace::buffer_of(const FieldState& field) {
   return buffers_.emplace_back(field.field, builder_.add_buffer(field.field->buffer())).second;
 }
 
-std::shared_ptr<runtime::Program> Trace::finish() {
+ArrayKernel Trace::finish() {
   require_whole();
   std::vector<std::shared_ptr<runtime::Field>> fields;
   fields.reserve(buffers_.size());
   for (const auto& [field, buffer] : buffers_) fields.push_back(field);
-  return owner_.runtime.make_program(builder_.finish(), std::move(fields));
+  return {builder_.finish(), std::move(arrays_), std::move(fields)};
 }
 
 Op op_named(std::string_view name) {

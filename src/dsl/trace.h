@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "compiler/ir/builder.h"
+#include "dsl/array_kernel.h"
 #include "dsl/state.h"
 
 namespace pullback::kernels::detail {
@@ -32,7 +33,12 @@ class Trace {
   const Where& position() const { return position_; }
   compiler::Builder& builder() { return builder_; }
 
+  /// Must come first. An array's handle is a `Local` without variables.
+  std::vector<Local> add_parameters(std::span<const Parameter> parameters);
+  ArrayParameter& array(const Local& handle);
+
   Local hold(DType dtype, const Values& values);
+  Local hold_indices(std::initializer_list<Operand> indices);
   /// Throws unless `local` may be used here.
   void require_visible(const Local& local) const;
   compiler::Variable variable(const Local& local, int index) const;
@@ -49,10 +55,11 @@ class Trace {
   bool is_open(uint64_t region) const;
 
   int buffer_of(const FieldState& field);
-  std::shared_ptr<runtime::Program> finish();
+  ArrayKernel finish();
 
  private:
   void require_whole() const;
+  Local add_array(const Parameter& parameter, size_t position);
 
   RuntimeState& owner_;
   std::string name_;
@@ -61,6 +68,7 @@ class Trace {
   std::vector<uint64_t> regions_;
   std::vector<compiler::Variable> variables_;
   std::vector<std::pair<std::shared_ptr<runtime::Field>, int>> buffers_;
+  std::vector<ArrayParameter> arrays_;
   bool broken_ = false;  ///< An exception left a construct half built.
 };
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "pullback/kernels/array.h"
 #include "pullback/kernels/field.h"
 #include "pullback/kernels/var.h"
 
@@ -27,7 +28,7 @@ class Range {
 };
 
 /// What a `for` visits, last index fastest: `n`, `Range(1, n)`, several axes as in `{rows, Range(1, n)}`, or all the
-/// indices of a field.
+/// indices of a field or an array.
 class Grid {
  public:
   Grid(std::initializer_list<Range> axes) {
@@ -38,6 +39,9 @@ class Grid {
   Grid(const End& end, detail::Where where = detail::Where::current()) : Grid(Range(end, where)) {}
   Grid(const AnyField& field, detail::Where where = detail::Where::current()) {
     for (const int64_t length : field.shape()) add(Range(length, where));
+  }
+  Grid(const AnyArray& array, detail::Where where = detail::Where::current()) {
+    for (int axis = 0; axis < array.rank(); ++axis) add(Range(array.length(axis, where), where));
   }
 
   std::span<const detail::Bounds> axes() const { return axes_; }

@@ -11,8 +11,20 @@
 
 namespace pullback::kernels {
 namespace detail {
+
 struct FieldState;
 struct Access;
+
+template <class T>
+Shape element_shape() {
+  Shape shape;
+  if constexpr (!Number<T>) {
+    shape = element_shape<typename Traits<T>::Entry>();
+    shape.insert(shape.begin(), Traits<T>::kLength);
+  }
+  return shape;
+}
+
 }  // namespace detail
 
 /// A `Field` of any element type. Fields are handles: copies share the memory, and keep it and the runtime alive.
@@ -60,7 +72,8 @@ class Field : public AnyField {
 
   /// What a tape's backward pass leaves: the derivative of the loss by each element.
   Field grad() const { return Field(gradient_view()); }
-  /// What forward mode leaves: the derivative of each element along the seed.
+  /// What forward mode leaves: the derivative of each element along the seed. That of `grad()` is a Hessian-vector
+  /// product if a tape ran inside forward mode; ask for it on the host, afterwards.
   Field dual() const { return Field(dual_view()); }
 
   // The rest is for the host, outside kernels. Indices are checked, and copies are in row-major order.

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "pullback/kernels/field.h"
+#include "pullback/kernels/kernel.h"
 
 namespace pullback::kernels {
 
@@ -64,42 +65,9 @@ struct Explanation {
 
 namespace detail {
 
-struct RuntimeState;
-struct KernelState;
 struct TapeState;
 
-/// `result` has room for what the kernel returns.
-PULLBACK_API void launch(const KernelState& kernel, std::initializer_list<Operand> arguments, void* result);
-
 }  // namespace detail
-
-template <class Signature>
-class Kernel;
-
-/// Made by `Runtime::kernel`. A call takes and gives plain values. On a GPU, one without a result may return before
-/// the kernel has run; see `Runtime::sync`.
-template <class Result, class... Parameters>
-class Kernel<Result(Parameters...)> {
- public:
-  Kernel(const Kernel&) = default;
-  Kernel& operator=(const Kernel&) = default;
-
-  Result operator()(const Parameters&... arguments) const {
-    if constexpr (std::is_void_v<Result>) {
-      detail::launch(*state_, {detail::operand(arguments)...}, nullptr);
-    } else {
-      Result result;
-      detail::launch(*state_, {detail::operand(arguments)...}, &result);
-      return result;
-    }
-  }
-
- private:
-  friend class Runtime;
-  explicit Kernel(std::shared_ptr<const detail::KernelState> state) : state_(std::move(state)) {}
-
-  std::shared_ptr<const detail::KernelState> state_;
-};
 
 /// What `Runtime::tape` recorded.
 class PULLBACK_API Tape {
@@ -131,11 +99,11 @@ class PULLBACK_API Runtime {
   /// `name` is for messages. The shape `{}` has one element.
   template <class T>
   Field<T> field(const std::string& name, const Shape& shape, const FieldOptions& options = {}) const {
-    return Field<T>(make_field(name, shape, detail::kind_of<T>.dtype, element_shape<T>(), options));
+    return Field<T>(make_field(name, shape, detail::kind_of<T>.dtype, detail::element_shape<T>(), options));
   }
 
   /// Builds a kernel by calling `body` once, now, so the plain values that it captures become constants. It takes
-  /// `Var`s, and returns one or nothing.
+  /// `Var`s and `Array`s, and returns a `Var` or nothing.
   template <class Body>
   auto kernel(const std::string& name, Body&& body, detail::Where where = detail::Where::current()) const {
     return define(name, body, static_cast<decltype(std::function(body))*>(nullptr), where);
@@ -156,6 +124,14 @@ class PULLBACK_API Runtime {
   /// element.
   void no_grad(const std::function<void()>& compute) const;
 
+  /// Gives `function` a gradient of its own. It and `partner` are kernels or host functions, and take the same
+  /// arguments. The partner adds to the gradients of what the function reads, from those of what it writes.
+  template <class Function, class Partner>
+  CustomGradient<Function, Partner> custom_gradient(const std::string& name, Function function, Partner partner,
+                                                    detail::Where where = detail::Where::current()) const {
+    return CustomGradient<Function, Partner>({state_, name, std::move(function), std::move(partner), where});
+  }
+
   /// Compares the tape's gradients with finite differences, and throws `GradientError`, naming the input and the first
   /// launch that disagrees, if they differ. `compute` runs many times. Fields and gradients end as they began.
   void gradcheck(const AnyField& loss, const std::function<void()>& compute,
@@ -172,43 +148,39 @@ class PULLBACK_API Runtime {
  private:
   using Build = std::function<std::optional<detail::Local>(std::span<const detail::Local>)>;
 
-  template <class T>
-  static Shape element_shape() {
-    Shape shape;
-    if constexpr (!detail::Number<T>) {
-      shape = element_shape<typename detail::Traits<T>::Entry>();
-      shape.insert(shape.begin(), detail::Traits<T>::kLength);
-    }
-    return shape;
-  }
-
   template <class Body, class Result, class... Parameters>
   auto define(const std::string& name, Body& body, std::function<Result(Parameters...)>*, detail::Where where) const {
-    static_assert((detail::RunTime<std::remove_cvref_t<Parameters>> && ...), "a kernel's parameters must be Vars");
+    static_assert((!detail::Plain<std::remove_cvref_t<Parameters>> && ...),
+                  "a kernel's parameters must be Vars or Arrays");
+    return record<Result, detail::Passing<std::remove_cvref_t<Parameters>>...>(name, body, where);
+  }
+
+  template <class Result, class... Passings, class Body>
+  auto record(const std::string& name, Body& body, detail::Where where) const {
     static_assert(std::is_void_v<Result> || detail::RunTime<std::remove_cvref_t<Result>>,
                   "a kernel must return a Var or nothing");
     const auto trace = [&]([[maybe_unused]] std::span<const detail::Local> locals) {
       return [&]<size_t... kIndices>(std::index_sequence<kIndices...>) -> std::optional<detail::Local> {
         if constexpr (std::is_void_v<Result>) {
-          body(Var<detail::PlainOf<Parameters>>(locals[kIndices])...);
+          body(typename Passings::Seen(locals[kIndices])...);
           return std::nullopt;
         } else {
-          return *detail::operand(body(Var<detail::PlainOf<Parameters>>(locals[kIndices])...)).local;
+          return *detail::operand(body(typename Passings::Seen(locals[kIndices])...)).local;
         }
-      }(std::index_sequence_for<Parameters...>());
+      }(std::index_sequence_for<Passings...>());
     };
-    auto state = make_kernel(name, {detail::kind_of<detail::PlainOf<Parameters>>...}, trace, where);
+    auto state = make_kernel(name, {Passings::parameter()...}, trace, where);
     if constexpr (std::is_void_v<Result>) {
-      return Kernel<void(detail::PlainOf<Parameters>...)>(std::move(state));
+      return Kernel<void(typename Passings::Declared...)>(std::move(state));
     } else {
-      return Kernel<detail::PlainOf<Result>(detail::PlainOf<Parameters>...)>(std::move(state));
+      return Kernel<detail::PlainOf<Result>(typename Passings::Declared...)>(std::move(state));
     }
   }
 
   AnyField make_field(const std::string& name, const Shape& shape, DType dtype, const Shape& element,
                       const FieldOptions& options) const;
   std::shared_ptr<const detail::KernelState> make_kernel(const std::string& name,
-                                                         std::initializer_list<detail::Kind> parameters,
+                                                         std::initializer_list<detail::Parameter> parameters,
                                                          const Build& build, detail::Where where) const;
   void run_forward_mode(const AnyField& parameter, const void* seed, size_t count,
                         const std::function<void()>& compute) const;
