@@ -60,6 +60,7 @@ add_library(pullback_compiler STATIC
   autodiff/prepare.cc
   autodiff/reverse.cc
   autodiff/rules.cc
+  autodiff/stretches.cc
   autodiff/summing_loops.cc
   autodiff/tangent.cc
   autodiff/ties.cc

@@ -24,6 +24,7 @@ add_library(pullback_runtime STATIC
   launch/races/stretches.cc
   launch/races/verdicts.cc
   launch/runnable.cc
+  launch/stacks.cc
   numbers/number.cc
   programs/coverage.cc
   programs/flows.cc

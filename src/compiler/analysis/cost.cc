@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "compiler/ir/loops.h"
+
 namespace pullback::compiler {
 namespace {
 
@@ -16,7 +18,7 @@ void add_cost(const Block& block, Cost times, const ValueMap<const Instruction*>
     cost.operations += times.operations * info(instruction.op).cost;
     if (is_write(instruction.op)) cost.writes += times.writes;
     Cost inner = times;
-    if (instruction.op == Op::Loop) {
+    if (instruction.op == Op::Loop && instruction.immediate != kOverStretches) {
       const std::optional<double> trips = trips_of(instruction, definitions);
       const bool runs_out = definitions.at(instruction.regions[0].yields[0])->op == Op::Const;
       inner = {std::min(times.operations * trips.value_or(kUnknownTrips), kMaxTimes),

@@ -11,6 +11,7 @@
 
 #include "compiler/autodiff/activity.h"
 #include "compiler/autodiff/rules.h"
+#include "compiler/autodiff/stretches.h"
 #include "compiler/passes/pipeline.h"
 
 namespace pullback::compiler {
@@ -29,8 +30,9 @@ class Reverser {
                  .is_reverse = true,
                  .is_from_reverse = forward.is_from_reverse} {}
 
-  Task run() {
+  Task run(LongLoops long_loops) {
     track_early_exits();
+    if (long_loops == LongLoops::Recomputed) recomputed_ = find_long_loops(forward_);
     varied_ = find_varied(signature_, forward_);
     for (const Value index : forward_.body.arguments) reverse_.body.arguments.push_back(rename(index));
     replay(forward_.body, Purpose::Sweep);
@@ -101,7 +103,7 @@ class Reverser {
       for (const Block& region : instruction.regions) {
         copy.regions.push_back(emitter_.region([&] {
           if (instruction.op == Op::If) replay_arm(region, purpose);
-          if (instruction.op == Op::Loop) replay_trip(region, purpose);
+          if (instruction.op == Op::Loop) replay_trip(region, is_recomputed(instruction) ? Purpose::Results : purpose);
           emitter_.block().yields = primals(region.yields);
         }));
       }
@@ -127,6 +129,8 @@ class Reverser {
     }
     replay(body, Purpose::Results);
   }
+
+  bool is_recomputed(const Instruction& loop) const { return recomputed_.at(loop.regions[0].arguments[0]); }
 
   void begin_adjoints(const Block& block) {
     const auto begin = [&](Value value) {
@@ -219,6 +223,19 @@ class Reverser {
         if (varied_.at(loop.results[i])) visit(i, loop.results[i]);
       }
     };
+    const auto sweep_trip = [&] {
+      replay(body, Purpose::Sweep);
+      begin_adjoints(body);
+      for_varied([&](size_t i, Value result) { add_to_adjoint(body.yields[i + 1], adjoint(result)); });
+      sweep(body);
+      for_varied([&](size_t i, Value result) { emitter_.set(adjoints_.at(result), adjoint(body.arguments[i + 1])); });
+    };
+    is_recomputed(loop) ? sweep_recomputed_trips(loop, sweep_trip) : sweep_saved_trips(loop, sweep_trip);
+    for_varied([&](size_t i, Value result) { add_to_adjoint(loop.initial()[i], adjoint(result)); });
+  }
+
+  void sweep_saved_trips(const Instruction& loop, const std::function<void()>& sweep_trip) {
+    const Block& body = loop.regions[0];
     const Value begin = primal(loop.operands[0]);
     const Value stop = primal(stops_.at(body.arguments[0]));
     Block trip = emitter_.region([&] {
@@ -226,15 +243,33 @@ class Reverser {
       for (const Value carried : std::views::reverse(std::span(body.arguments).subspan(1))) {
         emitter_.emit({.op = Op::Pop, .results = {rename(carried)}, .immediate = static_cast<uint64_t>(carried.id)});
       }
-      replay(body, Purpose::Sweep);
-      begin_adjoints(body);
-      for_varied([&](size_t i, Value result) { add_to_adjoint(body.yields[i + 1], adjoint(result)); });
-      sweep(body);
-      for_varied([&](size_t i, Value result) { emitter_.set(adjoints_.at(result), adjoint(body.arguments[i + 1])); });
+      sweep_trip();
       emitter_.block().yields = {emitter_.number(Type::Bool, 1)};
     });
     emitter_.loop(begin, stop, std::move(trip), /*descending=*/true);
-    for_varied([&](size_t i, Value result) { add_to_adjoint(loop.initial()[i], adjoint(result)); });
+  }
+
+  void sweep_recomputed_trips(const Instruction& loop, const std::function<void()>& sweep_trip) {
+    const Block& body = loop.regions[0];
+    const auto enter = [&](Value index, std::span<const Value> carried) {
+      primals_[body.arguments[0]] = {.value = index};
+      for (size_t i = 0; i < carried.size(); ++i) primals_[body.arguments[i + 1]] = {.value = carried[i]};
+    };
+    const Trips trips{.advance =
+                          [&](Value index, std::span<const Value> carried) {
+                            enter(index, carried);
+                            replay(body, Purpose::Results);
+                            return primals(std::span(body.yields).subspan(1));
+                          },
+                      .visit =
+                          [&](Value index, std::span<const Value> carried) {
+                            enter(index, carried);
+                            sweep_trip();
+                          },
+                      .new_key = [&] { return static_cast<uint64_t>(forward_.value_count++); }};
+    const Value begin = primal(loop.operands[0]);
+    const Value stop = primal(stops_.at(body.arguments[0]));
+    visit_backwards(emitter_, begin, stop, primals(loop.initial()), trips);
   }
 
   const Signature& signature_;
@@ -243,15 +278,16 @@ class Reverser {
   Task reverse_;
   Emitter emitter_{reverse_, reverse_.body};
   ValueMap<bool> varied_;
-  ValueMap<Value> stops_;  // By the loop's index.
+  ValueMap<Value> stops_;      // By the loop's index.
+  ValueMap<bool> recomputed_;  // Likewise.
   ValueMap<Primal> primals_;
   ValueMap<Variable> adjoints_;
 };
 
 }  // namespace
 
-Task reverse(const Signature& signature, Task taped, std::span<const StoreRule> rules) {
-  Task task = Reverser(signature, taped, rules).run();
+Task reverse(const Signature& signature, Task taped, std::span<const StoreRule> rules, LongLoops long_loops) {
+  Task task = Reverser(signature, taped, rules).run(long_loops);
   clean_up(signature, task);
   return task;
 }

@@ -19,8 +19,15 @@ enum class StoreRule : uint8_t {
 /// the gradient by the first value that was. As a gradient it could not be told from zero anyway.
 constexpr double kReadMark = -std::numeric_limits<float>::min();
 
+/// Where the reverse of a loop that may be long gets what the loop carried at each trip.
+enum class LongLoops : uint8_t {
+  Saved,       ///< From the stack, which grows with the trips.
+  Recomputed,  ///< From a few hundred checkpoints on the stack, by one more replay for each factor of 64 in the trips.
+};
+
 /// The task that carries gradients back through `taped`, which comes from `prepare_for_tape`. It must run on memory as
 /// `taped` left it. `rules` has an entry for each buffer.
-Task reverse(const Signature& signature, Task taped, std::span<const StoreRule> rules);
+Task reverse(const Signature& signature, Task taped, std::span<const StoreRule> rules,
+             LongLoops long_loops = LongLoops::Saved);
 
 }  // namespace pullback::compiler

@@ -52,6 +52,8 @@ class DebugDevice final : public Device {
   const std::shared_ptr<MemorySpace>& space() const override { return device_->space(); }
   const std::shared_ptr<compiler::Backend>& backend() const override { return device_->backend(); }
   std::unique_ptr<KeptStore> make_kept_store() override { return device_->make_kept_store(); }
+  int64_t most_threads() const override { return device_->most_threads(); }
+  StackAccount* charge_stacks_to(StackAccount* account) noexcept override { return device_->charge_stacks_to(account); }
   void wait() override { device_->wait(); }
   void finish() override { device_->finish(); }
   void catch_up() override { device_->catch_up(); }

@@ -27,6 +27,10 @@ class Device : public Launcher {
   virtual const std::shared_ptr<MemorySpace>& space() const = 0;
   virtual const std::shared_ptr<compiler::Backend>& backend() const = 0;
   virtual std::unique_ptr<KeptStore> make_kept_store() = 0;
+  /// That one launch can run on.
+  virtual int64_t most_threads() const = 0;
+  /// Frees the large stacks, and gives the account that had them. Without an account, none outlasts its launch.
+  virtual StackAccount* charge_stacks_to(StackAccount* account) noexcept = 0;
 
   virtual void wait() {}
   /// The same before it is let go of, which a forked child may do too.

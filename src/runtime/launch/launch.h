@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
@@ -9,6 +10,8 @@
 #include "runtime/storage/saved_cells.h"
 
 namespace pullback::runtime {
+
+class StackAccount;
 
 /// Holds what tasks keep for their reverses, in a form that only its device knows.
 class KeptStore {
@@ -57,7 +60,9 @@ struct Launch {
   bool prompt = false;
 
   KeptStore* keep_in = nullptr;
-  KeptValues* kept = nullptr;  ///< Set by a task that keeps, and read by its reverse.
+  size_t keep_limit = SIZE_MAX;    ///< Well beyond this many bytes, it finishes without keeping and then throws.
+  KeptValues* kept = nullptr;      ///< Set by a task that keeps, and read by its reverse.
+  StackAccount* stacks = nullptr;  ///< For a launcher that makes stacks of its own. A device has been told.
   std::span<Watch> watches;
   /// A listener that has been destroyed is not called.
   const std::shared_ptr<const StrayListener>* listener = nullptr;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "compiler/analysis/piles.h"
+#include "compiler/analysis/repeats.h"
 #include "compiler/backends/backend.h"
 #include "runtime/storage/box.h"
 #include "runtime/storage/field.h"
@@ -60,6 +61,7 @@ class Runnable {
   /// For each footprint, a box around the cells that it can touch in this run, strays aside. Valid until the next call.
   std::span<const Box> find_boxes(std::span<const Scalar> parameters, const Range& range);
   const std::map<int, compiler::Pile>& piles() const { return piles_; }
+  const compiler::Repeats& pushes() const { return pushes_; }
   /// Whether something in a run with those boxes may look at what a pile adds to.
   bool is_observed(const compiler::Pile& pile, std::span<const Box> boxes) const;
   /// An access that the analyses took to be apart from `stray` and that may not be, now that it has landed on `cell`.
@@ -111,6 +113,8 @@ class Runnable {
   compiler::Cost cost_;
   compiler::Tiling tiling_;
   std::map<int, compiler::Pile> piles_ = find_piles(analysed_);
+  compiler::Repeats pushes_{analysed_.task, analysed_.ranges,
+                            [](const compiler::Instruction& each) { return each.op == compiler::Op::Push; }};
   /// Each of a variant promises less than the one before.
   std::map<compiler::Variant, std::vector<Version>> versions_;
   std::vector<Check> checks_;  ///< Sorted.

@@ -141,10 +141,11 @@ TapedForm& KernelCode::taped(size_t task) {
   return *(forms_[task].taped = std::move(form));
 }
 
-Runnable& KernelCode::reverse(size_t task, const std::vector<compiler::StoreRule>& rules) {
+Runnable& KernelCode::reverse(size_t task, const std::vector<compiler::StoreRule>& rules,
+                              compiler::LongLoops long_loops) {
   TapedForm& form = taped(task);
-  std::unique_ptr<Runnable>& runnable = form.reverses[rules];
-  if (!runnable) runnable = finish(compiler::reverse(signature(), form.task, rules));
+  std::unique_ptr<Runnable>& runnable = form.reverses[{rules, long_loops}];
+  if (!runnable) runnable = finish(compiler::reverse(signature(), form.task, rules, long_loops));
   return *runnable;
 }
 

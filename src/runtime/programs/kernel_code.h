@@ -26,7 +26,7 @@ struct TapedForm {
   bool has_grafts = false;
   /// Pairs of footprints of `forward`: an access, and a store that may follow it on the same element.
   std::vector<std::pair<int, int>> possible_overwrites;
-  std::map<std::vector<compiler::StoreRule>, std::unique_ptr<Runnable>> reverses;
+  std::map<std::pair<std::vector<compiler::StoreRule>, compiler::LongLoops>, std::unique_ptr<Runnable>> reverses;
 };
 
 /// A lowered kernel, with each form of each task made when it is first needed.
@@ -71,7 +71,8 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   void run(size_t task, Device& device, const Launch& launch, Scrutiny scrutiny);
   Runnable& plain(size_t task);
   TapedForm& taped(size_t task);
-  Runnable& reverse(size_t task, const std::vector<compiler::StoreRule>& rules);
+  Runnable& reverse(size_t task, const std::vector<compiler::StoreRule>& rules,
+                    compiler::LongLoops long_loops = compiler::LongLoops::Saved);
   HandReverse& hand_reverse();
   Flows& flows(size_t task);
   /// The same kernel with the checks of `add_access_checks`.

@@ -6,6 +6,7 @@
 
 #include "compiler/ir/parameters.h"
 #include "core/scope_exit.h"
+#include "runtime/launch/stacks.h"
 #include "runtime/storage/snapshot.h"
 
 namespace pullback::runtime {
@@ -135,8 +136,9 @@ int Lifter::count_slots(const FlatCode& flat, const Launch& launch, std::vector<
   return static_cast<int32_t>(count->read(0, 0).bits);
 }
 
-void Lifter::add_spills(const FlatCode& flat, const Launch& launch, std::vector<Field*>& fields,
-                        std::vector<Scalar>& parameters, std::vector<std::shared_ptr<Field>>& stack) {
+void Lifter::add_spills(const compiler::AnalysedTask& task, const FlatCode& flat, const Launch& launch,
+                        std::vector<Field*>& fields, std::vector<Scalar>& parameters,
+                        std::vector<std::shared_ptr<Field>>& stack) {
   const std::vector<compiler::Buffer>& buffers = flat.code->signature().buffers;
   fields.resize(buffers.size());
   const auto bind = [&](int buffer, Field& field) {
@@ -156,6 +158,10 @@ void Lifter::add_spills(const FlatCode& flat, const Launch& launch, std::vector<
 
   const compiler::Layout layout =
       layout_of_spill(flat.count ? count_slots(flat, launch, fields, parameters) : flat.slots, launch.range);
+  size_t bytes = 0;
+  for (const compiler::Spill& spill : own) bytes += layout.elements() * size_of(buffers[spill.buffer].type);
+  if (launch.stacks != nullptr) launch.stacks->charge(bytes, task);
+  require_kept_fit(bytes, launch.keep_limit, task);
   auto* store = static_cast<KeptInFields*>(launch.keep_in);
   if (!own.front().is_stack) launch.kept->handle = &store->runs.emplace_back();
   for (const auto [buffer, is_stack] : own) {
@@ -183,7 +189,7 @@ void Lifter::run(Runnable& runnable, const Launch& launch) {
     parameters[flat.first_bound + 2 * axis + 1] = Scalar::of_int(Type::I32, launch.range.axes[axis].end);
   }
   std::vector<std::shared_ptr<Field>> stack;
-  if (!flat.spills.empty()) add_spills(flat, launch, fields, parameters, stack);
+  if (!flat.spills.empty()) add_spills(runnable.analysed(), flat, launch, fields, parameters, stack);
 
   const std::shared_ptr<Program> program = nesting_.workshop.bind(flat.code, fields);
   const KernelCall call{

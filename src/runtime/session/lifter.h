@@ -53,8 +53,9 @@ class Lifter final : public Outer {
 
  private:
   void hand_over(const KernelCall& call);
-  void add_spills(const FlatCode& flat, const Launch& launch, std::vector<Field*>& fields,
-                  std::vector<Scalar>& parameters, std::vector<std::shared_ptr<Field>>& stack);
+  void add_spills(const compiler::AnalysedTask& task, const FlatCode& flat, const Launch& launch,
+                  std::vector<Field*>& fields, std::vector<Scalar>& parameters,
+                  std::vector<std::shared_ptr<Field>>& stack);
   int count_slots(const FlatCode& flat, const Launch& launch, std::vector<Field*> fields,
                   std::span<const Scalar> parameters);
 

@@ -23,13 +23,14 @@ double sum_of_gradients(const HostStep& write) {
 }  // namespace
 
 Sweep::Sweep(Device& device, Launcher& launcher, Outer* outer, const Histories& histories, bool retain_grad,
-             NumberAdjoints& numbers)
+             NumberAdjoints& numbers, StackAccount& stacks)
     : space_(*device.space()),
       launcher_(launcher),
       outer_(outer),
       histories_(histories),
       retain_grad_(retain_grad),
-      numbers_(numbers) {
+      numbers_(numbers),
+      stacks_(stacks) {
   for (const auto& [field, history] : histories_) {
     if (!field->has_gradient()) continue;
     Field::GradientState& state = field->gradient_state;
@@ -83,15 +84,19 @@ void Sweep::reverse(const Step& step) {
   }
 }
 
+std::vector<StoreRule> Sweep::rules_for(const Program& program) const {
+  std::vector<StoreRule> rules;
+  for (Field* field : program.fields()) rules.push_back(field != nullptr ? rule_for(*field) : StoreRule::Zero);
+  return rules;
+}
+
 Runnable& Sweep::reverse_of(const TaskStep& step) {
   std::vector<Runnable*>& reverses = reverses_[step.program];
   reverses.resize(step.program->code().task_count());
-  if (reverses[step.task] == nullptr) {
-    std::vector<StoreRule> rules;
-    for (Field* field : step.program->fields()) rules.push_back(field != nullptr ? rule_for(*field) : StoreRule::Zero);
-    reverses[step.task] = &step.program->code().reverse(step.task, rules);
-  }
-  return *reverses[step.task];
+  Runnable*& saving = reverses[step.task];
+  if (saving == nullptr) saving = &step.program->code().reverse(step.task, rules_for(*step.program));
+  if (!stacks_.calls_for_recomputing(*saving, step.parameters, step.range, outer_ != nullptr)) return *saving;
+  return step.program->code().reverse(step.task, rules_for(*step.program), compiler::LongLoops::Recomputed);
 }
 
 // They start as zeros.
@@ -137,7 +142,8 @@ void Sweep::reverse(const TaskStep& step, int64_t launch) {
                            .local_derivatives = local_gradients_.data(),
                            .range = step.range,
                            .strays = step.strayed,
-                           .kept = &kept});
+                           .kept = &kept,
+                           .stacks = &stacks_});
 }
 
 void Sweep::reverse(const Operation& operation) {

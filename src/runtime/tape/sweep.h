@@ -6,6 +6,7 @@
 
 #include "runtime/launch/device.h"
 #include "runtime/launch/locals.h"
+#include "runtime/launch/stacks.h"
 #include "runtime/programs/outer.h"
 #include "runtime/tape/steps.h"
 
@@ -41,7 +42,7 @@ class Sweep {
  public:
   /// Reverse tasks go to `launcher`, like any other launch.
   Sweep(Device& device, Launcher& launcher, Outer* outer, const Histories& histories, bool retain_grad,
-        NumberAdjoints& numbers);
+        NumberAdjoints& numbers, StackAccount& stacks);
   Sweep(const Sweep&) = delete;
   Sweep& operator=(const Sweep&) = delete;
   ~Sweep() { drop_shadows(); }
@@ -58,6 +59,7 @@ class Sweep {
   void drop_shadows() const;
   void apply_with_shadow(BulkOp op, Field& field, const Box& box, int component) const;
   Locals gradients_of_locals(const Program& program, int64_t launch);
+  std::vector<compiler::StoreRule> rules_for(const Program& program) const;
   Runnable& reverse_of(const TaskStep& step);
   void reverse(const TaskStep& step, int64_t launch);
   void reverse(const Operation& operation);
@@ -69,6 +71,7 @@ class Sweep {
   const Histories& histories_;
   bool retain_grad_;
   NumberAdjoints& numbers_;
+  StackAccount& stacks_;
   std::unordered_map<const Program*, std::vector<Runnable*>> reverses_;  ///< By task; null until it is needed.
   int64_t launch_ = -1;
   Block local_gradients_;  ///< Of that launch.

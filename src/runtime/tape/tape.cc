@@ -25,7 +25,7 @@ bool is_tracked(const Footprint& footprint, std::span<Field* const> fields) {
 Tape::Tape(Device& device, std::shared_ptr<Field> loss, TapeOptions options)
     : device_(device), loss_(std::move(loss)), options_(std::move(options)) {
   begin_trail(Trail::Mode::Keep, options_.memory_limit.has_value());
-  if (options_.memory_limit) checkpoints_.emplace(device_, options_.outer, steps_, *options_.memory_limit / copies_);
+  if (options_.memory_limit) checkpoints_.emplace(device_, options_.outer, steps_, *own_limit());
 }
 
 void Tape::begin_trail(Trail::Mode mode, bool replayable) {
@@ -206,12 +206,21 @@ void Tape::save_outside(Step& step, Field& field, const Box& box, Mover* mover) 
   step.outside.push_back(last);
 }
 
+// The rest is for the derivatives that outer modes have of what it saves.
+std::optional<size_t> Tape::own_limit() const {
+  return options_.memory_limit ? std::optional(*options_.memory_limit / copies_) : std::nullopt;
+}
+
+size_t Tape::held_bytes() const {
+  return (trail_is_whole_ ? trail_->bytes() : 0) + (checkpoints_ ? checkpoints_->bytes() : 0);
+}
+
 void Tape::respect_limit() {
   const size_t trail = trail_is_whole_ ? trail_->bytes() : 0;
   const size_t checkpoints = checkpoints_ ? checkpoints_->bytes() : 0;
   peak_bytes_ = std::max(peak_bytes_, trail + checkpoints);
   if (!options_.memory_limit) return;
-  const size_t limit = *options_.memory_limit / copies_;
+  const size_t limit = *own_limit();
   // Checked a step ahead, so that the limit holds at all times.
   const size_t last_step = steps_.empty() ? 0 : steps_.back().trail_bytes;
   if (trail_is_whole_ && checkpoints_ && trail + checkpoints + last_step > limit - limit / 8) {
@@ -256,7 +265,9 @@ void Tape::launch(Launcher& launcher, const std::shared_ptr<Program>& program, s
       shared.task = task;
       shared.range = range;
       shared.locals_before = std::exchange(shared.locals, locals_.allocate<std::byte>(code.local_bytes()));
-      record_task(launcher, form, shared, {.started = started, .locals = locals, .muted = manner.muted});
+      record_task(
+          launcher, form, shared,
+          {.started = started, .locals = locals, .muted = manner.muted, .keep_limit = own_limit().value_or(SIZE_MAX)});
     };
     record_or_run(record, [&] { launcher.run(form.program->code().plain(task), plain); });
   }
@@ -514,8 +525,9 @@ void Tape::backward(Launcher& launcher, NumberAdjoints* numbers) {
   if (loss_) history_of(loss_).touched.add(Box::whole(loss_->layout()));
   throw_if_refused();
   NumberAdjoints own_numbers;
+  StackAccount stacks(device_, own_limit(), [&] { return held_bytes(); }, peak_bytes_);
   Sweep sweep(device_, launcher, options_.outer, histories_, options_.retain_grad,
-              numbers != nullptr ? *numbers : own_numbers);
+              numbers != nullptr ? *numbers : own_numbers, stacks);
   LateInputs late_inputs(steps_, fields_with_late_inputs(sweep), options_.outer);
   LostCells lost;
   if (loss_) apply(options_.outer, BulkOp::Fill, loss_->gradient(), Box::whole(loss_->layout()), nullptr, -1, 1);

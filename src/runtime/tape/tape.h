@@ -111,7 +111,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   const std::shared_ptr<Field>& loss() const { return loss_; }
   bool retains_grad() const { return options_.retain_grad; }
   bool has_gradients() const { return has_gradients_; }
-  /// The most that saved values and checkpoints took at once.
+  /// The most that saved values, checkpoints and stacks took at once.
   size_t peak_bytes() const { return peak_bytes_ * copies_; }
 
  private:
@@ -140,6 +140,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
   template <class Record, class Run>
   void record_or_run(const Record& record, const Run& run);
   Step& record(Launcher& launcher, Step step, const Trail::FirstRun& first);
+  std::optional<size_t> own_limit() const;
+  size_t held_bytes() const;
   void respect_limit();
   void throw_if_exhausted();
 

@@ -119,6 +119,7 @@ void Trail::run_task(Launcher& launcher, Step& step, const FirstRun* first) {
                                 .muted = first == nullptr || first->muted,
                                 .prompt = replayable_ && (first != nullptr || task.strayed),
                                 .keep_in = kept_.get(),
+                                .keep_limit = first != nullptr ? first->keep_limit : SIZE_MAX,
                                 .kept = &task.kept,
                                 .watches = watches_,
                                 .listener = &listener_,

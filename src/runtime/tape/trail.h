@@ -23,6 +23,7 @@ class Trail {
     const std::function<void()>* write = nullptr;  ///< For a host step.
     std::byte* locals = nullptr;                   ///< The launch's own, which the step takes a copy of.
     bool muted = false;
+    size_t keep_limit = SIZE_MAX;
   };
   using OnStray = std::function<void(const Step&, const Stray&)>;
 

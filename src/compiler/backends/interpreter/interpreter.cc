@@ -115,7 +115,7 @@ class Machine {
       case Op::Report: return report(instruction);
       case Op::Select: return at(operands[at(operands[0]).bits != 0 ? 1 : 2]);
       case Op::NormRoot: return evaluate_norm(operands[0].type, operands, [&](Value value) { return at(value); });
-      case Op::Push: return stack_.emplace_back(at(operands[0]));
+      case Op::Push: return push(at(operands[0]));
       case Op::Pop: return pop();
       case Op::Keep: return keep(operands[0], slot_offset(operands[1]));
       case Op::Restore:
@@ -133,10 +133,19 @@ class Machine {
     return {};
   }
 
+  Scalar push(Scalar value) {
+    const size_t needed = stack_bytes_ + sizeof(Scalar);
+    if (std::cmp_greater(needed, context_.stack_end - context_.stack) &&
+        !context_.monitor->grow_stack(context_, stack_bytes_, needed)) {
+      throw Stopped();
+    }
+    value.write(Type::U64, context_.stack + std::exchange(stack_bytes_, needed));
+    return value;
+  }
+
   Scalar pop() {
-    const Scalar top = stack_.back();
-    stack_.pop_back();
-    return top;
+    stack_bytes_ -= sizeof(Scalar);
+    return Scalar::read(Type::U64, context_.stack + stack_bytes_);
   }
 
   size_t slot_offset(Value slot) { return at(slot).bits * task_.slot_size; }
@@ -184,7 +193,7 @@ class Machine {
   std::vector<Scalar> values_;
   std::map<int, Layout> layouts_;  // Of the buffers that are not fixed.
   std::vector<Scalar> moved_;
-  std::vector<Scalar> stack_;
+  size_t stack_bytes_ = 0;
   int64_t group_ = 0;
   size_t kept_bytes_ = 0;
   int64_t trips_ = 0;

@@ -13,10 +13,12 @@
 #include "core/memory.h"
 #include "core/parallel.h"
 #include "core/rounding.h"
+#include "core/scope_exit.h"
 #include "runtime/launch/cpu/cell_list.h"
 #include "runtime/launch/cpu/spills.h"
 #include "runtime/launch/cpu/thread_copies.h"
 #include "runtime/launch/faults.h"
+#include "runtime/launch/stacks.h"
 #include "runtime/storage/arena.h"
 
 namespace pullback::runtime {
@@ -41,6 +43,10 @@ constexpr double kWorkPerPoll = 2e6;
 
 // Merging this many elements of a copy costs about as much as one atomic addition.
 constexpr double kMergesPerAtomic = 16;
+
+constexpr size_t kFirstStackBytes = 4096;
+// How much a task may write of values that are lost anyway, before that memory is given back.
+constexpr size_t kLostBytes = size_t{2} << 20;
 
 // A `total` of floats is a double, whatever their `type`. One of integers is right in its low bits.
 void add(PartialSum& total, const PartialSum& part, Type type) {
@@ -83,6 +89,11 @@ class CpuDevice final : public Device {
   const std::shared_ptr<MemorySpace>& space() const override { return host_space(); }
   const std::shared_ptr<compiler::Backend>& backend() const override { return backend_; }
   std::unique_ptr<KeptStore> make_kept_store() override { return std::make_unique<KeptArenas>(); }
+  int64_t most_threads() const override { return options_.threads != 0 ? options_.threads : threads_here(); }
+  StackAccount* charge_stacks_to(StackAccount* account) noexcept override {
+    free_large_stacks();
+    return std::exchange(account_, account);
+  }
   void run(Runnable& runnable, const Launch& launch) override;
 
  private:
@@ -91,14 +102,21 @@ class CpuDevice final : public Device {
   struct alignas(64) Worker {
     Context context{};
     Memory stack;
+    Memory lost;  // Takes the kept values that there is no room for.
     std::vector<PartialSum> sums;
     Spills spills;
     std::mutex running;  // Held during a chunk that has company.
   };
 
+  bool limits_stacks() const { return account_ != nullptr && account_->is_limited(); }
+  void free_large_stacks() noexcept;
+  void grow_stack(Worker& worker, size_t used, size_t needed, const compiler::AnalysedTask& task);
+
   const Options& options_;
   Warnings& warnings_;
   std::shared_ptr<compiler::Backend> backend_;
+  StackAccount* account_ = nullptr;
+  size_t large_stack_bytes_ = 0;
   std::deque<Worker> workers_;
   std::vector<std::byte*> arrays_;
   std::vector<uint8_t> watched_;  // By buffer.
@@ -148,7 +166,8 @@ class CpuDevice::Run final : public compiler::Monitor {
     if (!runnable_.piles().empty()) give_back_spills();
     for (int worker = 0; arenas_ != nullptr && worker < workers_; ++worker) {
       Arena& arena = (*arenas_)[worker];
-      arena.take(device_.workers_[worker].context.kept_next - arena.room().data());
+      const Memory lost = std::exchange(device_.workers_[worker].lost, {});
+      if (lost.size() == 0) arena.take(device_.workers_[worker].context.kept_next - arena.room().data());
     }
     print_in_order();
     if (failure_) std::rethrow_exception(failure_);
@@ -193,28 +212,27 @@ class CpuDevice::Run final : public compiler::Monitor {
   }
 
   bool grow_stack(Context& context, size_t used, size_t needed) noexcept override {
-    return guarded([&] {
-      Memory larger(std::max<size_t>(2 * needed, 4096));
-      std::copy_n(context.stack, used, larger.data());
-      Memory& stack = device_.workers_[context.worker].stack = std::move(larger);
-      context.stack = stack.data();
-      context.stack_end = stack.data() + stack.size();
-    });
+    return guarded([&] { device_.grow_stack(device_.workers_[context.worker], used, needed, task_); });
   }
 
   bool grow_kept(Context& context, size_t used, size_t needed) noexcept override {
     return guarded([&] {
+      Memory& lost = device_.workers_[context.worker].lost;
       Arena& arena = (*arenas_)[context.worker];
-      arena.take(context.kept_next - arena.room().data());
+      if (lost.size() != 0) return lose_kept(context, needed);
+      const size_t taken = context.kept_next - arena.room().data();
+      arena.take(taken);
+      kept_bytes_ += taken;
       try {
+        require_kept_fit(kept_bytes_ + needed, launch_.keep_limit, task_);
         arena.reserve(2 * needed);
         std::copy_n(context.kept_next, used, arena.room().data());
       } catch (const OutOfMemory&) {
         // What was kept is lost either way. Writing over it lets the task finish, so that its fields are whole.
         arena.rewind();
         context.kept_next = context.kept_end = arena.room().data();
-        if (arena.room().size() < needed) throw;
         exhausted_ = std::current_exception();
+        if (arena.room().size() < needed) return lose_kept(context, needed);
       }
       context.kept_next = arena.room().data();
       context.kept_end = context.kept_next + arena.room().size();
@@ -237,6 +255,13 @@ class CpuDevice::Run final : public compiler::Monitor {
   }
 
  private:
+  // Only the pages that are written take memory, and they are given back at the next call.
+  void lose_kept(Context& context, size_t needed) const {
+    Memory& lost = device_.workers_[context.worker].lost = Memory(needed + kLostBytes, Memory::Use::Sparse);
+    context.kept_next = lost.data();
+    context.kept_end = lost.data() + lost.size();
+  }
+
   void poll_user() {
     device_.work_since_poll_ = 0;
     if (device_.options_.poll && !failed_) guarded(device_.options_.poll);
@@ -338,8 +363,12 @@ class CpuDevice::Run final : public compiler::Monitor {
         ((options.deterministic || launch_.deterministic) && order_shows) || !launch_.watches.empty()) {
       return 1;
     }
-    const double most =
-        std::min<double>(options.threads != 0 ? options.threads : threads_here(), static_cast<double>(chunks_));
+    auto most = static_cast<double>(std::min(device_.most_threads(), chunks_));
+    if (device_.limits_stacks() && runnable_.pushes().any()) {
+      const double bytes = most_stack_bytes(runnable_, launch_.parameters, launch_.range);
+      const double stacks = static_cast<double>(device_.account_->room()) / bytes;
+      if (bytes > StackAccount::kFreeBytes && stacks >= 1) most = std::min(most, stacks);
+    }
     return static_cast<int>(std::clamp(work / options.work_per_thread, 1.0, most));
   }
 
@@ -481,6 +510,7 @@ class CpuDevice::Run final : public compiler::Monitor {
   double work_per_chunk_ = 0;
   int workers_ = 1;
   std::vector<Arena>* arenas_ = nullptr;  // For what it keeps.
+  size_t kept_bytes_ = 0;                 // In the blocks that it has filled.
 
   std::span<const Box> boxes_;   // If it has piles.
   std::atomic<int> alone_ = -1;  // The worker that holds up the others.
@@ -495,7 +525,36 @@ class CpuDevice::Run final : public compiler::Monitor {
   std::exception_ptr exhausted_;
 };
 
+void CpuDevice::free_large_stacks() noexcept {
+  if (std::exchange(large_stack_bytes_, 0) == 0) return;
+  for (Worker& worker : workers_) {
+    if (worker.stack.size() <= StackAccount::kFreeBytes) continue;
+    worker.stack = {};
+    worker.context.stack = worker.context.stack_end = nullptr;
+  }
+}
+
+void CpuDevice::grow_stack(Worker& worker, size_t used, size_t needed, const compiler::AnalysedTask& task) {
+  const auto charged = [](size_t bytes) { return bytes > StackAccount::kFreeBytes ? bytes : 0; };
+  size_t size = std::max(std::bit_ceil(needed), kFirstStackBytes);
+  if (account_ != nullptr && charged(size) != 0) {
+    size = std::min(size, account_->room() - std::min(account_->room(), large_stack_bytes_));
+    if (size < needed) account_->refuse(task);
+  }
+  Memory larger(size);
+  if (account_ != nullptr && charged(size) != 0) account_->charge(large_stack_bytes_ + size, task);
+  std::copy_n(worker.stack.data(), used, larger.data());
+  large_stack_bytes_ += charged(size) - charged(worker.stack.size());
+  worker.stack = std::move(larger);
+  worker.context.stack = worker.stack.data();
+  worker.context.stack_end = worker.stack.data() + size;
+}
+
 void CpuDevice::run(Runnable& runnable, const Launch& launch) {
+  // Under a limit, the tape may want their room before the next launch.
+  const ScopeExit finish([&] {
+    if (large_stack_bytes_ != 0 && (account_ == nullptr || limits_stacks())) free_large_stacks();
+  });
   if (const int64_t groups = runnable.count_groups(launch.range)) Run(*this, runnable, launch, groups).execute();
 }
 

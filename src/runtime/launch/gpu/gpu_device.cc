@@ -66,6 +66,11 @@ class GpuDevice final : public Device {
   const std::shared_ptr<MemorySpace>& space() const override { return space_; }
   const std::shared_ptr<compiler::Backend>& backend() const override { return backend_; }
   std::unique_ptr<KeptStore> make_kept_store() override { return std::make_unique<KeptRooms>(); }
+  int64_t most_threads() const override { return kMaxBlocks * compiler::gpu::kBlockThreads; }
+  StackAccount* charge_stacks_to(StackAccount* account) noexcept override {
+    free_large_stacks();
+    return std::exchange(gpu_->stack_account, account);
+  }
   void wait() override {
     gpu_->queue.wait();
     gpu_->queue.check_for_reverses();
@@ -86,7 +91,13 @@ class GpuDevice final : public Device {
     if (runnable.analysed().task.slot_size != 0 && !runnable.analysed().task.is_reverse)
       launch.kept->handle = &static_cast<KeptRooms*>(launch.keep_in)->runs.emplace_back();
     const bool deterministic = options_.deterministic || launch.deterministic;
-    Needs needs(runnable, traits, launch, deterministic);
+    const bool has_stacks = runnable.pushes().any();
+    const bool limits_stacks = has_stacks && gpu_->stack_account != nullptr && gpu_->stack_account->is_limited();
+    const size_t stack_room = limits_stacks ? gpu_->stack_room() : SIZE_MAX;
+    const ScopeExit finish([&] {
+      if (has_stacks && (gpu_->stack_account == nullptr || limits_stacks)) free_large_stacks();
+    });
+    Needs needs(runnable, traits, launch, deterministic, stack_room);
     const auto& task = static_cast<const LoadedTask&>(
         runnable.executable(launch.parameters, launch.range, !launch.watches.empty(), needs.variant));
 
@@ -97,7 +108,7 @@ class GpuDevice final : public Device {
       give_rooms(*run, runnable.analysed(), task, needs, launch, lists_strays);
     } catch (const OutOfMemory&) {
       if (!traits.forget_pools()) throw;
-      needs = Needs(runnable, traits, launch, deterministic);
+      needs = Needs(runnable, traits, launch, deterministic, stack_room);
       give_rooms(*run, runnable.analysed(), task, needs, launch, lists_strays);
     }
     const std::vector<std::byte*> arrays = bind_arrays(*run, runnable, launch);
@@ -113,8 +124,8 @@ class GpuDevice final : public Device {
     if (command.may_pause || command.may_fail || traits.printed.any() || traits.has_variable_slots)
       command.reporter = run;
     guessed_bytes_ += needs.bytes[static_cast<size_t>(Store::KeptPool)];
-    const bool waits = options_.debug || !run->staged.empty() || (launch.prompt && command.may_pause) ||
-                       guessed_bytes_ >= kMaxGuessedBytes;
+    const bool waits = options_.debug || !run->staged.empty() ||
+                       ((launch.prompt || limits_stacks) && command.may_pause) || guessed_bytes_ >= kMaxGuessedBytes;
     // Making all that may have waited, and found an error.
     gpu_->queue.check();
     if (launch.started != nullptr) *launch.started = true;
@@ -133,6 +144,12 @@ class GpuDevice final : public Device {
  private:
   static KeptRun* kept_run(const Launch& launch) {
     return launch.kept != nullptr ? static_cast<KeptRun*>(launch.kept->handle) : nullptr;
+  }
+
+  // The launches that are still under way keep theirs.
+  void free_large_stacks() noexcept {
+    for (const Store store : {Store::Stack, Store::StackPool})
+      gpu_->queue.trim_scratch(store, StackAccount::kFreeBytes);
   }
 
   // The start of a block that all launches take turns with. Tables must be zeros between them.
@@ -163,8 +180,11 @@ class GpuDevice final : public Device {
       }
     }
     if (needs.printed_bytes != 0) room(Store::Prints) = gpu_->queue.prints();
+    run.stack_bytes = bytes(Store::Stack);
+    run.measures_stack = bytes(Store::StackPool) > StackAccount::kFreeBytes;
+    gpu_->charge_stacks(run.stack_bytes + bytes(Store::StackPool), analysed);
     for (const Store store : {Store::Terms, Store::Stack, Store::StackPool, Store::UndoLog}) own(store);
-    if (bytes(Store::KeptPool) == 0) {
+    if (bytes(Store::KeptPool) == 0 && !run.measures_stack) {
       own(Store::Cursors);
     } else {
       // The host reads these after later launches have run.
@@ -176,6 +196,7 @@ class GpuDevice final : public Device {
     KeptRun* kept = kept_run(launch);
     if (kept == nullptr) return;
     if (!analysed.task.is_reverse) {
+      require_kept_fit(bytes(Store::Kept), launch.keep_limit, analysed);
       for (const Store store : kKeptStores) own(store);
       if (room(Store::Kept)) room(Store::Kept)->size = needs.kept_slots;
       run.kept_bytes = static_cast<KeptRooms*>(launch.keep_in)->total;

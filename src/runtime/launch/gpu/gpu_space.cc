@@ -44,6 +44,14 @@ Room GpuSpace::make_room(Store store, size_t bytes) {
   return {std::move(block), bytes};
 }
 
+size_t GpuSpace::stack_room() const {
+  return std::max(stack_account != nullptr ? stack_account->room() : SIZE_MAX, StackAccount::kFreeBytes);
+}
+
+void GpuSpace::charge_stacks(size_t bytes, const compiler::AnalysedTask& task) const {
+  if (stack_account != nullptr) stack_account->charge(bytes, task);
+}
+
 Command GpuSpace::bulk(FixedKernel kernel, Region region, Counterpart other, Scalar value) {
   if (kernel.op < BulkOp::Drain) widen(region, other.start, value);
   kernel.type = region.type;

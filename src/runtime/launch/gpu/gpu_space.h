@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/launch/gpu/queue.h"
+#include "runtime/launch/stacks.h"
 #include "runtime/storage/saved_cells.h"
 
 namespace pullback::runtime::gpu {
@@ -22,11 +23,16 @@ class GpuSpace final : public MemorySpace {
 
   /// Ready for the next launch.
   Room make_room(Store store, size_t bytes);
+  /// What the stacks of a launch may take, with their pool.
+  size_t stack_room() const;
+  /// Throws `OutOfMemory` if that is more than their room.
+  void charge_stacks(size_t bytes, const compiler::AnalysedTask& task) const;
   /// Exchanges a table of `LoggedCell` with its elements, which have moved by `shift` bytes since they were logged.
   void swap_logged(const std::shared_ptr<const Room>& log, int64_t shift, bool is_borrowed) noexcept;
 
   const std::shared_ptr<Kernels> kernels;
   Queue queue;
+  StackAccount* stack_account = nullptr;
 
  private:
   Command bulk(FixedKernel kernel, Region region, Counterpart other, Scalar value);

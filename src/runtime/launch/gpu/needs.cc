@@ -28,6 +28,8 @@ constexpr double kStackBytes = 0x1p29;
 // Where the number of slots is not known, this many are interleaved, and a pool has at least this many bytes.
 constexpr double kFirstSlots = 8;
 constexpr double kSmallestPool = 1024;
+// Slots double as they move, and a pool grows fourfold.
+constexpr double kPoolWaste = 16;
 constexpr double kFewStrays = 0x1p20;
 constexpr double kManyStrays = 0x1p26;
 // In the units of `Cost` times iterations: some tens of microseconds on a large GPU.
@@ -103,7 +105,6 @@ Traits::Traits(const Runnable& runnable) {
   const auto count_accesses = [&](const auto& counted) {
     return count([&](const Instruction& each) { return is_access(each.op) && counted(task.accesses.of(each)); });
   };
-  pushes = count([](const Instruction& each) { return each.op == Op::Push; });
   keeps = count([](const Instruction& each) { return each.op == Op::Keep; });
   printed = count(
       [&](const Instruction& each) { return each.op == Op::Report && !task.signature.messages[each.immediate].fatal; });
@@ -151,13 +152,13 @@ size_t Needs::table_bytes(double entries, size_t entry_size) {
   return std::bit_ceil(whole_bytes(2 * std::max(entries, 4.0) * static_cast<double>(entry_size)));
 }
 
-Needs::Needs(Runnable& runnable, const Traits& traits, const Launch& launch, bool deterministic)
+Needs::Needs(Runnable& runnable, const Traits& traits, const Launch& launch, bool deterministic, size_t stack_room)
     : iterations(launch.range.iterations()) {
   using namespace compiler::gpu;
   const compiler::AnalysedTask& task = runnable.analysed();
   const std::span<const Box> boxes = runnable.find_boxes(launch.parameters, launch.range);
   const std::span<const compiler::Interval> bounds = runnable.find_bounds(launch.parameters, launch.range);
-  const Repeats::Count pushes = traits.pushes.in(bounds);
+  const Repeats::Count pushes = runnable.pushes().in(bounds);
   const Repeats::Count writes = traits.writes.in(bounds);
   const Repeats::Count terms = traits.terms.in(bounds);
   const bool strays = launch.strays || runnable.has_strayed;
@@ -203,15 +204,25 @@ Needs::Needs(Runnable& runnable, const Traits& traits, const Launch& launch, boo
     set(Store::Terms, whole_bytes(std::max(guess, learnt(Store::Terms))), is_bounded(terms));
   }
 
-  stack_slots = static_cast<uint64_t>(is_bounded(pushes) ? pushes.most : kFirstSlots * pushes.likely);
+  // Where a pool might outgrow its room, fewer threads get all that they can need.
+  const auto free_slots = static_cast<double>(stack_room / sizeof(uint64_t));
+  const bool is_tight = stack_room != SIZE_MAX && kPoolWaste * pushes.most * iterations > free_slots;
+  const bool has_pool = !is_bounded(pushes) && !(is_tight && pushes.most <= free_slots);
+  stack_slots = static_cast<uint64_t>(has_pool ? kFirstSlots * pushes.likely : pushes.most);
   if (variant.concurrency != Concurrency::Exclusive) {
-    blocks = count_blocks(std::min(iterations, kStackBytes / sizeof(uint64_t) / static_cast<double>(stack_slots + 1)));
-    threads = static_cast<uint64_t>(std::min(iterations, 1.0 * blocks * kBlockThreads));
+    const auto slots = static_cast<double>(stack_slots);
+    const double fitting = slots == 0 ? iterations : std::floor(free_slots / (has_pool ? kPoolWaste : 1) / slots);
+    const double wanted = std::clamp(fitting, 1.0, iterations);
+    blocks = count_blocks(std::min(wanted, kStackBytes / sizeof(uint64_t) / (slots + 1)));
+    threads = static_cast<uint64_t>(std::min(wanted, 1.0 * blocks * kBlockThreads));
   }
   is_long = iterations * task.cost.operations > kLongWork;
   set(Store::Stack, whole_bytes(static_cast<double>(stack_slots) * static_cast<double>(threads) * sizeof(uint64_t)),
       true);
-  if (!is_bounded(pushes)) set(Store::StackPool, whole_bytes(std::max(kSmallestPool, learnt(Store::StackPool))), false);
+  if (has_pool) {
+    const double left = static_cast<double>(stack_room) - static_cast<double>(bytes[static_cast<size_t>(Store::Stack)]);
+    set(Store::StackPool, whole_bytes(std::max(kSmallestPool, std::min(learnt(Store::StackPool), left))), false);
+  }
 
   if (traits.keeps.any()) {
     const Repeats::Count keeps = traits.has_variable_slots ? traits.keeps.in(bounds) : Repeats::Count{};

@@ -15,7 +15,6 @@ struct Traits {
   /// Lets the next launch start with the smallest pools. False if it would have anyway.
   bool forget_pools();
 
-  compiler::Repeats pushes;
   compiler::Repeats keeps;
   compiler::Repeats writes;
   compiler::Repeats terms;        ///< Float additions that other iterations may meet.
@@ -43,7 +42,8 @@ struct Traits {
 
 /// How one launch is to be run, and with how much memory.
 struct Needs {
-  Needs(Runnable& runnable, const Traits& traits, const Launch& launch, bool deterministic);
+  /// `stack_room` is what its stacks may take. They take more only if one thread's does.
+  Needs(Runnable& runnable, const Traits& traits, const Launch& launch, bool deterministic, size_t stack_room);
 
   /// Of a table with that many entries in use, or a list.
   static size_t table_bytes(double entries, size_t entry_size);

@@ -73,6 +73,10 @@ Block Queue::scratch(Store store, size_t bytes) {
   return block;
 }
 
+void Queue::trim_scratch(Store store, size_t bytes) noexcept {
+  if (Block& block = scratch_[static_cast<size_t>(store)]; block.size > bytes) block = {};
+}
+
 const std::shared_ptr<Room>& Queue::prints() {
   if (!prints_) prints_ = std::make_shared<Room>(Room{allocate(kPrintBytes), kPrintBytes});
   return prints_;

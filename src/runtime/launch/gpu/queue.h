@@ -28,6 +28,8 @@ class Queue {
   Block allocate(size_t bytes);
   /// The same, but all commands until the next wait take turns with it, so a long queue needs no more than one.
   Block scratch(Store store, size_t bytes);
+  /// Lets go of it if it has more than `bytes`.
+  void trim_scratch(Store store, size_t bytes) noexcept;
   const std::shared_ptr<Room>& prints();
   Call bind(const Kernel& kernel, unsigned blocks, const Bindings& bindings);
   /// A failure is kept for the next call that throws.

@@ -31,6 +31,7 @@ TaskRun::TaskRun(GpuSpace& space, Warnings& warnings, Runnable& runnable, Traits
       traits_(traits),
       parameters_(launch.parameters.begin(), launch.parameters.end()),
       range_(launch.range),
+      keep_limit_(launch.keep_limit),
       had_listener_(launch.listener != nullptr),
       ticket_(launch.ticket) {
   if (had_listener_) listener_ = *launch.listener;
@@ -104,19 +105,25 @@ void TaskRun::note_strays(uint64_t count) {
 
 void TaskRun::grow(Store store, Room& grown, size_t bytes) {
   if (is_table(store)) bytes = std::bit_ceil(bytes);
+  if (store == Store::StackPool) bytes = std::min(bytes, space_.stack_room() - stack_bytes);
   if (grown.size == 0 || bytes <= grown.size) return;
   if (store == Store::KeptPool) *kept_bytes += bytes - grown.size;
+  bool is_allowed = false;
   try {
+    // What outgrew a pool needs a quarter of it or more.
+    if (store == Store::KeptPool) require_kept_fit(grown.size / 4, keep_limit_, task_);
+    is_allowed = true;
     grown = space_.make_room(store, bytes);
+    if (store == Store::StackPool) space_.charge_stacks(stack_bytes + bytes, task_);
   } catch (const OutOfMemory& error) {
     // The task can do without what is only for its reverse, and then leaves its fields whole.
     const bool is_for_reverse = !task_.task.is_reverse && (store == Store::KeptPool || store == Store::WatchLog);
     if (is_for_reverse) grown.size = 0;
-    space_.queue.note_failure(
-        std::make_exception_ptr(OutOfMemory(fmt::format(
-            "{} for kernel {}{}", error.what(), task_.signature.name,
-            is_for_reverse ? " to be differentiated" : ", so a loop of it and the launches after that have not run"))),
-        /*spares_forward_tasks=*/is_for_reverse);
+    const std::string reason = fmt::format(
+        "{} for kernel {}{}", error.what(), task_.signature.name,
+        is_for_reverse ? " to be differentiated" : ", so a loop of it and the launches after that have not run");
+    space_.queue.note_failure(std::make_exception_ptr(is_allowed ? OutOfMemory(reason) : error),
+                              /*spares_forward_tasks=*/is_for_reverse);
   }
 }
 
@@ -137,17 +144,24 @@ void TaskRun::renew() {
 void TaskRun::finish() {
   const Room* pool = room(Store::KeptPool);
   if (pool != nullptr && pool->size >= kPoolWorthAsking) fit_pool(2 * kGrowth);
+  if (measures_stack) measure_pool(Store::StackPool, 0);
 }
 
-// One launch that keeps much must not make all later ones as costly.
+// Gives how much of it was used. One launch that needs much must not make all later ones as costly.
+size_t TaskRun::measure_pool(Store store, int cursor) {
+  const size_t used =
+      (space_.queue.read_finished(room(Store::Cursors)->block.data() + cursor * sizeof(uint64_t)) / 16 + 1) * 16;
+  if (static_cast<double>(room(store)->size) >= 2 * kGrowth * static_cast<double>(used))
+    traits_.learnt[static_cast<size_t>(store)] = 2 * static_cast<double>(used) / range_.iterations();
+  return used;
+}
+
 void TaskRun::fit_pool(double slack) {
   constexpr auto kNumber = static_cast<size_t>(Store::KeptPool);
   if (!may_outgrow[kNumber] || rooms[kNumber]->size == 0) return;
   Room& pool = *rooms[kNumber];
-  const size_t used = (space_.queue.read_finished(room(Store::Cursors)->block.data() + sizeof(uint64_t)) / 16 + 1) * 16;
-  const double unused = static_cast<double>(pool.size) / static_cast<double>(used);
-  if (unused >= 2 * kGrowth) traits_.learnt[kNumber] = 2 * static_cast<double>(used) / range_.iterations();
-  if (unused < slack) return;
+  const size_t used = measure_pool(Store::KeptPool, 1);
+  if (static_cast<double>(pool.size) < slack * static_cast<double>(used)) return;
   try {
     const Room fitted = space_.make_room(Store::KeptPool, used);
     space_.copy(fitted.block.data(), pool.block.data(), used);
@@ -167,6 +181,7 @@ void TaskRun::make_room(uint32_t stores) {
   for (size_t number = 0; number < compiler::gpu::kStores; ++number) {
     if ((stores >> number & 1) == 0) continue;
     size_t bytes = rooms[number] ? rooms[number]->size : 0;
+    if (static_cast<Store>(number) == Store::StackPool) space_.charge_stacks(stack_bytes + bytes + 1, task_);
     for (const auto& [buffer, log] : watch_logs) {
       if (static_cast<Store>(number) == Store::WatchLog) bytes = std::max(bytes, log->size);
     }

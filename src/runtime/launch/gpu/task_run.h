@@ -34,6 +34,8 @@ class TaskRun final : public Reporter {
   /// Counts the bytes of kept values.
   std::shared_ptr<size_t> kept_bytes;
   std::array<bool, compiler::gpu::kStores> may_outgrow{};
+  size_t stack_bytes = 0;       ///< Without the pool.
+  bool measures_stack = false;  ///< Its cursors outlast it, and its pool is worth asking about.
   bool touches_borrowed = false;
 
  private:
@@ -47,6 +49,7 @@ class TaskRun final : public Reporter {
   void finish() override;
 
   Room* room(Store store) const { return rooms[static_cast<size_t>(store)].get(); }
+  size_t measure_pool(Store store, int cursor);
   void grow(Store store, Room& grown, size_t bytes);
   void report_bad_index(uint32_t access, const void* indices);
 
@@ -59,6 +62,7 @@ class TaskRun final : public Reporter {
   std::vector<std::shared_ptr<const compiler::Buffer>> buffers_;
   std::vector<Scalar> parameters_;
   Range range_;
+  size_t keep_limit_;
   bool had_listener_;
   std::weak_ptr<const StrayListener> listener_;
   void* ticket_;
