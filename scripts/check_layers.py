@@ -38,7 +38,7 @@ LIBRARIES = {
     "fmt/": ("src", "python/bindings"),
 }
 # The folders of pullback.taichi. Each may import those before it.
-TAICHI_LAYERS = ("_base", "_tracking", "_values", "_fields", "_kernels", "_display")
+TAICHI_LAYERS = ("_base", "_tracking", "_values", "_fields", "_kernels", "_pure", "_display")
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 TEST_CODE = re.compile(r"_test\.cc$|(^|/)(tests|testing)[/.]|test_support|/reference\.h$")
 
@@ -118,6 +118,9 @@ def check_imports(root: Path) -> Iterator[str]:
             if name.startswith(("torch.", "pullback.torch.")) or name == "torch":
                 if not module.startswith("pullback.torch"):
                     yield f"{module} imports {name}, but only pullback.torch may need PyTorch"
+            if name.partition(".")[0] == "jax" or name.startswith("pullback.jax."):
+                if not module.startswith("pullback.jax"):
+                    yield f"{module} imports {name}, but only pullback.jax may need JAX"
             own, other = taichi_depth(module), taichi_depth(name)
             if own is not None and other is not None and other > own:
                 yield f"{module} imports {name}, but {TAICHI_LAYERS[own]} lies below {TAICHI_LAYERS[other]}"

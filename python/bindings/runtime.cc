@@ -238,6 +238,7 @@ void bind_runtime(nb::module_& module) {
   bind_tapes(module, runtime);
   bind_tracking(module, runtime);
   bind_dispatch(module);
+  bind_isolation(module);
 }
 
 }  // namespace pullback::python

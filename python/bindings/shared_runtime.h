@@ -47,6 +47,7 @@ class SharedRuntime {
 
   /// Turns nest.
   void begin_turn() {
+    if (before_turn.is_valid() && (depth_ == 0 || owner_ != this_thread())) before_turn();
     if (depth_ != 0 ? owner_ != this_thread() : waiting_ != 0) wait_for_turn();
     owner_ = this_thread();
     ++depth_;
@@ -76,6 +77,9 @@ class SharedRuntime {
 
   /// A Python function in a form that the runtime may call, copy and destroy. Empty for None.
   std::function<void()> callback(nb::object function);
+
+  /// A Python function that waits for the work that this thread has left to others, such as XLA's callbacks.
+  static inline nb::handle before_turn;
 
   const compiler::IndexChecks index_checks;
   const bool uses_cuda;
@@ -138,5 +142,6 @@ bool& is_building();
 
 void bind_fields(nb::module_& module);
 void bind_dispatch(nb::module_& module);
+void bind_isolation(nb::module_& module);
 
 }  // namespace pullback::python

@@ -1,4 +1,4 @@
-"""The memory that the reverse of a long loop takes for what the loop carries."""
+"""The memory that a long loop takes for its reverse."""
 
 import numpy as np
 import pytest
@@ -96,6 +96,47 @@ def test_a_limit_too_small_for_the_checkpoints_names_the_loop(name, request):
     with ti.ad.Tape(loss, memory_limit=20_000):
         approach_one(2)
     assert_values(x.grad, np.full(100, 0.5))
+
+
+def test_a_loop_that_overwrites_too_much_is_refused_and_finishes(engine):
+    x, gain, loss = field_of([1.0, 2.0]), field_of(-1.0), field_of(0.0)
+
+    @ti.kernel
+    def flip(count: int):
+        for i in x:
+            done = 0
+            while done < count:
+                x[i] *= gain[None]  # here
+                done += 1
+            loss[None] += x[i]
+
+    with refused(pullback.OutOfMemory, "several launches"), ti.ad.Tape(loss, memory_limit=2000):
+        flip(5001 if engine == "cuda" else 500_001)
+    assert_values(x, [-1, -2])
+    with ti.ad.Tape(loss, memory_limit=100_000):
+        flip(2)
+    assert_values(gain.grad, 6)
+
+
+def test_a_tape_inside_forward_mode_recomputes_too(machine_code):
+    trips = 100_000
+    gain, loss = field_of(1.0), field_of(0.0)
+
+    @ti.kernel
+    def compound(count: int):
+        s = 1.0
+        ti.loop_config(serialize=True)
+        for _ in range(count):
+            s = s * gain[None]
+        loss[None] = s
+
+    peaks = []
+    for limit in (None, 100_000):
+        with ti.ad.FwdMode(loss, gain), ti.ad.Tape(loss, memory_limit=limit) as tape:
+            compound(trips)
+        assert_values(gain.grad.dual, trips * (trips - 1))
+        peaks.append(tape.peak_bytes)
+    assert peaks[1] <= 100_000 < 8 * trips <= peaks[0]
 
 
 def test_the_stack_is_freed_after_a_tape_and_after_a_reverse_by_hand(tmp_path):

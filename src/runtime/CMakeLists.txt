@@ -37,6 +37,7 @@ add_library(pullback_runtime STATIC
   session/direct_mode.cc
   session/forward_mode.cc
   session/held_numbers.cc
+  session/isolation.cc
   session/lifter.cc
   session/mode.cc
   session/session.cc
@@ -49,6 +50,7 @@ add_library(pullback_runtime STATIC
   storage/field.cc
   storage/field_pool.cc
   storage/host_space.cc
+  storage/moment.cc
   storage/region.cc
   storage/saved_cells.cc
   storage/snapshot.cc

@@ -213,6 +213,7 @@ class Build:
 
 class _Current(threading.local):
     build: Build | None = None
+    in_jax_function = False
 
 
 current = _Current()

@@ -88,6 +88,8 @@ def _flatten_indices(key: Any) -> list[Any]:
 class Field:
     """A dense array that kernels read and write. It starts as zeros."""
 
+    _is_flat = False
+
     def __init__(self, storage: Storage, plane: Plane = Plane.primal) -> None:
         self._storage = storage
         self._plane = plane
@@ -300,6 +302,8 @@ class Field:
 
     def from_numpy(self, arr: npt.ArrayLike) -> None:
         """Copies from an array of the shape that `to_numpy` gives, converting its type."""
+        if isinstance(arr, Field) and arr._is_flat:
+            return self.from_jax(arr)
         if not isinstance(arr, TrackedArray):
             array = self._copy_in(arr)
             return self._judge_source(array, array)
@@ -373,6 +377,30 @@ class Field:
         if carries and self._plane is Plane.primal:
             _tensor_loads.note_load(self, tensor)
 
+    def to_jax(self) -> Any:
+        """As `to_numpy`, but a JAX array. In a `pullback.jax.differentiable` function it carries the gradient."""
+        import jax.numpy as jnp
+
+        from pullback.taichi._pure._arrays import copy_of
+
+        self._on_host("to_jax")
+        return copy_of(self) if _state.current.in_jax_function else jnp.asarray(self.to_numpy())
+
+    def from_jax(self, arr: Any) -> None:
+        """As `from_numpy`, from a JAX array. In a `pullback.jax.differentiable` function it carries the gradient."""
+        from pullback.taichi._kernels import _copy_kernel
+
+        self._on_host("from_jax")
+        if is_live(arr):
+            self._require_shape("from_jax: the array", ())
+            self.fill(arr)
+        elif not (isinstance(arr, Field) and arr._is_flat):
+            self.from_numpy(arr)
+        elif arr.shape == (shape := self._array_shape(keep_dims=True)):
+            _copy_kernel.copy(self, arr)
+        else:
+            raise _core.InvalidArgument(f"from_jax: the array has shape {arr.shape} but {self!r} needs {shape}")
+
     def copy_from(self, other: Field) -> None:
         """Copies from a field of the same shape, converting its type. Gradients flow through the copy."""
         from pullback.taichi._kernels import _copy_kernel
@@ -380,6 +408,9 @@ class Field:
         elements, context = self._on_host("copy_from"), self._storage.context
         if not isinstance(other, Field):
             raise TypeError(f"copy_from: the source is of type {type(other).__name__} but must be a field or ndarray")
+        if other._is_flat:
+            self.from_jax(other)
+            return
         ours, theirs = ((field.shape, field._storage.element_shape) for field in (self, other))
         if ours != theirs:
             raise _core.InvalidArgument(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+import numpy as np
+
 from pullback._core import Plane
 from pullback.taichi._fields import _layout
 from pullback.taichi._fields._field import Field, MatrixField
@@ -33,6 +35,41 @@ class Ndarray(Field):
 
 class ScalarNdarray(Ndarray):
     """An ndarray of scalars."""
+
+
+class FlatNdarray(ScalarNdarray):
+    """What a `pullback.jax.differentiable` function has for an array. As of a tensor, a kernel or a field may take its
+    last axes for those of an element.
+    """
+
+    _is_flat = True
+
+    @staticmethod
+    def zeros(shape: tuple[int, ...], dtype: object) -> FlatNdarray:
+        storage = declare(dtype)
+        storage.allocate(shape)
+        return FlatNdarray(storage)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __array_function__(self, function: Any, types: object, args: Any, kwargs: dict[str, Any]) -> FlatNdarray:
+        if function not in (np.zeros_like, np.empty_like) or len(args) + len(kwargs) > 1:
+            self._refuse_arithmetic()
+        return FlatNdarray.zeros(self.shape, self.dtype)
+
+    def _refuse_arithmetic(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "inside a differentiable function an array is a ti.ndarray, which only kernels compute with; do this in a "
+            "kernel or outside the function, or take a constant with ti.ad.constant"
+        )
+
+    __array__ = __neg__ = __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse_arithmetic
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse_arithmetic
 
 
 class MatrixNdarray(Ndarray, MatrixField):

@@ -38,6 +38,8 @@ class Form(NamedTuple):
     order: Literal["C", "F"] = "C"
     # Annotated with needs_grad=False, or passed under `torch.no_grad()` on a tape.
     constant: bool = False
+    # Whether the core sees scalars, and an element's axes as more axes.
+    is_flat: bool = False
 
 
 def _describe_element(shape: tuple[int, ...], dtype: _dtypes.DataType) -> str:
@@ -79,6 +81,7 @@ def _loan_form(label: str, annotation: NdarrayType, loan: Loan) -> Form:
         flags.writeable,
         "C" if flags.c_contiguous else "F",
         loan.constant,
+        is_flat=True,
     )
 
 
@@ -116,6 +119,8 @@ def _form_of(label: str, annotation: NdarrayType, array: object) -> Form:
         form = _loan_form(label, annotation, array)
     elif isinstance(array, Ndarray):
         form = _field_form(array)
+        if array._is_flat and 0 <= (rank := form.rank - (annotation.element_dim or 0)):
+            form = form._replace(rank=rank, element_shape=array.shape[rank:], is_flat=True)
     else:
         cure = "; annotate a field with ti.template()" if isinstance(array, Field) else ""
         raise TypeError(
@@ -135,7 +140,8 @@ class Parameter:
     def accept(self, array: Any) -> tuple[Form, tuple[int, ...]]:
         """The array's form and its shape."""
         if not isinstance(array, Loan):
-            return _form_of(self._label, self._annotation, array), array.shape
+            whole = _form_of(self._label, self._annotation, array)
+            return whole, array.shape[: whole.rank]
         values, shape = array.values, array.values.shape
         rank = len(shape) - (self._annotation.element_dim or 0)
         loan = array.tensor is None, array.has_gradient, array.exclusive, array.constant

@@ -56,7 +56,7 @@ def for_torch(arguments: Any) -> Any:
 
 def copy(target: Any, source: Any) -> None:
     """One of them may be a tensor. Their shapes, with those of the elements, must agree."""
-    model: Field = target if isinstance(target, Field) else source
+    model: Field = target if isinstance(target, Field) and not target._is_flat else source
     types, offsets = [], []
     for side in (target, source):
         if isinstance(side, Field):

@@ -31,9 +31,9 @@ class _Declared:
     def __init__(self, name: str, form: Form, shape: tuple[int, ...]) -> None:
         self.name, self.has_gradient = name, form.has_gradient
         self.needs_dual = False
-        whole = shape + form.element_shape if form.owner else shape
+        whole = shape + form.element_shape if form.is_flat else shape
         self.nesting = list(range(len(whole)))[:: 1 if form.order == "C" else -1]
-        components = 1 if form.owner else math.prod(form.element_shape)
+        components = 1 if form.is_flat else math.prod(form.element_shape)
         is_borrowed = bool(form.owner) and not form.exclusive
         self.declaration = _core.Declaration(
             name, form.dtype._core, whole, self.nesting, components, form.has_gradient, is_borrowed
@@ -84,7 +84,7 @@ class _StandIn(Field):
         return type(self)(self._storage, self._form._replace(plane=plane))
 
     def _component(self, indices: list[_core.Value], component: int) -> _references.Element:
-        if self._form.owner:
+        if self._form.is_flat:
             if len(indices) != self._form.rank:
                 raise IndexError(f"{self!r} has {self._form.rank} axes but got {len(indices)} indices")
             within = np.unravel_index(component, self._storage.element_shape)
