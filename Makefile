@@ -76,6 +76,7 @@ bench: configure .venv/has-test .venv/has-bench
 	build/bench/pullback_bench_operators --json build/bench-operators.json
 	$(VENV)/python bench/kernels --json build/bench-kernels.json
 	$(VENV)/python bench/long_tape.py --json build/bench-long-tape.json
+	$(VENV)/python bench/hessian_product.py --json build/bench-hessian-product.json
 	$(VENV)/python bench/compile_time.py
 	$(VENV)/python bench/debug_mode.py
 	$(VENV)/python bench/forces.py

@@ -37,7 +37,18 @@ EXPECTED = {
 }
 
 
-def kernel_model(ti: Any, problem: Problem, tuned: bool) -> Step:
+@dataclasses.dataclass(frozen=True)
+class KernelCloth:
+    # The first runs outside the tape.
+    prepare: Callable[[], None]
+    simulate: Callable[[], None]
+    velocity: Any
+    stiffness: Any
+    drag: Any
+    loss: Any
+
+
+def kernel_cloth(ti: Any, problem: Problem, tuned: bool) -> KernelCloth:
     """`ti` is pullback.taichi, taichi or quadrants.
 
     The plain form loops over a point's springs at run time and adds their forces into a field. The `tuned` form unrolls
@@ -97,16 +108,24 @@ def kernel_model(ti: Any, problem: Problem, tuned: bool) -> Step:
     def measure():
         loss[None] = (position[steps - 1, row, 0] - position[steps - 1, row, n - 1]).norm()
 
-    def step() -> tuple[float, float, float]:
-        if not tuned:
-            reset_forces()
-        with ti.ad.Tape(loss=loss):
-            for t in range(1, steps):
-                advance(t)
-            measure()
-        return loss[None], stiffness.grad[None], drag.grad[None]
+    def simulate() -> None:
+        for t in range(1, steps):
+            advance(t)
+        measure()
 
     set_up()
+    return KernelCloth((lambda: None) if tuned else reset_forces, simulate, velocity, stiffness, drag, loss)
+
+
+def kernel_model(ti: Any, problem: Problem, tuned: bool) -> Step:
+    cloth = kernel_cloth(ti, problem, tuned)
+
+    def step() -> tuple[float, float, float]:
+        cloth.prepare()
+        with ti.ad.Tape(loss=cloth.loss):
+            cloth.simulate()
+        return cloth.loss[None], cloth.stiffness.grad[None], cloth.drag.grad[None]
+
     return step
 
 
@@ -169,7 +188,7 @@ def warp_model(problem: Problem, device: str) -> Step:
     return step
 
 
-def jax_model(problem: Problem, recompute: bool, unroll: int) -> Step:
+def jax_loss(problem: Problem, recompute: bool, unroll: int) -> Callable[..., Any]:
     """With `recompute`, the backward pass repeats each step rather than storing its intermediates.
 
     `unroll` steps make one trip of the loop, which spares a GPU launches.
@@ -184,7 +203,7 @@ def jax_model(problem: Problem, recompute: bool, unroll: int) -> Step:
     free = jnp.ones((n, n)).at[0, 0].set(0).at[n - 1, 0].set(0)
     gravity = jnp.array([0, -GRAVITY, 0]).reshape(3, 1, 1)
 
-    def loss(stiffness: Any, drag: Any) -> Any:
+    def loss(stiffness: Any, drag: Any, initial_velocity: Any = 0.0) -> Any:
         def tension(d: Any) -> Any:
             return stiffness * (1 / spacing - jax.lax.rsqrt(d[0] ** 2 + d[1] ** 2 + d[2] ** 2)) * d
 
@@ -197,11 +216,18 @@ def jax_model(problem: Problem, recompute: bool, unroll: int) -> Step:
             velocity = (velocity + force * DT) * jnp.exp(-DT * drag) * free
             return (position + velocity * DT, velocity), None
 
+        first = start, jnp.zeros_like(start) + initial_velocity
         body = jax.checkpoint(advance, prevent_cse=False) if recompute else advance
-        (position, _), _ = jax.lax.scan(body, (start, jnp.zeros_like(start)), length=steps - 1, unroll=unroll)
+        (position, _), _ = jax.lax.scan(body, first, length=steps - 1, unroll=unroll)
         return jnp.linalg.norm(position[:, row, 0] - position[:, row, n - 1])
 
-    compiled = jax.jit(jax.value_and_grad(loss, argnums=(0, 1)))
+    return loss
+
+
+def jax_model(problem: Problem, recompute: bool, unroll: int) -> Step:
+    import jax
+
+    compiled = jax.jit(jax.value_and_grad(jax_loss(problem, recompute, unroll), argnums=(0, 1)))
 
     def step() -> tuple[float, float, float]:
         value, (by_stiffness, by_drag) = compiled(STIFFNESS, DRAG)

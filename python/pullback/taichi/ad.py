@@ -17,12 +17,14 @@ from pullback.taichi._fields import _field
 from pullback.taichi._fields._constants import constant
 from pullback.taichi._fields._storage import Storage
 from pullback.taichi._kernels._derivatives import grad, hessian, jacobian
+from pullback.taichi._pure._objective import Objective, hvp
 from pullback.taichi._tracking import _tensors
 from pullback.taichi._values import _dtypes
 
 __all__ = [
     "Explanation",
     "FwdMode",
+    "Objective",
     "Tape",
     "clear_all_gradients",
     "constant",
@@ -31,6 +33,7 @@ __all__ = [
     "grad_replaced",
     "gradcheck",
     "hessian",
+    "hvp",
     "jacobian",
     "no_grad",
 ]
