@@ -419,6 +419,21 @@ def test_a_derivative_has_the_type_of_its_argument(interpreter):
     assert evaluate(0.1) == (float(np.float32(0.6)), 9)
 
 
+def test_an_object_that_is_called_as_a_func_can_be_differentiated(interpreter):
+    class Cube:
+        @ti.func
+        def __call__(self, a):
+            return a**3
+
+    slope = ti.ad.grad(Cube())
+
+    @ti.kernel
+    def evaluate() -> float:
+        return slope(2.0)
+
+    assert evaluate() == 12
+
+
 def test_the_library_can_be_differentiated(interpreter):
     @ti.kernel
     def evaluate() -> vec3:

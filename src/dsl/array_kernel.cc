@@ -1,14 +1,18 @@
 #include "dsl/array_kernel.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "core/fail.h"
 
 namespace pullback::kernels::detail {
 
 ArrayKernel::ArrayKernel(compiler::Kernel kernel, std::vector<ArrayParameter> arrays,
-                         std::vector<std::shared_ptr<runtime::Field>> captured)
-    : kernel_(std::move(kernel)), arrays_(std::move(arrays)), fields_(kernel_.signature.buffers.size()) {
+                         std::vector<std::shared_ptr<runtime::Field>> captured, std::vector<Touches> functions)
+    : kernel_(std::move(kernel)),
+      arrays_(std::move(arrays)),
+      fields_(kernel_.signature.buffers.size()),
+      functions_(std::move(functions)) {
   auto next = captured.begin();
   for (size_t buffer = arrays_.size(); buffer < fields_.size(); ++buffer) {
     if (!kernel_.signature.buffers[buffer].is_local) fields_[buffer] = std::move(*next++);
@@ -26,6 +30,22 @@ void ArrayKernel::check(const ArrayParameter& array, const FieldState& given) co
   }
 }
 
+// A function was differentiated before anything was known of the arrays, as if they were separate.
+void ArrayKernel::check(const Pattern& pattern) const {
+  const auto home_of = [&](int buffer) { return buffer < std::ssize(pattern) ? pattern[buffer].buffer : buffer; };
+  for (const Touches& touches : functions_) {
+    for (const auto& [buffer, writes] : touches) {
+      for (const int other : std::views::keys(touches)) {
+        if (!writes || other == buffer || home_of(other) != home_of(buffer)) continue;
+        const std::vector<compiler::Buffer>& buffers = kernel_.signature.buffers;
+        fail<GradientError>(
+            "kernel {} differentiates a function that writes {} and also uses {}, so they must be separate arrays",
+            name(), buffers[buffer].name, buffers[other].name);
+      }
+    }
+  }
+}
+
 std::shared_ptr<runtime::Program> ArrayKernel::bind(runtime::Session& session, std::span<const AnyField> given) {
   Fields fields = fields_;
   Pattern pattern;
@@ -40,7 +60,10 @@ std::shared_ptr<runtime::Program> ArrayKernel::bind(runtime::Session& session, s
     for (const int64_t length : state.shape) lengths.push_back(Scalar::of_int(Type::I32, length));
   }
   std::shared_ptr<runtime::KernelCode>& code = codes_[pattern];
-  if (!code) code = session.compile(specialise(pattern, fields));
+  if (!code) {
+    check(pattern);
+    code = session.compile(specialise(pattern, fields));
+  }
   std::erase(fields, nullptr);
   return std::make_shared<runtime::Program>(code, std::move(fields), lengths);
 }

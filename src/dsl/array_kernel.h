@@ -16,13 +16,16 @@ struct ArrayParameter {
   std::set<Plane> derivatives;  ///< Those that the kernel names.
 };
 
+/// The buffers that a function which is differentiated touches, and whether it writes each.
+using Touches = std::map<int, bool>;
+
 /// A kernel that is not bound to all its fields yet. One code serves all shapes, but it depends on which arrays have a
 /// gradient and on which are one field, so it is compiled for each such *pattern* that comes.
 class ArrayKernel {
  public:
   /// `captured` has a field for each buffer after the arrays that is not a local.
   ArrayKernel(compiler::Kernel kernel, std::vector<ArrayParameter> arrays,
-              std::vector<std::shared_ptr<runtime::Field>> captured);
+              std::vector<std::shared_ptr<runtime::Field>> captured, std::vector<Touches> functions);
 
   const std::string& name() const { return kernel_.signature.name; }
   std::span<const ArrayParameter> arrays() const { return arrays_; }
@@ -41,11 +44,13 @@ class ArrayKernel {
   using Fields = std::vector<std::shared_ptr<runtime::Field>>;
 
   void check(const ArrayParameter& array, const FieldState& given) const;
+  void check(const Pattern& pattern) const;
   compiler::Kernel specialise(const Pattern& pattern, const Fields& fields) const;
 
   compiler::Kernel kernel_;
   std::vector<ArrayParameter> arrays_;
   Fields fields_;  ///< By buffer; null for an array or a local.
+  std::vector<Touches> functions_;
   std::map<Pattern, std::shared_ptr<runtime::KernelCode>> codes_;
 };
 

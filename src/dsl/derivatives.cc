@@ -21,7 +21,7 @@ std::vector<Local> differentiate(DerivativeKind kind, std::initializer_list<Oper
   trace.construct([&] {
     const Values renamed = trace.builder().begin_subroutine(arguments);
     Values numbers;
-    trace.region([&] {
+    trace.differentiated_region([&] {
       auto next = renamed.begin();
       for (const Operand& input : inputs) {
         copies.push_back(trace.hold(input.kind.dtype, {next, next + input.kind.count}));

@@ -93,6 +93,15 @@ TEST_F(KernelTest, RefusesADerivativeThatItCannotFollow) {
   };
   EXPECT_THAT(message_of<GradientError>([&] { run([&] { return grad(through_memory)(1.0); }); }),
               AllOf(HasSubstr("writes loss from its argument"), names_line(-3)));
+  const auto through_arrays = runtime.kernel("through_arrays", [](Array<double, 0> to, Array<double, 0> from) {
+    return grad([&](Double a) {
+      to() = a;
+      return a * from();
+    })(1.0);
+  });
+  double two = 2;
+  EXPECT_EQ(through_arrays(loss, Tensor(&two, {})), 2);
+  EXPECT_THAT(message_of<GradientError>([&] { through_arrays(loss, loss); }), HasSubstr("must be separate arrays"));
   const auto jumping = [](Double a) {
     break_();
     return a;

@@ -30,6 +30,7 @@ struct Slot {
 };
 
 void begin_write(Trace& trace, const Target& target) {
+  trace.note_access(target, /*writes=*/true);
   if (target.run_time_offset.kind.count != 0)
     trace.builder().use_position(trace.read(operand(target.run_time_offset)).front());
 }
@@ -39,6 +40,7 @@ Local for_each_slot(Trace& trace, const Target& target,
                     const std::function<compiler::Value(const Slot&, int)>& access) {
   compiler::Builder& builder = trace.builder();
   trace.require_visible(target.base);
+  trace.note_access(target, /*writes=*/false);
   const Values indices = target.buffer >= 0 ? trace.read(operand(target.base)) : Values();
   const auto access_from = [&](int offset) {
     Values values;

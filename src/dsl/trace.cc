@@ -162,6 +162,16 @@ void Trace::region(const Body& body) {
   require_whole();
 }
 
+void Trace::differentiated_region(const Body& body) {
+  if (open_functions_++ == 0) functions_.emplace_back();
+  region(body);
+  --open_functions_;
+}
+
+void Trace::note_access(const Target& target, bool writes) {
+  if (open_functions_ != 0 && target.buffer >= 0) functions_.back()[target.buffer] |= writes;
+}
+
 int Trace::buffer_of(const FieldState& field) {
   if (field.owner.get() != &owner_) {
     fail("kernel {} uses {}, a field of another runtime; make them both with one", name_, field.field->name());
@@ -177,7 +187,7 @@ ArrayKernel Trace::finish() {
   std::vector<std::shared_ptr<runtime::Field>> fields;
   fields.reserve(buffers_.size());
   for (const auto& [field, buffer] : buffers_) fields.push_back(field);
-  return {builder_.finish(), std::move(arrays_), std::move(fields)};
+  return {builder_.finish(), std::move(arrays_), std::move(fields), std::move(functions_)};
 }
 
 Op op_named(std::string_view name) {

@@ -54,6 +54,10 @@ class Trace {
   uint64_t innermost_region() const { return regions_.back(); }
   bool is_open(uint64_t region) const;
 
+  /// Runs `body` as the region of a function that is differentiated.
+  void differentiated_region(const Body& body);
+  void note_access(const Target& target, bool writes);
+
   int buffer_of(const FieldState& field);
   ArrayKernel finish();
 
@@ -69,6 +73,8 @@ class Trace {
   std::vector<compiler::Variable> variables_;
   std::vector<std::pair<std::shared_ptr<runtime::Field>, int>> buffers_;
   std::vector<ArrayParameter> arrays_;
+  std::vector<Touches> functions_;
+  int open_functions_ = 0;
   bool broken_ = false;  ///< An exception left a construct half built.
 };
 

@@ -69,6 +69,8 @@ class Derivative(Inlined):
     def __init__(self, kind: str, function: Any, argnums: int | Sequence[int]) -> None:
         if not callable(function):
             raise TypeError(f"ti.ad.{kind} takes a ti.func but got {_scalars.describe(function)}")
+        if isinstance(type(function).__call__, Inlined):
+            function = function.__call__
         is_several = isinstance(argnums, tuple | list)
         try:
             positions = [operator.index(each) for each in (argnums if is_several else [argnums])]  # type: ignore[union-attr, arg-type]
