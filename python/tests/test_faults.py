@@ -331,3 +331,9 @@ def test_a_sum_under_a_condition_uses_only_the_terms_that_it_takes(engine):
     assert (total(0, 3, True), total(-1, 5, False)) == (7, -1)
     with refused(pullback.OutOfRange, "x[3]"):
         total(0, 4, True)
+
+
+def test_an_index_from_python_that_leaves_its_axis_warns_once(machine_code):
+    grid = field_of(GRID)
+    with one_warning("leaves its axis"):
+        assert grid[0, 7] == grid[0, 7] == GRID[1, 0]  # here

@@ -638,6 +638,7 @@ def test_a_stripped_value_that_comes_back_is_an_error(interpreter, program):
 LOG = []
 DT = 1 / 7
 ACTIONS = uniform((3, 3), seed=2)
+TABLE = uniform((1500, 1)).tolist()
 
 
 def _remember(value):
@@ -704,6 +705,7 @@ def keeps_time_and_frames(m):
         trajectory[t] = m.x.to_numpy()
         m.add_array(ACTIONS[t])
         m.add_array(m.x.to_torch().detach() * 0 + 0.5)
+        m.advance(TABLE[-1][0] * t)
 
 
 def draws_a_scaled_picture(m):

@@ -3,6 +3,8 @@
 namespace pullback::runtime {
 namespace {
 
+constexpr size_t kMaxKernels = 256;
+
 // A kernel that first stores to a field is taken to read only what it stored.
 bool begins_by_reading(const compiler::Kernel& kernel, int buffer) {
   std::optional<compiler::Op> first;
@@ -13,6 +15,27 @@ bool begins_by_reading(const compiler::Kernel& kernel, int buffer) {
     });
   }
   return first && first != compiler::Op::Store;
+}
+
+// For each buffer, the fields whose values on entry it has a derivative by at the end.
+std::vector<std::set<int>> find_sources(KernelCode& code) {
+  std::vector<std::set<int>> sources(code.signature().buffers.size());
+  for (int buffer = 0; buffer < std::ssize(sources); ++buffer) {
+    if (!code.signature().buffers[buffer].is_local && begins_by_reading(code.kernel(), buffer))
+      sources[buffer] = {buffer};
+  }
+  for (size_t task = 0; task < code.task_count(); ++task) {
+    Flows& flows = code.flows(task);
+    for (const compiler::Access& load : flows.accesses()) {
+      if (load.instruction->results.empty() || load.place().plane != Plane::Primal) continue;
+      const std::set<int> loaded = sources[load.place().buffer];
+      for (const int write : flows.derivatives_of(load)) {
+        const compiler::Place place = flows.accesses()[write].place();
+        if (place.plane == Plane::Primal) sources[place.buffer].insert(loaded.begin(), loaded.end());
+      }
+    }
+  }
+  return sources;
 }
 
 // The cells of `field` in which `step` is sure to leave constants, as when it clears a scratch grid for the next call.
@@ -84,34 +107,25 @@ Leftovers::Inheritance Leftovers::inherit() {
 }
 
 // What a launch between two calls computes from leftovers is left over too.
-void Leftovers::pass_on(Program& program) {
-  const std::span<Field* const> fields = program.fields();
-  std::vector<std::shared_ptr<const Origin>> origins(fields.size());
-  for (int buffer = 0; buffer < std::ssize(fields); ++buffer) {
-    const auto found = fields[buffer] ? present_.entries_.find(&fields[buffer]->buffer()) : present_.entries_.end();
-    if (found != present_.entries_.end() && !found->second.origin->is_settled &&
-        begins_by_reading(program.code().kernel(), buffer)) {
-      origins[buffer] = found->second.origin;
+void Leftovers::pass_on(const Program& program) {
+  if (sources_.size() > kMaxKernels) sources_.clear();
+  const auto [known, is_new] = sources_.try_emplace(program.code().weak_from_this());
+  if (is_new) known->second = find_sources(program.code());
+
+  const std::span<const int> written = program.code().written_buffers();
+  std::vector<std::shared_ptr<const Origin>> origins(written.size());
+  for (size_t i = 0; i < written.size(); ++i) {
+    for (const int source : known->second[written[i]]) {
+      const auto found = present_.entries_.find(&program.fields()[source]->buffer());
+      if (found != present_.entries_.end() && !found->second.origin->is_settled) origins[i] = found->second.origin;
     }
   }
-  const bool reads_any = std::ranges::any_of(origins, [](const auto& origin) { return origin != nullptr; });
-  for (size_t task = 0; reads_any && task < program.code().task_count(); ++task) {
-    Flows& flows = program.code().flows(task);
-    for (const compiler::Access& load : flows.accesses()) {
-      const std::shared_ptr<const Origin> origin = origins[load.place().buffer];
-      if (!origin || load.instruction->results.empty() || load.place().plane != Plane::Primal) continue;
-      for (const int write : flows.derivatives_of(load)) {
-        if (const compiler::Place place = flows.accesses()[write].place(); place.plane == Plane::Primal)
-          origins[place.buffer] = origin;
-      }
-    }
-  }
-  for (const int buffer : program.code().written_buffers()) {
-    const Field& field = *fields[buffer];
-    if (!origins[buffer] || field.is_external() || field.stops_gradient || !is_float(field.type())) {
+  for (size_t i = 0; i < written.size(); ++i) {
+    const Field& field = *program.fields()[written[i]];
+    if (!origins[i] || field.is_external() || field.stops_gradient || !is_float(field.type())) {
       present_.entries_.erase(&field.buffer());
     } else if (!has(field)) {
-      add(field, Box::whole(field.layout()), origins[buffer]);
+      add(field, Box::whole(field.layout()), origins[i]);
       lack_gradients_ = lack_gradients_ || !field.has_gradient();
     }
   }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "runtime/session/session.h"
 
@@ -60,10 +61,11 @@ class Leftovers final : public Observer {
   void on_track(const HostRead& read, const NumberPointer& number) override;
   void on_write(const HostWrite& write) override;
 
-  void pass_on(Program& program);
+  void pass_on(const Program& program);
 
   const Session& session_;
   std::function<bool()> is_in_call_;
+  std::map<std::weak_ptr<KernelCode>, std::vector<std::set<int>>, std::owner_less<>> sources_;
   Inheritance present_;
   bool were_read_ = true;
   bool lack_gradients_ = false;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import dis
+import functools
 import sys
 import types
 import weakref
@@ -166,9 +167,10 @@ def _fate_of(site: Site, is_shown: bool) -> _Fate:
     return fate
 
 
-def _is_percent(frame: FrameType) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _is_percent(code: types.CodeType, instruction: int) -> bool:
     """A tracked number has its own `%`, so one that this strips is being formatted."""
-    return any(each.offset == frame.f_lasti and each.argrepr == "%" for each in dis.get_instructions(frame.f_code))
+    return any(each.offset == instruction and each.argrepr == "%" for each in dis.get_instructions(code))
 
 
 def find_holders() -> tuple[FrameType | None, list[object]] | None:
@@ -188,8 +190,8 @@ def find_holders() -> tuple[FrameType | None, list[object]] | None:
             break
         frame = frame.f_back
     if (site := Site.of(frame)) is None:
-        return None if frame is None or is_shown or _is_percent(frame) else (frame, [])
-    if isinstance(getattr(site.node, "op", None), ast.Mod) and _is_percent(site.frame):
+        return None if frame is None or is_shown or _is_percent(frame.f_code, frame.f_lasti) else (frame, [])
+    if isinstance(node := site.node, ast.BinOp) and (_is_text(node.left) or isinstance(site.resolve(node.left), str)):
         return None
     fate = _fate_of(site, is_shown)
     return None if fate.is_harmless else (frame, [site.resolve(each) for each in fate.holders])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import inspect
 import math
 import sys
 from typing import Any
@@ -71,6 +72,14 @@ def follows(function: object) -> bool:
     return id(function) in _FOLLOWING or (
         function is not UNKNOWN and package_of(function).startswith("pullback.taichi")
     )
+
+
+def passes_on(function: object) -> bool:
+    """Whether all the numbers that a call of it hands to a mode come from its arguments and its object."""
+    if type(function).__module__.startswith("pullback.") or hasattr(type(function), "forward"):
+        return True
+    is_of_library = package_of(function).startswith(("pullback.", "numpy", "torch"))
+    return is_of_library or is_pure(function) or inspect.ismethoddescriptor(function)
 
 
 def written_arguments(function: object, call: ast.Call) -> list[ast.expr]:

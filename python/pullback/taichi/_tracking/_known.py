@@ -23,6 +23,7 @@ _MAX_OBJECTS = 4000
 _MAX_MEMBERS = 1000
 _MAX_COPIED_BYTES = 8 << 20
 
+_SEQUENCES = (list, tuple, collections.deque)
 _LIBRARIES = os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(np.__file__))
 
 
@@ -57,7 +58,7 @@ def _is_users(module: object) -> bool:
 
 def members_of(value: object) -> Iterable[object] | None:
     """Of a list, a dict, a vector and the like. A live view of an element has none of its own."""
-    if isinstance(value, list | tuple | collections.deque):
+    if isinstance(value, _SEQUENCES):
         return value
     if isinstance(value, dict):
         return value.values()
@@ -95,6 +96,8 @@ class Known:
         self._contents: dict[int, bytes] = {}
         # By the id of a base, itself and its version.
         self._tensors: dict[int, tuple[weakref.ref[Any], int | None]] = {}
+        # By id, of the lists that are too long to go through.
+        self._lengths: dict[int, int] = {}
         self._room = _MAX_COPIED_BYTES
         # Where the program was.
         self.lines: list[tuple[types.CodeType, int]] = []
@@ -107,7 +110,12 @@ class Known:
             if not pending:
                 break
             if id(value := pending.popleft()) not in self._objects:
+                if type(value) in (float, int, str):
+                    self._objects[id(value)] = value
+                    continue
                 self.add(value)
+                if isinstance(value, list | tuple) and len(value) > _MAX_MEMBERS:
+                    self._lengths[id(value)] = len(value)
                 pending += itertools.islice(_parts_of(value), _MAX_MEMBERS)
 
     def add(self, value: Any) -> None:
@@ -129,6 +137,9 @@ class Known:
             return id(value) in self._objects
         base = base_of(value)
         return id(base) in self._tensors and self._tensors[id(base)][0]() is base
+
+    def is_long_table(self, value: Any) -> bool:
+        return id(value) in self._lengths and self._lengths[id(value)] == len(value)
 
     def has_changed(self, value: Any) -> bool:
         """Of an array or a tensor that existed."""

@@ -35,6 +35,7 @@ _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Starred)
 _CONTAINERS = (ast.Tuple, ast.List, ast.Dict, ast.keyword, ast.BoolOp)
 _ANSWER_FOR_THEMSELVES = ("pullback.taichi._fields", "pullback.taichi._tracking")
 _REFLECTION = ("setattr", "vars", "__dict__")
+_WITHOUT_FLOATS = (int, np.integer, np.bool_, str, type, range, np.dtype, type(None))
 _GIVING_NUMBERS = ("__array__", "__float__", "__iter__", "__getitem__")
 
 
@@ -175,16 +176,14 @@ class Origins:
         return is_cleared
 
     def _adds_nothing(self, callee: ast.AST) -> bool:
-        """Whether it hands over no numbers but its arguments, as a `functools.partial` or `map` would."""
-        function = self._site.resolve(callee)
-        if function is UNKNOWN or isinstance(function, property):
-            return isinstance(callee, ast.Attribute) and function is UNKNOWN
-        if isinstance(function, _core.Dispatcher) or type(function).__module__.startswith("pullback."):
-            return True
-        return (
-            _sites.package_of(function).startswith(("pullback.", "numpy", "torch"))
-            or _functions.is_pure(function)
-            or inspect.ismethoddescriptor(function)
+        """Whether it hands over no numbers but its arguments, unlike a `functools.partial` or `map`."""
+        if (function := self._site.resolve(callee)) is not UNKNOWN:
+            return _functions.passes_on(function)
+        if isinstance(callee, ast.Subscript):
+            choices = members_of(self._site.resolve(callee.value))
+            return choices is not None and all(map(_functions.passes_on, choices))
+        return isinstance(callee, ast.Attribute) or (
+            isinstance(callee, ast.Call) and self._site.resolve(callee.func) is getattr
         )
 
     def _is_harmless(self, node: ast.AST) -> bool:
@@ -224,7 +223,17 @@ class Origins:
             origin = self._of_object(part)
             if origin is not DOUBTFUL and not self._may_have_changed(node, part):
                 return origin
+            if type(part) is float and self._is_in_long_table(node):
+                return PLAIN
         return _opened(self.of(node.value))
+
+    def _is_in_long_table(self, node: ast.expr) -> bool:
+        """As with a large array, too little is known of what it held, so only the source can speak against it."""
+        while isinstance(node, ast.Subscript):
+            node = node.value
+        table = self._site.resolve(node)
+        is_accused = self._evidence.is_tainted(table) or self._evidence.spread.reaches(self._site.source, node)
+        return self._known.is_long_table(table) and not is_accused
 
     def _of_attribute(self, node: ast.Attribute) -> Origin:
         text, owner = _sites.spell(node), self._site.resolve(node.value)
@@ -243,7 +252,7 @@ class Origins:
         if text in self._open:
             return self._open[text]
         value = self._site.resolve(node)
-        if not self._open and (type(value) is int or (type(value) is float and self._of_object(value) is PLAIN)):
+        if not self._open and type(value) in (int, float) and self._of_object(value) is PLAIN:
             return PLAIN
         # A name may be made from itself.
         self._open[text] = PLAIN
@@ -301,13 +310,15 @@ class Origins:
         return found is None or any(self._evidence.spread.reaches(found[0], each) for each in _sites.results_of(*found))
 
     def _of_object(self, value: Any, depth: int = 0) -> Origin:
+        if type(value) is int:
+            return PLAIN
         if not self._spend(1) or self._evidence.is_tainted(value):
             return TRACKED if is_tensor(value) and value.requires_grad and self._evidence.watches_torch else DOUBTFUL
         if isinstance(value, float):
             return PLAIN if self._known.existed(value) else DOUBTFUL
         if _is_array(value):
             return self._of_array(value)
-        if isinstance(value, int | np.integer | np.bool_ | str | type | range | np.dtype | None):
+        if isinstance(value, _WITHOUT_FLOATS):
             return PLAIN
         if (members := members_of(value)) is not None:
             return DOUBTFUL if depth > _MAX_DEPTH else _worst(self._of_object(each, depth + 1) for each in members)

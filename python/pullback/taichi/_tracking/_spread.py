@@ -26,12 +26,15 @@ _VIEWING_CALLS = frozenset(
 ADDING_METHODS = ("append", "appendleft", "extend", "insert", "update", "add", "put", "setdefault")
 
 
-class Fact(enum.Enum):
+class Fact(enum.IntEnum):
     """Of a variable."""
 
-    HOLDS = "It may hold a stripped value, or something made from one."
-    STORED = "One may be stored through it, into whatever it was bound to."
-    CHANGED = "It may stand for an array that one is stored into, through any name."
+    # It may hold a stripped value, or something made from one.
+    HOLDS = enum.auto()
+    # One may be stored through it, into whatever it was bound to.
+    STORED = enum.auto()
+    # It may stand for an array that one is stored into, through any name.
+    CHANGED = enum.auto()
 
 
 def _name_of(callee: ast.AST) -> str:
