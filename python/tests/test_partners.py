@@ -213,3 +213,25 @@ def test_a_call_cannot_leave_a_result_where_its_partner_finds_no_gradient(machin
         stepper.scratch.fill(0)
         stepper.add(stepper.settings["dt"] / 2)
     assert stepper.x.grad[None] == 0.5
+
+
+def test_a_partner_may_work_a_python_buffer_out_again_but_not_miss_a_change_to_one(machine_code):
+    x, loss, buffer, weight = field_of(2.0), field_of(0.0), np.zeros(1), np.ones(1)
+
+    def square():
+        buffer[0] = x[None]
+        loss[None] += weight[0] * buffer[0] ** 2
+
+    def square_back():
+        buffer[0] = x[None]
+        x.grad[None] += 2 * weight[0] * buffer[0] * loss.grad[None]
+
+    marked = paired(square, square_back)
+    with ti.ad.Tape(loss, retain_grad=False):
+        marked()
+        x[None] *= 2
+        marked()
+    assert x.grad[None] == 20
+    with pytest.raises(pullback.GradientError, match="weight, which square and its"), ti.ad.Tape(loss):
+        marked()
+        weight[0] = 3

@@ -104,6 +104,8 @@ class CustomGradient:
             runtime.begin_custom_call(self._name, self._file, self._line, partner, lost)
             is_hidden, succeeded = was_tracking and runtime.hides, False
             try:
+                if is_hidden and self._shared.state is not None:
+                    self._shared.state.note_start(self._owner + args)
                 with call.log:
                     result = function(*args, **kwargs)
                 if is_hidden and partner and not is_simple:

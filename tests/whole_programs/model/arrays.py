@@ -121,6 +121,8 @@ class Tensor(Vector):
             Run.now.allowed.add("plain value after a stripping")
 
     def tolist(self) -> list[Any]:
+        """A tensor may require a gradient and yet hold constants."""
+        Run.now.has_stripped = True
         return list(map(strip, self.load_all()))
 
     def clone(self) -> Vector:

@@ -9,7 +9,6 @@ import ast
 import builtins
 import dataclasses
 import enum
-import functools
 import inspect
 import numbers
 from collections.abc import Iterable, Iterator
@@ -20,9 +19,9 @@ import numpy as np
 
 from pullback import _core
 from pullback.taichi._base._external_arrays import is_tensor
-from pullback.taichi._tracking import _functions, _sites
+from pullback.taichi._tracking import _bindings, _functions, _sites
 from pullback.taichi._tracking._known import Known, identity_of, members_of
-from pullback.taichi._tracking._sites import UNKNOWN, Site, Source
+from pullback.taichi._tracking._sites import UNKNOWN, Site
 from pullback.taichi._tracking._spread import Spread
 
 # What one judgement may look at, with all its callers: expressions, and ten times as many objects.
@@ -34,7 +33,6 @@ _MAX_COMPARED = 4096
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Starred)
 _CONTAINERS = (ast.Tuple, ast.List, ast.Dict, ast.keyword, ast.BoolOp)
 _ANSWER_FOR_THEMSELVES = ("pullback.taichi._fields", "pullback.taichi._tracking")
-_REFLECTION = ("setattr", "vars", "__dict__")
 _WITHOUT_FLOATS = (int, np.integer, np.bool_, str, type, range, np.dtype, type(None))
 _GIVING_NUMBERS = ("__array__", "__float__", "__iter__", "__getitem__")
 
@@ -75,34 +73,6 @@ def _is_array(value: object) -> bool:
 def _is_data(value: object) -> bool:
     is_ours = type(value).__module__.startswith(("pullback.taichi._fields", "pullback.taichi._values"))
     return is_ours or isinstance(value, np.generic | list | dict) or _is_array(value)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Uses:
-    """Of a name or a chain of attributes, in some region of the source."""
-
-    mentions: list[ast.expr]
-    bindings: list[ast.AST]
-
-
-@functools.lru_cache(maxsize=4096)
-def _uses_of(region: ast.AST, text: str) -> _Uses:
-    mentions = _sites.mentions(region, text)
-    bindings: list[ast.AST] = [each for each in mentions if isinstance(getattr(each, "ctx", None), ast.Store)]
-    # A pattern, an import or a definition binds a name without a mention of it.
-    bindings += (
-        each
-        for each in ast.walk(region)
-        if text in (getattr(each, key, None) for key in ("name", "asname", "rest")) and each is not region
-    )
-    return _Uses(mentions, bindings)
-
-
-@functools.lru_cache(maxsize=4096)
-def _blocks_around(place: _sites.Place) -> list[ast.With]:
-    """In its own function, outermost first."""
-    blocks = [each for each in place.source.ancestors(place.node) if isinstance(each, ast.With)]
-    return [each for each in reversed(blocks) if place.source.scope_of(each) is place.scope]
 
 
 @dataclasses.dataclass
@@ -356,7 +326,7 @@ class Origins:
     def _region(self) -> ast.AST:
         """What is outside the `with` block of a mode came before it, or will come after."""
         site = self._site
-        for block in _blocks_around(site.place):
+        for block in _bindings.blocks_around(site.place):
             lines = range(block.lineno, (block.end_lineno or 0) + 1)
             if any(map(self._opens_mode, block.items)) and any(
                 code is site.frame.f_code and line in lines for code, line in self._known.lines
@@ -371,7 +341,7 @@ class Origins:
 
     def _of_name(self, node: ast.AST, text: str, value: Any) -> Origin:
         present, region = self._of_object(value), self._region()
-        uses = _uses_of(region, text)
+        uses = _bindings.uses_of(region, text)
         # In a binding of another name, it may have stood for any of its values.
         earlier = _worst(map(self._of_binding, uses.bindings)) if len(self._open) > 1 else PLAIN
         is_opaque = present is OPAQUE and members_of(value) is None
@@ -399,7 +369,7 @@ class Origins:
         if text in (parameters := _sites.parameters_of(self._site.scope)):
             if region is self._site.scope:
                 origins.append(self._of_caller() if isinstance(parameters[text], ast.Constant | None) else DOUBTFUL)
-        elif self._is_used_by_others(text) and (_is_declared_global(self._site.source, text) or not is_number):
+        elif self._is_used_by_others(text) and (_bindings.is_declared_global(self._site.source, text) or not is_number):
             return DOUBTFUL
         if self._site.is_global(text) and self._evidence.spread.reaches(self._site.source, node):
             return DOUBTFUL
@@ -417,18 +387,18 @@ class Origins:
         stores = _sites.stores_of(source.tree, node.attr)
         later = [each for each in stores if getattr(source.scope_of(each), "name", "") != "__init__"]
         # A literal would not explain a new value, and another file may have methods that set it.
-        is_computed = any(not isinstance(_bound_to(source, each)[0], ast.Constant) for each in later)
+        is_computed = any(not isinstance(_bindings.bound_to(source, each)[0], ast.Constant) for each in later)
         home = _sites.package_of(type(self._site.resolve(node.value)))
         if not is_computed or home not in (_sites.module_of(self._site.frame), "types", "argparse"):
             return DOUBTFUL
-        if _sets_by_name(source) or self._evidence.spread.reaches(source, node):
+        if _bindings.sets_by_name(source) or self._evidence.spread.reaches(source, node):
             return DOUBTFUL
         return _worst(self._of_binding(each) if self._means_the_same(each, node) else DOUBTFUL for each in later)
 
     def _means_the_same(self, store: ast.Attribute, node: ast.Attribute) -> bool:
         """Whether the value that is stored can be read as if it stood here: it names no locals but the same object."""
         source, scope = self._site.source, self._site.source.scope_of(store)
-        value, _ = _bound_to(source, store)
+        value, _ = _bindings.bound_to(source, store)
         if scope is self._site.scope or value is None:
             return scope is self._site.scope
         names = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)}
@@ -437,7 +407,7 @@ class Origins:
         return all(
             self._site.is_global(name)
             and name not in _sites.parameters_of(scope)
-            and not _uses_of(scope, name).bindings
+            and not _bindings.uses_of(scope, name).bindings
             for name in names
         )
 
@@ -487,7 +457,7 @@ class Origins:
         )
 
     def _of_binding(self, target: ast.AST) -> Origin:
-        value, is_part = _bound_to(self._site.source, target)
+        value, is_part = _bindings.bound_to(self._site.source, target)
         if value is None:
             return DOUBTFUL
         return _opened(self.of(value)) if is_part else self.of(value)
@@ -504,36 +474,9 @@ class Origins:
         return TRACKED if origin is OPAQUE else origin
 
 
-@functools.lru_cache(maxsize=32)
-def _sets_by_name(source: Source) -> bool:
-    """Whether it may set attributes that it does not spell out, other than to fill a new object."""
-    uses = (each for each in source.parents if (_sites.spell(each) or "").rpartition(".")[2] in _REFLECTION)
-    return any(getattr(source.scope_of(each), "name", "") != "__init__" for each in uses)
-
-
-def _bound_to(source: Source, target: ast.AST) -> tuple[ast.expr | None, bool]:
-    """The expression that a target gets its value from, if any, and whether it gets only a part of that."""
-    user = source.parents[target]
-    if isinstance(user, ast.Tuple | ast.List):
-        value, is_part = _bound_to(source, user)
-        if isinstance(value, ast.Tuple) and not is_part and len(value.elts) == len(user.elts):
-            if ast.Starred not in map(type, value.elts):
-                return next(each for part, each in zip(user.elts, value.elts, strict=True) if part is target), False
-        return value, True
-    if isinstance(user, ast.For | ast.comprehension) and target is user.target:
-        return user.iter, True
-    return user.value if isinstance(user, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr) else None, False
-
-
 def _cells_of(function: FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
         except ValueError:
             yield UNKNOWN
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_declared_global(source: Source, name: str) -> bool:
-    """Then any function may have set it."""
-    return any(isinstance(each, ast.Global) and name in each.names for each in source.parents)

@@ -185,14 +185,30 @@ class PythonState:
             and not (isinstance(path[0], int) and (len(path) == 1 or isinstance(path[1], tuple)))
             and not (callable(value := backward.value(path)) or isinstance(value, types.ModuleType))
         }
-        self._names, self._getters = list(shared.values()), list(map(backward.getter, shared))
+        self._checks = {text: backward.getter(path) for path, text in shared.items()}
+        # The small arrays and vectors among them, and what they held as the latest call began.
+        values = {text: get(arguments) for text, get in self._checks.items()}
+        self._contents = {text: UNKNOWN for text, value in values.items() if _fingerprint(value) is not value}
+        # Those that a call has written, which the partner may work out again.
+        self._scratch: set[str] = set()
+
+    def note_start(self, arguments: Sequence[Any]) -> None:
+        for text in self._contents:
+            self._contents[text] = _fingerprint(self._checks[text](arguments))
 
     def read(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """What the partner must find."""
-        return tuple([_fingerprint(get(arguments)) for get in self._getters])
+        for text, start in self._contents.items():
+            if start is not UNKNOWN and not _is_same(start, _fingerprint(self._checks[text](arguments))):
+                self._scratch.add(text)
+        return tuple(_fingerprint(get(arguments)) for get in self._checks.values())
 
     def find_change(self, arguments: Sequence[Any], before: tuple[Any, ...]) -> str | None:
-        for name, get, old in zip(self._names, self._getters, before, strict=True):
-            if (new := get(arguments)) is not old and not _is_same(_fingerprint(new), old):
-                return name
+        for (text, get), old in zip(self._checks.items(), before, strict=True):
+            if (
+                (new := get(arguments)) is not old
+                and text not in self._scratch
+                and not _is_same(_fingerprint(new), old)
+            ):
+                return text
         return None

@@ -253,12 +253,17 @@ class Site:
             return attribute_of(self.resolve(node.value), node.attr)
         return self._item(node) if type(node) is ast.Subscript else UNKNOWN
 
+    def _key(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            return -key if type(key := self._key(node.operand)) is int else UNKNOWN
+        return node.value if isinstance(node, ast.Constant) else self.resolve(node)
+
     def _item(self, node: ast.Subscript) -> Any:
         owner = self.resolve(node.value)
         if type(owner) not in (list, tuple, dict, np.ndarray):
             return UNKNOWN
         parts = node.slice.elts if type(node.slice) is ast.Tuple else [node.slice]
-        keys: list[Any] = [part.value if type(part) is ast.Constant else self.resolve(part) for part in parts]
+        keys: list[Any] = list(map(self._key, parts))
         if not {int, str}.issuperset(map(type, keys)):
             return UNKNOWN
         try:
