@@ -1,14 +1,13 @@
 """Recovers the pattern that was burnt into a plate from its temperature some time later, by Newton-CG and by Adam.
 
 Heat erases fine detail far faster than coarse, so the loss is nearly flat in most directions. Conjugate gradients on
-Hessian-vector products cope with that, and Adam does not, whatever its settings. Both get the same amount of work.
+Hessian-vector products cope with that, and Adam does not. It gets as much work, at each of eight settings.
 """
 
 import argparse
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +20,12 @@ import pullback.taichi as ti
 
 Vector = npt.NDArray[np.float64]
 
-CELLS, STEPS, SPOKES = 64, 32, 12
+CELLS, STEPS, SPOKES = 48, 24, 12
 # In cells squared per step, when it is cold. It rises by half as it gets hot.
 DIFFUSIVITY = 0.12
 # The work of a Hessian-vector product, in gradients.
 PRODUCT_COST = 3
-RATES, MOMENTA = (0.01, 0.03, 0.1, 0.3, 1.0), (0.9, 0.99)
+RATES, MOMENTA = (0.01, 0.03, 0.1, 0.3), (0.9, 0.97)
 
 ti.init(default_fp=ti.f64)
 temperature, change = (ti.field(float, (CELLS, CELLS), needs_grad=True) for _ in range(2))
@@ -70,17 +69,12 @@ def wheel() -> Vector:
     return spokes * (0.5 + 0.5 * np.tanh(25 * (0.8 - radius)))
 
 
-class OutOfBudget(Exception):
-    pass
-
-
 @dataclasses.dataclass
 class Run:
     """Counts an optimiser's work, and remembers its best point."""
 
     name: str
     objective: ti.ad.Objective
-    budget: int
     work: int = 0
     best: Vector | None = None
     # The work and the least loss so far, after each evaluation.
@@ -90,42 +84,37 @@ class Run:
     def least(self) -> float:
         return self.history[-1][1] if self.history else math.inf
 
-    def spend(self, work: int) -> None:
-        self.work += work
-        if self.work > self.budget:
-            raise OutOfBudget
-
     def value_and_gradient(self, x: Vector) -> tuple[float, Vector]:
-        self.spend(1)
+        self.work += 1
         value = self.objective.fun(x)
         self.best = x.copy() if value < self.least else self.best
         self.history.append((self.work, min(self.least, value)))
         return value, self.objective.jac(x)
 
     def hessp(self, x: Vector, p: Vector) -> Vector:
-        self.spend(PRODUCT_COST)
+        self.work += PRODUCT_COST
         return self.objective.hessp(x, p)
 
 
-def newton_cg(run: Run) -> None:
+def newton_cg(objective: ti.ad.Objective, iterations: int) -> Run:
+    run, options = Run("Newton-CG", objective), {"maxiter": iterations, "xtol": 0}
     scipy.optimize.minimize(
-        run.value_and_gradient, run.objective.x0, jac=True, hessp=run.hessp, method="Newton-CG", options={"xtol": 0}
+        run.value_and_gradient, objective.x0, jac=True, hessp=run.hessp, method="Newton-CG", options=options
     )
+    return run
 
 
-def adam(rate: float, momentum: float) -> Callable[[Run], None]:
+def adam(objective: ti.ad.Objective, steps: int, rate: float, momentum: float) -> Run:
     """Its rate falls to zero along a cosine."""
-
-    def descend(run: Run) -> None:
-        x, mean, square = run.objective.x0, 0.0, 0.0
-        for step in range(1, run.budget + 1):
-            _, gradient = run.value_and_gradient(x)
-            mean = momentum * mean + (1 - momentum) * gradient
-            square = 0.999 * square + 0.001 * gradient**2
-            direction = mean / (1 - momentum**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
-            x = x - rate * (1 + math.cos(math.pi * step / run.budget)) / 2 * direction
-
-    return descend
+    run = Run(f"Adam, rate {rate} and momentum {momentum}", objective)
+    x, mean, square = objective.x0, 0.0, 0.0
+    for step in range(1, steps + 1):
+        _, gradient = run.value_and_gradient(x)
+        mean = momentum * mean + (1 - momentum) * gradient
+        square = 0.999 * square + 0.001 * gradient**2
+        direction = mean / (1 - momentum**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+        x = x - rate * (1 + math.cos(math.pi * step / steps)) / 2 * direction
+    return run
 
 
 def draw(newton: Run, adams: list[Run], path: Path) -> None:
@@ -154,10 +143,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--output", type=Path, default=Path("hot_plate.png"), metavar="FILE", help="default: %(default)s"
     )
-    parser.add_argument("--budget", type=int, default=1000, metavar="N", help="in gradients; default: %(default)s")
+    parser.add_argument("--iterations", type=int, default=10, metavar="N", help="of Newton-CG; default: %(default)s")
     arguments = parser.parse_args()
-    if arguments.budget < 1:
-        parser.error(f"--budget is {arguments.budget} but must be at least 1")
+    if arguments.iterations < 1:
+        parser.error(f"--iterations is {arguments.iterations} but must be at least 1")
     if arguments.output.suffix.lower() not in (".png", ".jpg", ".pdf", ".svg") or not arguments.output.parent.is_dir():
         parser.error(f"--output is {arguments.output} but must be a .png, .jpg, .pdf or .svg in a folder that exists")
     return arguments
@@ -171,16 +160,10 @@ def main() -> None:
     observed.copy_from(temperature)
     objective = ti.ad.Objective(simulate, loss, temperature)
 
-    optimisers = {"Newton-CG": newton_cg}
-    for rate, momentum in itertools.product(RATES, MOMENTA):
-        optimisers[f"Adam, rate {rate} and momentum {momentum}"] = adam(rate, momentum)
-    runs = [Run(name, objective, arguments.budget) for name in optimisers]
-    for run in tqdm(runs, desc="Fitting", unit="optimiser"):
-        try:
-            optimisers[run.name](run)
-        except OutOfBudget:
-            pass
-    newton, adams = runs[0], sorted(runs[1:], key=lambda run: run.least)
+    newton = newton_cg(objective, arguments.iterations)
+    settings = tqdm(list(itertools.product(RATES, MOMENTA)), desc="Tuning Adam", unit="run")
+    adams = sorted((adam(objective, newton.work, *setting) for setting in settings), key=lambda run: run.least)
+    print(f"Each had the work of {newton.work} gradients.")
     for run in (newton, adams[0]):
         print(f"{run.name}: loss {run.least:.2e} and error {np.std(run.best - wheel().ravel()):.3f}")
     draw(newton, adams, arguments.output)

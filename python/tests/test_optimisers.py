@@ -162,7 +162,7 @@ def test_an_error_leaves_the_fields_as_they_were(interpreter):
 
 
 def test_newton_cg_beats_adam_in_the_example(tmp_path):
-    done = run_python(ROOT / "examples/hot_plate.py", "--budget", 200, "--output", "plate.png", folder=tmp_path)
+    done = run_python(ROOT / "examples/hot_plate.py", "--iterations", 6, "--output", "plate.png", folder=tmp_path)
     assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
     newton, adam = map(float, re.findall(r"loss (\S+)", done.stdout))
     assert newton < adam
