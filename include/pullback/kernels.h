@@ -8,6 +8,7 @@
 #include "pullback/kernels/derivatives.h"
 #include "pullback/kernels/field.h"
 #include "pullback/kernels/kernel.h"
+#include "pullback/kernels/linear_algebra.h"
 #include "pullback/kernels/math.h"
 #include "pullback/kernels/operators.h"
 #include "pullback/kernels/runtime.h"

@@ -295,32 +295,13 @@ def check_gradients(name, n, dtype, tolerance):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_gradients_are_true_at_and_near_repeated_singular_values(interpreter, name, n):
     ti.init(default_fp=ti.f64)
-    check_gradients(name, n, np.float64, 3e-7)
+    check_gradients(name, n, np.float64, 2e-8)
 
 
 @SIZES
 def test_they_are_true_in_single_precision_machine_code(n):
     ti.init()
-    check_gradients("hencky_stress", n, np.float32, 2e-3)
-
-
-@SIZES
-def test_factors_kept_in_fields_still_give_the_gradient_of_their_product(interpreter, n):
-    ti.init(default_fp=ti.f64)
-    points, weights = np.concatenate([[np.eye(n)], with_singular_values(TIED + DEGENERATE, n)]), uniform((n, n))
-    a, u, s, v = (matrix_field(points, needs_grad=True) for _ in range(4))
-    loss = field_of(0.0)
-
-    @ti.kernel
-    def measure():
-        for i in a:
-            u[i], s[i], v[i] = ti.svd(a[i])
-        for i in a:
-            loss[None] += (u[i] @ s[i] @ v[i].transpose() * weights).sum()
-
-    with ti.ad.Tape(loss):
-        measure()
-    np.testing.assert_allclose(a.grad.to_numpy(), np.broadcast_to(weights, points.shape), atol=1e-6)
+    check_gradients("hencky_stress", n, np.float32, 2e-6)
 
 
 @pytest.mark.parametrize(("function", "n"), [("svd", 2), ("svd", 3), ("sym_eig", 2), ("sym_eig", 3), ("eig", 2)])

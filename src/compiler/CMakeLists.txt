@@ -53,13 +53,17 @@ add_library(pullback_compiler STATIC
   autodiff/boundaries.cc
   autodiff/companions.cc
   autodiff/copies.cc
+  autodiff/decompositions.cc
+  autodiff/downstream.cc
   autodiff/flatten.cc
   autodiff/float_bits.cc
   autodiff/jacobian.cc
   autodiff/non_finite.cc
+  autodiff/perturbation.cc
   autodiff/prepare.cc
   autodiff/reverse.cc
   autodiff/rules.cc
+  autodiff/slice.cc
   autodiff/stretches.cc
   autodiff/summing_loops.cc
   autodiff/tangent.cc
@@ -84,6 +88,10 @@ add_library(pullback_compiler STATIC
   ir/subroutine.cc
   ir/type.cc
   ir/verifier.cc
+  library/algebra.cc
+  library/decompositions.cc
+  library/factors.cc
+  library/marks.cc
   lower.cc
   passes/check_faults.cc
   passes/drop_grafts.cc
@@ -97,6 +105,7 @@ add_library(pullback_compiler STATIC
   passes/promote_variables.cc
   passes/relax_scales.cc
   passes/remove_dead_code.cc
+  passes/report_refusals.cc
   passes/simplify.cc
   passes/split_tasks.cc
   passes/store_once.cc

@@ -5,9 +5,9 @@
 #include <unordered_set>
 
 #include "compiler/autodiff/activity.h"
+#include "compiler/autodiff/decompositions.h"
 #include "compiler/autodiff/float_bits.h"
 #include "compiler/autodiff/jacobian.h"
-#include "compiler/autodiff/ties.h"
 #include "compiler/lower.h"
 #include "compiler/passes/passes.h"
 #include "core/fail.h"
@@ -76,7 +76,9 @@ Subroutine cut_out(Builder& builder, std::span<const Value> results) {
   flatten_branches(function.task(), kMaxBranchDepth);
   tidy(function.task());
   LossFinder(builder.signature(), function).check(function.task().body);
-  if (resolve_ties(function.task())) tidy(function.task());
+  const std::span<const Value> inputs = function.inputs();
+  const ValueMap<bool> varied = follow(find_dependents(function.task()), {inputs.begin(), inputs.end()});
+  if (expand_decompositions(builder.signature(), function.task(), varied)) tidy(function.task());
   return function;
 }
 

@@ -1,5 +1,5 @@
 add_library(pullback_kernels SHARED
-  array.cc array_arguments.cc array_kernel.cc derivatives.cc kernel.cc
+  array.cc array_arguments.cc array_kernel.cc derivatives.cc kernel.cc linear_algebra.cc
   control.cc expressions.cc field.cc host_tensors.cc open_session.cc operators.cc runtime.cc state.cc stripping.cc
   targets.cc trace.cc)
 pullback_configure(pullback_kernels)
@@ -9,7 +9,7 @@ target_link_options(pullback_kernels PRIVATE "LINKER:--version-script=${exports}
 set_target_properties(pullback_kernels PROPERTIES LINK_DEPENDS "${exports}")
 
 pullback_add_test(pullback_kernels_test
-  SOURCES arrays_test.cc composition_test.cc derivatives_test.cc
+  SOURCES arrays_test.cc composition_test.cc derivatives_test.cc linear_algebra_test.cc
     devices_test.cc gradients_test.cc language_test.cc misuse_test.cc operators_test.cc
   LIBRARIES pullback_kernels pullback_simulated_gpu)
 

@@ -27,7 +27,8 @@ ValueMap<std::vector<Value>> find_dependents(const Task& task) {
         dependents[body.yields[i + 1]].push_back(results[i]);
         dependents[results[i]].push_back(body.arguments[i + 1]);
       }
-    } else if (find_rule(instruction.op) != nullptr) {
+    } else if (find_rule(instruction.op) != nullptr || instruction.op == Op::Decomposed ||
+               instruction.op == Op::Factor) {
       for (const Value operand : instruction.operands) dependents[operand].push_back(results[0]);
     }
   });

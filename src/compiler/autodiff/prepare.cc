@@ -4,6 +4,7 @@
 
 #include "compiler/analysis/accesses.h"
 #include "compiler/autodiff/atomics.h"
+#include "compiler/autodiff/decompositions.h"
 #include "compiler/ir/emitter.h"
 #include "compiler/passes/pipeline.h"
 
@@ -110,6 +111,7 @@ TapedTask keep_needed(const Signature& signature, const Task& task, std::vector<
 
 TapedTask prepare_for_tape(const Signature& signature, const Task& plain) {
   Task task = plain;
+  expand_decompositions(signature, task);
   const bool expanded = normalise_atomics(signature, task);
   std::vector<Value> values = find_unrepeatable(signature, task);
   TapedTask taped = keep_needed(signature, task, values);

@@ -135,6 +135,16 @@ constexpr Rule kRules[] = {
                          levelling(s, slope, times(s, slope)));
      }},
     {Op::Graft, [](const Site& s) { return s.seed; }},
+    {Op::Rough,
+     [](const Site& s) {
+       const Term order = s.input(1);
+       const Term one = like(order, 1);
+       // Chosen twice, so that its own derivative is refused only then, in either mode.
+       const Term has_more = like(order, 0) < order;
+       const Term asked = s.is_forward ? s.seed : where(is_finite(order), s.seed, one);
+       const Term refusal = zero_where(has_more, apply(Op::Rough, zero_where(has_more, asked), -one));
+       return times(s, apply(Op::Rough, s.input(0), order - one)) + refusal;
+     }},
     // A tie goes to the second operand, as in Taichi.
     {Op::Min, [](const Site& s) { return chosen(s, s.input(0) < s.input(1), 0); }},
     {Op::Max, [](const Site& s) { return chosen(s, s.input(1) < s.input(0), 0); }},

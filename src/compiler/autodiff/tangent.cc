@@ -3,6 +3,7 @@
 #include "compiler/autodiff/activity.h"
 #include "compiler/autodiff/atomics.h"
 #include "compiler/autodiff/companions.h"
+#include "compiler/autodiff/decompositions.h"
 #include "compiler/passes/pipeline.h"
 
 namespace pullback::compiler {
@@ -46,6 +47,7 @@ class TangentWriter {
 }  // namespace
 
 Task with_tangents(const Signature& signature, Task task) {
+  expand_decompositions(signature, task);
   normalise_atomics(signature, task);
   TangentWriter(signature, task).extend(task.body);
   clean_up(signature, task);

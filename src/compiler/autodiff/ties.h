@@ -1,14 +1,23 @@
 #pragma once
 
-#include "compiler/ir/ir.h"
+#include "compiler/autodiff/slice.h"
+#include "compiler/library/marks.h"
 
 namespace pullback::compiler {
 
-/// Replaces `Spread` and `Turn` with the finite derivatives that they stand for, and says whether there were any.
-///
-/// Where two singular values are tied, the singular vectors have no derivative, yet `U f(S) V'` has one. A front end
-/// describes the tie as a limit: `Spread(x, d)` is `x + h d`, and `Turn(x, t)` is `x` with the derivative of
-/// `x + t / h`, as the gap `h` closes.
-bool resolve_ties(Task& task);
+/// A decomposition as it was found, in `f64`.
+struct Found {
+  library::Decomposition::Kind kind;
+  Type type;  ///< Of its results.
+  int32_t position;
+  bool values_leave;  ///< Whether some outlet of the task, in any slice, depends on the values and on no vector.
+  library::Matrix matrix;  ///< Without derivatives.
+  library::Factors factors;
+  library::Matrix change;  ///< From `change_in_bases`.
+};
+
+/// For each outlet of `slice`, an `f64` number that has its derivatives, also where values are tied or nearly so. If an
+/// outlet has none there, asking for them fails the launch. `found` has an entry for each of the slice's marks.
+library::Numbers differentiate_across_ties(Emitter& emitter, const Slice& slice, std::span<const Found> found);
 
 }  // namespace pullback::compiler

@@ -6,6 +6,7 @@
 
 #include "compiler/analysis/distances.h"
 #include "compiler/autodiff/atomics.h"
+#include "compiler/autodiff/decompositions.h"
 #include "compiler/autodiff/prepare.h"
 #include "compiler/ir/emitter.h"
 #include "compiler/passes/pipeline.h"
@@ -33,6 +34,7 @@ class Planner {
     plan_.tasks.reserve(kernel.tasks.size());
     for (Task task : kernel.tasks) {
       races_.push_back(task.ordered);
+      expand_decompositions(signature_, task);
       normalise_atomics(signature_, task);
       accesses_.emplace_back(plan_.tasks.emplace_back(UntapedTask{.forward = std::move(task)}).forward);
     }

@@ -26,6 +26,10 @@ class Builder {
 
   const Signature& signature() const { return signature_; }
 
+  /// For the library, which knows the types of what it emits.
+  Emitter& emitter() { return flow_.emitter(); }
+  Type default_float() const { return default_float_; }
+
   /// Tags what is built from now on.
   void set_position(const SourcePosition& position);
 
@@ -130,7 +134,6 @@ class Builder {
     Variable draws;
   };
 
-  Emitter& emitter() { return flow_.emitter(); }
   Value parameter(int number);
   Value as_number(Value value);
   Value as_float(Value value);

@@ -64,9 +64,8 @@ T evaluate_float(Op op, T a, T b) {
     case Op::Mod: return float_remainder(a, b);
     case Op::Pow: return std::pow(a, b);
     case Op::Atan2: return std::atan2(a, b);
-    case Op::Graft:
-    case Op::Spread:
-    case Op::Turn: return a;
+    case Op::Graft: return a;
+    case Op::Rough: return 0;
     case Op::Min: return a < b ? a : b;
     case Op::Max: return a > b ? a : b;
     default: fail<InternalError>("{} is not defined on floats", info(op).name);

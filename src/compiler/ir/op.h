@@ -43,9 +43,8 @@ enum class Op : uint8_t {
   Mod,       ///< `a - b * FloorDiv(a, b)`.
   Pow,
   Atan2,
-  Graft,   ///< `a`, with the derivative of `a + b`: for a value whose derivative is known apart from its algorithm.
-  Spread,  ///< `a`. Marks a value that may be tied with another, for `resolve_ties`.
-  Turn,    ///< `a`. Marks a value whose derivative is infinite at such a tie.
+  Graft,  ///< `a`, with the derivative of `a + b`: for a value whose derivative is known apart from its algorithm.
+  Rough,  ///< Zero, as a function of `a` that has only `b` derivatives. If `b < 0` and `a != 0`, it fails the launch.
   Min,     ///< `a < b ? a : b`.
   Max,     ///< `a > b ? a : b`.
   And,
@@ -71,6 +70,11 @@ enum class Op : uint8_t {
   /// Gives its first operand, which may be a fault to use. The second is the index, the divisor, or whether a bound is
   /// too wide, for the `FaultSite` numbered `immediate`. `check_faults` removes it.
   Doubt,
+
+  /// Marks a decomposition (library/marks.h). Its result only links it to its `Factor`s.
+  Decomposed,
+  /// Gives its first operand, which is the result numbered `immediate` of the decomposition that the second marks.
+  Factor,
 
   /// Prints, or fails the launch with, the message numbered `immediate`. The operands fill its fields.
   Report,

@@ -94,6 +94,8 @@ class Verifier {
       case Op::Doubt:
         require(instruction.immediate < signature_.fault_sites.size(), "no such site");
         return require_counts(1, 2);
+      case Op::Decomposed: return require_counts(1, instruction.operands.size());
+      case Op::Factor: return require_counts(1, 2);
       case Op::Report:
         require(instruction.immediate < signature_.messages.size(), "no such message");
         return require_counts(0, signature_.messages[instruction.immediate].types.size());

@@ -4,8 +4,9 @@ namespace pullback::compiler {
 
 void drop_grafts(Task& task) {
   walk(task.body, [](Instruction& instruction) {
-    if (instruction.op != Op::Graft) return;
+    if (instruction.op != Op::Graft && instruction.op != Op::Factor) return;
     instruction.op = Op::Cast;
+    instruction.immediate = 0;
     instruction.operands.pop_back();
   });
 }

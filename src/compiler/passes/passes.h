@@ -42,8 +42,11 @@ bool store_once(const Signature& signature, Task& task);
 /// Turns a `Scale` into a `Mul` where that gives the same.
 void relax_scales(Task& task);
 
-/// Replaces each `Graft` with its value. Only for a task that will not be differentiated.
+/// Replaces each `Graft` and `Factor` with its value. Only for a task that will not be differentiated.
 void drop_grafts(Task& task);
+
+/// Replaces each `Rough` with zero, and with the report that refuses a derivative. It follows `drop_grafts`.
+void report_refusals(const Signature& signature, Task& task);
 
 /// Sums repeated additions to one element in a register, and adds to memory once.
 void merge_additions(Task& task);

@@ -34,7 +34,9 @@ void clean_up(const Signature& signature, Task& task) {
 }
 
 void optimise(const Signature& signature, Task& task) {
-  run(signature, task, {drop_grafts, fuse_branches, merge_additions});
+  drop_grafts(task);
+  report_refusals(signature, task);
+  run(signature, task, {fuse_branches, merge_additions});
   clean_up(signature, task);
   run(signature, task, {fuse_branches, simplify, remove_dead_code});
 }

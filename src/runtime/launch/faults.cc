@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "compiler/ir/faults.h"
+#include "compiler/ir/refusal.h"
 #include "core/fail.h"
 
 namespace pullback::runtime {
@@ -25,6 +26,8 @@ std::string fill_message(const compiler::Signature& signature, int message, cons
   const compiler::Message& form = signature.messages[message];
   std::string text = form.fill({values, form.types.size()});
   if (!form.fatal) return text;
+  if (is_refusal(form))
+    fail<GradientError>("in kernel {}, {}\n{}", signature.name, text, signature.positions[form.position].to_string());
   throw FailedAssertion(fmt::format("{}\n{}", text, signature.positions[form.position].to_string()), message,
                         {values, values + form.types.size()});
 }

@@ -233,6 +233,7 @@ TEST(GpuCode, HasFunctionsWithTheBitsOfTheCpus) {
 TEST(DerivativeRules, AgreeWithFiniteDifferencesInBothModes) {
   for (const compiler::Rule& rule : compiler::all_rules()) {
     if (rule.op == Op::Cast || rule.op == Op::Keep || rule.op == Op::Graft || rule.op == Op::Select) continue;
+    if (rule.op == Op::Rough) continue;  // The tests of decompositions check what it refuses.
     std::mt19937 random(1);
     std::uniform_real_distribution<double> range(rule.test_low, rule.test_high);
     std::vector<std::array<Scalar, 2>> rows(21);
@@ -273,8 +274,7 @@ TEST(DerivativeRules, ExistForEveryFloatOpThatIsNotPiecewiseConstant) {
     const auto op = static_cast<Op>(code);
     const bool flat = is_comparison(op) || op == Op::Bitcast || op == Op::FloorDiv || op == Op::Floor ||
                       op == Op::Ceil || op == Op::Round;
-    // `resolve_ties` removes its marks before anything is differentiated.
-    const bool wanted = accepts(info(op).domain, Type::F32) && !flat && op != Op::Spread && op != Op::Turn;
+    const bool wanted = accepts(info(op).domain, Type::F32) && !flat;
     EXPECT_EQ(compiler::find_rule(op) != nullptr, wanted) << info(op).name;
   }
 }

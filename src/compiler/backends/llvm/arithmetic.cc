@@ -36,9 +36,8 @@ llvm::Value* float_arithmetic(LaneBuilder& builder, Op op, Type type, llvm::Valu
     case Op::Mul: return builder.CreateFMul(a, b);
     case Op::Scale: return builder.CreateSelect(builder.CreateFCmpUNE(a, zero), builder.CreateFMul(a, b), zero);
     case Op::Div: return builder.CreateFDiv(a, b);
-    case Op::Graft:
-    case Op::Spread:
-    case Op::Turn: return a;
+    case Op::Graft: return a;
+    case Op::Rough: return zero;
     default: return emit_math(builder, op, type, a, b);
   }
 }
