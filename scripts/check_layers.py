@@ -31,6 +31,7 @@ LAYERS: dict[str, set[str]] = {
 }
 LIBRARIES = {
     "llvm/": ("src/compiler/backends/llvm",),
+    "Eigen/": ("src/runtime/solvers/factorization.cc",),
     "hwy/": ("src/ops", "src/speed_limit"),
     "omp.h": ("src/core",),
     "nanobind/": ("python/bindings",),

@@ -4,7 +4,7 @@ set -euo pipefail
 
 declare -A groups=(
   [libraries]="g++ cmake ninja-build pkg-config libfmt-dev libhwy-dev nlohmann-json3-dev libcli11-dev"
-  [compiler]="llvm-19-dev libzstd-dev zlib1g-dev"
+  [compiler]="llvm-19-dev libzstd-dev zlib1g-dev libeigen3-dev"
   [development]="ccache libgtest-dev libgmock-dev python3-dev python3-venv python3-tk xvfb xauth"
   [clang]="clang-19 libclang-rt-19-dev libomp-19-dev"
   [emulator]="qemu-user"

@@ -13,6 +13,7 @@ namespace nb = nanobind;
 void bind_builder(nb::module_& module);
 void bind_library(nb::module_& module);
 void bind_runtime(nb::module_& module);
+void bind_solvers(nb::module_& module);
 
 /// Converts as a cast does: integers wrap and floats truncate. Raises `TypeError` for a non-number.
 compiler::Scalar to_scalar(compiler::Type type, nb::handle number);

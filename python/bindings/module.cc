@@ -44,6 +44,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   python::bind_builder(module);
   python::bind_library(module);
   python::bind_runtime(module);
+  python::bind_solvers(module);
   python::bind_operators();
   module.attr("MAX_THREADS") = kMaxThreads;
   module.def("thread_count", &threads_here, "The most threads that one operator or kernel uses.");

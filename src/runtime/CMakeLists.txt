@@ -45,6 +45,18 @@ add_library(pullback_runtime STATIC
   session/session_modes.cc
   session/tape_mode.cc
   session/workshop.cc
+  solvers/backstage.cc
+  solvers/factorization.cc
+  solvers/formulas.cc
+  solvers/implicit.cc
+  solvers/iterative.cc
+  solvers/krylov.cc
+  solvers/pattern.cc
+  solvers/routine.cc
+  solvers/seclusion.cc
+  solvers/solvers.cc
+  solvers/sparse_matrix.cc
+  solvers/sparse_solves.cc
   storage/box.cc
   storage/dense_copy.cc
   storage/field.cc
@@ -67,6 +79,10 @@ add_library(pullback_runtime STATIC
   tape/undo_log.cc)
 pullback_configure(pullback_runtime)
 target_link_libraries(pullback_runtime PUBLIC pullback_compiler pullback_device pullback_core)
+# Only one file sees Eigen, and none of the parts that are not under the MPL. Its threads would not be the pool's.
+get_target_property(eigen_headers Eigen3::Eigen INTERFACE_INCLUDE_DIRECTORIES)
+set_source_files_properties(solvers/factorization.cc PROPERTIES
+  COMPILE_OPTIONS "-isystem;${eigen_headers}" COMPILE_DEFINITIONS "EIGEN_MPL2_ONLY;EIGEN_DONT_PARALLELIZE")
 
 pullback_add_test(pullback_runtime_test
   SOURCES session/arithmetic_test.cc session/modes_test.cc storage/box_test.cc storage/storage_test.cc tape/tape_test.cc

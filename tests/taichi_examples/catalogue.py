@@ -21,8 +21,6 @@ REFUSED = {
     "rendering/oit_renderer": "dynamic",
     "rendering/simple_texture": "textures",
     "simulation/comet": "bitmasked",
-    "simulation/implicit_fem": "sparse matrices",
-    "simulation/implicit_mass_spring": "sparse matrices",
 }
 
 
@@ -80,6 +78,11 @@ ADJUSTED = {
         edits=_bent("pos", "    gui = ti.GUI(") | {"range(50)": "range(1)"}, variables=_CUT
     ),
     "simulation/fractal": Adjustment(FRAMES, _EXACT),
+    "simulation/implicit_fem": Adjustment(
+        edits=_bent("F_x", "    if use_sparse:\n        init_A")
+        | {"use_sparse = args.use_sparse": "use_sparse = True"},
+        unordered=("indices",),
+    ),
     # These two are no fields, but a colour map's 256 steps.
     "simulation/karman_vortex_street": Adjustment(FRAMES, ignored=("vor_img", "img")),
     "simulation/mandelbrot_zoom": Adjustment(edits=_EXACT),
@@ -100,10 +103,4 @@ ADJUSTED = {
         _CLASSIC_GUI | _EXACT | {"ti.ui.": "ti.GUI.", "43758.5453": "4.37585453"},
     ),
     "rendering/cornell_box": Adjustment(edits=_CLASSIC_GUI),
-    "simulation/implicit_fem": Adjustment(
-        edits=_bent("F_x", "    if use_sparse:\n        init_A")
-        | {"A_builder = ti": "# ", "solver = ti": "# ", "ti.types.sparse_matrix_builder()": "ti.template()"}
-        | {"n_iter = 50": "n_iter = 3"},
-        unordered=("indices",),
-    ),
 }

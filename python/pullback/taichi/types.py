@@ -49,6 +49,11 @@ def ref(tp: object) -> template:
     return template()
 
 
+def sparse_matrix_builder() -> template:
+    """Annotates an argument that is a `ti.linalg.SparseMatrixBuilder`."""
+    return template()
+
+
 def is_real(dtype: object) -> bool:
     return _dtypes.is_float(_dtypes.resolve(dtype)._core)
 

@@ -204,6 +204,7 @@ std::vector<Scalar> Session::launch(const std::shared_ptr<Program>& program, std
   const compiler::Signature& signature = program->signature();
   program->bind(arguments, random_key(options_.random_seed, repetition_.draws), parameters_);
   if (signature.seed_parameter >= 0) ++repetition_.draws;
+  if (interceptor_ != nullptr && interceptor_->launch(program, parameters_, numbers != nullptr)) return {};
   observers_.tell(&Observer::on_launch, program, arguments, modes_.top().takes_steps());
   settle();
   if (numbers != nullptr)
@@ -249,6 +250,7 @@ void Session::note_seeds(const Program& program, std::byte* locals) {
 }
 
 void Session::launch_reverse(const Program& program, std::span<const Scalar> arguments, CallNumbers* numbers) {
+  if (interceptor_ != nullptr) interceptor_->refuse("calls " + program.signature().name + ".grad()");
   program.bind(arguments, random_key(options_.random_seed, 0), parameters_);
   observers_.tell(&Observer::on_hand_reverse, program);
   const auto note_all = [&] {
@@ -294,6 +296,7 @@ void Session::launch_reverse(const Program& program, std::span<const Scalar> arg
 }
 
 void Session::run(Operation operation) {
+  if (interceptor_ != nullptr) interceptor_->refuse("calls " + operation.name);
   observers_.tell(&Observer::on_operation, operation);
   settle();
   for (const std::shared_ptr<Field>& output : operation.outputs) output->prepare_to_change();

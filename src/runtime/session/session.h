@@ -9,6 +9,7 @@
 #include "runtime/launch/warnings.h"
 #include "runtime/session/cuts.h"
 #include "runtime/session/held_numbers.h"
+#include "runtime/session/interceptor.h"
 #include "runtime/session/observer.h"
 #include "runtime/tape/deferred.h"
 
@@ -111,9 +112,13 @@ class Session {
   /// For a mode that the session does not know. All that is asked from now until `remove_mode` passes through it.
   template <class Kind, class... Arguments>
   Kind& push_mode(Arguments&&... arguments) {
+    settle();
     return modes_.push<Kind>(std::forward<Arguments>(arguments)...);
   }
   void remove_mode(const Mode& mode) { modes_.remove(mode); }
+  /// Null for none.
+  Interceptor* interceptor() const { return interceptor_; }
+  void set_interceptor(Interceptor* interceptor) { interceptor_ = interceptor; }
 
   /// What lets a stretch of launches be repeated to the bit.
   struct Repetition {
@@ -191,6 +196,7 @@ class Session {
   Cuts cuts_;
   Nesting nesting_{*device_, static_cast<DirectMode&>(modes_.bottom()), cuts_};
   HeldNumbers held_{nesting_};
+  Interceptor* interceptor_ = nullptr;
   std::vector<Level> levels_;
   std::vector<OpenCall> calls_;
   int inner_passes_ = 0;

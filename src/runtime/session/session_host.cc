@@ -50,6 +50,7 @@ NumberPointer Session::unhold(const NumberPointer& number) {
 
 Scalar Session::read(const std::shared_ptr<Field>& field, Plane plane, int64_t cell, int component,
                      NumberPointer* number) {
+  if (interceptor_ != nullptr) interceptor_->note_read(*field);
   Field* const state = find_state(*field, plane);
   const HostRead read{field, plane, cell, component};
   if (plane == Plane::Gradient) field->gradient_state.read.add(read.box());
@@ -75,6 +76,7 @@ Scalar Session::read(const std::shared_ptr<Field>& field, Plane plane, int64_t c
 }
 
 bool Session::note_copy(const std::shared_ptr<Field>& field, Plane plane, int component) {
+  if (interceptor_ != nullptr) interceptor_->note_read(*field);
   Field* const state = find_state(*field, plane);
   if (plane == Plane::Gradient) field->gradient_state.read.add(Box::whole(field->layout()));
   if (state != nullptr) return note_copy(state->shared_from_this(), Plane::Primal, component);
@@ -113,6 +115,7 @@ void Session::store(HostWrite write) {
 }
 
 void Session::write(const HostWrite& write) {
+  if (interceptor_ != nullptr) return interceptor_->write(write);
   Field* state = find_state(*write.field, write.plane);
   observers_.tell(&Observer::on_write, write);
   settle();

@@ -86,6 +86,7 @@ void Session::require_idle() const {
 }
 
 Session::Level Session::begin_level() {
+  if (interceptor_ != nullptr) interceptor_->refuse("begins a tape or forward mode");
   if (modes_.find<BackwardMode>() != nullptr) {
     fail<Unsupported>(
         "a tape or forward mode cannot begin in the backward pass of another; use kernel.grad() in a custom gradient");

@@ -9,11 +9,10 @@ _FEATURES = [
     ("ui", "GGUI", "draw with ti.GUI, or save frames with ti.tools.imwrite"),
     ("f16 float16", "half precision in kernels", "use ti.f32"),
     (
-        "activate append deactivate deactivate_all_snodes is_active length rescale_index",
+        "activate append deactivate deactivate_all_snodes is_active length rescale_index sparse",
         "sparse fields",
         "use a dense field, with a count or a mask beside it",
     ),
-    ("linalg sparse sparse_matrix_builder", "sparse matrices and solvers", "solve in a kernel, or use SciPy"),
     ("quant BitpackedFields", "quantised types", "use a small integer type"),
     ("Mesh MeshInstance mesh_local mesh_patch_idx", "meshes", "keep the connectivity in integer fields"),
     ("aot graph DeviceCapability", "ahead-of-time modules and graphs", "call the kernels in turn"),

@@ -304,6 +304,8 @@ class Field:
         """Copies from an array of the shape that `to_numpy` gives, converting its type."""
         if isinstance(arr, Field) and arr._is_flat:
             return self.from_jax(arr)
+        if isinstance(arr, Field) and hasattr(type(arr), "__array__"):
+            return self.copy_from(arr)
         if not isinstance(arr, TrackedArray):
             array = self._copy_in(arr)
             return self._judge_source(array, array)

@@ -212,7 +212,7 @@ class Expressions(Visitor):
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         owner = self._holder(node.value)
         key = self.value(node.slice)
-        if isinstance(owner, FIELDS):
+        if isinstance(owner, (*FIELDS, _references.Table)):
             return owner._reference(key)
         if isinstance(owner, (Tensor, Matrix)):
             self._reads.whole(owner)

@@ -137,6 +137,13 @@ class Tensor(Reference):
         return Matrix._of(self.shape, [entry.update(op, scalar) for entry, scalar in pairs])
 
 
+class Table:
+    """Something other than a field whose entries a kernel can name."""
+
+    def _reference(self, key: Any) -> Reference:
+        raise NotImplementedError
+
+
 class Inlined:
     """A callable whose arguments arrive unloaded, so that it can take some by reference."""
 

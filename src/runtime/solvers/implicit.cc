@@ -1,0 +1,71 @@
+#include "runtime/solvers/implicit.h"
+
+#include "core/fail.h"
+
+namespace pullback::runtime {
+namespace {
+
+void subtract(Solvers& solvers, const Site& site, const SharedField& target, const SharedField& amount) {
+  solvers.formulas.launch(site, {{target, amount}}, [](Formula& f) {
+    const auto [from, what] = f.arrays<2>();
+    f.for_each([&](const Formula::Index& i) { from.add(i, what[i].apply(compiler::Op::Neg)); });
+  });
+}
+
+}  // namespace
+
+template <class Make>
+void Workspace::make_fields(const Make& make) {
+  solution = make("the solution of a solve", false);
+  solution->stops_gradient = true;
+  load = make("the right-hand side of a solve", true);
+  operand = make("the operand of a solve", true);
+  result = make("the residual of a solve", true);
+  step = make("the step of a solve", true);
+}
+
+Workspace::Workspace(Solvers& solvers, Type type, const compiler::Layout& layout) {
+  make_fields([&](const char* name, bool has_gradient) {
+    SharedField field = solvers.session.make_field(name, type, layout);
+    if (has_gradient) field->add_gradient();
+    return field;
+  });
+}
+
+Workspace::Workspace(Solvers& solvers, Type type, int64_t length) {
+  make_fields([&](const char* name, bool has_gradient) {
+    return leases_.emplace_back(solvers.lease(name, type, length, has_gradient))->field;
+  });
+}
+
+void deliver_solution(Solvers& solvers, const Site& site, const Workspace& workspace, const Equation& equation,
+                      const View& x) {
+  Session& session = solvers.session;
+  const std::vector<Scalar> zero(workspace.result->layout().components());
+  solvers.formulas.assign(site, workspace.operand, workspace.solution);
+  for (int order = equation.evaluate ? session.depth() : 1; order > 0; --order) {
+    session.fill(workspace.result, Plane::Primal, zero);
+    if (equation.evaluate) equation.evaluate();
+    if (equation.has_load) subtract(solvers, site, workspace.result, workspace.load);
+    session.run({.name = site.name,
+                 .inputs = {workspace.result},
+                 .outputs = {workspace.step},
+                 .forward = [step = workspace.step] { step->space().fill(step->whole()); },
+                 .position = site.position,
+                 .linear = equation.inverse,
+                 .constants = equation.constants});
+    subtract(solvers, site, workspace.operand, workspace.step);
+  }
+  solvers.formulas.assign(site, x, workspace.operand);
+}
+
+void report_failure(Session& session, const Site& site, const std::string& what, const std::string& cure) {
+  const std::string where = site.position.to_string();
+  if (session.tracks())
+    fail<GradientError>("{}: {}, so there is no solution to differentiate; {}.\n{}", site.name, what, cure, where);
+  // A muted run repeats another, or is a trial on made-up values.
+  if (session.repetition().muted) return;
+  session.warnings().add(site.name + where, fmt::format("{}: {}; {}", site.name, what, cure));
+}
+
+}  // namespace pullback::runtime
