@@ -68,6 +68,10 @@ class Cranes:
         return torch.stack(path)
 
 
+def make_controller() -> nn.Module:
+    return nn.Sequential(nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 1), nn.Tanh())
+
+
 def miss(path: Tensor, targets: Tensor) -> Tensor:
     """The load's mean squared distance from its target over the last third of the time, so a swing counts too."""
     return (path[-DECISIONS // 3 :, -1, :, 0] - targets).square().mean()
@@ -92,7 +96,7 @@ def main(arguments: list[str] | None = None) -> list[float]:
     ti.init(arch=ti.cpu)
     torch.manual_seed(0)
     cranes = Cranes(options.batch)
-    controller = nn.Sequential(nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 1), nn.Tanh())
+    controller = make_controller()
     optimizer = torch.optim.Adam(controller.parameters(), 1e-2)
     losses = []
     with trange(options.steps, desc="training") as bar:

@@ -20,20 +20,12 @@ using namespace runtime;
 nb::handle grad_mode;
 bool expected_grad_mode = false;
 
-struct HeldAdjoints {
-  HeldAdjoints() = default;
-  HeldAdjoints(const HeldAdjoints&) = delete;
-  HeldAdjoints& operator=(const HeldAdjoints&) = delete;
-
-  Adjoints planes;
-  NumberAdjoints numbers;
-};
-
 // Python makes, uses and drops it within a turn.
 struct HeldLeftovers {
-  explicit HeldLeftovers(std::shared_ptr<SharedRuntime> shared) : runtime(std::move(shared)) {
+  // Unless they `spread`, any write ends them.
+  HeldLeftovers(std::shared_ptr<SharedRuntime> shared, bool spread) : runtime(std::move(shared)) {
     runtime->look([&](Session& core) {
-      leftovers = std::make_unique<Leftovers>(core, [this] { return runtime->wants_gradients; });
+      leftovers = std::make_unique<Leftovers>(core, [this, spread] { return !spread || runtime->wants_gradients; });
     });
   }
 
@@ -47,11 +39,13 @@ void bind_leftovers(nb::module_& module) {
       .def(nb::new_([](std::string text) { return std::make_shared<Leftovers::Origin>(std::move(text)); }))
       .def_rw("is_settled", &Leftovers::Origin::is_settled);
   nb::class_<Leftovers::Inheritance>(module, "Inheritance")
+      .def("has", &Leftovers::Inheritance::has)
+      .def("is_patched", &Leftovers::Inheritance::is_patched)
       .def("find_dependence", [](const Leftovers::Inheritance& self, const HeldAdjoints& adjoints) {
         return self.find_dependence(adjoints.planes);
       });
   nb::class_<HeldLeftovers>(module, "Leftovers")
-      .def(nb::init<std::shared_ptr<SharedRuntime>>())
+      .def(nb::init<std::shared_ptr<SharedRuntime>, bool>(), nb::arg(), nb::arg("spread") = true)
       .def("add_field", [](HeldLeftovers& self, const Field& field,
                            const Origin& origin) { self.leftovers->add(field, Box::whole(field.layout()), origin); })
       .def("add_tape", [](HeldLeftovers& self, const DeferredTape& tape,
@@ -78,8 +72,15 @@ void bind_deferred(nb::module_& module) {
   nb::class_<DeferredTape>(module, "DeferredTape")
       .def("reverse",
            [](DeferredTape& self, SharedRuntime& shared, HeldAdjoints& adjoints) {
-             shared.use([&](Session& core) { core.reverse(self, adjoints.planes, &adjoints.numbers); });
+             shared.use([&](Session& core) {
+               // It may come in the middle of a function, whose script must not have what partners do.
+               bool& are_muted = core.observers().are_muted;
+               const ScopeExit put_back([&, were_muted = std::exchange(are_muted, true)] { are_muted = were_muted; });
+               core.reverse(self, adjoints.planes, &adjoints.numbers);
+             });
            })
+      .def_prop_ro("has_partners", &DeferredTape::has_partners)
+      .def_prop_ro("peak_bytes", [](const DeferredTape& self) { return self.tape()->peak_bytes(); })
       .def_prop_ro("shares_gradients", [](const DeferredTape& self) {
         return self.tape()->has_numbers() || std::ranges::any_of(self.tape()->fields(), [](const auto& field) {
                  return field->has_gradient() && !field->is_external();

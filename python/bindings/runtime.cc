@@ -133,12 +133,6 @@ void bind_tapes(nb::module_& module, nb::class_<SharedRuntime>& runtime) {
              Explanation explanation = ask(self, [&](Session& core) { return explain(core, tape, field); });
              return std::pair(explanation.reaches_loss, std::move(explanation.text));
            })
-      .def("begin_deferred_tape",
-           [](SharedRuntime& self) {
-             self.use(
-                 [](Session& core) { core.begin_tape(nullptr, {.retain_grad = false, .host_writes_inputs = false}); });
-           })
-      .def("defer_tape", [](SharedRuntime& self) { return ask(self, [](Session& core) { return core.defer_tape(); }); })
       .def(
           "begin_custom_call",
           [](SharedRuntime& self, const std::string& name, std::string file, int line, nb::object partner,
@@ -235,6 +229,7 @@ void bind_runtime(nb::module_& module) {
   bind_fields(module);
   bind_program(module);
   bind_deferred(module);
+  bind_replay(module);
   bind_tapes(module, runtime);
   bind_tracking(module, runtime);
   bind_dispatch(module);

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from support import assert_values, assert_zero, complex_step, field_of, uniform
 
-import pullback
 import pullback.taichi as ti
 
 X = uniform(11)

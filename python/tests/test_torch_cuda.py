@@ -438,3 +438,29 @@ def test_on_the_cpu_only_a_function_and_from_torch_take_a_cuda_tensor(gpu, monke
     check(gpu, squared(x), A**2)
     field.from_torch(x)
     assert_values(field, A)
+
+
+def test_a_second_derivative_and_a_memory_limit(gpu):
+    state = ti.field(float, 5)
+
+    @ti.kernel
+    def step(gain: Array):
+        for i in state:
+            state[i] = ti.sin(state[i]) * gain[i]
+
+    def ours(x):
+        state.from_torch(x)
+        for _ in range(3):
+            step(x)
+        return state.to_torch()
+
+    def theirs(x):
+        return ((x.sin() * x).sin() * x).sin() * x
+
+    def curvature(f, x):
+        (slope,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+        return torch.autograd.grad((slope * slope).sum(), x)[0]
+
+    expected = curvature(theirs, torch.tensor(uniform(5), requires_grad=True)).numpy()
+    for limit in (None, 2**16):
+        check(gpu, curvature(differentiable(ours, memory_limit=limit), gpu.tensor(uniform(5), grad=True)), expected)

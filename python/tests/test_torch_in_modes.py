@@ -57,6 +57,34 @@ def test_a_network_in_the_loop(engine, memory_limit):
     assert_close([state.grad, *(each.grad for each in network.parameters())], list(expected))
 
 
+def test_a_long_recurrence_visits_each_node_a_few_times(interpreter):
+    """PyTorch's engine would visit all the earlier steps at each one."""
+    torch.manual_seed(0)
+    network, steps, visits = torch.nn.GRUCell(N, N).double(), 120, []
+
+    def simulate(state, advance):
+        hidden = None
+        for t in range(steps):
+            hidden = network(state.clone(), hidden)
+            if t == 0:
+                hidden.grad_fn.register_hook(lambda *_: visits.append(1))
+            force = (hidden.float() * torch.ones(2, 1)).sum(0).double()
+            force.register_hook(lambda gradient: None if gradient is None else 2 * gradient)
+            if t == steps - 2:
+                force.grad_fn.register_prehook(lambda parts: None if parts[0] is None else (3 * parts[0],))
+            state = advance(state, force / 4)
+        return state
+
+    start, loss = leaf(N), leaf()
+    y = measured(simulate(start, lambda state, force: state.sin() + force**2))
+    expected = torch.autograd.grad(y, list(network.parameters()))
+    visits.clear()
+    with ti.ad.Tape(loss):
+        measure(simulate(start, lambda state, force: (push(state, force), state)[1]), loss)
+    assert_close([each.grad for each in network.parameters()], list(expected), rtol=1e-5, atol=1e-9)
+    assert len(visits) < 60
+
+
 @pytest.mark.parametrize("make", [lambda x: x, lambda x: x * 1], ids=["leaf", "computed"])
 def test_views_that_are_made_inside_meet_in_their_base(engine, make):
     given, loss = leaf(4, N), leaf()

@@ -396,41 +396,12 @@ def test_what_has_no_right_gradient_is_refused_and_the_next_call_works():
     assert_close(x, leaf(N))
     with pytest.raises(pullback.GradientError, match="straight from a kernel into a"):
         differentiable(lambda: Double.apply(product(x, x)))()
-    with pytest.raises(pullback.GradientError, match="differentiated twice"):
-        torch.autograd.grad((product(x, x) ** 2).sum(), x, create_graph=True)[0].sum().backward()
-    with pytest.raises(RuntimeError):
-        torch.func.grad(lambda y: product(y, y).sum())(x)
-    with pytest.raises(NotImplementedError, match="jvp"), torch.autograd.forward_ad.dual_level():
-        product(torch.autograd.forward_ad.make_dual(x, x), x)
     with pytest.raises(pullback.Unsupported, match="cannot be called on another"):
         with ti.ad.Tape(ti.field(float, (), needs_grad=True)):
             product(x, x)
     with pytest.raises(TypeError, match=r"argument a of kernel multiply holds torch\.complex128"):
         product(x * 1j, x)
     assert_alike(differentiable(lambda x: Double.apply(product(x, x).clone())), lambda x: 2 * plain_product(x, x), x)
-
-
-@differentiable
-def waved(x):
-    out = torch.zeros_like(x)
-    multiply(x, x, out)
-    return out
-
-
-def test_no_second_derivative_is_silently_zero():
-    x = leaf(N)
-    with pytest.raises(pullback.GradientError, match="twice"):
-        torch.autograd.functional.hessian(lambda x: waved(x).sum(), x)
-    (slope,) = torch.autograd.grad(waved(x).sum() + (x**3).sum(), x, create_graph=True)
-    assert_close(slope, x.sin() + x * x.cos() + 3 * x**2)
-    with pytest.raises(pullback.GradientError, match="twice"):
-        slope.sum().backward()
-
-
-def test_forward_mode_is_refused_under_no_grad_too():
-    forward = torch.autograd.forward_ad
-    with forward.dual_level(), torch.no_grad(), pytest.raises(pullback.Unsupported, match="forward mode"):
-        waved(forward.make_dual(leaf(N), leaf(N, seed=1)))
 
 
 @pytest.mark.parametrize("view", [lambda y: y[:, 0], lambda y: y[0]], ids=["column", "row"])

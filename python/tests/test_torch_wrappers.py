@@ -275,7 +275,7 @@ def test_a_tangent_is_never_dropped():
     uses = [lambda x: wave(x, y), field.from_torch, lambda x: twice(x[0])]
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(leaf().detach(), y + 1)
-        for use in uses + [differentiable(use) for use in uses]:
+        for use in uses:
             with pytest.raises(pullback.Unsupported, match="has a tangent"):
                 use(dual)
             use(dual.detach())

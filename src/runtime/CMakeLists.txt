@@ -31,6 +31,13 @@ add_library(pullback_runtime STATIC
   programs/hand_reverse.cc
   programs/kernel_code.cc
   programs/program.cc
+  replay/first_values.cc
+  replay/port_kernels.cc
+  replay/recorder.cc
+  replay/replayer.cc
+  replay/script.cc
+  replay/uses.cc
+  session/aside.cc
   session/custom_call_mode.cc
   session/cuts.cc
   session/derivatives.cc
@@ -58,6 +65,7 @@ add_library(pullback_runtime STATIC
   solvers/sparse_matrix.cc
   solvers/sparse_solves.cc
   storage/box.cc
+  storage/cell_copy.cc
   storage/dense_copy.cc
   storage/field.cc
   storage/field_pool.cc

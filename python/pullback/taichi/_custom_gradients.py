@@ -115,6 +115,7 @@ class CustomGradient:
                 runtime.end_custom_call(succeeded)
             if is_hidden and partner:
                 call.state = self._note_state(runtime, args)
+            context.lender.end_call()
             if result is None or not is_hidden:
                 return result
             if partner:

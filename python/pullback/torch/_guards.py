@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pullback import _core
 from pullback.taichi._base._torch_autograd import base_of, memory_of, user_line
+from pullback.torch._segments import changed_unseen
 
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
@@ -80,10 +81,7 @@ class Guards:
         if memory in self._versions:
             label, tensor, version = self._versions.pop(memory)
             if tensor._version != version:
-                raise _core.GradientError(
-                    f"{label} was changed in place by code that hides it, such as TorchScript or an extension, after "
-                    "a kernel had used it; pass that code a .clone()"
-                )
+                raise changed_unseen(label)
 
     def _disarm(self, key: int) -> None:
         base, old = self._pending.pop(key)

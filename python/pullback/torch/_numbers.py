@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pullback import _core
+from pullback.taichi._base._torch_autograd import in_dual_level
 from pullback.taichi._fields._constants import leaves, map_leaves
 from pullback.taichi._kernels._copy_kernel import for_torch
 from pullback.taichi._tracking import _tensors
@@ -24,7 +26,7 @@ def has_history(value: object) -> bool:
         return isinstance(value, Tensor) and value.requires_grad
 
 
-def admit(runtime: _core.Runtime, function: Any, types: Any, arguments: Any) -> Any:
+def admit(mode: TorchFunctionMode, runtime: _core.Runtime, function: Any, types: Any, arguments: Any) -> Any:
     """The arguments of an operator, without tracked numbers."""
     if function in _CONSTRUCTORS:
         data = arguments[0][function is Tensor.new_tensor :]
@@ -38,10 +40,18 @@ def admit(runtime: _core.Runtime, function: Any, types: Any, arguments: Any) -> 
     if getattr(function, "__name__", "") in _tensors.READING_METHODS:
         if has_history(arguments[0][0]) and runtime.tracks and torch.is_grad_enabled():
             _tensors.note_reading(runtime)
-    return for_torch(arguments) if Tracked in types else arguments
+    if Tracked not in types:
+        return arguments
+    # It must see the tensors that are made for them.
+    with mode:
+        return for_torch(arguments)
 
 
 def refuse_gradient(tensor: Tensor, reason: str) -> None:
+    # Forward mode has no later time at which to ask whether it matters.
+    if in_dual_level():
+        raise _core.GradientError(reason)
+
     def refuse(gradient: Tensor | None) -> None:
         if gradient is not None and gradient.any():
             raise _core.GradientError(reason)
@@ -65,7 +75,9 @@ def guard(runtime: _core.Runtime, arguments: Any, result: Any) -> None:
     if not outputs or not runtime.tracks:
         return
     plain = list(filter(is_plain, leaves(arguments)))
-    if computed := [each for each in outputs if each.grad_fn is not None]:
+    if computed := [
+        each for each in outputs if each.grad_fn is not None or (in_dual_level() and each.is_floating_point())
+    ]:
         reasons = (suspicion.judge(leaf) if np.isscalar(leaf) else suspicion.judge_array(leaf) for leaf in plain)
         if reason := next(filter(None, reasons), None):
             for output in computed:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from pullback import _core
+from pullback.taichi._base import _state
+from pullback.taichi._base._torch_autograd import in_dual_level
 from pullback.taichi._fields._constants import leaves, map_leaves
 from pullback.taichi._kernels._copy_kernel import for_torch
 from pullback.taichi._tracking import _sites
@@ -61,7 +63,7 @@ def _map_result(function: Callable[[Any], Any], value: Any) -> Any:
 def _with_history(value: Any) -> Any:
     if not isinstance(value, Tracked | Matrix | TrackedArray) or not any(map(is_live, leaves(value))):
         return value
-    return _to_tensor(value) if torch.is_grad_enabled() else map_leaves(value_of, value)
+    return _to_tensor(value) if _state.context().lender.differentiates_copies else map_leaves(value_of, value)
 
 
 def _returned_expressions(function: Any, position: int, count: int) -> Iterator[tuple[_sites.Source, ast.AST]]:
@@ -109,6 +111,6 @@ def result_of(runtime: _core.Runtime, function: Callable[[], Any]) -> Any:
             "return a list, rather than a generator or a coroutine"
         )
     result = _map_result(_with_history, result)
-    if runtime.suspicion is not None and torch.is_grad_enabled():
+    if runtime.suspicion is not None and (torch.is_grad_enabled() or in_dual_level()):
         result = _guard(runtime.suspicion, function, result)
     return result

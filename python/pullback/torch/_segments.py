@@ -1,30 +1,45 @@
-"""A segment, which is launches that follow one another, as one node of PyTorch's graph."""
+"""A segment is launches that follow one another, with no use of their tensors by PyTorch in between."""
 
 from __future__ import annotations
 
+import abc
 import dataclasses
-import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pullback import _core, _native
-from pullback.taichi._base import _external_arrays, _state, _torch_autograd, _torch_cuda
+from pullback import _core
+from pullback.taichi._base import _external_arrays, _torch_autograd, _torch_cuda
 from pullback.taichi._base._external_arrays import Lender, Loan
+
+if TYPE_CHECKING:
+    from pullback.torch._replay._stages import Stage
+
+# From this many elements on, it pays to find out whether a tensor has been copied before.
+LARGE = 1024
+
+
+class Operand(NamedTuple):
+    """What a backward pass needs to know of a tensor that has a gradient."""
+
+    field: _core.Field
+    shape: tuple[int, ...]
+    # These two are as kernels had it.
+    dtype: Any
+    device: torch.device
+    written: bool
 
 
 @dataclasses.dataclass(eq=False)
 class Argument:
     """A tensor that a segment's kernels were given."""
 
-    # Weak, since the tensor's history may come to own the segment.
-    original: weakref.ref[Tensor]
+    # None once the segment has ended, since the tensor's history may come to own it.
+    original: Tensor | None
     # Its `tensor` has no history. It is the original's memory if kernels can use that, and otherwise a copy.
     loan: Loan
-    # Whether it is no view, and kernels use it in place.
-    is_whole: bool
     written: bool = False
 
 
@@ -38,12 +53,23 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 def densify(label: str, tensor: Tensor, runtime: _core.Runtime) -> Tensor:
     """Its values as kernels can use them: the same memory if possible, and otherwise a copy."""
-    _torch_autograd.refuse_dual(label, tensor)
     narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
     device = tensor.device if _torch_cuda.is_with_kernels(tensor, runtime) else "cpu"
     dense: Tensor = _torch_autograd.values_of(label, tensor).to(device, torch.float32 if narrow else tensor.dtype)
     _external_arrays.check_tensor(label, dense, runtime)
     return dense.resolve_neg().contiguous()
+
+
+def loan_of(label: str, dense: Tensor) -> Loan:
+    values = _torch_cuda.view(label, dense) if dense.is_cuda else dense.numpy()
+    return Loan(values, dense, dense.is_floating_point(), exclusive=True)
+
+
+def changed_unseen(label: str) -> Exception:
+    return _core.GradientError(
+        f"{label} was changed in place by code that hides it, such as TorchScript or an extension, after a kernel had "
+        "used it; pass that code a .clone()"
+    )
 
 
 class Segment(Lender):
@@ -54,23 +80,14 @@ class Segment(Lender):
         # By the id of the original, and of the loan's tensor.
         self._by_id: dict[int, Argument] = {}
         self.arguments: list[Argument] = []
-        # One of its tensors that kernels use on the GPU, and the streams that they followed.
-        self.cuda_tensor: Tensor | None = None
-        self.streams: set[int | None] = set()
+        self.streams = Streams()
 
     def find(self, tensor: Tensor) -> Argument | None:
         found = self._by_id.get(id(tensor))
-        return found if found and (found.original() is tensor or found.loan.tensor is tensor) else None
+        return found if found and (found.original is tensor or found.loan.tensor is tensor) else None
 
-    def add(self, label: str, tensor: Tensor) -> Argument:
-        dense = densify(label, tensor, self._runtime)
-        on_gpu = dense.is_cuda
-        values = _torch_cuda.view(label, dense) if on_gpu else dense.numpy()
-        loan = Loan(values, dense, dense.is_floating_point(), exclusive=True)
-        argument = Argument(weakref.ref(tensor), loan, tensor._base is None and dense.data_ptr() == tensor.data_ptr())
-        if on_gpu:
-            self.cuda_tensor = dense
-        self._by_id[id(tensor)] = self._by_id[id(dense)] = argument
+    def add(self, label: str, tensor: Tensor, dense: Tensor) -> Argument:
+        argument = self._by_id[id(tensor)] = self._by_id[id(dense)] = Argument(tensor, loan_of(label, dense))
         self.arguments.append(argument)
         return argument
 
@@ -84,105 +101,58 @@ class Segment(Lender):
         if loan.core is None:
             loan.core = loan.borrow(name, scalar_type, self._runtime)
             if loan.has_gradient:
-                loan.lend_zero_gradient()
+                loan.core.add_gradient()
         return loan.core
 
-    def find_stream(self) -> int | None:
-        stream = _torch_cuda.current_stream()
-        self.streams.add(stream)
+    def copy_back(self, results: dict[Argument, Tensor]) -> None:
+        """Between tensors with the same memory this copies nothing but the history."""
+        for argument in self.arguments:
+            if argument.written and (result := results.get(argument, argument.loan.tensor)) is not argument.original:
+                assert argument.original is not None
+                Tensor.copy_(argument.original, result)
+
+
+class Streams(set[int | None]):
+    """Those that a segment's launches have followed."""
+
+    def find(self) -> int | None:
+        self.add(stream := _torch_cuda.current_stream())
         return stream
 
 
-@dataclasses.dataclass
-class Chain:
-    """What the nodes of one call share."""
+class Joiner(abc.ABC):
+    """Makes each segment of a call a part of PyTorch's graph."""
 
-    context: _state.Context
-    is_running: bool = True
-    # Of what the call left in fields.
-    origin: _core.Origin | None = None
-    # While a backward pass is among them.
-    adjoints: _core.Adjoints | None = None
+    # Whether the segment must end before anything else can look at what it has written.
+    has_written = False
 
+    @abc.abstractmethod
+    def add(self, segment: Segment, label: str, tensor: Tensor) -> Argument: ...
 
-@dataclasses.dataclass
-class Recording:
-    chain: Chain
-    tape: _core.DeferredTape
-    segment: Segment
-    inputs: list[Argument]
-    # What it found in fields, if no node comes before it.
-    inherited: _core.Inheritance | None
+    @abc.abstractmethod
+    def note_write(self, name: str, argument: Argument, is_cut: bool) -> None:
+        """Before a segment first writes it."""
 
-    def reverse(self, is_last: bool, gradients: Sequence[Tensor | None]) -> list[Tensor]:
-        """From the gradients of the written tensors to those of all."""
-        seeds = iter(gradients)
-        results = []
-        chain, context = self.chain, self.chain.context
-        with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
-            for argument in self.inputs:
-                loan, seed = argument.loan, next(seeds) if argument.written else None
-                results.append(loan.lend_zero_gradient())
-                if seed is not None:
-                    results[-1].copy_(seed)
-            adjoints = _core.Adjoints() if is_last or chain.adjoints is None else chain.adjoints
-            if self.tape.shares_gradients:
-                chain.adjoints = adjoints if self.inherited is None else None
-            outer, context.lender = context.lender, self.segment
-            try:
-                _native.call_with_threads(torch.get_num_threads(), self.tape.reverse, runtime, adjoints)
-            finally:
-                context.lender = outer
-            if self.inherited and (found := self.inherited.find_dependence(adjoints)):
-                raise _core.GradientError("the result depends on what {} held on entry, {}".format(*found))
-        return results
+    def expose(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
+        """PyTorch is about to work on these inside a custom call, where the segment cannot end."""
 
+    def room_within(self, memory_limit: int) -> int:
+        """How much of it the next segment may use."""
+        return memory_limit
 
-class _Final(torch.autograd.Function):
-    """Ties gradients to all that they depend on, so that differentiating them is an error and not zero."""
+    def make_room(self, memory_limit: int) -> None:  # noqa: B027
+        """Before that segment's launches."""
 
-    @staticmethod
-    def forward(ctx: Any, results: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
-        return tuple(results)
+    def shared_copies(self) -> dict[_core.Field, _core.CellCopies]:
+        """Of the tensors that are as earlier segments had them."""
+        return {}
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise _core.GradientError("kernels cannot be differentiated twice")
+    @abc.abstractmethod
+    def join(self, segment: Segment, tape: _core.DeferredTape, stage: Stage) -> None: ...
 
+    @abc.abstractmethod
+    def finish(self, leftovers: _core.Leftovers) -> None:
+        """After the last segment of a call that has succeeded."""
 
-class Node(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, recording: Recording, link: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.recording = recording
-        ctx.devices = [tensor.device for tensor in tensors]
-        ctx.set_materialize_grads(False)
-        ctx.like_link = link.new_empty(0)
-        # PyTorch runs a backward pass on the forward's stream only if the node has an output on that GPU.
-        on_gpu = recording.segment.cuda_tensor
-        link = torch.empty(0) if on_gpu is None else on_gpu.new_empty(0, dtype=torch.float32)
-        ctx.save_for_backward(link)
-        # Only a node with one output may change a view in place.
-        written = [(each, tensor) for each, tensor in zip(recording.inputs, tensors, strict=True) if each.written]
-        ctx.mark_dirty(*(tensor for each, tensor in written if each.is_whole))
-        return link, *(tensor if each.is_whole else each.loan.tensor.detach() for each, tensor in written)
-
-    @staticmethod
-    def backward(ctx: Any, link: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        recording = ctx.recording
-        if recording is None:
-            _ = ctx.saved_tensors  # Freed too, so this raises PyTorch's usual error.
-            raise RuntimeError("these kernels have had their backward pass; give the first one retain_graph=True")
-        # Freed now, it spares the next call a copy of the fields that it needed. A backward pass inside the function
-        # leaves it, since later nodes may depend on its fields.
-        if not (recording.chain.is_running or torch._C._autograd._get_current_graph_task_keep_graph()):
-            ctx.recording = None
-            if recording.chain.origin is not None and recording.inherited and recording.tape.shares_gradients:
-                recording.chain.origin.is_settled = True
-        with torch.no_grad():
-            results = recording.reverse(link is None, gradients)
-        link_gradient = ctx.like_link.new_empty(0)
-        if torch.is_grad_enabled():
-            sources = [each for each in (*ctx.saved_tensors, link, *gradients) if each is not None]
-            link_gradient, *results = _Final.apply([link_gradient, *results], *sources)
-        triples = zip(results, ctx.devices, ctx.needs_input_grad[2:], strict=True)
-        return None, link_gradient, *(result.to(device) if wanted else None for result, device, wanted in triples)
+    def stop(self) -> None:  # noqa: B027
+        """However the call has ended."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pullback import _core
 from pullback.taichi._base._external_arrays import Lender, Loan
-from pullback.taichi._base._torch_autograd import memory_of, values_of
+from pullback.taichi._base._torch_autograd import memory_of, refuse_transformed, values_of
 from pullback.torch._segments import densify
 
 
@@ -26,6 +26,7 @@ class Untracked(Lender):
 
     def _admit_tensor(self, label: str, tensor: Tensor) -> Loan:
         if id(tensor) not in self._loans:
+            refuse_transformed(label, tensor)
             dense = densify(label, tensor, self._runtime)
             is_copy = memory_of(dense) != memory_of(tensor)
             loan = self._loans[id(tensor)] = super()._admit_tensor(label, dense if is_copy else tensor)

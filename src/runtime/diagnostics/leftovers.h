@@ -26,6 +26,9 @@ class Leftovers final : public Observer {
    public:
     /// The name of a field that has an adjoint in such a cell, and the description of its origin.
     std::optional<std::pair<std::string, std::string>> find_dependence(const Adjoints& adjoints) const;
+    bool has(const Field& field) const { return entries_.contains(&field.buffer()); }
+    /// Of a field that it has: whether the host has written some of the cells since.
+    bool is_patched(const Field& field) const { return !entries_.at(&field.buffer()).replaced.empty(); }
 
    private:
     friend class Leftovers;
@@ -47,7 +50,7 @@ class Leftovers final : public Observer {
   void add(const Field& field, const Box& box, const std::shared_ptr<const Origin>& origin);
   /// All that it wrote in fields with a gradient.
   void add(const DeferredTape& deferred, const std::shared_ptr<const Origin>& origin);
-  bool has(const Field& field) const { return present_.entries_.contains(&field.buffer()); }
+  bool has(const Field& field) const { return present_.has(field); }
 
   Inheritance inherit();
   /// Whether a kernel may have read any since `inherit`.

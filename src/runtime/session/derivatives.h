@@ -27,6 +27,7 @@ class Derivatives {
   /// tape has no result to show, so there the inner ones stay.
   void close_tape();
   bool has_tape() const { return !tapes_.empty(); }
+  bool hides_any() const { return has_tape() && !tapes_.back().hidden.empty(); }
   /// Has that tape forget the arrays of other libraries, whose gradients their owners see to from now on.
   void release_external();
   /// Brings back the fields' own gradients, or hides them again.

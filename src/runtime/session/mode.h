@@ -175,6 +175,8 @@ class ModeStack {
   std::unique_ptr<Mode> remove(const Mode& mode);
 
  private:
+  friend class Aside;
+
   std::vector<std::unique_ptr<Mode>> modes_;
 };
 

@@ -13,8 +13,11 @@ class Observers {
  public:
   template <class... Parameters, class... Arguments>
   void tell(void (Observer::*event)(Parameters...), const Arguments&... arguments) const {
+    if (are_muted) return;
     for (Observer* observer : all_) (observer->*event)(arguments...);
   }
+
+  bool are_muted = false;
 
  private:
   friend class Observer;
@@ -34,6 +37,9 @@ class Observer {
                          bool /*is_step*/) {}
   virtual void on_hand_reverse(const Program& /*program*/) {}
   virtual void on_operation(const Operation& /*operation*/) {}
+  /// After the deed, for one number or all the cells of a field, and for what a kernel returns.
+  virtual void on_read(const HostRead& /*read*/) {}
+  virtual void on_results(std::span<const Scalar> /*results*/) {}
   /// These two come after the deed, for what gives or takes tracked numbers.
   virtual void on_track(const HostRead& /*read*/, const NumberPointer& /*number*/) {}
   virtual void on_numbers(const CallNumbers& /*numbers*/) {}

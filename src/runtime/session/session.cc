@@ -227,6 +227,7 @@ std::vector<Scalar> Session::launch(const std::shared_ptr<Program>& program, std
   results.reserve(signature.results.size());
   for (const int buffer : signature.results)
     results.push_back(Scalar::read(signature.buffers[buffer].type, &image[buffer * sizeof(Scalar)]));
+  observers_.tell(&Observer::on_results, results);
   return results;
 }
 

@@ -132,6 +132,8 @@ class Session {
   void require_idle() const;
 
  private:
+  friend class Aside;
+
   /// An open tape or forward mode.
   struct Level {
     std::unique_ptr<Lifter> outer;  ///< These two are null for the outermost.

@@ -57,6 +57,7 @@ Scalar Session::read(const std::shared_ptr<Field>& field, Plane plane, int64_t c
   if (state != nullptr) return this->read(state->shared_from_this(), Plane::Primal, cell, component, number);
   const Scalar value = modes_.top().read(read);
   if (modes_.is_bare()) return value;
+  observers_.tell(&Observer::on_read, read);
   if (is_nested()) {
     Number unused;
     modes_.top().track(read, unused);
@@ -81,7 +82,9 @@ bool Session::note_copy(const std::shared_ptr<Field>& field, Plane plane, int co
   if (plane == Plane::Gradient) field->gradient_state.read.add(Box::whole(field->layout()));
   if (state != nullptr) return note_copy(state->shared_from_this(), Plane::Primal, component);
   Number all;
-  modes_.top().track({field, plane, kAllCells, component}, all);
+  const HostRead read{field, plane, kAllCells, component};
+  modes_.top().track(read, all);
+  observers_.tell(&Observer::on_read, read);
   if (is_nested()) return plane == Plane::Primal && hold(field, kAllCells, component, 0) != nullptr;
   return all.carries || all.cut;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/fail.h"
 #include "core/scope_exit.h"
@@ -81,12 +82,21 @@ void Checkpoints::hold(size_t bytes) {
   peak_ = std::max(peak_, held_);
 }
 
-void Checkpoints::sweep(Launcher& launcher, const std::function<void(const Step&)>& reverse) {
+void Checkpoints::sweep(Launcher& launcher, const std::function<void(const Step&)>& reverse, bool may_recur) {
+  if (segments_.empty()) fail<GradientError>("an earlier backward pass failed, and the checkpoints went with it");
   Snapshot final_values(outer_);
-  for (const Segment& segment : segments_) final_values.save_cells_of(segment.start);
+  Segment all{.end = segments_.back().end, .start = Snapshot(outer_)};
+  for (const Segment& segment : segments_) {
+    final_values.save_cells_of(segment.start);
+    all.trail_bytes += segment.trail_bytes;
+  }
   hold(final_values.bytes());
   const ScopeExit put_back([&] { final_values.restore(); });
-  sweep(launcher, std::move(segments_), reverse);
+  sweep(launcher, std::exchange(segments_, {}), reverse);
+  if (!may_recur) return;
+  all.start.save_cells_of(final_values);
+  held_ = held_ - final_values.bytes() + all.start.bytes();
+  segments_.push_back(std::move(all));
 }
 
 void Checkpoints::sweep(Launcher& launcher, std::vector<Segment> segments,

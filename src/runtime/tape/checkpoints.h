@@ -31,8 +31,8 @@ class Checkpoints {
   void require_fit() const;
 
   /// Calls `reverse` on each step, last first, with the fields as that step left them. They end as they began.
-  /// Replays go to `launcher`.
-  void sweep(Launcher& launcher, const std::function<void(const Step&)>& reverse);
+  /// Replays go to `launcher`. For a sweep that `may_recur`, one snapshot of the start stays.
+  void sweep(Launcher& launcher, const std::function<void(const Step&)>& reverse, bool may_recur);
 
  private:
   struct Segment {

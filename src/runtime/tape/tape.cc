@@ -558,7 +558,7 @@ void Tape::backward(Launcher& launcher, NumberAdjoints* numbers) {
       reverse(step);
     }
   } else {
-    checkpoints_->sweep(launcher, reverse);
+    checkpoints_->sweep(launcher, reverse, /*may_recur=*/!loss_);
     peak_bytes_ = std::max(peak_bytes_, checkpoints_->peak_bytes());
   }
   reverse_numbers(0);

@@ -111,17 +111,22 @@ class Loan:
         else:
             core.borrow_gradient_on_gpu(gradient.exported)
 
-    def lend_zero_gradient(self) -> Any:
-        """Gives the new tensor that serves in place of `.grad`."""
+    def lend_zero_gradient(self) -> None:
         assert self.core is not None
-        if isinstance(self.values, np.ndarray):
-            # NumPy's zeros take no memory until they are written.
-            plane = np.zeros(self.values.shape, self.values.dtype)
-            self.core.borrow_gradient(plane)
-            return sys.modules["torch"].from_numpy(plane)
-        zeros = self.tensor.new_zeros(self.values.shape)
-        self.core.borrow_gradient_on_gpu(_torch_cuda.view(f"{self.core.name}.grad", zeros).exported)
-        return zeros
+        lend_zero_gradient(self.core, self.values.shape, self.values.dtype, self.tensor.device)
+
+
+def lend_zero_gradient(core: _core.Field, shape: tuple[int, ...], dtype: np.dtype[Any], device: Any) -> Any:
+    """Gives the new tensor that serves in place of `.grad`."""
+    torch = sys.modules["torch"]
+    if device.type == "cpu":
+        # NumPy's zeros take no memory until they are written.
+        plane = np.zeros(shape, dtype)
+        core.borrow_gradient(plane)
+        return torch.from_numpy(plane)
+    zeros = torch.empty(0, dtype=getattr(torch, dtype.name), device=device).new_zeros(shape)
+    core.borrow_gradient_on_gpu(_torch_cuda.view(f"{core.name}.grad", zeros).exported)
+    return zeros
 
 
 class Lender:
@@ -142,6 +147,17 @@ class Lender:
     def differentiates_copies(self) -> bool:
         """Whether `from_torch` and `to_torch` are launches."""
         return False
+
+    @property
+    def replays(self) -> bool:
+        """Whether what is done may be repeated on other values. All copies are then launches, of integers too."""
+        return False
+
+    def note_look(self, number: Any) -> None:
+        """Python has compared a tracked number, or taken its value."""
+
+    def end_call(self) -> None:
+        """After a custom call that has succeeded."""
 
     def is_cut(self) -> bool:
         """Whether `torch.no_grad()` has been entered inside the open mode."""
@@ -178,7 +194,7 @@ class Lender:
         return admitted
 
     def _admit_tensor(self, label: str, tensor: Any) -> Loan:
-        _torch_autograd.refuse_dual(label, tensor)
+        _torch_autograd.refuse_transformed(label, tensor)
         return Loan(view(label, tensor, self._runtime), tensor, tensor.requires_grad)
 
     def _has_real_gradient(self, loan: Loan) -> bool:
@@ -229,7 +245,7 @@ class Lender:
 
     def numbers_of(self, label: str, tensor: Any) -> Any:
         """For a tensor that is passed by value."""
-        _torch_autograd.refuse_dual(label, tensor)
+        _torch_autograd.refuse_transformed(label, tensor)
         return tensor.tolist() if tensor.ndim != 1 or len(tensor) != 1 else tensor.item()
 
     def retain(self, program: _core.Program, arguments: Sequence[Any]) -> bool:

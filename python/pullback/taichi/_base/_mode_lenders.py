@@ -21,7 +21,8 @@ from pullback.taichi._base import (
 )
 from pullback.taichi._base._external_arrays import Lender, Loan, describe_lost_gradient, is_tensor
 from pullback.taichi._base._torch_autograd import base_of, find_gradient, gradient_of, memory_of
-from pullback.taichi._base._torch_crossings import Edge, Region, Source, edge_of
+from pullback.taichi._base._torch_crossings import Region, Source, edge_of
+from pullback.taichi._base._torch_passes import Edge
 
 _CURE = "or use pullback.torch.differentiable"
 

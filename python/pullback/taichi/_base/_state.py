@@ -46,7 +46,10 @@ class Context:
     lender: Lender = dataclasses.field(init=False)
     # What fields hold from PyTorch's graph between `pullback.torch.differentiable` calls.
     leftovers: _core.Leftovers | None = None
-    # Those of them that `from_torch` filled, and that may lack the gradient that would show their use.
+    # The same for what they hold from one of its transforms, and what runs those calls again.
+    transformed: _core.Leftovers | None = None
+    replayer: _core.Replayer | None = None
+    # Those of the leftovers that `from_torch` filled, and that may lack the gradient that would show their use.
     loaded: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
     _newly_placed: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
 
@@ -93,7 +96,7 @@ def replace_context(new: Context | None) -> None:
             for storage in old.storages:
                 storage.release()
             old.forget_instances()
-            old.leftovers = None
+            old.leftovers = old.transformed = old.replayer = None
             old.runtime.finish()
 
 

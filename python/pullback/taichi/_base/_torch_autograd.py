@@ -44,17 +44,52 @@ def in_function_forward() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def backward_number() -> int:
+    """Of the backward pass that is running, or -1."""
+    return int(sys.modules["torch"]._C._current_graph_task_id())
+
+
 def in_backward() -> bool:
-    return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+    return backward_number() != -1
 
 
-def refuse_dual(label: str, tensor: Any) -> None:
-    forward = sys.modules["torch"].autograd.forward_ad
-    if forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None:
-        raise _core.Unsupported(
-            f"{label} has a tangent, but kernels take no part in PyTorch's forward mode; use ti.ad.FwdMode on fields, "
-            "give a torch.autograd.Function a jvp, or pass .detach()"
-        )
+def in_dual_level() -> bool:
+    return bool(sys.modules["torch"].autograd.forward_ad._current_level >= 0)
+
+
+def in_functorch() -> bool:
+    return bool(sys.modules["torch"]._C._are_functorch_transforms_active())
+
+
+def is_tracing() -> bool:
+    """With `make_fx`, which nobody does without importing it."""
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return tracer is not None and tracer.get_proxy_mode() is not None
+
+
+def refuse_transformed(label: str, tensor: Any) -> None:
+    """For a tensor whose memory a kernel is to use with no node in PyTorch's graph."""
+    torch = sys.modules["torch"]
+    if in_dual_level() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        problem = "has a tangent of PyTorch's forward mode"
+    elif in_functorch() and torch.func.debug_unwrap(alias := tensor.detach()) is not alias:
+        problem = "is under a transform of torch.func"
+    elif is_tracing():
+        problem = "is being traced"
+    else:
+        return
+    raise _core.Unsupported(
+        f"{label} {problem}, which kernels follow only inside a pullback.torch.differentiable function that is called "
+        f"under it, and there not inside a torch.autograd.Function.\n{user_line()}"
+    )
+
+
+def describe_leftover() -> str:
+    return (
+        "which an earlier call computed. No gradient can flow back into that call; reset the field, pass the state as "
+        "a tensor, put all the calls inside one differentiable function, or make the earlier one under "
+        f"torch.no_grad().\n{user_line()}"
+    )
 
 
 def values_of(label: str, tensor: Any) -> Any:

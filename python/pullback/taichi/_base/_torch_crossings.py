@@ -16,9 +16,10 @@ from pullback.taichi._base._torch_autograd import (
     memory_of,
     user_line,
 )
+from pullback.taichi._base._torch_passes import Edge, can_run_by_hand, run_by_engine, run_by_hand
 
-# A node of PyTorch's graph, and which of its outputs.
-Edge = tuple[Any, int]
+# With more nodes than this behind each of a region's own, the engine's visit to them would take the most time.
+_DEEP = 50
 
 
 def now() -> int:
@@ -47,6 +48,8 @@ class Region:
     nodes: set[Any] = dataclasses.field(default_factory=set)
     sources: dict[Edge, Source] = dataclasses.field(default_factory=dict)
     exits: set[Edge] = dataclasses.field(default_factory=set)
+    # How many nodes may lie behind it, as all the earlier steps of a recurrent network do.
+    behind: int = 0
 
 
 class Graph:
@@ -96,28 +99,9 @@ class Graph:
     def settle(self, region: Region) -> None:
         """Later regions end where this one begins."""
         region.nodes -= self._settled
+        if any(edge[0] in self._settled for edge in (*region.sources, *region.exits)):
+            region.behind = len(self._settled)
         self._settled |= region.nodes
-
-
-def _backward_between(seeds: list[tuple[Edge, Any]], ends: list[Edge]) -> tuple[Any, ...]:
-    torch = sys.modules["torch"]
-    as_edge = torch.autograd.graph.GradientEdge
-    # What reaches an end goes no further, even if another lies behind it.
-    stops = [node.register_prehook(lambda parts, k=k: (*parts[:k], None, *parts[k + 1 :])) for node, k in ends]
-    try:
-        # On PyTorch's own thread for a GPU, a Function's kernels would wait for ever for our turn.
-        with torch.autograd.set_multithreading_enabled(False):
-            parts: tuple[Any, ...] = torch.autograd.grad(
-                [as_edge(*edge) for edge, _ in seeds],
-                [as_edge(*edge) for edge in ends],
-                [seed for _, seed in seeds],
-                retain_graph=True,
-                allow_unused=True,
-            )
-            return parts
-    finally:
-        for stop in stops:
-            stop.remove()
 
 
 class Carrier:
@@ -144,7 +128,9 @@ class Carrier:
         exits = list(region.exits)
         outer, Carrier._is_running = Carrier._is_running, True
         try:
-            parts = _backward_between(seeds, [*region.sources, *exits])
+            nodes, ends = region.nodes | {edge[0]}, [*region.sources, *exits]
+            is_deep = region.behind > _DEEP * len(nodes) and can_run_by_hand(seeds, nodes)
+            parts = run_by_hand(seeds, nodes, ends) if is_deep else run_by_engine(seeds, ends)
         finally:
             Carrier._is_running = outer
         for source, plane, part in zip(region.sources.values(), planes, parts, strict=False):

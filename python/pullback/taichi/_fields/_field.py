@@ -15,7 +15,7 @@ import numpy.typing as npt
 
 from pullback import _core
 from pullback._core import Plane
-from pullback.taichi._base import _external_arrays, _state, _torch_cuda
+from pullback.taichi._base import _external_arrays, _state, _torch_autograd, _torch_cuda
 from pullback.taichi._base._errors import missing_attribute, unsupported
 from pullback.taichi._fields._storage import Component, Storage
 from pullback.taichi._tracking import _sites, _suspicion
@@ -266,6 +266,9 @@ class Field:
     def _is_differentiable(self) -> bool:
         return self._storage.core.has_gradient if self._plane is Plane.primal else self._on_host("a copy").note_copy()
 
+    def _is_replayed(self) -> bool:
+        return self._plane is Plane.primal and self._storage.context.lender.replays
+
     def _note_copy(self, action: str) -> None:
         is_cut = action == "to_torch" and self._storage.context.lender.is_cut()
         if not is_cut and self._on_host(action).note_copy():
@@ -333,7 +336,7 @@ class Field:
         elements, context = self._on_host("to_torch"), self._storage.context
         device = context.lender.device if device is None else device
         on_gpu = _torch_cuda.names_our_gpu(device, context.runtime)
-        if context.lender.differentiates_copies and self._is_differentiable():
+        if self._is_replayed() or (context.lender.differentiates_copies and self._is_differentiable()):
             tensor = torch.empty(self._array_shape(True), dtype=self._torch_dtype(), device=device if on_gpu else "cpu")
             _copy_kernel.copy(tensor, self)
             tensor = tensor if keep_dims or tensor.shape == self._array_shape(False) else tensor.squeeze(-1)
@@ -363,7 +366,9 @@ class Field:
             tensor = tensor.float()
         floats = tensor.dtype.is_floating_point and np.issubdtype(self.dtype._numpy, np.floating)
         carries = floats and (self._plane is Plane.primal or tensor.requires_grad)
-        if carries and context.lender.differentiates_copies:
+        if not context.lender.replays:
+            _torch_autograd.refuse_transformed("from_torch: the tensor", tensor)
+        if self._is_replayed() or (carries and context.lender.differentiates_copies):
             _copy_kernel.copy(self, tensor if tensor.shape == self._array_shape(True) else tensor.unsqueeze(-1))
         elif carries and context.lender.follows(tensor):
             _tensor_loads.load_with_derivative(self, tensor)
@@ -419,6 +424,8 @@ class Field:
                 f"copy_from: {other!r} has shape {other._array_shape(True)} with elements of shape {theirs[1]}, but "
                 f"{self!r} has {self._array_shape(True)} and {ours[1]}"
             )
+        if self._is_replayed():
+            return _copy_kernel.copy(self, other)
         loses = other._on_host("copy_from").note_copy()
         flows = loses or (other._is_differentiable() and self._plane is Plane.primal)
         if flows and np.issubdtype(self.dtype._numpy, np.floating):

@@ -42,7 +42,6 @@ def load_with_derivative(field: Field, tensor: Any) -> None:
 
 def note_load(field: Field, tensor: Any) -> None:
     """Outside any mode the copy has no derivative, so a `differentiable` function must not be asked for one."""
-    _torch_autograd.refuse_dual("from_torch: the tensor", tensor)
     context = field._storage.context
     if not (type(context.lender) is Lender and tensor.requires_grad and _torch_autograd.is_grad_enabled()):
         return

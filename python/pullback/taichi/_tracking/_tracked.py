@@ -61,7 +61,17 @@ def _arithmetic(op: str, function: Callable[..., Any]) -> tuple[Callable[..., An
 
 def _of_values(function: Any) -> Callable[..., Any]:
     """For a result that has no derivative."""
-    return lambda *operands: function(*map(value_of, operands))
+
+    def apply(*operands: Any) -> Any:
+        for each in filter(is_live, operands):
+            _state.context().lender.note_look(each)
+        return function(*map(value_of, operands))
+
+    return apply
+
+
+def _as_text(function: Any) -> Callable[..., Any]:
+    return lambda number, *options: function(number._value, *options)
 
 
 class Tracked:
@@ -92,7 +102,7 @@ class Tracked:
     __gt__, __ge__ = _of_values(operator.gt), _of_values(operator.ge)
     __bool__, __int__, __round__ = map(_of_values, (bool, int, round))
     __floor__, __ceil__, __trunc__ = map(_of_values, (math.floor, math.ceil, math.trunc))
-    __repr__, __str__, __format__ = map(_of_values, (repr, str, format))
+    __repr__, __str__, __format__ = map(_as_text, (repr, str, format))
     is_integer, hex = _of_values(float.is_integer), _of_values(float.hex)
     imag = 0.0
 
@@ -120,8 +130,10 @@ class Tracked:
     real = property(conjugate)
 
     def __float__(self) -> float:
-        if (runtime := _runtime_of(self)) is not None and runtime.tracks:
-            note_stripping(runtime, "a number that was read in Python", NUMBER_CURE, self._value)
+        if (runtime := _runtime_of(self)) is not None:
+            _state.context().lender.note_look(self)
+            if runtime.tracks:
+                note_stripping(runtime, "a number that was read in Python", NUMBER_CURE, self._value)
         # Another object, or it would pass for one that the program had all along.
         return self._value * 1
 

@@ -1,0 +1,1 @@
+"""Launches as pure functions of tensors, for PyTorch's transforms and for second derivatives."""
