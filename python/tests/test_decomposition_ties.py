@@ -441,7 +441,9 @@ def test_tied_factors_in_fields_are_refused_only_where_they_matter(interpreter, 
     for chosen, way in [(rest, "reverse"), (turned_rest, "reverse"), (tied, "forward")]:
         with refuses():
             getattr(InTwoKernels(stored_strain, points[chosen]), way)()
-    assert InTwoKernels(stored_strain, points[apart]).forward_over_reverse() == pytest.approx(expected(hencky_strain, points[apart], 2), 1e-4)
+    assert InTwoKernels(stored_strain, points[apart]).forward_over_reverse() == pytest.approx(
+        expected(hencky_strain, points[apart], 2), 1e-4
+    )
     values_alone = InTwoKernels(stored_energy, points[tied], vectors_have_gradients=False)
     assert values_alone.reverse() == pytest.approx(expected(hencky, points[tied], 1), 1e-5)
     with refuses():

@@ -19,7 +19,9 @@ class LinearAlgebra : public EngineTest {
     return field;
   }
 
-  static Var<Square> matrix_of(const Field<double>& a) { return {a(0), a(1), a(2), a(3), a(4), a(5), a(6), a(7), a(8)}; }
+  static Var<Square> matrix_of(const Field<double>& a) {
+    return {a(0), a(1), a(2), a(3), a(4), a(5), a(6), a(7), a(8)};
+  }
 };
 PULLBACK_ON_BOTH_DEVICES(LinearAlgebra);
 

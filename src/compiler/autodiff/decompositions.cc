@@ -48,7 +48,8 @@ Numbers rotation_alone(const Decomposition& polar) {
 class HeldFound {
  public:
   // Until it is set, its values are far from any tie.
-  HeldFound(Emitter& emitter, const Instruction& mark, bool values_leave) : found_{kind_of_mark(mark), mark.result().type, mark.position, values_leave} {
+  HeldFound(Emitter& emitter, const Instruction& mark, bool values_leave)
+      : found_{kind_of_mark(mark), mark.result().type, mark.position, values_leave} {
     const Number zero{&emitter, emitter.number(Type::F64, 0)};
     const int n = size_of_mark(mark);
     found_.matrix = found_.change = found_.factors.u = found_.factors.v = Matrix::diagonal(Numbers(n, zero));
@@ -83,8 +84,8 @@ class HeldFound {
  private:
   static std::vector<Number*> numbers_of(Found& found) {
     std::vector<Number*> all;
-    for (Numbers* part :
-         {&found.matrix.entries, &found.factors.u.entries, &found.factors.values, &found.factors.v.entries, &found.change.entries}) {
+    for (Numbers* part : {&found.matrix.entries, &found.factors.u.entries, &found.factors.values,
+                          &found.factors.v.entries, &found.change.entries}) {
       for (Number& number : *part) all.push_back(&number);
     }
     return all;
@@ -109,12 +110,14 @@ ValueMap<bool> find_sources(const Task& task, const ValueMap<bool>& varied) {
 class Expander {
  public:
   Expander(const Signature& signature, const Task& original, Task& task, const ValueMap<bool>& varied)
-      : signature_(signature), varied_(varied),
+      : signature_(signature),
+        varied_(varied),
         is_source_(find_sources(original, varied)),
         downstream_(original, is_source_),
         emitter_(task, task.body) {
     const auto note = [&](std::span<const Value> values) {
-      std::ranges::copy_if(values, std::back_inserter(outlets_), [&](Value each) { return downstream_.contains(each); });
+      std::ranges::copy_if(values, std::back_inserter(outlets_),
+                           [&](Value each) { return downstream_.contains(each); });
     };
     walk(original.body, [&](const Instruction& instruction) {
       const bool is_sealed = downstream_.is_sealed(instruction);
@@ -152,7 +155,8 @@ class Expander {
     if (is_write(instruction.op)) {
       // A subroutine hands out its results in buffers that have no number.
       const int buffer = instruction.place.buffer;
-      return operands.last(buffer < 0 || signature_.buffers[buffer].has_gradient || signature_.buffers[buffer].is_local ? 1 : 0);
+      return operands.last(
+          buffer < 0 || signature_.buffers[buffer].has_gradient || signature_.buffers[buffer].is_local ? 1 : 0);
     }
     return operands.last(instruction.op == Op::Push || downstream_.is_variation(instruction) ? 1 : 0);
   }

@@ -241,7 +241,8 @@ std::vector<Sample> Slice::evaluate(Emitter& emitter, std::span<const StandIn> s
   }
   for (size_t mark = 0; mark < marks_.size(); ++mark) {
     const Numbers& shifts = stand_ins[mark].shift.entries;
-    for (size_t k = 0; k < shifts.size(); ++k) copier.shift(downstream_.definition(marks_[mark]).operands[k], shifts[k]);
+    for (size_t k = 0; k < shifts.size(); ++k)
+      copier.shift(downstream_.definition(marks_[mark]).operands[k], shifts[k]);
   }
   for (const Instruction* instruction : instructions_) copier.copy(*instruction);
   emitter.set_position(position);

@@ -334,8 +334,7 @@ class Differentiator {
   }
 
   // Whether the derivatives of this `order` cannot be trusted, for an outlet that took the `step`, or none.
-  static Number is_lost(const Found& found, Roles roles, int order, Number step,
-                        Number is_direct) {
+  static Number is_lost(const Found& found, Roles roles, int order, Number step, Number is_direct) {
     Number lost = is_direct.like(0);
     for (const auto& [i, j] : pairs(found.change.n)) {
       // First derivatives divide by a gap only in the two vectors that it lies between.
@@ -346,7 +345,8 @@ class Differentiator {
       Number if_direct = narrowest;
       const double own = narrowest_gap(divisions, found.type, found.type);
       if (roles.has(i) != roles.has(j)) {
-        if_direct = own * (found.values_leave && roles.has_vectors() ? largest_magnitude(found.factors.values) : magnitude(found, i, j));
+        if_direct = own * (found.values_leave && roles.has_vectors() ? largest_magnitude(found.factors.values)
+                                                                     : magnitude(found, i, j));
       } else if (roles.has(i) && !roles.has_vectors() && divisions == 1) {
         if_direct = own * magnitude(found, i, j);
       }

@@ -10,7 +10,7 @@ struct Found {
   library::Decomposition::Kind kind;
   Type type;  ///< Of its results.
   int32_t position;
-  bool values_leave;  ///< Whether some outlet of the task, in any slice, depends on the values and on no vector.
+  bool values_leave;       ///< Whether some outlet of the task, in any slice, depends on the values and on no vector.
   library::Matrix matrix;  ///< Without derivatives.
   library::Factors factors;
   library::Matrix change;  ///< From `change_in_bases`.

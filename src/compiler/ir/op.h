@@ -45,8 +45,8 @@ enum class Op : uint8_t {
   Atan2,
   Graft,  ///< `a`, with the derivative of `a + b`: for a value whose derivative is known apart from its algorithm.
   Rough,  ///< Zero, as a function of `a` that has only `b` derivatives. If `b < 0` and `a != 0`, it fails the launch.
-  Min,     ///< `a < b ? a : b`.
-  Max,     ///< `a > b ? a : b`.
+  Min,    ///< `a < b ? a : b`.
+  Max,    ///< `a > b ? a : b`.
   And,
   Or,
   Xor,
