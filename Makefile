@@ -42,7 +42,7 @@ demo: configure
 test: build .venv/has-test
 	rm -rf build/ptx
 	PULLBACK_CACHE_DIR= $(DUMP_PTX) ctest --test-dir build --parallel "$$(nproc)" --output-on-failure --no-tests=error --progress --timeout 600
-	PULLBACK_BUILD_DIR="$$PWD/build" $(DUMP_PTX) $(VENV)/python -m pytest
+	PULLBACK_BUILD_DIR="$$PWD/build" $(DUMP_PTX) $(VENV)/python -m pytest --numprocesses=logical --dist=worksteal
 
 # Checks what `make test` has left, or else what the GPU's own tests give.
 test-ptx: build .venv/has-test .venv/has-test-ptx
@@ -81,6 +81,7 @@ bench: configure .venv/has-test .venv/has-bench
 	$(VENV)/python bench/compile_time.py
 	$(VENV)/python bench/debug_mode.py
 	$(VENV)/python bench/forces.py
+	$(VENV)/python bench/decompositions.py
 	$(VENV)/python bench/shapes.py --json build/bench-shapes.json
 	$(VENV)/python bench/checking.py --json build/bench-checking.json
 	$(VENV)/python bench/pytorch/layers.py --json build/bench-pytorch-layers.json

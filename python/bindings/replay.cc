@@ -86,7 +86,7 @@ void bind_recorder(nb::module_& module) {
       .def("refuse_replay", [](HeldRecorder& self, const std::string& why) { self.recorder->refuse_replay(why); })
       .def("note_look",
            [](HeldRecorder& self, nb::handle tracked) {
-             const Handed handed = self.runtime->take(tracked, /*is_float=*/true, 0);
+             const Handed handed = self.runtime->take(tracked, /*is_float=*/true, 0, "a comparison");
              self.recorder->note_look(handed.number, nb::cast<double>(handed.plain));
            })
       .def(

@@ -34,7 +34,7 @@ struct SharedSolvers {
   }
 
   std::pair<double, NumberPointer> take(nb::handle number) const {
-    Handed handed = runtime->take(number, /*is_float=*/true, 0);
+    Handed handed = runtime->take(number, /*is_float=*/true, 0, "a sparse matrix");
     return {to_scalar(Type::F64, handed.plain).as_double(Type::F64), std::move(handed.number)};
   }
 

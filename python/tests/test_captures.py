@@ -136,6 +136,7 @@ CHANGES = {
     "method of an array": ("a = np.ones(2)", "a.sum()", "a *= 3"),
     "shape": ("a = np.ones(2)", "a.shape[0]", "a = np.ones(6)"),
     "tensor": ("a = torch.tensor(2.0)", "a.item()", "a *= 3"),
+    "tensor_method": ("a = torch.tensor([2.0, 0.0])", "a.norm().item()", "a *= 3"),
     "function of ti": ("a = ti.min", "a(2, 6)", "a = ti.max"),
     "type": ("a = ti.u8", "ti.cast(258, a) % 252", "a = ti.i32"),
     "func": ("@ti.func\ndef a(): return 2\n@ti.func\ndef b(): return 6", "a()", "a = b"),

@@ -482,6 +482,36 @@ def test_a_kink_near_a_tie_keeps_the_branch_that_was_taken(interpreter):
 
 
 @ti.func
+def stretches(a):
+    """`hencky`, but smooth only because `a` moves with the matrix that is decomposed."""
+    v = ti.sym_eig(a.transpose() @ a)[1]
+    return ti.log(ti.Vector([(a @ v[:, k]).norm() for k in range(a.n)])).norm_sqr()
+
+
+@pytest.mark.parametrize("n", [2, 3])
+def test_a_result_that_needs_another_input_to_be_smooth_has_only_a_first_derivative_at_a_tie(interpreter, n):
+    ti.init(default_fp=ti.f64)
+    tied, apart = 1.5 * rotations(1, n, 3), np.diag([3.0, 2, 1][:n])[None]
+    assert Problem(stretches, tied).reverse() == pytest.approx(expected(hencky, tied, 1), 1e-7)
+    for way in (Problem.forward_over_reverse, Problem.reverse_over_force, Problem.hessian):
+        assert way(Problem(stretches, apart)) == pytest.approx(expected(hencky, apart, 2), 1e-7)
+        with pytest.raises(pullback.GradientError, match="two of its values are equal"):
+            way(Problem(stretches, tied))
+
+
+@ti.func
+def scaled(a):
+    """Its factor has a derivative of its own, and treats the values alike."""
+    return a.determinant() * hencky_strain(a) / a.determinant()
+
+
+def test_other_inputs_that_keep_a_result_smooth_are_not_refused(interpreter):
+    ti.init(default_fp=ti.f64)
+    points = np.eye(3)[None] * [[[1]], [[1.5]]]
+    assert Problem(scaled, points).forward_over_reverse() == pytest.approx(expected(hencky_strain, points, 2), 1e-6)
+
+
+@ti.func
 def sum_of_roots(a):
     return ti.eig(a)[0][:, 0].sum()
 

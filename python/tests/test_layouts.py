@@ -53,7 +53,8 @@ def test_order_changes_memory_but_not_indices(interpreter):
     assert_values(x, uniform((3, 4, 2)))
     assert x[2, 1].to_list() == list(uniform((3, 4, 2))[2, 1])
     # One step past the end of the inner axis is the start of the next run of it.
-    assert x[3, 0].to_list() == x[0, 1].to_list()
+    with pytest.warns(pullback.PullbackWarning, match="leaves its axis"):
+        assert x[3, 0].to_list() == x[0, 1].to_list()
     for order in ("jj", "ik", "i", 3):
         with pytest.raises(ValueError, match="must have each letter of 'ij' once"):
             ti.field(float, (3, 4), order)
@@ -145,7 +146,8 @@ def test_variables_stand_in_for_options(monkeypatch):
         x[0, 2]
     ti.init(default_fp=ti.f32, debug=False)
     x = ti.field(float, (2, 2))
-    assert (x.dtype, x[0, 2]) == (ti.f32, 0)
+    with pytest.warns(pullback.PullbackWarning, match="leaves its axis"):
+        assert (x.dtype, x[0, 2]) == (ti.f32, 0)
     for name, text in [("TI_DEFAULT_FP", "16"), ("TI_RANDOM_SEED", "many"), ("TI_ARCH", "abacus")]:
         monkeypatch.setenv(name, text)
         with pytest.raises(pullback.InvalidArgument, match=f"{name} is '?{text}'? but must be"):

@@ -247,7 +247,7 @@ class Expander {
     for (const Value* use : uses) {
       if (numbers.try_emplace(use->id, outlets.size()).second) outlets.push_back(*use);
     }
-    const Slice slice(downstream_, holders_, std::move(outlets));
+    const Slice slice(downstream_, holders_, varied_, std::move(outlets));
     std::vector<Found> found;
     for (const Value mark : slice.marks()) found.push_back(held_.at(mark.id).get());
     const Numbers derivatives = differentiate_across_ties(emitter_, slice, found);

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "compiler/autodiff/rules.h"
-#include "compiler/library/factors.h"
+#include "compiler/library/marks.h"
 
 namespace pullback::compiler {
 namespace {
@@ -26,10 +26,13 @@ class Copier {
   void shift(Value value, Number amount) {
     if (!downstream_.is_constant(value)) shifts_.try_emplace(value.id, amount);
   }
+  void nudge(int32_t id, double part) { nudges_[id] = part; }
 
   Sample sample(Value value) {
     if (downstream_.contains(value)) return samples_.at(value.id);
-    const Number number = original(value).as(Type::F64);
+    Number number = original(value).as(Type::F64);
+    if (const auto part = nudges_.find(value.id); part != nudges_.end())
+      number = number + select(equal(number, 0), 1, number) * part->second;
     const auto shift = shifts_.find(value.id);
     if (shift == shifts_.end()) return {number, has_noise_ ? number.like(0) : Number{}};
     return {number + shift->second, has_noise_ ? abs(number) + abs(shift->second) : Number{}};
@@ -200,12 +203,14 @@ class Copier {
   int loops_ = 0;
   std::unordered_map<int32_t, Sample> samples_;
   std::unordered_map<int32_t, Number> shifts_;
+  std::unordered_map<int32_t, double> nudges_;
   std::unordered_map<int32_t, Value> originals_;
 };
 
 }  // namespace
 
-Slice::Slice(const Downstream& downstream, const ValueMap<Variable>& holders, std::vector<Value> outlets)
+Slice::Slice(const Downstream& downstream, const ValueMap<Variable>& holders, const ValueMap<bool>& varied,
+             std::vector<Value> outlets)
     : downstream_(downstream), holders_(holders), outlets_(std::move(outlets)) {
   std::unordered_set<const Instruction*> seen;
   std::vector<Value> pending = outlets_;
@@ -214,6 +219,7 @@ Slice::Slice(const Downstream& downstream, const ValueMap<Variable>& holders, st
     if (instruction.op == Op::Factor) {
       factors_.push_back(&instruction);
       if (std::ranges::count(marks_, instruction.operands[1]) == 0) marks_.push_back(instruction.operands[1]);
+      return;
     }
     std::ranges::copy(instruction.operands, std::back_inserter(pending));
     for (const Block& region : instruction.regions) {
@@ -226,13 +232,18 @@ Slice::Slice(const Downstream& downstream, const ValueMap<Variable>& holders, st
   while (!pending.empty()) {
     const Value value = pending.back();
     pending.pop_back();
+    if (!downstream.contains(value) && varied.at(value)) other_inputs_.insert(value.id);
     if (!downstream.contains(value) || seen.contains(&downstream.definition(value))) continue;
     include(*instructions_.emplace_back(&downstream.definition(value)));
+  }
+  for (const Value mark : marks_) {
+    const Instruction& definition = downstream.definition(mark);
+    for (size_t k = 0; k < count_entries(definition); ++k) other_inputs_.erase(definition.operands[k].id);
   }
   std::ranges::sort(instructions_, {}, [&](const Instruction* each) { return downstream.place_of(*each); });
 }
 
-std::vector<Sample> Slice::evaluate(Emitter& emitter, std::span<const StandIn> stand_ins) const {
+std::vector<Sample> Slice::evaluate(Emitter& emitter, std::span<const StandIn> stand_ins, double nudge) const {
   const int32_t position = emitter.position();
   Copier copier(emitter, downstream_, holders_, static_cast<bool>(stand_ins.front().results.front().noise.value));
   for (const Instruction* factor : factors_) {
@@ -243,6 +254,9 @@ std::vector<Sample> Slice::evaluate(Emitter& emitter, std::span<const StandIn> s
     const Numbers& shifts = stand_ins[mark].shift.entries;
     for (size_t k = 0; k < shifts.size(); ++k)
       copier.shift(downstream_.definition(marks_[mark]).operands[k], shifts[k]);
+  }
+  if (nudge != 0) {
+    for (size_t k = 0; const int32_t input : other_inputs_) copier.nudge(input, nudge * unlikely_weight(k++));
   }
   for (const Instruction* instruction : instructions_) copier.copy(*instruction);
   emitter.set_position(position);

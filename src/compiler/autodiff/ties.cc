@@ -10,6 +10,9 @@
 //
 // An outlet that takes none is not smooth across the tie: a factor that is stored, say. It is differentiated
 // *directly*, as all are where no values are close, and refuses the orders for which the gap is too narrow.
+//
+// An outlet may be smooth only while its other inputs stay as they are, like the norm of `F v` for an eigenvector `v`
+// of `F'F`. Spreading moves the matrix without them, which is right to first order alone. So it refuses the rest.
 #include "compiler/autodiff/ties.h"
 
 #include <algorithm>
@@ -51,6 +54,8 @@ constexpr double kReach = 32;
 constexpr double kClearly = 1e4;
 // How much faster than the step an outlet's noise may grow, as that of a tiny matrix's square does.
 constexpr double kMostNoiseGrowth = 1e6;
+// Enough to show a tie's split, and too little to change how long a step may be.
+constexpr double kNudge = 1e-2;
 // The line's direction. It splits every tie, and turns the bases by angles that are nothing special.
 constexpr double kDirection[3][3] = {{0.9, 0.43, 0.17}, {0.21, 0.25, 0.47}, {0.37, -0.13, -0.55}};
 
@@ -214,6 +219,7 @@ class Differentiator {
     const Numbers taken = search();
     Numbers sums = extrapolate(taken);
     for (size_t mark = 0; mark < found_.size(); ++mark) add_refusals(mark, taken, sums);
+    if (slice_.has_other_inputs()) refuse_second_order(find_fragile(taken), sums);
     return sums;
   }
 
@@ -249,7 +255,7 @@ class Differentiator {
     return hopeless;
   }
 
-  std::vector<Fit> fit_on_line(const std::vector<Round>& round) const {
+  std::vector<Fit> fit_on_line(const std::vector<Round>& round, double nudge = 0) const {
     std::vector<Fit> fits;
     while (fits.size() < count_) fits.emplace_back(constant(Type::F64, 0));
     repeat(constant(Type::I32, static_cast<double>(precision_.line.size() + 1)), [&](Number index) {
@@ -258,7 +264,7 @@ class Differentiator {
         const bool needs_vectors = has_outlet(mark, [](Roles roles) { return roles.has_vectors(); });
         stand_ins.push_back(round[mark].on_line(look_up(precision_.line, index - 1), needs_vectors));
       }
-      const std::vector<Sample> samples = slice_.evaluate(emitter_, stand_ins);
+      const std::vector<Sample> samples = slice_.evaluate(emitter_, stand_ins, nudge);
       const Number weight = look_up(weights_at_zero(precision_.line), index - 1);
       for (size_t outlet = 0; outlet < count_; ++outlet) fits[outlet].add(samples[outlet], equal(index, 0), weight);
     });
@@ -305,6 +311,29 @@ class Differentiator {
     Numbers taken;
     for (const Quest& quest : quests) taken.push_back(quest.taken.get());
     return taken;
+  }
+
+  // Whether each outlet stops being smooth over its step when the other inputs change.
+  Numbers find_fragile(const Numbers& taken) const {
+    std::vector<Local> fragile;
+    while (fragile.size() < count_) fragile.emplace_back(constant(Type::Bool, 0));
+    repeat(largest_magnitude(taken), [&](Number index) {
+      const std::vector<Fit> fits = fit_on_line(rounds(index + 1), kNudge);
+      for (size_t outlet = 0; outlet < count_; ++outlet) {
+        const Number is_rough = !fits[outlet].is_within(precision_.tolerance * kClearly);
+        fragile[outlet].set(select(equal(taken[outlet], index + 1), is_rough, fragile[outlet].get()));
+      }
+    });
+    Numbers each;
+    for (const Local& local : fragile) each.push_back(local.get());
+    return each;
+  }
+
+  void refuse_second_order(const Numbers& fragile, Numbers& sums) const {
+    Numbers changes;
+    for (const Found& found : found_) std::ranges::copy(found.change.entries, std::back_inserter(changes));
+    const Number refusal = rough(select(any_of(fragile), mixture(changes), 0), constant(Type::F64, 1));
+    for (size_t k = 0; k < count_; ++k) sums[k] = sums[k] + select(fragile[k], refusal, 0) * unlikely_weight(k);
   }
 
   Numbers extrapolate(const Numbers& taken) const {

@@ -123,12 +123,6 @@ void Field::clear_gradient() {
     space_->fill(gradient().run_at(component * layout().plane() + first, end - first));
 }
 
-void Field::detach(std::span<const Box> boxes) {
-  Block copy = boxes.empty() ? Block{} : allocate_alike(Contents::Zeros);
-  for (const Box& box : boxes) space_->apply(BulkOp::Save, region(box), Counterpart::alike(region_in(copy, box)));
-  memory_ = std::move(copy);
-}
-
 Region Field::region_in(const Block& memory, const Box& box, int component) const {
   Region found(memory.data(), type(), layout(), box, component);
   found.is_borrowed = memory.is_borrowed;

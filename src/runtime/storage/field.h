@@ -75,8 +75,6 @@ class Field : public std::enable_shared_from_this<Field> {
   Block& memory() { return memory_; }
   std::byte* data() const { return memory_.data(); }
   Block allocate_alike(MemorySpace::Contents contents) const { return space_->allocate(bytes(), contents); }
-  /// Lets go of someone else's memory, and keeps a copy of these cells only.
-  void detach(std::span<const Box> boxes);
 
   /// `component` is negative for all of them.
   Region region(const Box& box, int component = -1) const { return region_in(memory_, box, component); }

@@ -306,7 +306,10 @@ class Captures:
         if holder is None:
             return True
         is_builtin_method = isinstance(value, _BUILTIN_METHODS) and value.__self__ is owner
-        if isinstance(owner, Matrix | Struct) or (is_builtin_method and not isinstance(owner, types.ModuleType)):
+        # Some of a tensor's methods are written in Python, and they read its numbers all the same.
+        is_tensor_method = isinstance(value, types.MethodType) and _external_arrays.is_tensor(owner)
+        reads_all = is_tensor_method or (is_builtin_method and not isinstance(owner, types.ModuleType))
+        if isinstance(owner, Matrix | Struct) or reads_all:
             self.whole(owner)
             return True
         is_plain = isinstance(owner, type) or type(owner).__getattribute__ in _PLAIN_LOOKUPS
