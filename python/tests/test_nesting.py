@@ -399,7 +399,7 @@ def test_a_lost_derivative_is_an_error_in_an_inner_mode_too(machine_code, outer,
             m.y.copy_from(plain)
         m.measure()
 
-    with pytest.raises(pullback.GradientError, match="lost its derivative|without needs_grad"):
+    with pytest.raises(pullback.GradientError, match=r"lost its derivative|without needs_grad"):
         derivative(m, program, (outer, inner), (DIRECTION, OTHER))
     expected = by_differences(m, host_arithmetic, [inner], (DIRECTION, OTHER))
     assert derivative(m, host_arithmetic, (outer, inner), (DIRECTION, OTHER)) == pytest.approx(expected, rel=1e-6)
@@ -441,9 +441,9 @@ def test_an_inner_derivative_cannot_end_in_a_tensor(machine_code):
         for i in values:
             energy[None] += values[i] ** 2
 
-    with pytest.raises(pullback.Unsupported, match="values.grad"), ti.ad.Tape(loss):
+    with pytest.raises(pullback.Unsupported, match=r"values\.grad"), ti.ad.Tape(loss):
         potential.grad(x)
-    with pytest.raises(pullback.Unsupported, match="values.grad"), ti.ad.Tape(loss), ti.ad.Tape(energy):
+    with pytest.raises(pullback.Unsupported, match=r"values\.grad"), ti.ad.Tape(loss), ti.ad.Tape(energy):
         potential(x)
     with ti.ad.Tape(energy):
         potential(x)

@@ -62,8 +62,8 @@ class Program:
 
     def __str__(self) -> str:
         options = f", retain_grad={self.retain_grad}, memory_limit={self.memory_limit}" if self.mode == "tape" else ""
-        inputs = " ".join(self.inputs)
-        return f"# seed {self.seed}: {' around '.join(self.nesting) or self.mode} by {inputs}, infer_grad={self.infer_grad}{options}\n{self.source()}"
+        inputs, mode = " ".join(self.inputs), " around ".join(self.nesting) or self.mode
+        return f"# seed {self.seed}: {mode} by {inputs}, infer_grad={self.infer_grad}{options}\n{self.source()}"
 
     def compile(self) -> CodeType:
         """Also leaves the source in `linecache`, where Pullback looks for it."""

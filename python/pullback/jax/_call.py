@@ -44,7 +44,8 @@ class Call:
     def of(function: Callable[..., Any], arguments: Any, memory_limit: int | None) -> tuple[Call, list[jax.Array]]:
         """Also gives the inputs."""
         leaves, tree = jax.tree.flatten(arguments)
-        call, operands = Call(function, memory_limit, tree, [], [], []), []
+        call = Call(function, memory_limit, tree, [], [], [])
+        operands: list[Any] = []
         for leaf in leaves:
             if not _values.is_array(leaf):
                 call.constants.append(leaf)

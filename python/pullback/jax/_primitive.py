@@ -41,7 +41,7 @@ def _effects() -> Any:
 def _find_types(*operands: Any, evaluation: _Evaluation) -> tuple[list[jax.core.ShapedArray], Any]:
     if any(operand.manual_axis_type.varying for operand in operands):
         raise _core.Unsupported(f"{evaluation} can be called inside jax.shard_map only with check_vma=False")
-    return [jax.core.ShapedArray(*spec) for spec in evaluation.results], _effects()  # type: ignore[no-untyped-call]
+    return [jax.core.ShapedArray(*spec) for spec in evaluation.results], _effects()
 
 
 def _wait_for_calls() -> None:

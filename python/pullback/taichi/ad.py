@@ -162,10 +162,11 @@ class Tape:
             lender = self._context.lender
             if self._is_inner:
                 try:
-                    return runtime.end_tape(kind is None)
+                    runtime.end_tape(kind is None)
                 finally:
                     lender.inner_tapes -= 1
                     self._recorded().let_go_of_fields()
+                return
             assert isinstance(lender, _mode_lenders.TapeLender)
             differentiate = runtime.wants_gradients = False
             try:

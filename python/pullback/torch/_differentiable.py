@@ -133,7 +133,7 @@ class _Call(Lender, TorchFunctionMode):
         # The last tape is still open if it could not end, as when another is open inside it.
         if self._recorder is not None and not self._runtime.tracks:
             limit, joiner = self._memory_limit, self._joiner
-            self._recorder.begin_segment(limit and joiner and joiner.room_within(limit))
+            self._recorder.begin_segment(joiner.room_within(limit) if limit and joiner else None)
 
     def _end_segment(self) -> None:
         """Also begins the next."""
@@ -209,7 +209,8 @@ class _Call(Lender, TorchFunctionMode):
         if _torch_autograd.in_function_forward() and not self._began_in_function:
             raise _core.Unsupported(
                 "under a transform, a differentiable function cannot launch kernels inside a torch.autograd.Function; "
-                f"launch them directly, with ti.ad.grad_replaced for a gradient of your own.\n{_torch_autograd.user_line()}"
+                "launch them directly, with ti.ad.grad_replaced for a gradient of your own.\n"
+                f"{_torch_autograd.user_line()}"
             )
         with _unwatched():
             if self._runtime.in_custom_call or not self.is_cut():
@@ -298,7 +299,8 @@ class _Call(Lender, TorchFunctionMode):
             if self._joiner is not None and self._recorder is not None:
                 self._joiner.expose(tensors_in(values))
                 self._recorder.refuse_replay(
-                    f"PyTorch works on a kernel's tensor inside grad_replaced or no_grad.\n{_torch_autograd.user_line()}"
+                    "PyTorch works on a kernel's tensor inside grad_replaced or no_grad.\n"
+                    f"{_torch_autograd.user_line()}"
                 )
             return
         # A Function has taken the history of its inputs before its forward runs.

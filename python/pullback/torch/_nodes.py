@@ -70,7 +70,7 @@ class Recording:
             for (field, shape, dtype, device, _), seed, needs in zip(self.step.operands, seeds, wanted, strict=True):
                 is_lent = needs or seed is not None
                 plane = _external_arrays.lend_zero_gradient(field, shape, dtype, device) if is_lent else None
-                results.append(plane if seed is None else plane.copy_(seed))
+                results.append(plane if plane is None or seed is None else plane.copy_(seed))
             outer, context.lender = context.lender, stage.lender or _external_arrays.Lender(runtime)
             try:
                 _native.call_with_threads(torch.get_num_threads(), self.tape.reverse, runtime, adjoints)
@@ -206,7 +206,7 @@ class NodeJoiner(Joiner):
         if memory is None or tensor.numel() < LARGE or tensor.is_inference():
             argument = segment.add(label, tensor, densify(label, tensor, self._runtime))
         else:
-            self._bases = self._bases or WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+            self._bases = self._bases or WeakIdKeyDictionary()
             known = self._bases.get(base_of(tensor))
             if known is None or known.identity != _identity(tensor) or segment.find(known.dense):
                 dense = densify(label, tensor, self._runtime)

@@ -196,9 +196,25 @@ void Recorder::on_operation(const Operation& operation) {
     Record& record = record_of(*output);
     note_access(record, record.whole, /*reads=*/false, /*writes=*/true, /*fills=*/true);
   }
-  // Its caller has looked at the data, and has recorded as many corrections as there were modes.
-  script_->no_variation = script_->no_nesting = fmt::format("it calls {}", operation.name);
+  // There, a solve has taken no correction.
+  if (call_ != nullptr && call_has_tangents_) {
+    script_->no_tangents = fmt::format("it calls {} inside {}", operation.name, call_->name);
+    if (call_->partner) script_->no_nesting = script_->no_tangents;
+  }
   script_->actions.emplace_back(std::make_unique<Operation>(operation));
+}
+
+void Recorder::on_correction() {
+  if (listens()) correction_ = script_->actions.size();
+}
+
+void Recorder::on_corrected() {
+  if (correction_) script_->actions.emplace_back(Script::Corrected{*correction_});
+  correction_.reset();
+}
+
+void Recorder::on_decision(const std::string& deed) {
+  if (listens()) script_->no_variation = "it " + deed;
 }
 
 // A partner answers for what Python does in its call, but forward mode has no partners.
@@ -312,6 +328,7 @@ void Recorder::on_call(const CustomCall& call) {
   if (!listens()) return;
   auto action = std::make_unique<Script::Call>(call, !passes_tangents);
   call_ = &action->call;
+  call_has_tangents_ = call.partner || passes_tangents;
   has_partners_ = has_partners_ || call.partner;
   script_->actions.emplace_back(std::move(action));
 }
@@ -349,6 +366,7 @@ std::shared_ptr<Script> Recorder::cut(ArrayCopies& copies) {
   }
   for (Field* field : std::exchange(order_, {})) add_port(*field, records_.at(field), copies);
   if (!failure_.empty()) refuse_replay(failure_);
+  if (std::exchange(correction_, std::nullopt)) script_->no_nesting = "a solve's operator writes or computes a tensor";
   script_->imported.assign(imported_.begin(), imported_.end());
   auto next = std::make_shared<Script>();
   next->first_slot = next->end_slot = script_->end_slot;

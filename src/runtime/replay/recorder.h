@@ -52,6 +52,9 @@ class Recorder final : public Observer {
   void on_write(const HostWrite& write) override;
   void on_call(const CustomCall& call) override;
   void on_return() override;
+  void on_correction() override;
+  void on_corrected() override;
+  void on_decision(const std::string& deed) override;
   void on_nest() override;
 
   bool listens() const;
@@ -87,6 +90,8 @@ class Recorder final : public Observer {
   std::set<Script::Slot> imported_;
   bool has_partners_ = false;
   const CustomCall* call_ = nullptr;  ///< The one that is running.
+  bool call_has_tangents_ = false;
+  std::optional<size_t> correction_;  ///< The first action of the one that is running.
   Script::Launch* launch_ = nullptr;  ///< The latest, if it matters.
 };
 

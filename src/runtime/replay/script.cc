@@ -24,8 +24,8 @@ bool have_same_bounds(const Program& program, std::span<const Scalar> recorded, 
 
 class Player {
  public:
-  Player(Session& session, const Script::Conditions& conditions, Script::Values& values)
-      : session_(session), conditions_(conditions), values_(values) {}
+  Player(const Script& script, Session& session, const Script::Conditions& conditions, Script::Values& values)
+      : script_(script), session_(session), conditions_(conditions), values_(values) {}
 
   void operator()(const Script::Launch& launch) {
     Session::Repetition repetition = session_.repetition();
@@ -121,6 +121,13 @@ class Player {
   void operator()(const Script::Return& /*end*/) { end_call(true); }
   void operator()(const std::unique_ptr<Operation>& operation) { session_.run(*operation); }
 
+  void operator()(const Script::Corrected& end) {
+    for (int order = session_.depth(); order > 1; --order) {
+      for (size_t k = end.first_action; !std::holds_alternative<Script::Corrected>(script_.actions[k]); ++k)
+        std::visit(*this, script_.actions[k]);
+    }
+  }
+
   void end_call(bool succeeded) {
     if (std::exchange(in_call_, false)) session_.end_custom_call(succeeded);
   }
@@ -133,6 +140,7 @@ class Player {
         what);
   }
 
+  const Script& script_;
   Session& session_;
   const Script::Conditions& conditions_;
   Script::Values& values_;
@@ -142,7 +150,7 @@ class Player {
 }  // namespace
 
 void Script::play(Session& session, const Conditions& conditions, Values& values) const {
-  Player player(session, conditions, values);
+  Player player(*this, session, conditions, values);
   try {
     for (const Action& action : actions) std::visit(player, action);
   } catch (...) {

@@ -75,8 +75,12 @@ struct Script {
     bool cuts_tangents;
   };
   struct Return {};
-  using Action =
-      std::variant<Launch, Read, Write, Arithmetic, Look, std::unique_ptr<Call>, Return, std::unique_ptr<Operation>>;
+  /// Ends a solve's correction, whose actions are played once for each mode that differentiates them.
+  struct Corrected {
+    size_t first_action;
+  };
+  using Action = std::variant<Launch, Read, Write, Arithmetic, Look, std::unique_ptr<Call>, Return,
+                              std::unique_ptr<Operation>, Corrected>;
 
   struct Value {
     double value = 0;

@@ -110,7 +110,7 @@ void check_exact_ops(const Options& options) {
     std::vector<std::tuple<std::string, std::shared_ptr<Field>, std::function<Scalar(Scalar, Scalar)>>> columns;
     for (auto code = static_cast<int>(Op::Neg); code < static_cast<int>(Op::Select); ++code) {
       const auto op = static_cast<Op>(code);
-      if (is_approximate(op) || !accepts(info(op).domain, type)) continue;
+      if (is_approximate(op) || op == Op::Rough || !accepts(info(op).domain, type)) continue;
       Value result = table.apply(op);
       // To use what a divisor of zero gives would be a fault.
       if (!is_float(type) && (op == Op::FloorDiv || op == Op::Mod))

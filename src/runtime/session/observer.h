@@ -47,6 +47,12 @@ class Observer {
   /// These two only for calls that are steps.
   virtual void on_call(const CustomCall& /*call*/) {}
   virtual void on_return() {}
+  /// These two enclose a step that a solve takes once for each mode that differentiates it.
+  virtual void on_correction() {}
+  virtual void on_corrected() {}
+  /// The host acts on data that no read has shown, so the same requests would be wrong for other data. `deed` is as in
+  /// "factorizes a matrix".
+  virtual void on_decision(const std::string& /*deed*/) {}
 
   // What a tape or forward mode does.
 

@@ -43,7 +43,9 @@ void deliver_solution(Solvers& solvers, const Site& site, const Workspace& works
   Session& session = solvers.session;
   const std::vector<Scalar> zero(workspace.result->layout().components());
   solvers.formulas.assign(site, workspace.operand, workspace.solution);
+  const Observers& observers = session.observers();
   for (int order = equation.evaluate ? session.depth() : 1; order > 0; --order) {
+    if (equation.evaluate) observers.tell(&Observer::on_correction);
     session.fill(workspace.result, Plane::Primal, zero);
     if (equation.evaluate) equation.evaluate();
     if (equation.has_load) subtract(solvers, site, workspace.result, workspace.load);
@@ -55,6 +57,7 @@ void deliver_solution(Solvers& solvers, const Site& site, const Workspace& works
                  .linear = equation.inverse,
                  .constants = equation.constants});
     subtract(solvers, site, workspace.operand, workspace.step);
+    if (equation.evaluate) observers.tell(&Observer::on_corrected);
   }
   solvers.formulas.assign(site, x, workspace.operand);
 }

@@ -29,6 +29,8 @@ class Function {
     Session& session = solvers.session;
     if (session.tracks() || session.recording() != Recording::None) {
       routine_ = std::make_shared<const Routine>(session, site, workspace.operand, workspace.result, function);
+      if (routine_->holds_values())
+        session.observers().tell(&Observer::on_decision, "gives a solve's operator a number or a NumPy array");
       return;
     }
     direct_ = [&workspace, &function](const SharedField& operand, const SharedField& result) {
@@ -180,15 +182,22 @@ Outcome solve_linear(Solvers& solvers, const Site& site, const Workspace& worksp
       .name = site.name, .outputs = {workspace.solution}, .position = site.position, .constants = matrix.reads()};
   for (const SharedField& field : {workspace.load, workspace.solution})
     operation.constants.push_back({field, Box::whole(field->layout())});
-  operation.forward = [matrix, options, found, load = workspace.load, solution = workspace.solution] {
+  operation.forward = [matrix, site, options, found, load = workspace.load, solution = workspace.solution] {
     Function::Run run(matrix, *solution, options);
     const SharedField right = run.krylov.vector_of(*load);
     const SharedField unknown = run.krylov.vector_of(*solution);
     found->size = run.krylov.norm(right);
     if (options.is_relative && found->size == 0) run.krylov.clear(unknown);
     const double tolerance = options.tolerance * (options.is_relative ? found->size : 1);
-    found->outcome = run.krylov.solve({options.method, run.evaluate, tolerance, options.max_iterations, run.weights},
-                                      right, unknown);
+    const Outcome outcome = run.krylov.solve(
+        {options.method, run.evaluate, tolerance, options.max_iterations, run.weights}, right, unknown);
+    // A replay has no caller to tell.
+    if (found->outcome.converged && !outcome.converged) {
+      fail<GradientError>(
+          "{}: on other values it did not converge, but left a residual of {:.3g}; allow more iterations.\n{}",
+          site.name, outcome.residual, site.position.to_string());
+    }
+    found->outcome = outcome;
   };
   // A function that is called directly makes launches of its own, so it cannot be inside an operation.
   if (matrix.routine() != nullptr) {
@@ -220,6 +229,7 @@ Outcome solve_root(Solvers& solvers, const Site& site, const Workspace& workspac
                    const std::function<void()>& function, const View& x, const std::function<void()>& solver,
                    const IterativeOptions& options) {
   Session& session = solvers.session;
+  session.observers().tell(&Observer::on_decision, "calls " + site.name);
   std::vector<Change> changes;
   if (solver && session.tracks()) changes = run_secluded(session, solver);
   if (solver && !session.tracks()) solver();

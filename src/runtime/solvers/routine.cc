@@ -118,6 +118,10 @@ bool Routine::is_varied(Cuts& cuts) const {
          });
 }
 
+bool Routine::holds_values() const {
+  return takes_numbers_ || std::ranges::any_of(uses_, [](const auto& entry) { return entry.second.copy != nullptr; });
+}
+
 std::vector<Operation::Cells> Routine::reads() const {
   std::vector<Operation::Cells> cells;
   for (const auto& [key, use] : uses_) {

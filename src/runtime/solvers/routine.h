@@ -21,6 +21,8 @@ class Routine {
   std::vector<Operation::Cells> reads() const;
   /// Whether any of that, or any number that it was given, has a derivative or has lost one.
   bool is_varied(Cuts& cuts) const;
+  /// Whether it holds copies of tracked numbers or of borrowed memory.
+  bool holds_values() const;
   /// The float fields that it writes besides its result.
   std::vector<SharedField> scratch() const;
 

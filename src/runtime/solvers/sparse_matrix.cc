@@ -73,6 +73,7 @@ SparseMatrix::SparseMatrix(Solvers& solvers, const Site& site, int64_t height, i
     : SparseMatrix(solvers, values->type(),
                    sparsity_of(height, width, download(*indices, 0, count), download(*indices, 1, count)),
                    solvers.is_varied(values)) {
+  solvers.session.observers().tell(&Observer::on_decision, "builds a sparse matrix");
   add_entries(site, {indices, Plane::Primal, 0}, {indices, Plane::Primal, 1}, values, count, 1);
 }
 

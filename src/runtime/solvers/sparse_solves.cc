@@ -63,6 +63,7 @@ void DirectSolver::analyse(const Site& site, const SparseMatrix& matrix) {
 
 void DirectSolver::factorize(const Site& site, const SparseMatrix& matrix) {
   analyse(site, matrix);
+  solvers_.session.observers().tell(&Observer::on_decision, "factorizes a sparse matrix");
   verdict_ = factors_->factorize(matrix.pattern(), matrix.values()->numbers(), matrix.type());
   matrix_ = matrix;
 }

@@ -425,7 +425,8 @@ class Field:
                 f"{self!r} has {self._array_shape(True)} and {ours[1]}"
             )
         if self._is_replayed():
-            return _copy_kernel.copy(self, other)
+            _copy_kernel.copy(self, other)
+            return
         loses = other._on_host("copy_from").note_copy()
         flows = loses or (other._is_differentiable() and self._plane is Plane.primal)
         if flows and np.issubdtype(self.dtype._numpy, np.floating):

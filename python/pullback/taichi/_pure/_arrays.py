@@ -20,7 +20,7 @@ def holds_floats(field: Field) -> bool:
 def array_of(values: npt.NDArray[Any]) -> FlatNdarray:
     """Constants, whatever has been stripped."""
     array = FlatNdarray.zeros(values.shape, _dtypes.BY_NUMPY[values.dtype])
-    array._on_host("from_numpy").copy_in(np.require(values, requirements="CA"))
+    array._on_host("from_numpy").copy_in(np.require(values, requirements=["C", "A"]))
     return array
 
 

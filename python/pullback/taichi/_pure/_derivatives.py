@@ -1,6 +1,7 @@
 """The derivatives of a function from arrays to arrays. Each is such a function too, so they can be taken again."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._ndarray import FlatNdarray
@@ -14,17 +15,20 @@ from pullback.taichi._values._intrinsics import cast
 Arrays = Sequence[FlatNdarray]
 Function = Callable[[Arrays], Arrays]
 
-_Array = NdarrayType()
+if TYPE_CHECKING:
+    _Array = Any
+else:
+    _Array = NdarrayType()
 
 
 @Kernel
-def _add_products(total: _Array, a: _Array, b: _Array) -> None:  # type: ignore[valid-type]
+def _add_products(total: _Array, a: _Array, b: _Array) -> None:
     for index in grouped(a):
         total[None] += cast(a[index], f64) * cast(b[index], f64)
 
 
 @Kernel
-def _move(moved: _Array, start: _Array, distance: _Array, direction: _Array) -> None:  # type: ignore[valid-type]
+def _move(moved: _Array, start: _Array, distance: _Array, direction: _Array) -> None:
     for index in grouped(start):
         moved[index] = start[index] + cast(distance[None], start.dtype) * direction[index]
 

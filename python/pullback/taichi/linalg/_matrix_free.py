@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pullback import _core
@@ -40,7 +40,7 @@ class _Workspace:
 
 
 # A workspace lives as long as any field that it has held the solution for.
-_workspaces: weakref.WeakValueDictionary[Hashable, _Workspace] = weakref.WeakValueDictionary()
+_workspaces: weakref.WeakValueDictionary[tuple[object, int], _Workspace] = weakref.WeakValueDictionary()
 _users: weakref.WeakKeyDictionary[Storage, set[_Workspace]] = weakref.WeakKeyDictionary()
 
 

@@ -109,7 +109,9 @@ class SparseMatrix:
         """By a number, or entry by entry."""
         if isinstance(other, SparseMatrix):
             return self._derive(_core.Solvers.multiply_entries, other)
-        return self._derive(_core.Solvers.scale, other) if isinstance(other, numbers.Real) else NotImplemented
+        if not isinstance(other, numbers.Real):
+            return NotImplemented
+        return self._derive(_core.Solvers.scale, other)
 
     __rmul__ = __mul__
 

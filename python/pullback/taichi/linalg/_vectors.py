@@ -52,7 +52,7 @@ class Solution(np.lib.mixins.NDArrayOperatorsMixin, ScalarNdarray):
     def __getitem__(self, key: Any) -> Any:
         return super().__getitem__(key) if isinstance(key, int) and 0 <= key < len(self) else self._numbers()[key]
 
-    def __getattr__(self, name: str) -> Any:  # type: ignore[override]
+    def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name) if name.startswith("_") else getattr(self._numbers(), name)
 
 

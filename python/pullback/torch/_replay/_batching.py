@@ -7,6 +7,7 @@ inside the function is turned into a batch, along with its views.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -56,9 +57,10 @@ def _widen(base: Tensor, views: list[Tensor], like: Tensor) -> None:
         raise RuntimeError("its views cannot be made again")
     wide = (base + like.new_zeros((), dtype=base.dtype)).contiguous()
     places = [(view.shape, view.stride(), view.storage_offset()) for view in views]
+    swap: Callable[[Tensor, Tensor], None] = torch.utils.swap_tensors
     # A tensor cannot be swapped while a view holds it.
     for view in views:
-        torch.utils.swap_tensors(view, torch.empty(0))
-    torch.utils.swap_tensors(base, wide)
+        swap(view, torch.empty(0))
+    swap(base, wide)
     for view, place in zip(views, places, strict=True):
-        torch.utils.swap_tensors(view, base.as_strided(*place))
+        swap(view, base.as_strided(*place))

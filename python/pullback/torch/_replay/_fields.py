@@ -1,4 +1,4 @@
-"""Routines between a field's memory and tensors. As routines they see plain tensors, and a traced graph repeats them."""
+"""Copies between fields and tensors. As routines they see plain tensors, and a traced graph repeats them."""
 
 from __future__ import annotations
 

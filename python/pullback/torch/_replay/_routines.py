@@ -159,7 +159,7 @@ def _pack(tensors: Tensors) -> Tensor:
 
 
 def _unpack(packed: Tensor, forms: Sequence[Form]) -> list[Tensor]:
-    parts = packed.split([math.prod(form.shape) for form in forms])
+    parts = torch.split(packed, [math.prod(form.shape) for form in forms])
     return [part.reshape(form.shape).to(form.device, form.dtype) for part, form in zip(parts, forms, strict=True)]
 
 

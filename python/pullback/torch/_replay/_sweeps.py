@@ -185,7 +185,7 @@ class Sweep:
             if seed is not None:
                 adjoints[operand.field].write(_whole(operand), seed[None])
         gradients = [adjoints[port.field].read(box) if port.carries else None for port, box in stage.written]
-        gradients.append(stage.own_numbers and adjoints[NUMBERS].read(stage.own_numbers))
+        gradients.append(adjoints[NUMBERS].read(stage.own_numbers) if stage.own_numbers else None)
         for port, box in stage.written:
             adjoints[port.field].write(box, None)
 
@@ -196,8 +196,9 @@ class Sweep:
             *results, numbers = Replay(stage, forms, (Derivative.reverse,))(None, *inputs, *gradients)
             for port, result in zip(stage.ports, results, strict=True):
                 adjoints[port.field].add(port.touched, result)
-            for k, box in enumerate(stage.imported_numbers if numbers is not None else ()):
-                adjoints[NUMBERS].add(box, numbers[k : k + 1])
+            if numbers is not None:
+                for k, box in enumerate(stage.imported_numbers):
+                    adjoints[NUMBERS].add(box, numbers[k : k + 1])
         found = [adjoints[each.field].read(_whole(each)) if each.field in needed else None for each in step.operands]
         for port in stage.ports:
             if port.is_array:
@@ -207,6 +208,8 @@ class Sweep:
     def require_independence(self, step: Step, inherited: _core.Inheritance) -> None:
         """After the earliest step."""
         for field, patchwork in self._adjoints.items():
-            for box in [patch.box for patch in patchwork.patches] if field and inherited.has(field) else ():
+            if field is None or not inherited.has(field):
+                continue
+            for box in [patch.box for patch in patchwork.patches]:
                 if (gradient := patchwork.read(box)) is not None:
                     _fields.independence_check(step.stage.engine, inherited, field, box)(None, gradient)

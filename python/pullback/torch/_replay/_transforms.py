@@ -26,7 +26,7 @@ def in_transform() -> bool:
 
 def in_batched_backward() -> bool:
     """`is_grads_batched` and `vectorize=True` use an older vmap than that of `torch.func`."""
-    return torch._C._dispatch_tls_is_dispatch_key_included("VmapMode")  # type: ignore[arg-type]
+    return torch._C._dispatch_tls_is_dispatch_key_included("VmapMode")
 
 
 def unwrap(tensor: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class _DualLevel:
 
 def forget_ended_dual_level() -> None:
     probe = _DualLevel.probe
-    if probe is not None and (in_functorch() or not in_dual_level() or forward_ad.unpack_dual(probe).tangent is None):
+    if probe is not None and (in_functorch() or not in_dual_level() or forward_ad.unpack_dual(probe).tangent is None):  # type: ignore[no-untyped-call]
         _DualLevel.probe, _DualLevel.scope = None, Scope()
 
 
@@ -105,5 +105,6 @@ def outermost_scope() -> Scope:
         return Scope()
     if _DualLevel.probe is None:
         with torch.inference_mode(False):
-            _DualLevel.probe = forward_ad.make_dual(torch.zeros((), device="cpu"), torch.zeros((), device="cpu"))
+            zero = torch.zeros((), device="cpu")
+            _DualLevel.probe = forward_ad.make_dual(zero, zero.clone())  # type: ignore[no-untyped-call]
     return _DualLevel.scope
