@@ -17,7 +17,7 @@ import pullback
 import pullback.taichi as ti
 from pullback import _core
 from pullback.taichi._base import _cuda_arrays, _torch_cuda
-from pullback.torch import _segments, differentiable
+from pullback.torch import _nodes, differentiable
 
 pytestmark = pytest.mark.simulated
 A, B = uniform(5), uniform(5, seed=1)
@@ -120,8 +120,8 @@ def test_a_launch_that_runs_no_python_still_asks_for_the_stream(monkeypatch):
 
 def test_a_node_that_only_reads_tensors_has_an_output_on_the_gpu(monkeypatch):
     """Without one PyTorch would not give its backward pass the forward's stream."""
-    outputs, apply = [], _segments.Node.apply
-    monkeypatch.setattr(_segments.Node, "apply", lambda *inputs: outputs.append(apply(*inputs)) or outputs[-1])
+    outputs, apply = [], _nodes.Node.apply
+    monkeypatch.setattr(_nodes.Node, "apply", lambda *inputs: outputs.append(apply(*inputs)) or outputs[-1])
     differentiable(ti.field(ti.f64, 5).from_torch)(put(torch.tensor(A)).requires_grad_())
     assert [[each.is_cuda for each in node] for node in outputs] == [[True]]
 

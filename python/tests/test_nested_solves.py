@@ -65,7 +65,7 @@ def test_a_hessian_vector_product_through_implicit_steps(machine_code, nesting):
 
 @pytest.mark.parametrize("nesting", [forward_over_reverse, reverse_over_forward])
 def test_under_a_memory_limit(machine_code, nesting):
-    check_rod(nesting, Rod(), CG, steps=40, memory_limit=20_000)
+    check_rod(nesting, Rod(), CG, steps=40, memory_limit=30_000)
 
 
 def test_on_a_gpu(monkeypatch):

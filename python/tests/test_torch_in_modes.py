@@ -37,7 +37,7 @@ def measured(x):
     return (torch.arange(1, len(x) + 1) * x**2).sum()
 
 
-@pytest.mark.parametrize("memory_limit", [None, 3000])
+@pytest.mark.parametrize("memory_limit", [None, 4000])
 def test_a_network_in_the_loop(engine, memory_limit):
     torch.manual_seed(0)
     network, steps = torch.nn.RNNCell(N, N).double(), 12

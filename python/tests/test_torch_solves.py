@@ -5,10 +5,13 @@ import pytest
 import test_sparse_matrices as sparse
 import torch
 from test_solves import BICGSTAB, CG, Cubic, N, Rod
+from torch_cases import QUIET
 
 import pullback
 import pullback.taichi as ti
 from pullback.torch import differentiable
+
+pytestmark = QUIET
 
 
 def layer_of(rod, solve):

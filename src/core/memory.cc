@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <cstdlib>
-#include <cstring>
 
 #include "core/fail.h"
 #include "core/machine.h"
@@ -32,10 +31,14 @@ std::byte* map_pages(size_t bytes, Memory::Use use) {
   return block;
 }
 
+// glibc's `aligned_alloc` cannot reuse a freed block for another of the same size, so a loop would grow the heap.
+// The byte before the block says how far it lies from the allocation's start.
 std::byte* allocate_zeroed(size_t bytes) {
-  const size_t length = align_up(bytes, kCacheLine);
-  void* block = std::aligned_alloc(kCacheLine, length);
-  return static_cast<std::byte*>(block == nullptr ? nullptr : std::memset(block, 0, length));
+  auto* start = static_cast<std::byte*>(std::calloc(align_up(bytes, kCacheLine) + kCacheLine, 1));
+  if (start == nullptr) return nullptr;
+  const size_t lead = kCacheLine - reinterpret_cast<uintptr_t>(start) % kCacheLine;
+  start[lead - 1] = static_cast<std::byte>(lead);
+  return start + lead;
 }
 
 }  // namespace
@@ -50,7 +53,7 @@ void Memory::Release::operator()(std::byte* block) const {
   if (is_mapped(bytes)) {
     munmap(block, align_up(bytes, kHugePage));
   } else {
-    std::free(block);
+    std::free(block - std::to_integer<size_t>(block[-1]));
   }
 }
 

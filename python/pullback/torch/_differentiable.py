@@ -21,7 +21,7 @@ from pullback import _core, _native
 from pullback.taichi._base import _external_arrays, _state, _torch_autograd, _torch_cuda
 from pullback.taichi._base._external_arrays import Lender, Loan
 from pullback.taichi._base._mode_lenders import ModeLender
-from pullback.taichi._base._torch_autograd import base_of
+from pullback.taichi._base._torch_autograd import base_of, memory_of
 from pullback.taichi._values import _dtypes
 from pullback.taichi.ad import _byte_count
 from pullback.torch import _numbers, _recomputation, _results
@@ -29,7 +29,7 @@ from pullback.torch._nodes import NodeJoiner
 from pullback.torch._replay._engine import Engine
 from pullback.torch._replay._joiner import ReplayJoiner
 from pullback.torch._replay._stages import Stage, State, new_state
-from pullback.torch._replay._transforms import forget_ended_dual_level, memory_of, with_plain_values
+from pullback.torch._replay._transforms import forget_ended_dual_level, with_plain_values
 from pullback.torch._segments import Argument, Joiner, Segment, densify, tensors_in
 from pullback.torch._untracked import Untracked
 

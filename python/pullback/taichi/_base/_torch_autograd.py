@@ -109,8 +109,17 @@ def base_of(tensor: Any) -> Any:
     return tensor if tensor._base is None else tensor._base
 
 
+def unwrap(tensor: Any) -> Any:
+    """What lies under the wrappers of `torch.func`. For questions about memory, and no more."""
+    functorch = sys.modules["torch"]._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def memory_of(tensor: Any) -> int | None:
     """Equal for all views of one tensor. None if it has no dense memory."""
+    tensor = unwrap(tensor)
     is_dense = tensor.layout is sys.modules["torch"].strided and tensor.numel()
     return tensor.untyped_storage().data_ptr() if is_dense else None
 

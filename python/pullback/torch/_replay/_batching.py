@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from pullback import _core
-from pullback.torch._replay._transforms import is_batched, memory_of
+from pullback.taichi._base._torch_autograd import memory_of
+from pullback.torch._replay._transforms import is_batched
 from pullback.torch._segments import tensors_in
 
 

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from pullback import _core
 from pullback.taichi._base import _external_arrays, _torch_autograd
-from pullback.taichi._base._torch_autograd import in_functorch, is_tracing
+from pullback.taichi._base._torch_autograd import in_functorch, is_tracing, memory_of, unwrap
 from pullback.torch._replay import _fields
 from pullback.torch._replay._batching import Newborns
 from pullback.torch._replay._engine import Engine
 from pullback.torch._replay._patchwork import Box, Patchwork, crop, whole
 from pullback.torch._replay._stages import NUMBERS, Replay, Stage, State
-from pullback.torch._replay._transforms import is_batched, memory_of, outermost_scope, unwrap, with_plain_values
+from pullback.torch._replay._transforms import is_batched, outermost_scope, with_plain_values
 from pullback.torch._segments import LARGE, Argument, Joiner, Segment, changed_unseen, densify
 
 _MAX_OFFSET = 2**62

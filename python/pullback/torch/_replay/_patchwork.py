@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.torch._replay._transforms import innermost_vmap, is_batched, unwrap
+from pullback.taichi._base._torch_autograd import unwrap
+from pullback.torch._replay._transforms import innermost_vmap, is_batched
 
 # The first index and the end of each axis.
 Box = Sequence[tuple[int, int]]

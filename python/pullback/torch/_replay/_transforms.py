@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from pullback import _core
-from pullback.taichi._base import _torch_autograd
-from pullback.taichi._base._torch_autograd import callers, in_dual_level, in_functorch, is_tracing
+from pullback.taichi._base._torch_autograd import callers, in_dual_level, in_functorch, is_tracing, unwrap
 
 _TRANSFORMS = ("torch._functorch.apis", "torch._functorch.eager_transforms", "torch._functorch.vmap")
 _TRACER = "torch.fx.experimental.proxy_tensor"
@@ -29,17 +28,8 @@ def in_batched_backward() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included("VmapMode")
 
 
-def unwrap(tensor: Tensor) -> Tensor:
-    """For questions about memory, and no more."""
-    return torch.func.debug_unwrap(tensor)
-
-
 def is_batched(tensor: Tensor) -> bool:
-    return unwrap(tensor).ndim != tensor.ndim
-
-
-def memory_of(tensor: Tensor) -> int | None:
-    return _torch_autograd.memory_of(unwrap(tensor))
+    return bool(unwrap(tensor).ndim != tensor.ndim)
 
 
 class _First(torch.autograd.Function):
