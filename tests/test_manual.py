@@ -63,7 +63,9 @@ def test_python_examples_print_what_they_say(shell, tmp_path, page):
     (tmp_path / "manual.py").write_text(code, encoding="utf-8")
     expected = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
     # PyTorch's forward mode uses a part of itself that it has deprecated.
-    assert shell("python -W error -W ignore::FutureWarning:torch.jit._script manual.py").splitlines() == expected != []
+    assert (
+        shell("python -W error -W 'ignore:`torch.jit.script` is deprecated' manual.py").splitlines() == expected != []
+    )
 
 
 @pytest.mark.parametrize(

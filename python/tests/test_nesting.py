@@ -353,6 +353,64 @@ def test_a_seed_that_no_inner_derivative_uses_is_the_outer_tapes(machine_code, c
     assert x.grad.to_numpy().tolist() == [12, 270]
 
 
+@pytest.mark.parametrize("way", ["kernel", "copy", "solve", "python"])
+def test_a_store_over_an_inner_result_that_is_read_again_is_no_seed(machine_code, way):
+    x, half, k, energy, loss = field_of([3.0]), field_of([0.0]), field_of(4.0), field_of(0.0), field_of(0.0)
+
+    @ti.kernel
+    def scale(source: ti.template(), target: ti.template(), factor: float):
+        target[0] = factor * source[0]
+
+    @ti.kernel
+    def step():
+        loss[None] = x[0] - x.grad[0]
+
+    with ti.ad.Tape(loss):
+        with ti.ad.Tape(energy):
+            energy[None] = k[None] * x[0] ** 2 / 2
+        if way == "solve":
+            ti.linalg.MatrixFreeCG(ti.linalg.LinearOperator(lambda v, out: scale(v, out, 2)), x.grad, x.grad)
+        elif way == "kernel":
+            scale(x.grad, half, 1)
+            scale(half, x.grad, 0.5)
+        else:
+            scale(x.grad, half, 0.5)
+            x.grad.copy_from(half)
+        if way == "python":
+            loss[None] = x[0] - x.grad[0]
+        else:
+            step()
+    assert (loss[None], k.grad[None], x.grad[0]) == pytest.approx((-3, -1.5, -1))
+
+
+def test_a_store_over_an_inner_result_that_is_only_printed_is_a_seed(machine_code):
+    x, energy, loss = field_of([3.0]), field_of(0.0), field_of(0.0)
+    with ti.ad.Tape(loss):
+        with ti.ad.Tape(energy):
+            energy[None] = x[0] ** 2
+        loss[None] = x.grad[0]
+        x.grad.fill(10)
+        assert str(x.grad) == "[10.]"
+    assert x.grad[0] == 12
+
+
+def test_the_seed_of_an_inner_forward_mode_keeps_its_derivative_or_is_refused(machine_code):
+    x, v, energy, loss = field_of([3.0, 1.0]), field_of([2.0, 5.0]), field_of(0.0), field_of(0.0)
+
+    def differentiate(seed):
+        with ti.ad.Tape(loss):
+            with ti.ad.FwdMode(energy, x, seed()):
+                energy[None] = x[0] ** 2 * x[1]
+            loss[None] = energy.dual[None]
+
+    for seed in (lambda: [v[0], v[1]], lambda: ti.Vector([v[0], v[1]]), lambda: np.ones(2) * v[0] + [0, 3]):
+        differentiate(seed)
+        assert (loss[None], v.grad.to_numpy().sum()) == (57, 15)
+    for seed in (v.to_numpy, lambda: v.to_numpy().tolist(), lambda: v.to_numpy(np.float32), lambda: [float(v[0]), 1]):
+        with pytest.raises(pullback.GradientError, match=r"to_numpy|float"):
+            differentiate(seed)
+
+
 def test_an_inner_derivative_under_no_grad_is_a_constant(machine_code):
     m, loss = Model(), field_of(0.0)
 

@@ -466,3 +466,49 @@ def test_inside_differentiable(machine_code):
     (torch.tensor(WEIGHTS) @ first**2).backward()
     for tensor, expected in zip(inputs, rod.gradients(), strict=True):
         np.testing.assert_allclose(tensor.grad, expected, rtol=1e-9)
+
+
+@ti.data_oriented
+class Dense:
+    """Any matrix, with a loss that is linear in the solution."""
+
+    def __init__(self, matrix, load, dtype):
+        self.matrix, self.b = field_of(matrix, dtype), field_of(load, dtype)
+        self.x, self.loss = field_of(np.zeros(N), dtype), field_of(0.0, dtype)
+
+    @ti.kernel
+    def apply(self, v: ti.template(), out: ti.template()):
+        for i, j in self.matrix:
+            out[i] += self.matrix[i, j] * v[j]
+
+    def run(self, solve):
+        assert solve(ti.linalg.LinearOperator(self.apply), self.b, self.x)
+        self.loss[None] = sum(weight * self.x[i] for i, weight in enumerate(WEIGHTS.tolist()))
+
+
+LAPLACIAN = 2 * np.eye(N) - np.eye(N, k=1) - np.eye(N, k=-1)
+
+
+@pytest.mark.parametrize(("dtype", "penalty", "tolerance"), [(ti.f32, 1e8, 1e-3), (ti.f64, 1e12, 1e-4)])
+@pytest.mark.parametrize("wall", [0, 0.7])
+def test_a_penalty_does_not_hide_the_other_unknowns(machine_code, dtype, penalty, tolerance, wall):
+    springs = penalty * np.r_[1, np.zeros(N - 2), 3]
+    matrix, load = LAPLACIAN + np.diag(springs), 0.1 + wall * springs
+    system, adjoint = Dense(matrix, load, dtype), np.linalg.solve(matrix, WEIGHTS)
+    with ti.ad.FwdMode(system.loss, system.b, springs):
+        system.run(CG)
+    np.testing.assert_allclose(system.x.to_numpy(), np.linalg.solve(matrix, load), tolerance)
+    assert system.loss.dual[None] == pytest.approx(adjoint @ springs, tolerance)
+    with ti.ad.Tape(system.loss):
+        system.run(CG)
+    np.testing.assert_allclose(system.b.grad.to_numpy(), adjoint, 10 * tolerance)
+
+
+@pytest.mark.parametrize("solve", [CG, BICGSTAB])
+def test_fixed_rows_beside_stiff_ones_in_single_precision(machine_code, solve):
+    is_fixed = np.isin(np.arange(N), [0, N - 1])
+    matrix = np.where(is_fixed[:, None], np.eye(N), 1e7 * LAPLACIAN)
+    system = Dense(matrix, 1e7 * ~is_fixed, ti.f32)
+    with ti.ad.Tape(system.loss):
+        system.run(solve)
+    np.testing.assert_allclose(system.b.grad.to_numpy(), np.linalg.solve(matrix.T, WEIGHTS), 1e-3)

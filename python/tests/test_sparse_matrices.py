@@ -207,7 +207,9 @@ def test_tensors_inside_differentiable(machine_code):
     def layer(amounts, b):
         scene.amounts.from_torch(amounts)
         matrix = scene.build()
-        return solve(matrix, b) + solve(matrix + matrix.transpose(), matrix @ b, "CG")
+        scene.b.from_torch(b)
+        first = solve(matrix, scene.b.to_torch())
+        return first + solve(matrix + matrix.transpose(), matrix @ scene.b.to_torch().view(2, 3), "CG")
 
     assert torch.autograd.gradcheck(layer, [torch.tensor(each, requires_grad=True) for each in (AMOUNTS, LOAD)])
 

@@ -366,7 +366,7 @@ def test_python_must_not_depend_on_a_batch():
     assert_close(torch.vmap(choosing(lambda: constant[None]))(XS), 3 * XS)
 
 
-def test_what_would_be_wrong_is_refused_and_the_next_call_works():
+def test_what_would_be_wrong_is_refused_and_the_next_call_works(monkeypatch):
     values, outside = ti.field(float, N), torch.zeros(N, dtype=torch.float64)
 
     @ti.kernel
@@ -390,7 +390,7 @@ def test_what_would_be_wrong_is_refused_and_the_next_call_works():
         return func.jacrev(f)(X)
 
     def traced(f):
-        return make_fx(f)(X)
+        return make_fx(lambda x: f(x))(X)
 
     on_host = ti.ad.grad_replaced(lambda x: values.from_numpy(values.to_numpy() ** 2))
     in_torch = ti.ad.grad_replaced(lambda x: values.from_torch(values.to_torch() ** 2))
@@ -403,11 +403,14 @@ def test_what_would_be_wrong_is_refused_and_the_next_call_works():
         (around(in_torch), (forward, mapped), "PyTorch works on a kernel's tensor"),
         (lambda x: push(0, PUSHES, x, x * 1), (mapped, forward, reverse, traced), "only inside a pullback.torch"),
         (values.from_torch, (mapped, forward, reverse, traced), "only inside a pullback.torch"),
-        (around(lambda x: None), (lambda f: torch.jit.trace(lambda x: f(x), X),), "trace with make_fx"),
     ]:
         for transform in transforms:
             with pytest.raises(pullback.Error, match=message):
                 transform(function)
+    # Newer PyTorch has no `jit.trace`.
+    with monkeypatch.context() as patch, pytest.raises(pullback.Unsupported, match="trace with make_fx"):
+        patch.setattr(torch.jit, "is_tracing", lambda: True)
+        around(lambda x: None)(X)
     assert_close(reverse(around(lambda x: scale(torch.tensor(2.0)))), 2 * torch.eye(N, dtype=torch.float64))
 
 

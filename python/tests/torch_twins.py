@@ -259,7 +259,7 @@ def custom_gradients():
 def a_memory_limit():
     springs = Springs()
 
-    @differentiable(memory_limit=12_000)
+    @differentiable(memory_limit=16_000)
     def ours(x, pushes):
         springs.start(x)
         springs.gain[None] = 0.01

@@ -55,6 +55,7 @@ add_library(pullback_runtime STATIC
   solvers/backstage.cc
   solvers/factorization.cc
   solvers/formulas.cc
+  solvers/general_solve.cc
   solvers/implicit.cc
   solvers/iterative.cc
   solvers/krylov.cc

@@ -14,11 +14,13 @@ from pullback._warnings import warn
 from pullback.taichi._base import _errors, _external_arrays, _mode_lenders, _state, _torch_cuda
 from pullback.taichi._custom_gradients import grad_for, grad_replaced, no_grad
 from pullback.taichi._fields import _field
-from pullback.taichi._fields._constants import constant
+from pullback.taichi._fields._constants import constant, leaves
 from pullback.taichi._fields._storage import Storage
 from pullback.taichi._kernels._derivatives import grad, hessian, jacobian
 from pullback.taichi._pure._objective import Objective, hvp
 from pullback.taichi._tracking import _tensors
+from pullback.taichi._tracking._tracked import is_live
+from pullback.taichi._tracking._ufuncs import TrackedArray
 from pullback.taichi._values import _dtypes
 
 __all__ = [
@@ -223,7 +225,11 @@ class FwdMode:
         for storage in (*losses, self._storage):
             storage.use().require_plane(_core.Plane.dual)
         shape = param.shape + self._storage.element_shape
-        direction = np.asarray([1.0] if seed is None else seed, dtype=np.float64)
+        entries = list(leaves(seed))
+        if any(map(is_live, entries)):
+            direction = np.fromiter(entries, object).view(TrackedArray)
+        else:
+            direction = np.asarray([1.0] if seed is None else seed, dtype=np.float64)
         if direction.size != math.prod(shape):
             given = "is missing" if seed is None else f"has {direction.size} numbers"
             raise _core.InvalidArgument(f"seed {given} but must have one for each of the {math.prod(shape)} of param")

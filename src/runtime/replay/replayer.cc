@@ -12,6 +12,8 @@ namespace {
 using Contents = MemorySpace::Contents;
 using Pointer = std::shared_ptr<Field>;
 
+constexpr size_t kInnerTapesPerLimit = 4;
+
 void copy_across(MemorySpace& from, const Region& source, MemorySpace& to, const Region& target) {
   if (from.is_host == to.is_host) return from.apply(BulkOp::Save, source, Counterpart::alike(target));
   from.is_host ? to.upload(target, source.start) : from.download(source, target.start);
@@ -90,7 +92,11 @@ void copy_from_array(const Field& array, const Field& field, const Block& memory
 class Replayer::Run {
  public:
   Run(Replayer& replayer, const Script& script, const Request& request)
-      : session_(replayer.session_), kernels_(replayer.kernels_), script_(script), request_(request) {}
+      : session_(replayer.session_),
+        kernels_(replayer.kernels_),
+        script_(script),
+        request_(request),
+        limit_(request.memory_limit) {}
 
   bool has(Derivative derivative) const { return std::ranges::count(request_.derivatives, derivative) != 0; }
   bool is_copied_by_kernel(const Port& port) const { return port.carries && !request_.derivatives.empty(); }
@@ -136,10 +142,11 @@ class Replayer::Run {
   void reverse(size_t order, Arrays inputs, Arrays seeds, Arrays gradients) {
     const std::vector<Pointer> outputs = make_alike(seeds);
     const Pointer loss = make_field(Type::F64, {});
-    session_.begin_tape(loss, {.clear_gradients = false,
-                               .retain_grad = false,
-                               .memory_limit = request_.memory_limit,
-                               .host_writes_inputs = false});
+    // A tape's checkpoints hold copies of all that the tapes inside it save.
+    const std::optional<size_t> limit = limit_;
+    if (limit) limit_ = *limit / kInnerTapesPerLimit;
+    session_.begin_tape(
+        loss, {.clear_gradients = false, .retain_grad = false, .memory_limit = limit, .host_writes_inputs = false});
     try {
       compute(order, inputs, outputs);
       for (size_t i = 0; i < seeds.size(); ++i) {
@@ -213,6 +220,7 @@ class Replayer::Run {
   PortKernels& kernels_;
   const Script& script_;
   const Request& request_;
+  std::optional<size_t> limit_;  // For the next tape.
 };
 
 void Replayer::run(const Script& script, const Request& request, Arrays inputs, Arrays outputs) {

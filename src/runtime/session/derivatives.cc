@@ -144,6 +144,14 @@ Field* Derivatives::find_state(Field& field, Plane plane) {
   return is_inner_dual || field.require(plane).is_internal() ? &state(field, plane, shown_duals_) : nullptr;
 }
 
+void Derivatives::note_read(Field& field, const Box& box) {
+  if (!hides_any()) return;
+  const auto hidden = tapes_.back().hidden.find(field.shared_from_this());
+  if (hidden == tapes_.back().hidden.end() || !hidden->second.is_used) return;
+  field.gradient_state.use_seeds(box);
+  field.gradient_state.computed.add(box);
+}
+
 void Derivatives::clear_gradient(Field& field, Mover* top, bool keeps_seeds) {
   if (field.gradient_state.computed.empty() && field.gradient_state.seeds.empty()) return;
   if (!field.gradient().is_internal() && (!keeps_seeds || tapes_.empty())) return field.clear_gradient();

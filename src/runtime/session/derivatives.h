@@ -48,6 +48,8 @@ class Derivatives {
   Field* find_state(Field& field, Plane plane);
   Field* find_dual(Field& field, int duals);
 
+  /// The program reads these cells of `.grad`. If that is an inner result, what was written there is part of it.
+  void note_read(Field& field, const Box& box);
   /// Zeroes what `.grad` shows. `keeps_seeds` first gives them to the innermost tape.
   void clear_gradient(Field& field, Mover* top, bool keeps_seeds);
 

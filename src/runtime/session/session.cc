@@ -217,6 +217,7 @@ std::vector<Scalar> Session::launch(const std::shared_ptr<Program>& program, std
   const std::shared_ptr<Program>& form = flat ? flat : program;
   std::byte* const locals =
       is_nested() ? launch_nested(*form, *program, numbers) : launch_alone(form, *program, numbers);
+  if (flat && nesting_.derivatives.hides_any()) note_gradient_reads(*program, locals);
 
   std::vector<Scalar> results;
   if (signature.results.empty()) return results;
@@ -229,6 +230,23 @@ std::vector<Scalar> Session::launch(const std::shared_ptr<Program>& program, std
     results.push_back(Scalar::read(signature.buffers[buffer].type, &image[buffer * sizeof(Scalar)]));
   observers_.tell(&Observer::on_results, results);
   return results;
+}
+
+void Session::note_gradient_reads(const Program& program, std::byte* locals) {
+  const auto reads_gradient = [](const Footprint& footprint) {
+    return footprint.plane == Plane::Gradient && footprint.example->op == compiler::Op::Load;
+  };
+  for (size_t task = 0; task < program.code().task_count(); ++task) {
+    Runnable& runnable = program.code().plain(task);
+    if (std::ranges::none_of(runnable.footprints(), reads_gradient)) continue;
+    const Range range = program.code().range_of(task, parameters_, *device_->space(), locals);
+    if (range.iterations() == 0) continue;
+    const std::span<const Box> boxes = runnable.find_boxes(parameters_, range);
+    for (size_t i = 0; i < boxes.size(); ++i) {
+      const Footprint& footprint = runnable.footprints()[i];
+      if (reads_gradient(footprint)) nesting_.derivatives.note_read(*program.fields()[footprint.buffer], boxes[i]);
+    }
+  }
 }
 
 // After a launch, since its ranges may depend on its locals.

@@ -169,6 +169,7 @@ class Session {
   Exposed expose(const Program& program, const CallNumbers* numbers);
   void begin_locals(const Exposed& launch);
   void note_seeds(const Program& program, std::byte* locals);
+  void note_gradient_reads(const Program& program, std::byte* locals);
 
   // The host's reads and writes.
   Field* find_state(Field& field, Plane plane);

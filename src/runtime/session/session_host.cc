@@ -54,6 +54,7 @@ Scalar Session::read(const std::shared_ptr<Field>& field, Plane plane, int64_t c
   Field* const state = find_state(*field, plane);
   const HostRead read{field, plane, cell, component};
   if (plane == Plane::Gradient) field->gradient_state.read.add(read.box());
+  if (plane == Plane::Gradient) nesting_.derivatives.note_read(*field, read.box());
   if (state != nullptr) return this->read(state->shared_from_this(), Plane::Primal, cell, component, number);
   const Scalar value = modes_.top().read(read);
   if (modes_.is_bare()) return value;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/fail.h"
+#include "runtime/solvers/general_solve.h"
 #include "runtime/solvers/seclusion.h"
 
 namespace pullback::runtime {
@@ -92,45 +93,18 @@ struct Inverse {
 
     const Krylov::Map plain = is_linear ? run.evaluate : map_of(*run.rehearsal, &Rehearsal::multiply);
     const Krylov::Map flipped = map_of(*run.rehearsal, &Rehearsal::multiply_transposed);
-    const Krylov::Map& wanted = transposed ? flipped : plain;
-    const Krylov::Map& other = transposed ? plain : flipped;
-    const double tolerance = size * std::clamp(options.tolerance, krylov.epsilon(), kLoosestTolerance);
     const int64_t iterations = iterations_for_derivative(options.max_iterations, source.layout().elements());
-    const auto solve = [&](Method method, const Krylov::Map& matrix, const SharedField& weights = nullptr,
-                           const Krylov::Map& judge = {}) {
-      krylov.clear(x);
-      return krylov.solve({method, matrix, tolerance, iterations, weights, judge}, b, x).converged;
-    };
-
-    // Symmetry only chooses the method. The residual is always that of the matrix which is wanted.
-    if (options.method == Method::ConjugateGradients && seems_symmetric(krylov, plain, flipped) &&
-        solve(Method::ConjugateGradients, plain, run.weights, wanted)) {
-      return;
-    }
-    if (solve(Method::BiCgStab, wanted)) return;
-    // The normal equations are slow, but no regular matrix makes them break down.
-    const SharedField between = krylov.zeros();
-    const auto normal = [&](const SharedField& in, const SharedField& out) {
-      other(in, between);
-      wanted(between, out);
-    };
-    if (solve(Method::ConjugateGradients, normal)) {
-      other(x, between);
-      return copy_memory(*x, *between);
-    }
+    const GeneralSystem system{.matrix = transposed ? flipped : plain,
+                               .transpose = transposed ? plain : flipped,
+                               .if_symmetric = options.method == Method::ConjugateGradients ? plain : nullptr,
+                               .weights = run.weights,
+                               .tolerance = std::clamp(options.tolerance, krylov.epsilon(), kLoosestTolerance),
+                               .max_iterations = iterations};
+    if (solve_general(krylov, system, b, x)) return;
     fail<GradientError>(
         "{}: the solve for its derivative does not converge in {} iterations, so the {} is singular or nearly so. Give "
         "every unknown an equation, fix whatever is free to drift, or use ti.f64.\n{}",
         site.name, iterations, is_linear ? "operator" : "Jacobian of the residual", site.position.to_string());
-  }
-
-  static bool seems_symmetric(Krylov& krylov, const Krylov::Map& plain, const Krylov::Map& flipped) {
-    const SharedField probe = krylov.noise();
-    const SharedField one = krylov.zeros();
-    const SharedField two = krylov.zeros();
-    flipped(probe, two);
-    plain(probe, one);
-    return krylov.distance(one, two) <= std::sqrt(krylov.epsilon()) * krylov.norm(one);
   }
 };
 

@@ -19,8 +19,12 @@ double largest_rounding(Type type) { return type == Type::F32 ? 0.05 : 1e-5; }
 // Below this cosine, BiCGSTAB's smoothing step is lengthened, or its next coefficients would be lost to rounding.
 constexpr double kLeastCosine = 0.7;
 
-Term noise_at(const Index& index) {
-  Term bits = index.axes[0].as(Type::U32) + 1;
+// By how much weighing the rows may raise a relative residual.
+constexpr double kMostImbalance = 30;
+constexpr int kProbesOfRows = 3;
+
+Term noise_at(const Index& index, Term seed) {
+  Term bits = index.axes[0].as(Type::U32) + seed.as(Type::U32) * 0x3C6EF372 + 1;
   for (const double odd : {0x2C1B3C6D, 0x297A2D39}) {
     bits = bits * odd;
     bits = bits.apply(Op::Xor, bits.apply(Op::Shr, bits.like(15)));
@@ -44,10 +48,11 @@ SharedField Krylov::zeros() const {
   return std::make_shared<Field>("a vector of the solver", type_, layout_, backstage_.device().space());
 }
 
-SharedField Krylov::noise() {
+SharedField Krylov::noise(int seed) {
   SharedField vector = zeros();
-  formulas_.run(backstage_, {{vector}},
-                [](Formula& f) { f.for_each([&](const Index& i) { f.arrays<1>()[0].store(i, noise_at(i)); }); });
+  formulas_.run(backstage_, {{vector}, {static_cast<double>(seed)}}, [](Formula& f) {
+    f.for_each([&](const Index& i) { f.arrays<1>()[0].store(i, noise_at(i, f.number(0, Type::I32))); });
+  });
   return vector;
 }
 
@@ -105,6 +110,45 @@ void Krylov::combine(const SharedField& out, double p, const SharedField& a, dou
   });
 }
 
+void Krylov::multiply(const SharedField& out, const SharedField& a, const SharedField& b) {
+  formulas_.run(backstage_, {{out, a, b}}, [](Formula& f) {
+    const auto [product, first, second] = f.arrays<3>();
+    f.for_each([&](const Index& i) { product.store(i, first[i] * second[i]); });
+  });
+}
+
+SharedField Krylov::row_weights(const Map& matrix, EmptyRows empty) {
+  SharedField weights = zeros();
+  const SharedField image = zeros();
+  for (int seed = 0; seed < kProbesOfRows; ++seed) {
+    matrix(noise(seed), image);
+    formulas_.run(backstage_, {{weights, image}}, [](Formula& f) {
+      const auto [size, entry] = f.arrays<2>();
+      f.for_each([&](const Index& i) { size.store(i, size[i] + entry[i].apply(Op::Abs)); });
+    });
+  }
+  const double if_empty = empty == EmptyRows::Vanish ? 0 : type_ == Type::F32 ? 1e30 : 1e200;
+  formulas_.run(backstage_, {{weights}, {if_empty}}, [](Formula& f) {
+    const auto [weight] = f.arrays<1>();
+    f.for_each([&](const Index& i) {
+      const Term size = weight[i];
+      weight.store(i, (size == size.like(0)).select(f.number(0, weight.type()), size.like(1) / size));
+    });
+  });
+  return weights;
+}
+
+bool Krylov::is_balanced(const Map& matrix, const SharedField& b, const SharedField& x, double tolerance) {
+  const SharedField r = zeros();
+  matrix(x, r);
+  combine(r, 1, b, -1, r);
+  const double bound = std::max(kMostImbalance * std::max(norm(r) / norm(b), tolerance), std::sqrt(epsilon()));
+  const SharedField weights = row_weights(matrix, EmptyRows::Vanish);
+  multiply(r, weights, r);
+  multiply(weights, weights, b);
+  return norm(r) <= bound * norm(weights);
+}
+
 double Krylov::rounding(const Map& map, const SharedField& x, const SharedField& image) {
   // A longer step than is wanted, so that rounding does not make it the same for all entries.
   constexpr double kExaggeration = 32;
@@ -112,7 +156,8 @@ double Krylov::rounding(const Map& map, const SharedField& x, const SharedField&
   const SharedField other = zeros();
   formulas_.run(backstage_, {{moved, x}, {8 * kExaggeration * epsilon()}}, [](Formula& f) {
     const auto [to, from] = f.arrays<2>();
-    f.for_each([&](const Index& i) { to.store(i, from[i] * (noise_at(i) * f.number(0, Type::F64) + 1)); });
+    f.for_each(
+        [&](const Index& i) { to.store(i, from[i] * (noise_at(i, f.integer(0)) * f.number(0, Type::F64) + 1)); });
   });
   map(moved, other);
   return distance(other, image) / kExaggeration;
@@ -136,7 +181,7 @@ Outcome Krylov::solve(const Problem& problem, const SharedField& b, const Shared
       return (has_stalled && excess <= std::sqrt(epsilon()) * size) ||
              (excess <= largest_rounding(type_) * size && excess <= rounding(problem.matrix, x, image));
     };
-    outcome.converged = excess <= 0 || (has_arrived && is_rounding());
+    outcome.converged = excess <= 0 || (has_arrived && is_rounding() && is_balanced(judge, b, x, 0));
     if (outcome.converged || has_stalled || !std::isfinite(excess) || outcome.iterations >= problem.max_iterations)
       return outcome;
 

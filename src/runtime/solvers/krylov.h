@@ -34,12 +34,21 @@ class Krylov {
 
   SharedField zeros() const;
   SharedField vector_of(Field& field) const { return alias_of(field, layout_); }
-  /// The same numbers at each call, from -1 to 1.
-  SharedField noise();
+  /// The same numbers for each seed, from -1 to 1.
+  SharedField noise(int seed = 0);
   void clear(const SharedField& vector) const { backstage_.space().fill(vector->whole()); }
   double norm(const SharedField& vector);
   double distance(const SharedField& a, const SharedField& b);
   double epsilon() const;
+  /// Entry by entry.
+  void multiply(const SharedField& out, const SharedField& a, const SharedField& b);
+
+  enum class EmptyRows : uint8_t { Vanish, Dominate };
+  /// An estimate of one over the size of each row.
+  SharedField row_weights(const Map& matrix, EmptyRows empty);
+  /// Whether the relative residual stays about as small, or within `tolerance`, once all rows have one size. If not,
+  /// a few large rows have hidden that the others are not solved.
+  bool is_balanced(const Map& matrix, const SharedField& b, const SharedField& x, double tolerance);
 
   /// Improves `x` until the true residual is within the tolerance, or as small as rounding lets it be.
   Outcome solve(const Problem& problem, const SharedField& b, const SharedField& x);

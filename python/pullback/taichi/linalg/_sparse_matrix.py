@@ -125,6 +125,7 @@ class SparseMatrix:
         """With a sparse matrix or a vector. A `ti.ndarray` or a tensor gives its like, and the rest a NumPy array."""
         if isinstance(other, SparseMatrix):
             return self._derive(_core.Solvers.multiply, other)
+        other = _vectors.ravelled(other)
         with _calls.turn(self._context) as solvers:
             x = _calls.view_of(_vectors.vector_of(solvers, "A @ x: x", other, self.dtype, self.m))
             y = _vectors.new_vector(self.dtype, self.n, solvers.is_varied(x) or is_varied(solvers, self._core))

@@ -67,6 +67,7 @@ class SparseSolver:
 
         Unless `info()` is true it warns, and inside a tape or forward mode it raises `pullback.GradientError`.
         """
+        b = _vectors.ravelled(b)
         with _calls.turn(self._context) as solvers:
             if (matrix := self._core.matrix) is None:
                 raise _core.Error("SparseSolver: there are no factors yet; call compute() or factorize() first")
@@ -100,15 +101,11 @@ class SparseCG:
         The solution is a tensor if `b` is one, a `ti.ndarray` if `b` is one and kernels run on a GPU, and otherwise a
         NumPy array. A failure warns or raises as for `MatrixFreeCG`.
         """
-        matrix = self.matrix
+        matrix, b, start = self.matrix, _vectors.ravelled(self.b), _vectors.ravelled(self._guess)
         with _calls.turn(matrix._context) as solvers:
-            load = _calls.view_of(_vectors.vector_of(solvers, "SparseCG: b", self.b, self.dtype, matrix.n))
+            load = _calls.view_of(_vectors.vector_of(solvers, "SparseCG: b", b, self.dtype, matrix.n))
             x = _vectors.new_vector(self.dtype, matrix.m, solvers.is_varied(load) or is_varied(solvers, matrix._core))
-            guess = (
-                x
-                if self._guess is None
-                else _vectors.vector_of(solvers, "SparseCG: x0", self._guess, self.dtype, matrix.m)
-            )
+            guess = x if start is None else _vectors.vector_of(solvers, "SparseCG: x0", start, self.dtype, matrix.m)
             views = load, _calls.view_of(guess), _calls.view_of(x)
             converged = solvers.solve_by_cg(matrix._core, *views, *self._limits).converged
         self._guess = x

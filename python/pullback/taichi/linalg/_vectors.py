@@ -92,8 +92,13 @@ def new_vector(dtype: DataType, length: int, is_varied: bool) -> Ndarray:
     return ndarray(dtype, length, needs_grad=is_varied or None)
 
 
+def ravelled(value: Any) -> Any:
+    """A tensor with one axis. Call it before the turn, in which `differentiable` would not see PyTorch's operators."""
+    return value.reshape(-1) if is_tensor(value) else value
+
+
 def vector_of(solvers: _core.Solvers, label: str, value: Any, dtype: DataType, length: int) -> Field:
-    """A field of one axis with the numbers of a field, an array or a tensor, and with their derivatives."""
+    """A field of one axis with the numbers of a field, an array or a `ravelled` tensor, and with their derivatives."""
     if not (isinstance(value, Field | np.ndarray) or is_tensor(value)):
         raise TypeError(f"{label} is of type {type(value).__name__} but must be a field, an array or a tensor")
     size = size_of(value) if isinstance(value, Field) else math.prod(value.shape)
@@ -103,7 +108,10 @@ def vector_of(solvers: _core.Solvers, label: str, value: Any, dtype: DataType, l
         return flat(solvers, value, dtype)
     is_varied = value.requires_grad if is_tensor(value) else isinstance(value, TrackedArray)
     vector = new_vector(dtype, length, is_varied and _state.context().runtime.tracks)
-    (vector.from_torch if is_tensor(value) else vector.from_numpy)(value.reshape(length))
+    if is_tensor(value):
+        vector.from_torch(value)
+    else:
+        vector.from_numpy(value.reshape(length))
     return vector
 
 
