@@ -511,6 +511,22 @@ def test_other_inputs_that_keep_a_result_smooth_are_not_refused(interpreter):
     assert Problem(scaled, points).forward_over_reverse() == pytest.approx(expected(hencky_strain, points, 2), 1e-6)
 
 
+def test_a_value_over_its_clamp_may_be_stored_at_a_tie(interpreter):
+    ti.init(default_fp=ti.f64)
+    plastic = ti.field(float, (), needs_grad=True, needs_dual=True)
+
+    @ti.func
+    def snow(a):
+        s = ti.svd(a)[1]
+        plastic[None] = 1
+        for k in ti.static(range(2)):
+            plastic[None] *= s[k, k] / ti.min(s[k, k], 1.1)
+        return plastic[None] * hencky(a)
+
+    points = np.eye(2)[None]
+    assert Problem(snow, points).forward_over_reverse() == pytest.approx(expected(hencky, points, 2), 1e-6)
+
+
 @ti.func
 def sum_of_roots(a):
     return ti.eig(a)[0][:, 0].sum()

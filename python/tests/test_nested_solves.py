@@ -6,6 +6,7 @@ import test_sparse_matrices as sparse
 from support import ROOT, assert_values, central_differences, complex_step, field_of, run_python, uniform, use_engine
 from test_solves import BICGSTAB, CG, Cubic, N, Rod
 
+import pullback
 import pullback.taichi as ti
 
 DIRECTION = uniform(N, 7, -1, 1)
@@ -91,6 +92,48 @@ def test_through_a_sparse_matrix(machine_code, kind):
 
     product = forward_over_reverse(run, scene.loss, scene.amounts, direction)
     assert_values(product, product_by_differences(model, sparse.AMOUNTS, direction), 1e-6)
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_through_a_singular_system_that_has_solutions(machine_code, nesting):
+    links, b, x, loss = field_of(uniform(N, 1)), field_of(np.zeros(N)), field_of(np.zeros(N)), field_of(0.0)
+    b.from_numpy(load := uniform(N, 2) - uniform(N, 2).mean())
+
+    @ti.kernel
+    def ring(v: ti.template(), out: ti.template()):
+        for i in v:
+            flow = links[i] * (v[i] - v[(i + 1) % N])
+            out[i] += flow
+            out[(i + 1) % N] -= flow
+
+    def run():
+        CG(ti.linalg.LinearOperator(ring), b, x, tol=1e-11)
+        loss[None] = (x[0] - x[3]) ** 2
+
+    def model(weights):
+        differences = np.eye(N) - np.roll(np.eye(N), 1, 1)
+        solution = np.linalg.solve(differences.T @ np.diag(weights) @ differences + 1, load)
+        return (solution[0] - solution[3]) ** 2
+
+    assert_values(nesting(run, loss, links, DIRECTION), product_by_differences(model, uniform(N, 1), DIRECTION), 1e-6)
+
+
+def test_factors_from_a_run_that_was_undone_are_refused(machine_code):
+    scene, solver = sparse.Scene(), ti.linalg.SparseSolver(ti.f64, "LU")
+    matrices = []
+
+    def run():
+        matrices.append(scene.build())
+        solver.compute(matrices[-1])
+        sparse.measure(scene.loss, solver.solve(scene.b), sparse.WEIGHTS)
+
+    ti.ad.hvp(run, scene.loss, scene.amounts, sparse.AMOUNTS)
+    for use in (lambda: solver.solve(scene.b), lambda: matrices[0] @ scene.b):
+        with pytest.raises(pullback.Error, match="undone when it returns"):
+            use()
+    run()
+    expected = np.linalg.solve(sparse.dense(sparse.AMOUNTS), sparse.LOAD)
+    assert_values(solver.solve(scene.b), expected, 1e-10)
 
 
 def test_a_third_derivative(machine_code):

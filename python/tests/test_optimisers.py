@@ -167,3 +167,26 @@ def test_newton_cg_beats_adam_in_the_example(tmp_path):
     newton, adam = map(float, re.findall(r"loss (\S+)", done.stdout))
     assert newton < adam
     assert matplotlib.image.imread(tmp_path / "plate.png").std() > 0.05
+
+
+def test_swapped_buffers_are_swapped_back(machine_code):
+    @ti.data_oriented
+    class Buffers:
+        def __init__(self):
+            self.now, self.next, self.gain, self.loss = (field_of(value) for value in (1.0, 7.0, 2.0, 0.0))
+
+        @ti.kernel
+        def advance(self, now: ti.template(), next: ti.template()):
+            next[None] = now[None] * self.gain[None]
+
+        def run(self):
+            for _ in range(3):
+                self.advance(self.now, self.next)
+                self.now, self.next = self.next, self.now
+            self.loss[None] = self.now[None]
+
+    buffers = Buffers()
+    objective = ti.ad.Objective(lambda: buffers.run(), buffers.loss, buffers.gain)
+    assert [objective.fun(np.array([gain])) for gain in (2.0, 3.0)] == [8, 27]
+    assert ti.ad.hvp(buffers.run, buffers.loss, buffers.gain, 1.0) == 12
+    assert buffers.now[None] == 1

@@ -135,7 +135,7 @@ def test_rows_that_pin_unknowns_make_an_operator_that_only_the_adjoint_finds_uns
 
 
 def test_checkpoints_give_the_same_gradient(device):
-    rod, steps = Rod(), 64
+    rod, steps = Rod(), 100
     with ti.ad.Tape(rod.loss) as whole:
         rod.run(steps=steps, tol=1e-11)
     rod = Rod()
@@ -512,3 +512,39 @@ def test_fixed_rows_beside_stiff_ones_in_single_precision(machine_code, solve):
     with ti.ad.Tape(system.loss):
         system.run(solve)
     np.testing.assert_allclose(system.b.grad.to_numpy(), np.linalg.solve(matrix.T, WEIGHTS), 1e-3)
+
+
+def test_an_operator_may_copy_fields_and_skip_zeros(machine_code):
+    b, x, loss, scratch = field_of(np.zeros(N)), field_of(np.zeros(N)), field_of(0.0), ti.field(float, N)
+
+    @ti.kernel
+    def scatter(out: ti.template()):
+        for i in scratch:
+            out[i] += 2 * scratch[i]
+            if scratch[i] != 0:
+                for j in range(N):
+                    out[j] += scratch[i]
+
+    with ti.ad.Tape(loss):
+        CG(ti.linalg.LinearOperator(lambda v, out: (scratch.copy_from(v), scatter(out))), b, x, tol=1e-12)
+        loss[None] = x[0]
+    assert_values(b.grad, np.linalg.inv(2 * np.eye(N) + 1)[0], 1e-10)
+
+
+def test_an_operator_with_a_custom_gradient_is_refused(machine_code):
+    rod = Rod()
+    custom = ti.ad.grad_replaced(lambda v, out: rod.apply(v, out))
+    with pytest.raises(pullback.Unsupported, match="which has a custom gradient"), ti.ad.Tape(rod.loss):
+        CG(ti.linalg.LinearOperator(custom), rod.b, rod.x)
+
+
+def test_a_number_that_a_solver_has_read_cannot_reach_the_loss(machine_code):
+    rod, kept = Cubic(), []
+
+    def solver():
+        kept.append(1.2345 / rod.k[0])
+        rod.newton()
+
+    with pytest.raises(pullback.GradientError, match="what the solver of custom_root has read"), ti.ad.Tape(rod.loss):
+        rod.run(solver)
+        rod.loss[None] += kept[0]

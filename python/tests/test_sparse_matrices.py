@@ -201,7 +201,7 @@ def test_tensors_inside_differentiable(machine_code):
     torch = pytest.importorskip("torch")
     from pullback.torch import differentiable
 
-    scene = Scene()
+    scene, x = Scene(), ti.field(float, N)
 
     @differentiable
     def layer(amounts, b):
@@ -209,7 +209,8 @@ def test_tensors_inside_differentiable(machine_code):
         matrix = scene.build()
         scene.b.from_torch(b)
         first = solve(matrix, scene.b.to_torch())
-        return first + solve(matrix + matrix.transpose(), matrix @ scene.b.to_torch().view(2, 3), "CG")
+        x.from_torch(first)
+        return solve(matrix, x), solve(matrix + matrix.transpose(), matrix @ scene.b.to_torch().view(2, 3), "CG")
 
     assert torch.autograd.gradcheck(layer, [torch.tensor(each, requires_grad=True) for each in (AMOUNTS, LOAD)])
 
@@ -322,3 +323,25 @@ def test_mistakes_are_named_and_the_next_call_works(interpreter):
     ]:
         with pytest.raises(pullback.Error, match=text):
             mistake()
+
+
+def test_a_write_to_a_solution_reaches_its_views_and_one_to_a_view_is_refused(machine_code):
+    scene, load, out = Scene(), field_of(LOAD), ti.ndarray(float, N, needs_grad=True)
+    with ti.ad.Tape(scene.loss):
+        x = solve(scene.build(), load)
+        rows = x.reshape(2, 3)
+        with pytest.raises(ValueError, match="read-only"):
+            rows[0] = 0
+        x[[0, 4]] = 0
+        x[1] = 0.3
+        x *= 2
+        out.from_numpy(rows.ravel() + x.astype(np.float64))
+        measure(scene.loss, out, WEIGHTS)
+
+    def loss_of(amounts):
+        x = np.linalg.solve(dense(amounts), LOAD)
+        x[[0, 1, 4]] = 0, 0.3, 0
+        return WEIGHTS @ (4 * x) ** 2
+
+    assert scene.loss[None] == pytest.approx(loss_of(AMOUNTS))
+    assert_values(scene.amounts.grad, complex_step(loss_of, AMOUNTS), 1e-9)

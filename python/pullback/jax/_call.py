@@ -115,7 +115,7 @@ class Call:
                 context.infer_grad, _state.current.in_jax_function = outer
 
         with context.runtime, past.unwatched():
-            return run_isolated(run, draws=draws, **options)
+            return run_isolated(run, (self.function, *self.constants), draws=draws, **options)
 
     def apply(self, inputs: Arrays) -> Arrays:
         """Calls the function. It must be isolated."""

@@ -226,6 +226,7 @@ class FwdMode:
             storage.use().require_plane(_core.Plane.dual)
         shape = param.shape + self._storage.element_shape
         entries = list(leaves(seed))
+        direction: npt.NDArray[Any]
         if any(map(is_live, entries)):
             direction = np.fromiter(entries, object).view(TrackedArray)
         else:

@@ -24,6 +24,7 @@ from pullback.taichi._tracking._tracked import Tracked, is_live, value_of
 from pullback.taichi._tracking._ufuncs import TrackedArray
 from pullback.taichi._values._matrix import Matrix
 from pullback.taichi._values._structs import Struct
+from pullback.taichi.linalg._vectors import Solution
 from pullback.torch._numbers import has_history, is_plain, refuse_gradient
 
 
@@ -61,6 +62,8 @@ def _map_result(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _with_history(value: Any) -> Any:
+    if isinstance(value, Solution):
+        return value.to_torch()
     if not isinstance(value, Tracked | Matrix | TrackedArray) or not any(map(is_live, leaves(value))):
         return value
     return _to_tensor(value) if _state.context().lender.differentiates_copies else map_leaves(value_of, value)

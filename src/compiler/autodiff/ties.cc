@@ -241,7 +241,15 @@ class Differentiator {
     return false;
   }
 
-  // A part of one factor that tells two tied values apart is not worth a search.
+  bool has_vectors(size_t outlet) const {
+    for (size_t mark = 0; mark < found_.size(); ++mark) {
+      if (slice_.roles(mark, outlet).has_vectors()) return true;
+    }
+    return false;
+  }
+
+  // A part of one factor that tells two tied values apart is not worth a search. If it has only values, it gets the
+  // first round, which is cheap for those: they may cancel, as in a value over itself, clamped.
   Number is_hopeless(size_t outlet) const {
     Number hopeless = constant(Type::Bool, 0);
     for (size_t mark = 0; mark < found_.size(); ++mark) {
@@ -280,8 +288,9 @@ class Differentiator {
     };
     std::vector<Quest> quests;
     while (quests.size() < count_)
-      quests.push_back(
-          {Local(constant(Type::I32, 0)), Local(!is_hopeless(quests.size())), Local(constant(Type::Bool, 1))});
+      quests.push_back({Local(constant(Type::I32, 0)),
+                        Local(has_vectors(quests.size()) ? !is_hopeless(quests.size()) : constant(Type::Bool, 1)),
+                        Local(constant(Type::Bool, 1))});
     const auto is_needed = [&](Number number) {
       Numbers near;
       Numbers open;
@@ -303,7 +312,7 @@ class Differentiator {
         const Number passes = is_open.get() & fit.is_within(precision_.tolerance) &
                               (was_far_off.get() | fit.swings_beyond(clear)) & !fit.is_drowned(overshoot);
         taken.set(select(passes, number, taken.get()));
-        is_open.set(is_open.get() & !passes);
+        is_open.set(is_open.get() & !passes & !is_hopeless(outlet));
         was_far_off.set(!fit.is_within(clear));
       }
       return is_needed(number + 1);

@@ -49,6 +49,8 @@ void Session::clear_duals(int duals, bool of_all) {
 }
 
 void Session::begin_custom_call(CustomCall call) {
+  if (interceptor_ != nullptr && call.partner)
+    interceptor_->refuse("calls " + call.name + ", which has a custom gradient");
   settle();
   if (modes_.top().takes_steps()) observers_.tell(&Observer::on_call, call);
   modes_.top().begin_call(call);

@@ -5,10 +5,23 @@
 namespace pullback::runtime {
 namespace {
 
-void subtract(Solvers& solvers, const Site& site, const SharedField& target, const SharedField& amount) {
-  solvers.formulas.launch(site, {{target, amount}}, [](Formula& f) {
-    const auto [from, what] = f.arrays<2>();
-    f.for_each([&](const Formula::Index& i) { from.add(i, what[i].apply(compiler::Op::Neg)); });
+void subtract(Solvers& solvers, const Site& site, const SharedField& target, const SharedField& a,
+              const SharedField& b) {
+  solvers.formulas.launch(site, {{target, a, b}}, [](Formula& f) {
+    const auto [difference, first, second] = f.arrays<3>();
+    f.for_each([&](const Formula::Index& i) { difference.store(i, first[i] - second[i]); });
+  });
+}
+
+// Leaves the sum in both.
+void accumulate(Solvers& solvers, const Site& site, const SharedField& total, const SharedField& term) {
+  solvers.formulas.launch(site, {{total, term}}, [](Formula& f) {
+    const auto [first, second] = f.arrays<2>();
+    f.for_each([&](const Formula::Index& i) {
+      const Formula::Term sum = first[i] + second[i];
+      first.store(i, sum);
+      second.store(i, sum);
+    });
   });
 }
 
@@ -21,6 +34,7 @@ void Workspace::make_fields(const Make& make) {
   load = make("the right-hand side of a solve", true);
   operand = make("the operand of a solve", true);
   result = make("the residual of a solve", true);
+  total = make("the residuals of a solve", true);
   step = make("the step of a solve", true);
 }
 
@@ -44,11 +58,13 @@ void deliver_solution(Solvers& solvers, const Site& site, const Workspace& works
   const std::vector<Scalar> zero(workspace.result->layout().components());
   solvers.formulas.assign(site, workspace.operand, workspace.solution);
   const Observers& observers = session.observers();
+  if (equation.evaluate) session.fill(workspace.total, Plane::Primal, zero);
   for (int order = equation.evaluate ? session.depth() : 1; order > 0; --order) {
     if (equation.evaluate) observers.tell(&Observer::on_correction);
     session.fill(workspace.result, Plane::Primal, zero);
     if (equation.evaluate) equation.evaluate();
-    if (equation.has_load) subtract(solvers, site, workspace.result, workspace.load);
+    if (equation.has_load) subtract(solvers, site, workspace.result, workspace.result, workspace.load);
+    if (equation.evaluate) accumulate(solvers, site, workspace.total, workspace.result);
     session.run({.name = site.name,
                  .inputs = {workspace.result},
                  .outputs = {workspace.step},
@@ -56,7 +72,7 @@ void deliver_solution(Solvers& solvers, const Site& site, const Workspace& works
                  .position = site.position,
                  .linear = equation.inverse,
                  .constants = equation.constants});
-    subtract(solvers, site, workspace.operand, workspace.step);
+    subtract(solvers, site, workspace.operand, workspace.solution, workspace.step);
     if (equation.evaluate) observers.tell(&Observer::on_corrected);
   }
   solvers.formulas.assign(site, x, workspace.operand);

@@ -4,6 +4,9 @@
 // of the chord method, x -= M F(x, p), in which M is the inverse of dF/dx at the solution and is a constant too. The
 // step's value is taken as zero, but it gives x its first derivative by p, and each further step makes one more order
 // exact. F is ordinary launches, so the only rule that a mode needs is for M: one solve with dF/dx, or its transpose.
+//
+// A later step's residual nearly cancels, which a singular matrix could not solve for. So each step starts again from
+// the solution, with the sum of the residuals so far.
 #pragma once
 
 #include <functional>
@@ -23,6 +26,7 @@ class Workspace {
   SharedField load;      ///< The right-hand side.
   SharedField operand;   ///< The user's function takes this...
   SharedField result;    ///< ...and writes this.
+  SharedField total;     ///< Of the residuals.
   SharedField step;
 
  private:

@@ -91,6 +91,8 @@ struct Inverse {
       return;
     }
 
+    // A linear operator may skip zeros, of which a solution has many.
+    if (is_linear) run.rehearsal->linearise_at(krylov.noise());
     const Krylov::Map plain = is_linear ? run.evaluate : map_of(*run.rehearsal, &Rehearsal::multiply);
     const Krylov::Map flipped = map_of(*run.rehearsal, &Rehearsal::multiply_transposed);
     const int64_t iterations = iterations_for_derivative(options.max_iterations, source.layout().elements());
@@ -103,7 +105,8 @@ struct Inverse {
     if (solve_general(krylov, system, b, x)) return;
     fail<GradientError>(
         "{}: the solve for its derivative does not converge in {} iterations, so the {} is singular or nearly so. Give "
-        "every unknown an equation, fix whatever is free to drift, or use ti.f64.\n{}",
+        "every unknown an equation, fix whatever is free to drift, as by holding one pressure at zero, or use "
+        "ti.f64.\n{}",
         site.name, iterations, is_linear ? "operator" : "Jacobian of the residual", site.position.to_string());
   }
 };

@@ -170,7 +170,7 @@ void Rehearsal::make_twins(Cast& cast, bool has_derivatives) {
     twin = std::make_shared<Field>(source.name(), source.type(), source.layout(), backstage_.device().space());
     if (has_derivatives && is_float(twin->type())) twin->add_gradient();
     if (use.field == routine_.operand_) {
-      copy_memory(*twin, source);
+      copy_memory(*twin, point_ ? *point_ : source);
     } else if (use.field != routine_.result_) {
       for (const Box& box : use.read.boxes()) copy_cells(*twin, source, box);
     }

@@ -71,7 +71,9 @@ class Rehearsal {
   Rehearsal(const Routine& routine, Backstage& backstage, Specialisations& specialisations);
 
   void evaluate(const SharedField& operand, const SharedField& result);
-  // These two multiply by the Jacobian at the value that the routine's own operand holds.
+  /// Before the two below, which otherwise take the value that the routine's own operand holds.
+  void linearise_at(SharedField point) { point_ = std::move(point); }
+  // These two multiply by the Jacobian.
   void multiply(const SharedField& operand, const SharedField& result);
   void multiply_transposed(const SharedField& operand, const SharedField& result);
 
@@ -90,6 +92,7 @@ class Rehearsal {
   const Routine& routine_;
   Backstage& backstage_;
   Specialisations& specialisations_;
+  SharedField point_;
   Cast plain_;
   Cast forward_;
   Cast reverse_;

@@ -22,6 +22,13 @@ if TYPE_CHECKING:
     from pullback.taichi._kernels._instances import Instances
 
 
+@dataclasses.dataclass
+class Span:
+    """A part of the program, whose writes to fields may be undone at its end."""
+
+    is_undone: bool = False
+
+
 @dataclasses.dataclass(eq=False)
 class Context:
     """Everything between one `ti.init` and the next."""
@@ -51,6 +58,9 @@ class Context:
     replayer: _core.Replayer | None = None
     # Those of the leftovers that `from_torch` filled, and that may lack the gradient that would show their use.
     loaded: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
+    # Whether a solve is calling the user's operator, which must then do all its work in kernels.
+    in_operator: bool = False
+    span: Span = dataclasses.field(default_factory=Span)
     _newly_placed: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
 
     def __post_init__(self) -> None:

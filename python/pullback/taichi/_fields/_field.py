@@ -424,7 +424,7 @@ class Field:
                 f"copy_from: {other!r} has shape {other._array_shape(True)} with elements of shape {theirs[1]}, but "
                 f"{self!r} has {self._array_shape(True)} and {ours[1]}"
             )
-        if self._is_replayed():
+        if self._is_replayed() or context.in_operator:
             _copy_kernel.copy(self, other)
             return
         loses = other._on_host("copy_from").note_copy()

@@ -75,7 +75,7 @@ class _Loss:
         return pull_back(self._apply, point, {0: one}, range(len(point)), self._memory_limit)
 
     def value_and_gradient(self, point: Sequence[_Values]) -> tuple[float, list[_Values]]:
-        gradient = run_isolated(lambda: self._values(self._gradient(self._arrays(point))))
+        gradient = run_isolated(lambda: self._values(self._gradient(self._arrays(point))), self._compute)
         return self._value, gradient
 
     def hessian_product(self, point: Sequence[_Values], vector: Sequence[_Values]) -> list[_Values]:
@@ -83,7 +83,7 @@ class _Loss:
             tangents = dict(enumerate(self._arrays(vector)))
             return self._values(push_forward(self._gradient, self._arrays(point), tangents, range(len(point))))
 
-        return run_isolated(product)
+        return run_isolated(product, self._compute)
 
 
 def hvp(

@@ -16,6 +16,7 @@ from pullback.taichi._tracking._tracked import Tracked, as_objects, derive, valu
 
 # Each entry is an object, so a larger result, which is likely a picture, is stripped instead.
 _MAX_ENTRIES = 4096
+_HAVE_OWN_RULES = ("pullback.taichi._values", "pullback.taichi.linalg")
 
 _OPS = """
     add:add subtract:sub multiply:mul divide:div power:pow float_power:pow negative:neg absolute:abs fabs:abs sqrt:sqrt
@@ -110,7 +111,7 @@ def _objects(operand: Any) -> npt.NDArray[Any]:
 
 
 def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
-    if any(type(each).__module__.startswith("pullback.taichi._values") for each in inputs):
+    if any(type(each).__module__.startswith(_HAVE_OWN_RULES) for each in inputs):
         return NotImplemented
     if ufunc.__name__ in _STEPS or all(signature[-1] == "?" for signature in ufunc.types if "d" in signature[0]):
         return getattr(ufunc, method)(*(_map(value_of, each) for each in inputs), **options)

@@ -33,6 +33,14 @@ def turn(*owners: _state.Context) -> Iterator[_core.Solvers]:
         yield _solvers[context]
 
 
+def require_kept(span: _state.Span, what: str) -> None:
+    if span.is_undone:
+        raise _core.Error(
+            f"{what} inside a JAX function, ti.ad.hvp or an Objective, whose work is undone when it returns; do that "
+            "in each call, or once before them"
+        )
+
+
 def view_of(field: Field) -> _core.View:
     core = field._storage.use()
     core.require_plane(field._plane)

@@ -16,6 +16,8 @@ from pullback.taichi._base._external_arrays import Lender
 from pullback.taichi._fields._field import Field, MatrixField, ScalarField
 from pullback.taichi._fields._ndarray import Ndarray
 from pullback.taichi._fields._storage import Storage
+from pullback.taichi._tracking import _sites
+from pullback.taichi._tracking._suspicion import suspicion_of
 from pullback.taichi.linalg import _calls
 
 _Function = Callable[[Any, Any], object]
@@ -28,6 +30,14 @@ class _Workspace:
         self.core = solvers.make_workspace(_calls.view_of(model))
         self.arguments = [self._like(model, core) for core in (self.core.operand, self.core.result)]
         self.is_busy = False
+
+    def apply(self, function: _Function) -> None:
+        context = _state.context()
+        outer, context.in_operator = context.in_operator, True
+        try:
+            function(*self.arguments)
+        finally:
+            context.in_operator = outer
 
     @staticmethod
     def _like(model: Field, core: _core.Field) -> Field:
@@ -100,7 +110,7 @@ def _solve(name: str, method: _core.Method, A: Any, b: Field, x: Field, tol: flo
     _require_alike(name, "b and x", b, x)
     limits = _calls.tolerance(f"{name}: tol", tol), _calls.iteration_limit(f"{name}: maxiter", maxiter)
     with _calls.turn() as solvers, _workspace_for(solvers, x) as workspace:
-        product = functools.partial(A._matvec, *workspace.arguments)
+        product = functools.partial(workspace.apply, A._matvec)
         views = _calls.view_of(b), _calls.view_of(x)
         outcome = solvers.solve_linear(name, workspace.core, product, *views, method, *limits)
     if not quiet:
@@ -131,6 +141,9 @@ def MatrixFreeBICGSTAB(
 
 def _outside_modes(solver: Callable[[], object]) -> None:
     context = _state.context()
+    # Whatever it reads in Python has no derivative.
+    cure = "Read it before or after the call, or use ti.ad.constant"
+    suspicion_of(context.runtime).note("what the solver of custom_root has read", cure, _sites.caller(), None)
     outer, context.lender = context.lender, Lender(context.runtime)
     wanted, context.runtime.wants_gradients = context.runtime.wants_gradients, False
     try:
@@ -158,5 +171,5 @@ def custom_root(
     with _calls.turn() as solvers, _workspace_for(solvers, x) as workspace:
         if solver is not None and _state.context().runtime.tracks:
             solver = functools.partial(_outside_modes, solver)
-        function = functools.partial(residual, *workspace.arguments)
+        function = functools.partial(workspace.apply, residual)
         return solvers.solve_root(workspace.core, function, _calls.view_of(x), solver, *limits).converged

@@ -22,6 +22,7 @@ from pullback.taichi._values._dtypes import DataType, f32, i32
 from pullback.taichi._values._intrinsics import cast
 from pullback.taichi.linalg import _calls, _vectors
 
+_Matrix = _core.SparseMatrix
 _STORAGE_FORMATS = ("col_major", "row_major")
 
 
@@ -81,10 +82,19 @@ class SparseMatrix:
         self.n, self.m = sm.shape
 
     @property
+    def _core(self) -> _Matrix:
+        _calls.require_kept(self._span, "this sparse matrix was built or changed")
+        return self._matrix
+
+    @_core.setter
+    def _core(self, matrix: _Matrix) -> None:
+        self._matrix, self._span = matrix, self._context.span
+
+    @property
     def shape(self) -> tuple[int, int]:
         return self.n, self.m
 
-    def _derive(self, make: Callable[..., _core.SparseMatrix], *arguments: Any) -> SparseMatrix:
+    def _derive(self, make: Callable[..., _Matrix], *arguments: Any) -> SparseMatrix:
         """`make` is a method of the core's solvers."""
         matrices = [self, *(each for each in arguments if isinstance(each, SparseMatrix))]
         with _calls.turn(*(matrix._context for matrix in matrices)) as solvers:
@@ -145,6 +155,7 @@ class SparseMatrix:
     def __setitem__(self, indices: tuple[int, int], value: float) -> None:
         with _calls.turn(self._context) as solvers:
             solvers.set(self._core, *_position(indices), value)
+            self._span = self._context.span
 
     def build_from_ndarray(self, ndarray: Ndarray) -> None:
         """Replaces the entries. The numbers of `ndarray` are triplets: a row, a column and a value to add there."""
@@ -171,7 +182,7 @@ class SparseMatrix:
             file.write("\n".join(lines) + "\n")
 
     def __repr__(self) -> str:
-        if self._context is not _state.context_if_any() or _state.current.build is not None:
+        if self._context is not _state.context_if_any() or self._span.is_undone or _state.current.build is not None:
             return f"a sparse matrix of {self.n} x {self.m}"
         rows, columns, values = self._entries()
         dense = np.zeros(self.shape)

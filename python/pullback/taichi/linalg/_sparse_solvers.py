@@ -37,7 +37,7 @@ class SparseSolver:
             if value not in choices:
                 raise _core.InvalidArgument(f"{name} is {value!r} but must be one of {', '.join(choices)}")
         self.dtype = _calls.float_type("dtype", dtype)
-        self._context = _state.context()
+        self._context, self._span = _state.context(), _state.Span()
         with _calls.turn() as solvers:
             self._core = solvers.make_solver(kinds[solver_type])
 
@@ -57,6 +57,7 @@ class SparseSolver:
         self._require_own(sparse_matrix)
         with _calls.turn(self._context, sparse_matrix._context) as solvers:
             solvers.factorize(self._core, sparse_matrix._core)
+            self._span = self._context.span
 
     def compute(self, sparse_matrix: SparseMatrix) -> None:
         """The same as `factorize`."""
@@ -69,6 +70,7 @@ class SparseSolver:
         """
         b = _vectors.ravelled(b)
         with _calls.turn(self._context) as solvers:
+            _calls.require_kept(self._span, "this SparseSolver got its factors")
             if (matrix := self._core.matrix) is None:
                 raise _core.Error("SparseSolver: there are no factors yet; call compute() or factorize() first")
             length = matrix.shape[0]

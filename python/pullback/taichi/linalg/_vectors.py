@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +14,12 @@ from pullback.taichi._base import _state
 from pullback.taichi._base._external_arrays import is_tensor
 from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._ndarray import Ndarray, ScalarNdarray, ndarray
+from pullback.taichi._fields._storage import Storage
 from pullback.taichi._kernels._kernel import Kernel
 from pullback.taichi._kernels._loops import grouped, static
 from pullback.taichi._tracking._ufuncs import TrackedArray, array_of
 from pullback.taichi._values._annotations import NdarrayType, Template
-from pullback.taichi._values._dtypes import DataType
+from pullback.taichi._values._dtypes import BY_NUMPY, DataType
 from pullback.taichi._values._intrinsics import cast
 from pullback.taichi.linalg import _calls
 
@@ -28,8 +30,35 @@ class Solution(np.lib.mixins.NDArrayOperatorsMixin, ScalarNdarray):
 
     __hash__ = ScalarNdarray.__hash__
 
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage)
+        # What its views look at.
+        self._shown: list[weakref.ref[npt.NDArray[Any]]] = []
+
     def _numbers(self) -> npt.NDArray[Any]:
         return array_of(self, self.shape) if self._storage.context.runtime.tracks else self.to_numpy()
+
+    def _view(self) -> npt.NDArray[Any]:
+        """Read-only, since a write would not reach the solution."""
+        numbers = self._numbers()
+        memory = np.asarray(numbers).copy()
+        self._shown = [*(each for each in self._shown if each() is not None), weakref.ref(memory)]
+        view = memory.view(type(numbers))
+        view.flags.writeable = False
+        return view
+
+    def from_numpy(self, arr: npt.ArrayLike) -> None:
+        ScalarNdarray(self._storage).from_numpy(arr)
+        for shown in self._shown:
+            if (memory := shown()) is not None:
+                memory[...] = self._numbers()
+
+    def astype(self, dtype: npt.DTypeLike, **options: Any) -> Any:
+        if np.dtype(dtype) not in (np.float32, np.float64):
+            return self.to_numpy().astype(dtype, **options)
+        copy = new_vector(BY_NUMPY[np.dtype(dtype)], len(self), is_varied=True)
+        copy.copy_from(self)
+        return as_array(copy, None)
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return self.to_numpy(dtype)
@@ -50,10 +79,18 @@ class Solution(np.lib.mixins.NDArrayOperatorsMixin, ScalarNdarray):
         return map(super().__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        return super().__getitem__(key) if isinstance(key, int) and 0 <= key < len(self) else self._numbers()[key]
+        return super().__getitem__(key) if isinstance(key, int) and 0 <= key < len(self) else self._view()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(key, int) and 0 <= key < len(self) and not self._shown:
+            super().__setitem__(key, value)
+            return
+        numbers = self._numbers()
+        numbers[key] = value._numbers() if isinstance(value, Solution) else value
+        self.from_numpy(numbers)
 
     def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name) if name.startswith("_") else getattr(self._numbers(), name)
+        return super().__getattr__(name) if name.startswith("_") else getattr(self._view(), name)
 
 
 @functools.cache
