@@ -127,6 +127,7 @@ class PULLBACK_API Runtime {
   /// Gives `function` a gradient of its own. It and `partner` are kernels or host functions, and take the same
   /// arguments. The partner adds to the gradients of what the function reads, from those of what it writes.
   template <class Function, class Partner>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): a kernel is only copied, but a lambda may move.
   CustomGradient<Function, Partner> custom_gradient(const std::string& name, Function function, Partner partner,
                                                     detail::Where where = detail::Where::current()) const {
     return CustomGradient<Function, Partner>({state_, name, std::move(function), std::move(partner), where});

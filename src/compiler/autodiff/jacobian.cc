@@ -226,7 +226,7 @@ bool can_reverse(const Task& task, const ValueMap<bool>& varied) {
     can = can && only_sums(loop, varied);
     // A replay must read what the loop did.
     walk(loop.regions[0], [&](const Instruction& read) {
-      can = can && !(is_access(read.op) && !read.results.empty() && written.contains(read.place));
+      if (is_access(read.op) && !read.results.empty() && written.contains(read.place)) can = false;
     });
   });
   return can;

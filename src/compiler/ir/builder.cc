@@ -424,7 +424,7 @@ Subroutine Builder::end_subroutine(std::span<const Value> results) {
   Block body = flow_.end_apart();
   body.yields.assign(results.begin(), results.end());
   move_shared_to_memory(body);
-  return {task_, open.first_id, std::move(body), std::move(open.inputs)};
+  return {task_, open.first_id, std::move(body), open.inputs};
 }
 
 void Builder::move_shared_to_memory(Block& block) const {

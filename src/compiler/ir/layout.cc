@@ -6,6 +6,7 @@
 #include <limits>
 #include <numeric>
 #include <ranges>
+#include <tuple>
 #include <utility>
 
 #include "core/fail.h"
@@ -60,8 +61,8 @@ std::vector<int> Layout::nesting() const {
   std::vector<int> order(axes_.size());
   std::iota(order.begin(), order.end(), 0);
   // An axis of length 1 has the stride of the one around it.
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](int axis) { return std::pair(axes_[axis].stride, axes_[axis].extent); });
+  std::ranges::sort(order, std::greater(),
+                    [&](int axis) { return std::tuple(axes_[axis].stride, axes_[axis].extent, -axis); });
   return order;
 }
 

@@ -21,7 +21,7 @@ void for_each_value(Block& block, const Visit& visit) {
 
 }  // namespace
 
-Subroutine::Subroutine(const Task& kernel, int32_t first_id, Block body, std::vector<Value> inputs)
+Subroutine::Subroutine(const Task& kernel, int32_t first_id, Block body, std::span<const Value> inputs)
     : task_{.body = std::move(body), .value_count = kernel.value_count - first_id}, input_count_(inputs.size()) {
   for (const Value input : inputs) sources_.push_back({.value = input});
   std::vector<Value> captures;

@@ -14,7 +14,7 @@ namespace pullback::compiler {
 class Subroutine {
  public:
   /// Cuts out `body`, which holds all that `kernel` has numbered from `first_id` on. `inputs` go to its arguments.
-  Subroutine(const Task& kernel, int32_t first_id, Block body, std::vector<Value> inputs);
+  Subroutine(const Task& kernel, int32_t first_id, Block body, std::span<const Value> inputs);
 
   Task& task() { return task_; }
   std::span<const Value> inputs() const { return std::span(task_.body.arguments).first(input_count_); }

@@ -21,7 +21,7 @@ Numbers numbers_of(Builder& builder, const Entries& entries, Type type) {
 
 Matrix matrix_of(Builder& builder, const Entries& entries, std::optional<Type> type) {
   const auto n = static_cast<int>(std::lround(std::sqrt(entries.size())));
-  if (n == 0 || n * n != std::ssize(entries)) fail<InternalError>("{} entries are no square", entries.size());
+  if (n == 0 || int64_t{n} * n != std::ssize(entries)) fail<InternalError>("{} entries are no square", entries.size());
   if (!type) {
     type = builder.default_float();
     for (const Value entry : entries) type = promote(*type, entry.type);

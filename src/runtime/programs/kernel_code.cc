@@ -93,7 +93,7 @@ std::unique_ptr<Runnable> KernelCode::finish(compiler::Task task) {
   compiler::Task source = task;
   optimise(signature(), task);
   std::unique_ptr<Runnable> runnable = analyse(std::move(task));
-  sources_[runnable.get()] = {std::move(source), {}};
+  sources_[runnable.get()] = {std::move(source), FlatCode()};
   return runnable;
 }
 

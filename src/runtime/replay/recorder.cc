@@ -257,7 +257,7 @@ void Recorder::add_read(const HostRead& read, Script::Slot slot) {
 
 // Inside a custom call, a read decides whether a later write is an update.
 void Recorder::on_read(const HostRead& read) {
-  if (!listens() || read.plane != Plane::Primal || !(varies_ || call_ != nullptr)) return;
+  if (!listens() || read.plane != Plane::Primal || (!varies_ && call_ == nullptr)) return;
   if (read.field->has_gradient()) note_hidden_value(read.field->name());
   add_read(read, Script::kNoSlot);
 }

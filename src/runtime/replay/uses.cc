@@ -36,7 +36,7 @@ std::vector<Use> find_uses(const Runnable& runnable) {
       use.coverage.emplace(analysed.accesses.of(*footprint.example), analysed.task);
     }
   }
-  std::ranges::stable_sort(uses, {}, [](const Use& use) { return use.reads ? int{use.writes} : 2; });
+  std::ranges::sort(uses, {}, [](const Use& use) { return std::pair(use.reads ? int{use.writes} : 2, use.footprint); });
   return uses;
 }
 

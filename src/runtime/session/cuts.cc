@@ -130,7 +130,10 @@ class Cuts::Launch {
     const Cut& carried = carried_[access.number];
     if (!field) return carried && (locals_[buffer] = carried);
     if (plane == Plane::Primal && field->stops_gradient) return false;
-    if (!carried && !(plane == Plane::Primal && loses_gradient(*field) && flows.is_varied(access))) {
+    const auto is_lost_here = [&] {
+      return plane == Plane::Primal && loses_gradient(*field) && flows.is_varied(access);
+    };
+    if (!carried && !is_lost_here()) {
       Part* part = may_clear && access.instruction->op == compiler::Op::Store ? part_of(access) : nullptr;
       if (part != nullptr && flows.fills_box(access)) part->cells.remove_within(flows.box_of(access));
       return false;

@@ -105,7 +105,7 @@ std::shared_ptr<Program> Session::with_derivatives_as_state(const Program& progr
 const std::shared_ptr<Program>& Session::prepare_numbers(const std::shared_ptr<Program>& program,
                                                          CallNumbers& numbers) {
   for (NumberArgument& argument : numbers.arguments) argument.number = unhold(argument.number);
-  if (!tracks()) return program;
+  if (!tracks()) return program;  // NOLINT(bugprone-return-const-ref-from-parameter): it outlives the launch.
   std::vector<int> carrying;
   for (NumberArgument& argument : numbers.arguments) {
     if (!argument.number->carries) continue;

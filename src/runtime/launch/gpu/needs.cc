@@ -193,7 +193,7 @@ Needs::Needs(Runnable& runnable, const Traits& traits, const Launch& launch, boo
   } else {
     variant.concurrency = Concurrency::Shared;
   }
-  if (const double spills = count_spills(runnable, traits, variant, boxes, bounds, iterations)) {
+  if (const double spills = count_spills(runnable, traits, variant, boxes, bounds, iterations); spills != 0) {
     variant.spills = true;
     const size_t others = bytes[static_cast<size_t>(Store::Sums)] / sizeof(PendingSum) / 2;
     set(Store::Sums, table_bytes(spills + static_cast<double>(others), sizeof(PendingSum)), true);
@@ -205,9 +205,9 @@ Needs::Needs(Runnable& runnable, const Traits& traits, const Launch& launch, boo
   }
 
   // Where a pool might outgrow its room, fewer threads get all that they can need.
-  const auto free_slots = static_cast<double>(stack_room / sizeof(uint64_t));
+  const double free_slots = std::floor(static_cast<double>(stack_room) / sizeof(uint64_t));
   const bool is_tight = stack_room != SIZE_MAX && kPoolWaste * pushes.most * iterations > free_slots;
-  const bool has_pool = !is_bounded(pushes) && !(is_tight && pushes.most <= free_slots);
+  const bool has_pool = !is_bounded(pushes) && (!is_tight || pushes.most > free_slots);
   stack_slots = static_cast<uint64_t>(has_pool ? kFirstSlots * pushes.likely : pushes.most);
   if (variant.concurrency != Concurrency::Exclusive) {
     const auto slots = static_cast<double>(stack_slots);
