@@ -96,6 +96,8 @@ constexpr Rule kRules[] = {
     {Op::Mul, [](const Site& s) { return times(s, s.input(1 - s.operand)); }},
     {Op::Scale,
      [](const Site& s) {
+       // This shares the value's own test for zero, which matters in the tangent of a whole reverse.
+       if (s.operand == 1 && s.is_forward) return apply(Op::Scale, s.input(0), s.seed);
        const Term product = times(s, s.input(1 - s.operand));
        return s.operand == 0 ? product : vanishing(is_zero(s.input(0)), product);
      }},

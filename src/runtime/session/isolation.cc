@@ -7,6 +7,10 @@ namespace {
 
 constexpr int kMaxBlindReads = 4096;
 
+int host_threads(Device& device) {
+  return device.space()->is_host ? static_cast<int>(device.most_threads()) : threads_here();
+}
+
 class SkippingMode final : public Mode {
  public:
   void launch(const KernelCall& call) override {
@@ -30,7 +34,7 @@ class SkippingMode final : public Mode {
 }  // namespace
 
 Isolation::Isolation(Session& session, const IsolationOptions& options)
-    : session_(session), repetition_(session.repetition()) {
+    : session_(session), threads_(host_threads(session.device())), repetition_(session.repetition()) {
   if (session.region() != 0 || session.in_custom_call()) {
     fail<Unsupported>(
         "this call puts all fields back at its end, so it cannot be made inside a tape, forward mode, a custom "

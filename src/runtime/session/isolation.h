@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/parallel.h"
 #include "runtime/session/session.h"
 #include "runtime/storage/moment.h"
 
@@ -30,6 +31,7 @@ class Isolation {
 
  private:
   Session& session_;
+  ThreadCountScope threads_;
   Session::Repetition repetition_;
   std::shared_ptr<Moment> values_;
   std::vector<std::pair<std::shared_ptr<Field>, Field::GradientState>> fields_;

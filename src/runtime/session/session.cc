@@ -201,6 +201,9 @@ void Session::begin_locals(const Exposed& launch) {
 
 std::vector<Scalar> Session::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments,
                                     CallNumbers* numbers) {
+  // For the copies that a mode makes.
+  std::optional<ThreadCountScope> threads;
+  if (options_.threads != 0) threads.emplace(options_.threads);
   const compiler::Signature& signature = program->signature();
   program->bind(arguments, random_key(options_.random_seed, repetition_.draws), parameters_);
   if (signature.seed_parameter >= 0) ++repetition_.draws;

@@ -120,6 +120,8 @@ void Session::store(HostWrite write) {
 
 void Session::write(const HostWrite& write) {
   if (interceptor_ != nullptr) return interceptor_->write(write);
+  std::optional<ThreadCountScope> threads;
+  if (options_.threads != 0) threads.emplace(options_.threads);
   Field* state = find_state(*write.field, write.plane);
   observers_.tell(&Observer::on_write, write);
   settle();

@@ -3,12 +3,23 @@
 #include <array>
 #include <utility>
 
+#include "core/parallel.h"
+
 namespace pullback::runtime {
+namespace {
+
+// In the units of `Cost` times iterations. A solver's other steps are too short for threads, so one that has them must
+// also repay moving the vectors between their caches.
+constexpr double kLeastWorkToShare = 4e6;
+
+}  // namespace
 
 void Backstage::run(Runnable& runnable, const Launch& launch) {
   Launch quiet = launch;
   quiet.muted = true;
   quiet.deterministic = quiet.deterministic || repeatable_;
+  const double work = runnable.cost().operations * static_cast<double>(launch.range.iterations());
+  const ThreadCountScope threads(work < kLeastWorkToShare ? 1 : threads_here());
   device_.run(runnable, quiet);
 }
 

@@ -14,12 +14,21 @@ namespace {
 // Below this size `Memory` would spend time on zeros that nobody needs.
 constexpr size_t kSmallestMapping = size_t{2} << 20;
 
-void clear_in_parallel(std::byte* start, size_t bytes) {
+// Calls `work(offset, length)` for pieces of a run, on several threads if it is long.
+template <class Work>
+void in_pieces(size_t bytes, const Work& work) {
   constexpr size_t kChunk = size_t{1} << 20;
-  if (bytes <= kChunk) return void(std::memset(start, 0, bytes));
-  parallel_for(static_cast<int64_t>((bytes + kChunk - 1) / kChunk), threads_here(), [&](size_t chunk, int) {
-    std::memset(start + chunk * kChunk, 0, std::min(kChunk, bytes - chunk * kChunk));
-  });
+  if (bytes <= kChunk) return work(0, bytes);
+  parallel_for(static_cast<int64_t>((bytes + kChunk - 1) / kChunk), threads_here(),
+               [&](size_t chunk, int) { work(chunk * kChunk, std::min(kChunk, bytes - chunk * kChunk)); });
+}
+
+void clear_in_parallel(std::byte* start, size_t bytes) {
+  in_pieces(bytes, [&](size_t offset, size_t length) { std::memset(start + offset, 0, length); });
+}
+
+void copy_in_parallel(std::byte* target, const std::byte* source, size_t bytes) {
+  in_pieces(bytes, [&](size_t offset, size_t length) { std::memcpy(target + offset, source + offset, length); });
 }
 
 bool is_zero(const std::byte* start, size_t bytes) {
@@ -69,11 +78,11 @@ class HostSpace final : public MemorySpace {
     if (op == BulkOp::Fill) other = Counterpart::alike(region);
     for_each_pair(region, other, [&](std::byte* a, std::byte* b, size_t bytes) {
       if (op == BulkOp::Fill && value.bits == 0) return clear_in_parallel(a, bytes);
-      if (op == BulkOp::Save) return void(std::memcpy(b, a, bytes));
+      if (op == BulkOp::Save) return copy_in_parallel(b, a, bytes);
       if (op == BulkOp::Swap) return void(std::swap_ranges(a, a + bytes, b));
       if (op == BulkOp::Drain) return drain_into(region.type, b, a, region.run);
       if (op == BulkOp::Restore) {
-        if (!region.is_borrowed || std::memcmp(a, b, bytes) != 0) std::memcpy(a, b, bytes);
+        if (!region.is_borrowed || std::memcmp(a, b, bytes) != 0) copy_in_parallel(a, b, bytes);
         return;
       }
       with_element_type(region.type, [&]<class T>(T number) {
