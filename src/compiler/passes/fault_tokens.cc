@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "compiler/ir/faults.h"
+#include "compiler/passes/rare_branches.h"
 
 namespace pullback::compiler {
 namespace {
@@ -149,7 +150,9 @@ Value FaultTokens::emit_for_load(Emitter& e, const Instruction& load) {
     e.block().yields = {may_stray ? e.select(is_in_field(e, buffer, load.indices()), token, refused) : refused};
   });
   Block all_is_well = e.region([&] { e.block().yields = {whole(e, 0)}; });
-  return e.branch(any_outside, std::move(look_closer), std::move(all_is_well)).front();
+  const Value token = e.branch(any_outside, std::move(look_closer), std::move(all_is_well)).front();
+  e.block().instructions.back().immediate = kRare;
+  return token;
 }
 
 Value FaultTokens::emit_for_bound(Emitter& emitter, Value bound) {

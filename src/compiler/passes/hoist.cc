@@ -2,6 +2,7 @@
 
 #include "compiler/ir/emitter.h"
 #include "compiler/passes/passes.h"
+#include "compiler/passes/rare_branches.h"
 
 namespace pullback::compiler {
 namespace {
@@ -21,7 +22,9 @@ class Hoister {
     open_.push_back({&block, is_arm ? depth : open_.empty() ? 0 : open_.back().innermost_arm});
     for (const Value argument : block.arguments) depths_[argument] = depth;
     rewrite_block(task_, block, [&](Emitter&, Instruction& instruction) {
-      for (Block& region : instruction.regions) visit(region, instruction.op == Op::If);
+      if (!is_rare_branch(instruction)) {
+        for (Block& region : instruction.regions) visit(region, instruction.op == Op::If);
+      }
       const size_t target = is_pure(instruction.op) ? outermost_home(instruction) : depth;
       for (const Value result : instruction.results) depths_[result] = target;
       open_[target].block->instructions.push_back(std::move(instruction));

@@ -9,6 +9,7 @@
 #include "compiler/ir/evaluate.h"
 #include "compiler/ir/norms.h"
 #include "compiler/passes/passes.h"
+#include "compiler/passes/rare_branches.h"
 
 namespace pullback::compiler {
 namespace {
@@ -22,6 +23,7 @@ bool commutes(Op op) {
 }
 
 bool is_cheap_to_speculate(const Instruction& branch) {
+  if (is_rare_branch(branch)) return false;
   int cost = 0;
   for (const Block& arm : branch.regions) {
     for (const Instruction& instruction : arm.instructions) {
