@@ -36,6 +36,15 @@ def machine_code():
     ti.reset()
 
 
+@pytest.fixture(params=["x64", "cuda"])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        use_engine(monkeypatch, "cuda")
+    ti.init(default_fp=ti.f64)
+    yield
+    ti.reset()
+
+
 @pytest.fixture
 def gpu(request, monkeypatch):
     """Also makes every later `ti.init` choose the GPU."""

@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from support import assert_values, assert_zero, complex_step, field_of, one_warning, refused, uniform, use_engine
+from support import assert_values, assert_zero, complex_step, field_of, one_warning, refused, uniform
 
 import pullback
 import pullback.taichi as ti
@@ -12,15 +12,6 @@ import pullback.taichi as ti
 N = 9
 WEIGHTS = np.cos(np.arange(N)) + 0.3
 CG, BICGSTAB = ti.linalg.MatrixFreeCG, ti.linalg.MatrixFreeBICGSTAB
-
-
-@pytest.fixture(params=["x64", "cuda"])
-def device(request, monkeypatch):
-    if request.param == "cuda":
-        use_engine(monkeypatch, "cuda")
-    ti.init(default_fp=ti.f64)
-    yield
-    ti.reset()
 
 
 @ti.data_oriented

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_values, complex_step, field_of, one_warning, refused, uniform, use_engine
+from support import assert_values, complex_step, field_of, one_warning, refused, uniform
 
 import pullback
 import pullback.taichi as ti
@@ -13,15 +13,6 @@ RANDOM = np.random.default_rng(3)
 PLACES = np.r_[RANDOM.integers(0, N, (16, 2)), np.c_[np.arange(N), np.arange(N)]]
 AMOUNTS = np.r_[RANDOM.uniform(-0.5, 0.5, 16), np.full(N, 3.0)]
 LOAD, WEIGHTS = uniform(N, 1), uniform(N, 2, -1, 1)
-
-
-@pytest.fixture(params=["x64", "cuda"])
-def device(request, monkeypatch):
-    if request.param == "cuda":
-        use_engine(monkeypatch, "cuda")
-    ti.init(default_fp=ti.f64)
-    yield
-    ti.reset()
 
 
 @ti.kernel

@@ -66,6 +66,21 @@ def _stripped(origin: Origin) -> Origin:
     return PLAIN if origin is PLAIN else DOUBTFUL
 
 
+def _later_stores(source: _sites.Source, attribute: str) -> list[ast.Attribute]:
+    stores = _sites.stores_of(source.tree, attribute)
+    return [each for each in stores if getattr(source.scope_of(each), "name", "") != "__init__"]
+
+
+def _leaves_alone(kind: type, attribute: str) -> bool:
+    """Whether the files of a class and of its bases can be read, and set the attribute only at first."""
+    for base in kind.__mro__[:-1]:
+        method = next(filter(inspect.isfunction, vars(base).values()), None)
+        found = method and _sites.definition_of(inspect.unwrap(method).__code__)
+        if not found or _later_stores(found[0], attribute) or _bindings.sets_by_name(found[0]):
+            return False
+    return kind is not object
+
+
 def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
 
@@ -384,12 +399,12 @@ class Origins:
     def _of_attribute_stores(self, node: ast.Attribute) -> Origin:
         """Of all that the source sets it to, on any object, but for first values."""
         source = self._site.source
-        stores = _sites.stores_of(source.tree, node.attr)
-        later = [each for each in stores if getattr(source.scope_of(each), "name", "") != "__init__"]
+        later = _later_stores(source, node.attr)
         # A literal would not explain a new value, and another file may have methods that set it.
         is_computed = any(not isinstance(_bindings.bound_to(source, each)[0], ast.Constant) for each in later)
-        home = _sites.package_of(type(self._site.resolve(node.value)))
-        if not is_computed or home not in (_sites.module_of(self._site.frame), "types", "argparse"):
+        kind = type(self._site.resolve(node.value))
+        is_from_here = _sites.package_of(kind) in (_sites.module_of(self._site.frame), "types", "argparse")
+        if not is_computed or not (is_from_here or _leaves_alone(kind, node.attr)):
             return DOUBTFUL
         if _bindings.sets_by_name(source) or self._evidence.spread.reaches(source, node):
             return DOUBTFUL
