@@ -138,7 +138,11 @@ class PtxCompiler final : public Compiler {
     llvm::Function& thread = declare_thread(module);
     ThreadBuilder builder(thread, &arguments, piece_size);
     emit(builder);
-    add_entry(thread, arguments.all().size(), llvm_backend::share_through_frame(module), needs_registers);
+    // What lives across a call, such as one that reports a bad index, needs them too.
+    const bool makes_calls = std::ranges::any_of(
+        module, [&](const llvm::Function& function) { return &function != &thread && !function.isDeclaration(); });
+    add_entry(thread, arguments.all().size(), llvm_backend::share_through_frame(module),
+              needs_registers || makes_calls);
 
     Code code{.key = llvm_backend::key_of(module, *machine_, {kPipeline}), .arguments = arguments.all()};
     code.is_in_pieces = builder.is_in_pieces();
