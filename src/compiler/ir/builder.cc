@@ -364,7 +364,7 @@ Value Builder::loop_bound(Value bound) {
   return doubt(narrow, e.apply(Op::Not, e.apply(Op::And, is_low, is_high)), {FaultSite::Kind::Bound});
 }
 
-std::vector<Value> Builder::begin_for(std::span<const Range> ranges, bool serial) {
+std::vector<Value> Builder::begin_for(std::span<const Range> ranges, bool serial, int block_size) {
   if (ranges.size() > kMaxAxes) fail("a loop has {} axes but may have at most {}", ranges.size(), kMaxAxes);
   std::vector<Value> bounds;
   for (const auto& [begin, end] : ranges) bounds.insert(bounds.end(), {loop_bound(begin), loop_bound(end)});
@@ -372,7 +372,8 @@ std::vector<Value> Builder::begin_for(std::span<const Range> ranges, bool serial
   const Scope whole = flow_.begin_scope();
   std::vector<Value> indices;
   if (parallel) {
-    indices = flow_.begin_parallel(std::move(bounds));
+    indices = flow_.begin_parallel(bounds);
+    parallel_loop_ = {std::move(bounds), indices, block_size};
     first_private_id_ = task_.value_count;
     begin_random_stream(indices);
   } else {
@@ -403,6 +404,7 @@ void Builder::end_loop() {
   loops_.pop_back();
   flow_.end_scope();
   for (size_t level = 0; level < loop.depth; ++level) flow_.end_loop();
+  if (loop.parallel) emitter().block().instructions.back().immediate = std::exchange(parallel_loop_, {})->block_size;
   flow_.end_scope();
   if (loop.parallel) {
     first_private_id_ = 0;

@@ -19,6 +19,14 @@ class Builder {
   using Scope = FlowBuilder::Scope;
   using Range = std::pair<Value, Value>;
 
+  struct ParallelLoop {
+    std::vector<Value> bounds;  ///< Begin and end for each axis.
+    std::vector<Value> indices;
+    int block_size;
+    int64_t shared_bytes = 0;
+  };
+  static constexpr int kDefaultBlockSize = 128;
+
   /// Integers become `default_float` where a float is needed.
   explicit Builder(std::string name, Type default_float = Type::F32);
   Builder(const Builder&) = delete;
@@ -95,7 +103,11 @@ class Builder {
   /// As `I32`. One that does not fit is a fault.
   Value loop_bound(Value bound);
   /// A loop over the product of `ranges`, last index fastest. It is parallel at the top level unless `serial`.
-  std::vector<Value> begin_for(std::span<const Range> ranges, bool serial = false);
+  /// Each `block_size` iterations of a parallel loop are then a block, which only matters to ir/blocks.h.
+  std::vector<Value> begin_for(std::span<const Range> ranges, bool serial = false, int block_size = kDefaultBlockSize);
+  /// The one that is open, or null.
+  ParallelLoop* parallel_loop() { return parallel_loop_ ? &*parallel_loop_ : nullptr; }
+  bool in_subroutine() const { return !subroutines_.empty(); }
   /// A loop that runs until `break_loop`.
   void begin_while();
   void break_loop();
@@ -158,6 +170,7 @@ class Builder {
   std::map<std::pair<std::string, int>, int32_t> positions_;
   ValueMap<std::optional<Scalar>> constants_;
   std::vector<OpenLoop> loops_;
+  std::optional<ParallelLoop> parallel_loop_;
   std::vector<OpenSubroutine> subroutines_;
   int32_t first_private_id_ = 0;  ///< In a parallel loop, variables below this are shared by its iterations.
   ValueMap<std::optional<Place>> shared_;

@@ -135,6 +135,9 @@ struct Buffer {
   bool is_local = false;
   /// Memory that belongs to someone else, who may change it before a reverse task could read it again.
   bool is_borrowed = false;
+  /// What the threads of a block share or set aside. Its field is the code's own, and no launch reads what another
+  /// left.
+  bool is_scratch = false;
   LengthParameters varying;
 
   bool is_fixed() const { return varying.extents.empty(); }

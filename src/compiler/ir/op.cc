@@ -60,6 +60,7 @@ constexpr OpInfo kOps[] = {
     {Op::Decomposed, "decomposed", 0, Domain::Floats, 0},
     {Op::Factor, "factor", 0, Domain::Floats, 0},
     {Op::Report, "report"},
+    {Op::Meet, "meet"},
     {Op::If, "if", 0, Domain::Any, 4},
     {Op::Loop, "loop", 0, Domain::Any, 4},
     {Op::Parallel, "parallel"},

@@ -79,10 +79,15 @@ enum class Op : uint8_t {
   /// Prints, or fails the launch with, the message numbered `immediate`. The operands fill its fields.
   Report,
 
+  /// The threads of a block or a warp come together, for the `Meeting` that `immediate` names (ir/blocks.h).
+  /// `serialise_blocks` removes it.
+  Meet,
+
   // Control.
   If,        ///< Operand: the condition. Two regions, each yielding the results.
   Loop,      ///< Operands: begin, end, carried... Arguments: index, carried... Yields: go on, carried...
   Parallel,  ///< Operands: begin and end per axis. Arguments: the indices. `split_tasks` removes it.
+             ///< `immediate` is the number of iterations in a block.
 
   // State that differentiation needs.
   Push,  ///< Onto the iteration's stack, for the `Pop` with the same `immediate`.
