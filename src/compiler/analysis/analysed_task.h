@@ -22,6 +22,8 @@ struct AnalysedTask {
   AnalysedTask& operator=(const AnalysedTask&) = delete;
 
   const Buffer& buffer_of(const Access& access) const { return signature.buffers[access.place().buffer]; }
+  /// In memory.
+  Type type_of(const Access& access) const { return buffer_of(access).type_on(access.place().plane); }
 
   const Signature& signature;
   const Task task;

@@ -91,6 +91,7 @@ constexpr Rule kRules[] = {
      }},
     {Op::Asin, [](const Site& s) { return times(s, arcsine_slope(s.input(0))); }, -0.9, 0.9},
     {Op::Acos, [](const Site& s) { return times(s, -arcsine_slope(s.input(0))); }, -0.9, 0.9},
+    {Op::ToHalf, [](const Site& s) { return s.seed; }},
     {Op::Add, [](const Site& s) { return s.seed; }},
     {Op::Sub, [](const Site& s) { return s.operand == 0 ? s.seed : -s.seed; }},
     {Op::Mul, [](const Site& s) { return times(s, s.input(1 - s.operand)); }},

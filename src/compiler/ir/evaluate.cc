@@ -55,6 +55,7 @@ T evaluate_float(Op op, T a, T b) {
     case Op::Floor: return std::floor(a);
     case Op::Ceil: return std::ceil(a);
     case Op::Round: return std::round(a);
+    case Op::ToHalf: return static_cast<T>(Scalar::of_float(Type::F16, a).as_double(Type::F16));
     case Op::Add: return a + b;
     case Op::Sub: return a - b;
     case Op::Mul: return a * b;

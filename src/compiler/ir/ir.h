@@ -31,7 +31,7 @@ struct Variable {
   Type type = Type::I32;
 };
 
-/// The arrays that stand behind one buffer, all with its type and layout.
+/// The arrays that stand behind one buffer, all with its layout.
 enum class Plane : uint8_t { Primal, Gradient, Shadow, Dual };
 constexpr int kPlanes = 4;
 
@@ -140,6 +140,7 @@ struct Buffer {
   bool is_scratch = false;
   LengthParameters varying;
 
+  Type type_on(Plane on) const { return on == Plane::Primal ? type : working_type(type); }
   bool is_fixed() const { return varying.extents.empty(); }
   Length extent(int axis) const { return {layout.axes()[axis].extent, is_fixed() ? -1 : varying.extents[axis]}; }
   Length stride(int axis) const { return {layout.axes()[axis].stride, is_fixed() ? -1 : varying.strides[axis]}; }

@@ -33,7 +33,9 @@ enum class Op : uint8_t {
   Acos,
   Floor,
   Ceil,
-  Round,  ///< Halves go away from zero.
+  Round,   ///< Halves go away from zero.
+  ToHalf,  ///< The nearest value that an `F16` has, with ties to even, in the type of the operand. Its derivative is
+           ///< one.
   Add,
   Sub,
   Mul,
@@ -75,6 +77,10 @@ enum class Op : uint8_t {
   Decomposed,
   /// Gives its first operand, which is the result numbered `immediate` of the decomposition that the second marks.
   Factor,
+
+  /// Gives its first operand. If the second is not zero, a derivative that comes back to it would need a value that has
+  /// been overwritten, and its reverse notes the second in `place` (autodiff/recovery.h).
+  Lost,
 
   /// Prints, or fails the launch with, the message numbered `immediate`. The operands fill its fields.
   Report,

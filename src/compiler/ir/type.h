@@ -8,16 +8,20 @@
 
 namespace pullback::compiler {
 
-enum class Type : uint8_t { Bool, I8, I16, I32, I64, U8, U16, U32, U64, F32, F64 };
+/// Past the builder, `F16` is only the type of elements in memory (ir/halves.h).
+enum class Type : uint8_t { Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64 };
 
-constexpr bool is_float(Type type) { return type == Type::F32 || type == Type::F64; }
+constexpr bool is_float(Type type) { return type >= Type::F16; }
 constexpr bool is_signed(Type type) { return type >= Type::I8 && type <= Type::I64; }
 
 /// Bytes in memory. A `Bool` takes one.
 constexpr int size_of(Type type) {
-  constexpr int kSizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 4, 8};
+  constexpr int kSizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8};
   return kSizes[static_cast<int>(type)];
 }
+
+/// What values of `type` are held in while they are worked on, and what their derivatives are.
+constexpr Type working_type(Type type) { return type == Type::F16 ? Type::F32 : type; }
 
 std::string_view name_of(Type type);
 

@@ -29,6 +29,8 @@ class Device : public Launcher {
   virtual std::unique_ptr<KeptStore> make_kept_store() = 0;
   /// That one launch can run on.
   virtual int64_t most_threads() const = 0;
+  /// Whether such a run has its iterations take turns at a shared element in the same order each time.
+  virtual bool repeats_order(Runnable& /*runnable*/, const Range& /*range*/) const { return false; }
   /// Frees the large stacks, and gives the account that had them. Without an account, none outlasts its launch.
   virtual StackAccount* charge_stacks_to(StackAccount* account) noexcept = 0;
 

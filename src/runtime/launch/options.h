@@ -39,6 +39,16 @@ struct Options {
   /// Called every millisecond or so of work, so that a user can stop a long run.
   std::function<void()> poll;
 
+  /// One run of a task, which `task` tells from the kernel's others.
+  struct Timing {
+    std::string_view kernel;
+    bool is_reverse;
+    const void* task;
+    double seconds;
+  };
+  /// If it is set, each run is waited for and timed.
+  std::function<void(const Timing&)> profile;
+
   compiler::IndexChecks index_checks() const {
     using enum compiler::IndexChecks;
     return check_indices.value_or(debug) ? Axes : check_indices.has_value() ? None : Address;

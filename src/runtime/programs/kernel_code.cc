@@ -11,6 +11,7 @@
 #include "compiler/autodiff/tangent.h"
 #include "compiler/autodiff/validate.h"
 #include "compiler/passes/pipeline.h"
+#include "runtime/programs/hand_reverse.h"
 
 namespace pullback::runtime {
 namespace {
@@ -68,6 +69,8 @@ KernelCode::KernelCode(const KernelCode& original, compiler::Kernel kernel)
   guards_ = original.guards_;
   guarded_buffers_ = original.guarded_buffers_;
 }
+
+KernelCode::~KernelCode() = default;
 
 Range KernelCode::range_of(size_t task, std::span<const Scalar> parameters, MemorySpace& space,
                            std::byte* locals) const {

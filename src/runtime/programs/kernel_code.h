@@ -12,9 +12,10 @@
 #include "runtime/launch/runnable.h"
 #include "runtime/programs/flat_code.h"
 #include "runtime/programs/flows.h"
-#include "runtime/programs/hand_reverse.h"
 
 namespace pullback::runtime {
+
+class HandReverse;
 
 /// What a tape needs to know about one task.
 struct TapedForm {
@@ -40,7 +41,9 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   KernelCode(const KernelCode& original, compiler::Kernel kernel);
   KernelCode(const KernelCode&) = delete;
   KernelCode& operator=(const KernelCode&) = delete;
+  ~KernelCode();
 
+  const std::shared_ptr<compiler::Backend>& backend() const { return backend_; }
   const compiler::Kernel& kernel() const { return kernel_; }
   const compiler::Signature& signature() const { return kernel_.signature; }
   size_t task_count() const { return kernel_.tasks.size(); }

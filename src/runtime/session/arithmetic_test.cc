@@ -233,7 +233,8 @@ TEST(GpuCode, HasFunctionsWithTheBitsOfTheCpus) {
 TEST(DerivativeRules, AgreeWithFiniteDifferencesInBothModes) {
   for (const compiler::Rule& rule : compiler::all_rules()) {
     if (rule.op == Op::Cast || rule.op == Op::Keep || rule.op == Op::Graft || rule.op == Op::Select) continue;
-    if (rule.op == Op::Rough) continue;  // The tests of decompositions check what it refuses.
+    if (rule.op == Op::ToHalf) continue;  // Its derivative passes over its steps.
+    if (rule.op == Op::Rough) continue;   // The tests of decompositions check what it refuses.
     std::mt19937 random(1);
     std::uniform_real_distribution<double> range(rule.test_low, rule.test_high);
     std::vector<std::array<Scalar, 2>> rows(21);

@@ -9,6 +9,7 @@
 #include "runtime/launch/cpu/cpu_device.h"
 #include "runtime/launch/debug_device.h"
 #include "runtime/launch/gpu/gpu_device.h"
+#include "runtime/programs/hand_reverse.h"
 #include "runtime/session/direct_mode.h"
 #include "runtime/session/tape_mode.h"
 #include "runtime/tape/seeds.h"

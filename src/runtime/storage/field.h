@@ -37,6 +37,7 @@ class Field : public std::enable_shared_from_this<Field> {
   std::shared_ptr<const compiler::Buffer> share_buffer() const { return buffer_; }
   const std::string& name() const { return buffer_->name; }
   Type type() const { return buffer_->type; }
+  Type type_on(Plane plane) const { return buffer_->type_on(plane); }
   const compiler::Layout& layout() const { return buffer_->layout; }
   bool has_gradient() const { return buffer_->has_gradient; }
   bool is_external() const { return is_external_; }
@@ -59,6 +60,7 @@ class Field : public std::enable_shared_from_this<Field> {
     return std::exchange(derivatives_[static_cast<int>(plane) - 1], std::move(other));
   }
   void drop_shadow() { exchange(Plane::Shadow, nullptr); }
+  /// Zeros that can serve as one of its derivatives.
   std::shared_ptr<Field> make_alike(std::string name) const;
 
   /// For a field that is the runtime's own state, such as a derivative that is differentiated again. Nobody looks at
