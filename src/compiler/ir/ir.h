@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "compiler/ir/fault_site.h"
@@ -99,6 +100,8 @@ struct Task {
   bool is_reverse = false;
   /// It is made from a reverse task. The task that was reversed has answered for all its indices.
   bool is_from_reverse = false;
+  /// Not zero in a *native* task. Its axes are then blocks and that many threads, and all of those come to each `Meet`.
+  int block_size = 0;
   Block body;
   int32_t value_count = 0;
 
@@ -191,6 +194,8 @@ struct Signature {
 struct Kernel {
   Signature signature;
   std::vector<Task> tasks;
+  /// By task: a native one that does the same with a GPU's own blocks. It is not differentiated.
+  std::vector<std::pair<size_t, Task>> native_tasks;
 };
 
 /// Calls `visit` on each instruction of `block`, before those of its regions.

@@ -99,6 +99,7 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
  private:
   struct Forms {
     std::unique_ptr<Runnable> plain;
+    std::unique_ptr<Runnable> native;  ///< Other forms of the kernel have none.
     std::unique_ptr<TapedForm> taped;
     std::unique_ptr<Flows> flows;
     std::shared_ptr<KernelCode> in_order;
