@@ -86,7 +86,7 @@ enum class Op : uint8_t {
   Report,
 
   /// The threads of a block or a warp come together, for the `Meeting` that `immediate` names (ir/blocks.h).
-  /// `serialise_blocks` removes it.
+  /// After `lower_blocks`, only a native task has any.
   Meet,
 
   // Control.
