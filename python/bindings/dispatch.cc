@@ -274,6 +274,10 @@ void bind_dispatch(nb::module_& module) {
                      if (self.reverse) fail<Unsupported>("the reverse of a kernel cannot be differentiated again");
                      return Variant{self.kernel, self.owner, true};
                    })
+      .def_prop_ro("_parts",
+                   [](const Variant& self) {
+                     return nb::make_tuple(self.kernel, self.owner.is_valid() ? self.owner : nb::none(), self.reverse);
+                   })
       .def("__getattr__", [](const Variant& self, const nb::str& name) { return nb::getattr(self.kernel, name); });
 }
 

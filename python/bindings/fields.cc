@@ -1,5 +1,6 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -91,6 +92,45 @@ void borrow_gradient(Field& field, const Source& array, bool is_on_host) {
   if (is_on_host != field.space().is_host) fail("{0}.grad must be on the same device as {0}", field.name());
   require_fit(field, array.nbytes());
   field.borrow_gradient(memory_of(array, field.name() + ".grad", field.type()));
+}
+
+// Where a gradient is computed, seeded or a mixture of both, for the copy of a field. Each box has a range for each
+// axis.
+using Boxes = std::vector<std::vector<std::pair<int32_t, int32_t>>>;
+using GradientMarks = std::tuple<Boxes, Boxes, Boxes>;
+
+Boxes to_ranges(std::span<const Box> boxes) {
+  Boxes found;
+  for (const Box& box : boxes) {
+    auto& ranges = found.emplace_back();
+    for (const Box::Side& side : std::span(box.sides).first(box.rank)) ranges.emplace_back(side.begin, side.end);
+  }
+  return found;
+}
+
+Box to_box(const Field& field, const Boxes::value_type& ranges) {
+  const Box whole = Box::whole(field.layout());
+  Box box = whole;
+  if (std::ssize(ranges) != box.rank) fail("a box has {} axes but {} has {}", ranges.size(), field.name(), box.rank);
+  std::ranges::transform(ranges, box.sides.begin(), [](auto range) { return Box::Side{range.first, range.second}; });
+  if (std::ranges::any_of(ranges, [](auto range) { return range.first >= range.second; }) || !whole.contains(box))
+    fail("a box is empty or lies outside {}", field.name());
+  return box;
+}
+
+GradientMarks gradient_marks(const Field& field) {
+  const Field::GradientState& state = field.gradient_state;
+  return {to_ranges(state.computed.boxes()), to_ranges(state.seeds), to_ranges(state.mixed.boxes())};
+}
+
+void set_gradient_marks(Field& field, const GradientMarks& marks) {
+  const auto& [computed, seeds, mixed] = marks;
+  Field::GradientState state;
+  for (const auto& ranges : computed) state.computed.add(to_box(field, ranges));
+  for (const auto& ranges : seeds) state.add_seed(to_box(field, ranges));
+  for (const auto& ranges : mixed) state.mixed.add(to_box(field, ranges));
+  state.mixed_by = "the program, before the field was copied.";
+  field.gradient_state = std::move(state);
 }
 
 void bind_exported(nb::module_& module) {
@@ -354,6 +394,8 @@ void bind_fields(nb::module_& module) {
       .def_prop_rw("name", &Field::name, &Field::rename)
       .def_rw("stops_gradient", &Field::stops_gradient)
       .def_prop_ro("has_gradient", &Field::has_gradient)
+      .def_prop_ro("has_dual", [](Field& self) { return self.find(Plane::Dual) != nullptr; })
+      .def_prop_rw("gradient_marks", &gradient_marks, &set_gradient_marks)
       .def_prop_ro(
           "declaration", [](const Field& self) { return self.buffer(); }, nb::rv_policy::move)
       .def("add_gradient", &Field::add_gradient)

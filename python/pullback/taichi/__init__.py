@@ -5,7 +5,7 @@ import typing as _typing
 
 from pullback._core import Error as TaichiRuntimeError
 from pullback._core import FailedAssertion as TaichiAssertionError
-from pullback.taichi import ad, types
+from pullback.taichi import ad, pickling, types
 from pullback.taichi._base import _errors
 from pullback.taichi._base._errors import TaichiCompilationError, TaichiNameError, TaichiSyntaxError, TaichiTypeError
 from pullback.taichi._custom_gradients import stop_grad

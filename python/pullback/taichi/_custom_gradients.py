@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -73,6 +72,7 @@ class CustomGradient:
         self._has_partner = has_partner
         self._shared = _Shared()
         self._owner: tuple[Any, ...] = ()
+        self._unbound: CustomGradient | None = None
         self._name = getattr(function, "__name__", repr(function))
         code = getattr(inspect.unwrap(function), "__code__", None)
         self._file = "" if code is None else code.co_filename.encode(errors="replace").decode()
@@ -81,8 +81,8 @@ class CustomGradient:
     def __get__(self, instance: object, owner: type | None = None) -> CustomGradient:
         if instance is None or self._owner:
             return self
-        method = copy.copy(self)
-        method._owner = (instance,)
+        method = object.__new__(CustomGradient)
+        vars(method).update(vars(self), _owner=(instance,), _unbound=self)
         return method
 
     def _bind(self, function: Any) -> Any:

@@ -1,11 +1,10 @@
 """Types for annotations, dtypes and constructors: `ti.types`."""
 
-import operator as _operator
 import typing as _typing
 
 from pullback import _core
 from pullback.taichi._base import _errors
-from pullback.taichi._values import _annotations, _dtypes, _shapes
+from pullback.taichi._values import _annotations, _dtypes
 from pullback.taichi._values._annotations import Template as template
 from pullback.taichi._values._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 
@@ -14,19 +13,13 @@ int8, int16, int32, int64 = i8, i16, i32, i64
 uint1, uint8, uint16, uint32, uint64 = u1, u8, u16, u32, u64
 
 
-def _count(name: str, value: _typing.Any, least: int) -> int:
-    if not hasattr(value, "__index__") or _operator.index(value) < least:
-        raise _core.InvalidArgument(f"{name} is {value!r} but must be an integer of at least {least}")
-    return _operator.index(value)
-
-
 def _tensor(dtype: object, **lengths: int | None) -> _typing.Any:
-    shape = tuple(_count(name, length, 1) for name, length in lengths.items() if length is not None)
+    shape = tuple(_annotations.length_of(name, length) for name, length in lengths.items() if length is not None)
     if dtype is not None:
         _dtypes.require_dtype(dtype)
     if dtype is None or len(shape) < len(lengths):
         return _annotations.MatrixPattern(tuple(lengths.values()), dtype)
-    return _annotations.MatrixType(_shapes.require_small(shape), dtype)
+    return _annotations.MatrixType._of(shape, dtype)
 
 
 def vector(n: int | None = None, dtype: object = None) -> _typing.Any:
@@ -99,7 +92,9 @@ def ndarray(
         if element_dim not in (None, len(dtype._shape)):
             raise _core.InvalidArgument(f"element_dim is {element_dim} but dtype has {len(dtype._shape)} axes")
         element_dim = len(dtype._shape)
-    return _annotations.NdarrayType(dtype, None if ndim is None else _count("ndim", ndim, 0), element_dim, needs_grad)
+    return _annotations.NdarrayType(
+        dtype, None if ndim is None else _annotations.length_of("ndim", ndim, 0), element_dim, needs_grad
+    )
 
 
 def __getattr__(name: str) -> _typing.NoReturn:

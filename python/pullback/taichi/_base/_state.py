@@ -60,6 +60,8 @@ class Context:
     loaded: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
     # Whether a solve is calling the user's operator, which must then do all its work in kernels.
     in_operator: bool = False
+    # By checksum, the values that lost their derivative in a pickle: the region of the mode, and the place.
+    pickled: dict[int, tuple[int, str]] = dataclasses.field(default_factory=dict)
     span: Span = dataclasses.field(default_factory=Span)
     _newly_placed: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
 

@@ -51,6 +51,8 @@ def field(
     if not isinstance(layout, Layout):
         raise TypeError(f"layout is {layout!r} but must be ti.Layout.AOS or ti.Layout.SOA")
     if isinstance(dtype, StructType):
+        if not dtype.members:
+            raise TypeError("a field needs a struct type with at least one member")
         members = {}
         for key, member in dtype.members.items():
             may_have_gradient = isinstance(member, StructType) or _dtypes.is_float(split_element_type(member)[1]._core)

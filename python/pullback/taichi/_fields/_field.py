@@ -149,6 +149,12 @@ class Field:
     def __str__(self) -> str:
         return repr(self) if self._storage._core is None else str(self.to_numpy())
 
+    def __copy__(self) -> Field:
+        """Another name for the same memory."""
+        alias = object.__new__(type(self))
+        vars(alias).update(vars(self))
+        return alias
+
     def __iter__(self) -> NoReturn:
         raise TypeError("a field can be looped over only by a `for` in a kernel; in Python use to_numpy()")
 

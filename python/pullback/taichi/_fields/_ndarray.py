@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from pullback._core import Plane
 from pullback.taichi._fields import _layout
 from pullback.taichi._fields._field import Field, MatrixField
 from pullback.taichi._fields._storage import declare
@@ -22,12 +21,7 @@ class Ndarray(Field):
 
     @property
     def element_type(self) -> object:
-        return MatrixType(self.element_shape, self.dtype) if self.element_shape else self.dtype
-
-    def __deepcopy__(self, memo: object) -> Ndarray:
-        twin = ndarray(self.element_type, self.shape, self._storage.needs_grad if self._plane is Plane.primal else None)
-        twin.copy_from(self)
-        return twin
+        return MatrixType._of(self.element_shape, self.dtype) if self.element_shape else self.dtype
 
     def _in_kernel(self) -> NoReturn:
         raise TypeError("an ndarray can reach a kernel only as an argument annotated with ti.types.ndarray()")
@@ -80,8 +74,12 @@ class VectorNdarray(Ndarray, MatrixField):
     """An ndarray of vectors."""
 
 
+# By the number of an element's axes.
+NDARRAYS = ScalarNdarray, VectorNdarray, MatrixNdarray
+
+
 def ndarray(dtype: object, shape: Any, needs_grad: bool | None = None) -> Ndarray:
     """An array of zeros, to pass to kernels. `dtype` may be a vector or matrix type."""
     storage = declare(dtype, needs_grad=needs_grad)
     storage.allocate(_layout.integers("shape", shape))
-    return (ScalarNdarray, VectorNdarray, MatrixNdarray)[len(storage.element_shape)](storage)
+    return NDARRAYS[len(storage.element_shape)](storage)

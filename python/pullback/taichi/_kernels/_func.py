@@ -71,13 +71,14 @@ class Func(Inlined):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._definition = Definition(function)
         self._bound: tuple[Any, ...] = ()
+        self._unbound: Func | None = None
         functools.update_wrapper(self, function)
 
     def __get__(self, instance: object, owner: type | None = None) -> Func:
         if instance is None:
             return self
         method = object.__new__(type(self))
-        method.__dict__.update(self.__dict__, _bound=(instance,))
+        method.__dict__.update(self.__dict__, _bound=(instance,), _unbound=self)
         return method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -87,10 +88,6 @@ class Func(Inlined):
                 "a ti.pyfunc can be called from Python too"
             )
         return self._inline(*args, **kwargs)
-
-    def __reduce__(self) -> str:
-        """Copied and pickled by name, as a function is."""
-        return self._definition.source.function.__qualname__
 
     def _takes_reference(self, parameter: int | str) -> bool:
         if isinstance(parameter, int):

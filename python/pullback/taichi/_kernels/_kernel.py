@@ -330,10 +330,6 @@ class Kernel(_core.Dispatcher):
         lacks_gradients = bool(instance.lacking_fields or instance.lacking_arrays)
         self._remember(program, is_method, args, in_key, lacks_gradients, instance.captured)
 
-    def __reduce__(self) -> str:
-        """Copied and pickled by name, as a function is."""
-        return self._definition.source.function.__qualname__
-
 
 def kernel(fn: Callable[..., Any]) -> Kernel:
     """Makes a function a kernel: it is compiled at its first call, and its outermost `for` loops run in parallel."""

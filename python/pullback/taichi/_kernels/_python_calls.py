@@ -14,6 +14,7 @@ from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._errors import TaichiSyntaxError
 from pullback.taichi._kernels import _loops, _printing
 from pullback.taichi._values import _intrinsics
+from pullback.taichi._values._annotations import CompoundType
 from pullback.taichi._values._matrix import Matrix
 from pullback.taichi._values._scalars import Expr
 
@@ -42,9 +43,13 @@ _EFFECTS = frozenset(
 )
 
 
+def _module_of(function: Any) -> str:
+    return getattr(type(function) if isinstance(function, CompoundType) else function, "__module__", None) or ""
+
+
 def _is_pure(function: Any) -> bool:
     """Whether it is known to give the same while compiling as it would at each launch."""
-    module = getattr(function, "__module__", None) or ""
+    module = _module_of(function)
     if module.startswith("pullback.") or isinstance(function, np.ufunc):
         return True
     if getattr(function, "__name__", "") in _EFFECTS or module.startswith("numpy.random"):
@@ -82,7 +87,7 @@ class _OfSequence:
 
 def _call_with_symbols(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Functions such as `math.sqrt` and `max` give a symbol. Other code gets plain numbers."""
-    if (getattr(function, "__module__", None) or "").startswith("pullback.") or any(function is f for f in _INCURIOUS):
+    if _module_of(function).startswith("pullback.") or any(function is f for f in _INCURIOUS):
         return function(*args, **kwargs)
     # A method may answer differently once its object has changed.
     if _is_pure(function) and not kwargs and isinstance(getattr(function, "__self__", None), types.ModuleType | None):

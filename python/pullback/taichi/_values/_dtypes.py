@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,7 @@ class DataType:
     def __repr__(self) -> str:
         return self._core.name
 
-    def __reduce__(self) -> str:
-        """Types are compared by identity, so a copy is the type itself."""
+    def to_string(self) -> str:
         return self._core.name
 
 
@@ -51,12 +51,22 @@ def is_float(core: Type) -> bool:
     return core is f32._core or core is f64._core
 
 
+def python_kind(numpy: type[np.generic]) -> type:
+    return bool if numpy is np.bool_ else float if issubclass(numpy, np.floating) else int
+
+
 def of(core: Type) -> DataType:
     return _BY_CORE[core]
 
 
+class Default(enum.Enum):
+    """Follows `ti.init`, as `float` and `int` do."""
+
+    unsigned = enum.auto()
+
+
 def is_dtype(annotation: object) -> bool:
-    return isinstance(annotation, DataType) or annotation is float or annotation is int or annotation is bool
+    return isinstance(annotation, DataType | Default) or annotation is float or annotation is int or annotation is bool
 
 
 def require_dtype(dtype: object) -> object:
@@ -71,6 +81,8 @@ def resolve(dtype: object) -> DataType:
         return dtype
     if require_dtype(dtype) is bool:
         return u1
+    if dtype is Default.unsigned:
+        return u64 if resolve(int) is i64 else u32
     try:
         context = _state.context()
     except Error:

@@ -12,7 +12,7 @@ import numpy as np
 from pullback._core import Type
 from pullback.taichi._base import _state
 from pullback.taichi._values import _dtypes, _scalars
-from pullback.taichi._values._matrix import Matrix, Vector, elementwise
+from pullback.taichi._values._matrix import Matrix, Vector, as_tensor, elementwise
 from pullback.taichi._values._references import require_reference
 
 
@@ -98,7 +98,8 @@ def rsqrt(x: Any) -> Any:
 
 def cast(obj: Any, dtype: object) -> Any:
     """Converts to `dtype`. Floats become integers by truncation, which ends the chain of gradients."""
-    return elementwise(lambda scalar: _scalars.convert(scalar, _dtypes.resolve(dtype)), obj)
+    value = as_tensor(obj)
+    return value.cast(dtype) if isinstance(value, Matrix) else _scalars.convert(value, _dtypes.resolve(dtype))
 
 
 def bit_cast(obj: Any, dtype: object) -> Any:

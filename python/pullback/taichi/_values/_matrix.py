@@ -14,6 +14,8 @@ import numpy.typing as npt
 
 from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._errors import missing_attribute
+from pullback.taichi._base._external_arrays import is_tensor
+from pullback.taichi._base._limits import MAX_ENTRIES
 from pullback.taichi._tracking._tracked import is_live
 from pullback.taichi._tracking._ufuncs import array_of
 from pullback.taichi._values import _dtypes, _scalars, _scaling
@@ -37,11 +39,25 @@ _REFLECTED = {
 
 def _type_of(dtype: object, *shape: int) -> MatrixType:
     # Imported late, since types and fields are built on matrices.
-    from pullback.taichi.types import matrix, vector
+    from pullback.taichi._values._annotations import MatrixType
 
-    _dtypes.require_dtype(dtype)
-    found: MatrixType = vector(shape[0], dtype) if len(shape) == 1 else matrix(shape[0], shape[1], dtype)
-    return found
+    return MatrixType._of(shape, dtype)
+
+
+def _numpy_type_of(array: Any) -> type[np.generic] | None:
+    """Only where its entries would not give that type anyway."""
+    dtype = _dtypes.BY_NUMPY.get(array.dtype) if isinstance(array, np.ndarray) else None
+    return None if dtype is None or dtype in (_dtypes.f64, _dtypes.i64, _dtypes.u1) else dtype._numpy
+
+
+def _result(shape: tuple[int, ...], entries: list[Any], *operands: Any) -> Matrix:
+    """In Python it has the type of the vectors among `operands`, if they agree and its entries are of that kind."""
+    numpy = None
+    if _state.current.build is None:
+        types = {operand._numpy for operand in operands if isinstance(operand, Matrix)}
+        if len(types) == 1 and (shared := types.pop()) and type(entries[0]) is _dtypes.python_kind(shared):
+            numpy = shared
+    return Matrix._of(shape, entries, numpy)
 
 
 _add = functools.partial(_scalars.binary, "add")
@@ -55,8 +71,10 @@ def _total(terms: Iterable[Any]) -> Any:
 class Matrix(_scalars.Operators):
     """A matrix, from a list of rows. `*` is elementwise and `@` is the matrix product."""
 
-    __slots__ = ("_entries", "_shape")
+    __slots__ = ("_entries", "_numpy", "_shape")
     _entries: MutableSequence[Any]
+    # In Python, the type of its arrays, if it was made with one.
+    _numpy: type[np.generic] | None
     _shape: tuple[int, ...]
 
     def __init__(self, arr: Any, dt: object = None) -> None:
@@ -73,12 +91,14 @@ class Matrix(_scalars.Operators):
         if dt is not None:
             entries = [_scalars.convert(entry, _dtypes.resolve(dt)) for entry in entries]
         self._entries = _scalars.unify(entries)
+        self._numpy = _numpy_type_of(arr) if dt is None else _dtypes.resolve(dt)._numpy
 
     @staticmethod
-    def _of(shape: tuple[int, ...], entries: MutableSequence[Any]) -> Matrix:
+    def _of(shape: tuple[int, ...], entries: MutableSequence[Any], numpy: type[np.generic] | None = None) -> Matrix:
         matrix = object.__new__(Vector if len(shape) == 1 else Matrix)
         _set_shape(matrix, shape)
         _set_entries(matrix, entries)
+        _set_numpy(matrix, numpy)
         return matrix
 
     @staticmethod
@@ -89,10 +109,21 @@ class Matrix(_scalars.Operators):
 
     @classmethod
     def field(
-        cls, n: int, m: int, dtype: object, shape: Any = None, order: str | None = None, name: str = "", **options: Any
+        cls,
+        n: int,
+        m: int,
+        dtype: object,
+        shape: Any = None,
+        order: str | None = None,
+        name: str = "",
+        *others: Any,
+        ndim: int | None = None,
+        **options: Any,
     ) -> Field:
-        """A field of n x m matrices. The options are those of `ti.field`."""
-        return _type_of(dtype, n, m).field(shape, order=order, name=name, **options)
+        """A field of n x m matrices, or with `ndim=1` of vectors. The other arguments are those of `ti.field`."""
+        element = _type_of(dtype, n) if ndim == 1 and m == 1 else _type_of(dtype, n, m)
+        made: Field = element.field(shape, order, name, *others, **options)
+        return made
 
     @classmethod
     def ndarray(cls, n: int, m: int, dtype: object, shape: Any, needs_grad: bool | None = None) -> Field:
@@ -146,12 +177,23 @@ class Matrix(_scalars.Operators):
     def get_shape(self) -> tuple[int, ...]:
         return self._shape
 
+    def element_type(self) -> _dtypes.DataType:
+        """The type of its entries."""
+        if _state.current.build is None and self._numpy is not None:
+            return _dtypes.BY_NUMPY[np.dtype(self._numpy)]
+        return _dtypes.of(_scalars.type_of(_scalars.unify(self._entries)[0]))
+
     def fill(self, val: Any) -> None:
         """Sets every entry."""
         if _state.current.build is not None:
             raise TypeError("fill needs a local or a field element; for a new value write `ti.one(v) * value`")
         for position, entry in enumerate(entries_for(self._shape, val)):
-            self._entries[position] = entry
+            self._entries[position] = self._as_entry(entry)
+
+    def _as_entry(self, value: Any) -> Any:
+        if self._numpy is None or _state.current.build is not None:
+            return value
+        return _scalars.convert(value, _dtypes.BY_NUMPY[np.dtype(self._numpy)])
 
     def __len__(self) -> int:
         return self.n
@@ -163,22 +205,24 @@ class Matrix(_scalars.Operators):
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is not int and (sliced := slice_keys(self._shape, key)):
-            return Matrix._of(sliced[0], [self[part] for part in sliced[1]])
+            return Matrix._of(sliced[0], [self[part] for part in sliced[1]], self._numpy)
         return self._entries[flat_index(self._shape, key)]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if type(key) is int and type(value) is float:
+        if type(key) is int and type(value) is float and self._numpy is None:
             self._entries[flat_index(self._shape, key)] = value
             return
         shape, keys = slice_keys(self._shape, key) or ((), [key])
         for part, entry in zip(keys, entries_for(shape, value), strict=True):
-            self._entries[flat_index(self._shape, part)] = entry
+            self._entries[flat_index(self._shape, part)] = self._as_entry(entry)
 
     def __getattr__(self, name: str) -> Any:
         components = swizzle(name)
         if components is None:
             raise missing_attribute(type(self).__name__, name, dir(Matrix))
-        return self[components[0]] if len(components) == 1 else Vector([self[k] for k in components])
+        if len(components) == 1:
+            return self[components[0]]
+        return _result((len(components),), _scalars.unify([self[k] for k in components]), self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         components = swizzle(name)
@@ -187,10 +231,6 @@ class Matrix(_scalars.Operators):
         for k, entry in zip(components, [value] if len(components) == 1 else list(value), strict=True):
             self[k] = entry
         return None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle has entries of its own, also that of a live view."""
-        return Matrix._of, (self._shape, list(self._entries))
 
     def __bool__(self) -> bool:
         # Taichi's are always true in Python. Where a comparison does not bear that out, it is refused instead.
@@ -205,7 +245,11 @@ class Matrix(_scalars.Operators):
 
     def to_numpy(self) -> npt.NDArray[Any]:
         entries = list(self._entries if _state.current.build is None else map(_lengths.fix, self._entries))
-        return np.array(entries, dtype=getattr(self._entries, "dtype", None)).reshape(self._shape)
+        try:
+            return np.array(entries, getattr(self._entries, "dtype", self._numpy)).reshape(self._shape)
+        except OverflowError:
+            # Python's arithmetic does not wrap.
+            return np.array(entries).reshape(self._shape)
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.asarray(self.to_numpy(), dtype)
@@ -246,14 +290,14 @@ class Matrix(_scalars.Operators):
         columns = [right[k :: other.m] for k in range(other.m)]
         entries = [_total(map(_multiply, row, column)) for row in rows for column in columns]
         shape = self._shape[:-1] + other._shape[1:]
-        return Matrix._of(shape, _scalars.unify(entries)) if shape else entries[0]
+        return _result(shape, _scalars.unify(entries), self, other) if shape else entries[0]
 
     def __rmatmul__(self, other: Any) -> Any:
         return Matrix(other) @ self
 
     def cast(self, dtype: object) -> Matrix:
         target = _dtypes.resolve(dtype)
-        return Matrix._of(self._shape, [_scalars.convert(entry, target) for entry in self._entries])
+        return Matrix._of(self._shape, [_scalars.convert(entry, target) for entry in self._entries], target._numpy)
 
     # `np.sum` and the like call these with keywords of their own.
 
@@ -316,7 +360,9 @@ class Matrix(_scalars.Operators):
         def wedge(i: int, j: int) -> Any:
             return self[i] * other[j] - self[j] * other[i]
 
-        return wedge(0, 1) if self.n == 2 else Vector([wedge(1, 2), wedge(2, 0), wedge(0, 1)])
+        if self.n == 2:
+            return wedge(0, 1)
+        return _result((3,), _scalars.unify([wedge(1, 2), wedge(2, 0), wedge(0, 1)]), self, other)
 
     def outer_product(self, other: Any) -> Matrix:
         other = as_tensor(other)
@@ -326,13 +372,15 @@ class Matrix(_scalars.Operators):
                 f"{describe_shape(shape_of(other))}"
             )
         shape = require_small((self.n, other.n))
-        return Matrix._of(shape, _scalars.unify([_multiply(a, b) for a in self._entries for b in other._entries]))
+        return _result(
+            shape, _scalars.unify([_multiply(a, b) for a in self._entries for b in other._entries]), self, other
+        )
 
     def transpose(self) -> Matrix:
         if len(self._shape) == 1:
             raise ValueError("a vector cannot be transposed; use outer_product or dot")
         entries, (n, m) = list(self._entries), self._shape
-        return Matrix._of((m, n), [entry for column in range(m) for entry in entries[column::m]])
+        return Matrix._of((m, n), [entry for column in range(m) for entry in entries[column::m]], self._numpy)
 
     def _require_square(self, what: str, largest: float = math.inf) -> None:
         if self._shape != (self.n, self.n) or self.n > largest:
@@ -366,7 +414,7 @@ class Matrix(_scalars.Operators):
 
 
 # The slots' own setters, which are quicker than a `__setattr__` that looks for swizzles.
-_set_shape, _set_entries = vars(Matrix)["_shape"].__set__, vars(Matrix)["_entries"].__set__
+_set_shape, _set_entries, _set_numpy = (vars(Matrix)[slot].__set__ for slot in ("_shape", "_entries", "_numpy"))
 
 
 class Vector(Matrix):
@@ -376,10 +424,17 @@ class Vector(Matrix):
 
     @classmethod
     def field(  # type: ignore[override]
-        cls, n: int, dtype: object, shape: Any = None, order: str | None = None, name: str = "", **options: Any
+        cls,
+        n: int,
+        dtype: object,
+        shape: Any = None,
+        order: str | None = None,
+        name: str = "",
+        *others: Any,
+        **options: Any,
     ) -> Field:
-        """A field of vectors of n. The options are those of `ti.field`."""
-        return _type_of(dtype, n).field(shape, order=order, name=name, **options)
+        """A field of vectors of n. The other arguments are those of `ti.field`."""
+        return Matrix.field(n, 1, dtype, shape, order, name, *others, ndim=1, **options)
 
     @classmethod
     def ndarray(cls, n: int, dtype: object, shape: Any, needs_grad: bool | None = None) -> Field:  # type: ignore[override]
@@ -387,10 +442,18 @@ class Vector(Matrix):
         return _type_of(dtype, n).ndarray(shape, needs_grad)
 
 
+def unpack(value: Any) -> Any:
+    """An array without axes gives its number. In Python, a tensor gives its numbers."""
+    if is_tensor(value) and _state.current.build is None:
+        context = _state.context_if_any()
+        return value.tolist() if context is None else context.lender.numbers_of("a vector's or a struct's value", value)
+    return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
+
+
 def as_tensor(value: Any) -> Any:
-    """Lists, tuples and arrays count as vectors and matrices."""
+    """Lists, tuples, ranges and arrays count as vectors and matrices."""
     if not isinstance(value, SEQUENCES):
-        return value
+        return Matrix(list(value)) if type(value) is range and len(value) <= MAX_ENTRIES else value
     return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else Matrix(value)
 
 
@@ -416,4 +479,4 @@ def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
     if not shapes:
         return function(*tensors)
     columns = [entries_for(shapes[0], tensor) for tensor in tensors]
-    return Matrix._of(shapes[0], _scalars.unify(list(map(function, *columns))))
+    return _result(shapes[0], _scalars.unify(list(map(function, *columns))), *tensors)

@@ -49,13 +49,20 @@ class Struct:
 
     @staticmethod
     def field(
-        members: Mapping[str, Any], methods: Mapping[str, Any] | None = None, shape: Any = None, **options: Any
+        members: Mapping[str, Any],
+        methods: Mapping[str, Any] | None = None,
+        shape: Any = None,
+        name: str = "",
+        *others: Any,
+        **options: Any,
     ) -> StructField:
-        """A field of structs, from a dict of member types. The options are those of `ti.field`."""
+        """A field of structs, from a dict of member types. The other arguments are those of `ti.field`."""
         # Imported late, since types and fields are built on structs.
         from pullback.taichi._values._annotations import StructType
 
-        return StructType(members, methods or {}).field(shape, **options)
+        order = options.pop("order", None)
+        made: StructField = StructType(members, methods or {}).field(shape, order, name, *others, **options)
+        return made
 
     def __getattribute__(self, name: str) -> Any:
         # The user's names come first, since a member may well be called `items` or `field`.
@@ -83,11 +90,6 @@ class Struct:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._members.values())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has members of its own, also that of a live view."""
-        copy = shaped_like(self, scalars_in(self))
-        return Struct._of, (copy._members, copy._methods)
 
     def __repr__(self) -> str:
         return str(Struct.to_dict(self))
@@ -148,7 +150,7 @@ def scalars_in(value: Any) -> Iterator[Any]:
 def shaped_like(model: Any, scalars: Iterator[Any]) -> Any:
     """Undoes `scalars_in`."""
     if isinstance(model, Matrix):
-        return Matrix._of(model._shape, [next(scalars) for _ in model._entries])
+        return Matrix._of(model._shape, [next(scalars) for _ in model._entries], model._numpy)
     if isinstance(model, Struct):
         members = {name: shaped_like(member, scalars) for name, member in model._members.items()}
         return Struct._of(members, model._methods)

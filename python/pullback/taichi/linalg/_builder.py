@@ -47,7 +47,7 @@ class SparseMatrixBuilder(_references.Table):
         self._capacity = _calls.count("max_num_triplets", max_num_triplets)
         room = (max(self._capacity, 1),)
         self._count = _field(i32, "count", ())
-        self._indices = _field(MatrixType((2,), i32), "indices", room)
+        self._indices = _field(MatrixType._of((2,), i32), "indices", room)
         self._values = _field(self.dtype, "values", room, needs_grad=True)
 
     def _reference(self, key: Any) -> _references.Reference:

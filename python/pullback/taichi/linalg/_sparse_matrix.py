@@ -204,7 +204,7 @@ def _from_triplets(
             f"build_from_ndarray: the array has {3 * count + rest} numbers, which are no triplets"
         )
     triplets = _vectors.flat(solvers, array, array.dtype)
-    indices = ndarray(MatrixType((2,), i32), count)
+    indices = ndarray(MatrixType._of((2,), i32), count)
     values = _vectors.new_vector(dtype, count, solvers.is_varied(_calls.view_of(triplets)))
     _split_triplets(indices, values, triplets)
     return solvers.assemble(*shape, indices._storage.core, values._storage.core, count)
