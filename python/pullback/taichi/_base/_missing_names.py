@@ -19,7 +19,6 @@ _FEATURES = [
     ("Texture Format texture rw_texture", "textures", "use a field"),
     ("simt global_thread_idx", "GPU thread intrinsics", "use the loop's index and atomics"),
     ("ArgPack argpack", "argument packs", "pass a struct, or separate arguments"),
-    ("algorithms", "Taichi's sort and prefix sum", "use NumPy's on to_numpy()"),
     ("get_addr", "addresses of elements", "the layout in memory is Pullback's to choose"),
     ("from_paddle to_paddle", "Paddle", "copy through NumPy"),
 ]
