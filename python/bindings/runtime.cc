@@ -11,6 +11,7 @@
 #include "deferred.h"
 #include "runtime/diagnostics/explain.h"
 #include "runtime/diagnostics/gradcheck.h"
+#include "runtime/sparse/sparse_kernel.h"
 #include "shared_runtime.h"
 
 namespace pullback::python {
@@ -221,11 +222,16 @@ void bind_runtime(nb::module_& module) {
                return core.make_field(std::move(name), type, compiler::Layout(shape, first, nesting, components));
              });
            })
-      .def("compile",
-           [](const std::shared_ptr<SharedRuntime>& self, compiler::Builder& builder, std::vector<std::string> labels) {
-             return Code{self, ask(*self, [&](auto& core) { return core.compile(builder.finish()); }),
-                         std::make_shared<const std::vector<std::string>>(std::move(labels))};
-           });
+      .def(
+          "compile",
+          [](const std::shared_ptr<SharedRuntime>& self, compiler::Builder& builder, std::vector<std::string> labels,
+             SparseKernel* sparse) {
+            compiler::DemandMarks marks;
+            compiler::Kernel kernel = sparse != nullptr ? sparse->builder().finish(marks) : builder.finish();
+            return Code{self, ask(*self, [&](auto& core) { return core.compile(std::move(kernel), std::move(marks)); }),
+                        std::make_shared<const std::vector<std::string>>(std::move(labels))};
+          },
+          nb::arg(), nb::arg(), nb::arg().none() = nb::none());
   bind_fields(module);
   bind_program(module);
   bind_deferred(module);
@@ -234,6 +240,7 @@ void bind_runtime(nb::module_& module) {
   bind_tracking(module, runtime);
   bind_dispatch(module);
   bind_isolation(module);
+  bind_sparse(module);
 }
 
 }  // namespace pullback::python

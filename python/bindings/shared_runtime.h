@@ -143,5 +143,6 @@ bool& is_building();
 void bind_fields(nb::module_& module);
 void bind_dispatch(nb::module_& module);
 void bind_isolation(nb::module_& module);
+void bind_sparse(nb::module_& module);
 
 }  // namespace pullback::python

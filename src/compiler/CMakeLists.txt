@@ -110,6 +110,12 @@ add_library(pullback_compiler STATIC
   passes/split_tasks.cc
   passes/store_once.cc
   probe.cc
+  sparse/demands.cc
+  sparse/lookup.cc
+  sparse/node.cc
+  sparse/offsets.cc
+  sparse/paging.cc
+  sparse/sparse_builder.cc
   $<TARGET_OBJECTS:pullback_llvm>)
 pullback_configure(pullback_compiler)
 if(PULLBACK_STATIC_LLVM)

@@ -31,6 +31,7 @@ add_library(pullback_runtime STATIC
   programs/hand_reverse.cc
   programs/kernel_code.cc
   programs/program.cc
+  programs/reserver.cc
   replay/first_values.cc
   replay/port_kernels.cc
   replay/recorder.cc
@@ -65,6 +66,8 @@ add_library(pullback_runtime STATIC
   solvers/solvers.cc
   solvers/sparse_matrix.cc
   solvers/sparse_solves.cc
+  sparse/sparse_kernel.cc
+  sparse/sparse_node.cc
   storage/box.cc
   storage/cell_copy.cc
   storage/dense_copy.cc
@@ -72,6 +75,7 @@ add_library(pullback_runtime STATIC
   storage/field_pool.cc
   storage/host_space.cc
   storage/moment.cc
+  storage/page_table.cc
   storage/region.cc
   storage/saved_cells.cc
   storage/snapshot.cc

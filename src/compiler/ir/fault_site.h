@@ -26,6 +26,7 @@ struct FaultSite {
   int axis = 0;
   int32_t extent = 0;  ///< For `Entry`.
   std::string shape;
+  int32_t first = 0;  ///< For `Entry`: what users write for index zero.
 
   bool operator==(const FaultSite&) const = default;
 };

@@ -50,7 +50,7 @@ std::string describe_fault(const Signature& signature, Token token, std::span<co
     case FaultSite::Kind::Division: return "an integer is divided by zero";
     case FaultSite::Kind::Bound: return "a bound of a loop does not fit in i32";
     case FaultSite::Kind::Entry:
-      return fmt::format("index {} is out of range for {}", describe_index(token, 0, site.extent), site.shape);
+      return fmt::format("index {} is out of range for {}", describe_index(token, site.first, site.extent), site.shape);
     default: {
       const Buffer& buffer = signature.buffers[site.buffer];
       const int64_t first = buffer.layout.axes()[site.axis].first;

@@ -62,6 +62,8 @@ struct Block {
 struct Instruction {
   /// The `immediate` of a load whose value may be thrown away. A bad index is a fault only where the value is used.
   static constexpr uint64_t kTentative = 1;
+  /// That of a store which usually finds its value there already, and which many threads make.
+  static constexpr uint64_t kSeldomChanges = 2;
 
   Op op = Op::Undef;
   std::vector<Value> results;

@@ -11,6 +11,7 @@
 #include <limits>
 #include <random>
 
+#include "compiler/sparse/node.h"
 #include "core/fail.h"
 #include "core/scope_exit.h"
 #include "runtime/diagnostics/kinks.h"
@@ -32,6 +33,7 @@ struct Direction {
 };
 
 std::string name_element(const Field& field, int64_t cell, int component) {
+  if (field.pages) return "an element of " + field.name();
   const compiler::Layout& layout = field.layout();
   const Box box = Box::of_cell(layout, cell);
   std::vector<int64_t> indices;
@@ -50,7 +52,8 @@ std::vector<Direction> directions_for(Field& field) {
                       {&field, Numbers(layout.elements()), field.name() + " along a random direction"});
   std::minstd_rand random;  // The same directions on every run.
   for (int component = 0; component < layout.components(); ++component) {
-    for (int64_t cell = 0; cell < layout.cells(); ++cell) {
+    for (int64_t cell = field.pages ? compiler::kFirstSlot * layout.axes()[0].stride : 0; cell < layout.cells();
+         ++cell) {
       const int64_t element = component * layout.plane() + cell;
       if (singly) {
         directions.push_back({&field, Numbers(layout.elements()), name_element(field, cell, component)});
@@ -220,8 +223,9 @@ class Checker final : Observer {
     Field& field = *direction.field;
     const Numbers start = field.numbers();
     std::vector<std::byte> moved(field.bytes());
+    // The pool of a sparse field may have grown.
     for (size_t i = 0; i < start.size(); ++i) {
-      Scalar::of_float(field.type(), start[i] + distance * direction.along[i])
+      Scalar::of_float(field.type(), start[i] + (i < direction.along.size() ? distance * direction.along[i] : 0))
           .write(field.type(), &moved[i * size_of(field.type())]);
     }
     field.space().upload(field.whole(), moved.data());
@@ -241,7 +245,7 @@ class Checker final : Observer {
       if (!behind.contains(field) || !gradients.contains(field)) continue;
       const Numbers& low = behind.at(field);
       const Numbers& gradient = gradients.at(field);
-      for (size_t i = 0; i < high.size(); ++i) {
+      for (size_t i = 0; i < std::min({high.size(), low.size(), gradient.size()}); ++i) {
         if (gradient[i] == 0) continue;
         estimate.value += gradient[i] * (high[i] - low[i]) / (2 * step);
         estimate.noise += precision * std::abs(gradient[i] * high[i]) / step;

@@ -67,13 +67,15 @@ BoxSet find_constants(const Step& step, const Field& field) {
 
 std::optional<std::pair<std::string, std::string>> Leftovers::Inheritance::find_dependence(
     const Adjoints& adjoints) const {
-  for (const auto& [field, plane] : adjoints) {
+  for (auto [field, plane] : adjoints) {
     const auto found = entries_.find(&field->buffer());
     if (found == entries_.end()) continue;
     const Entry& entry = found->second;
-    for (const Box& cell : entry.replaced) field->space().fill(field->region_in(plane, cell));
+    const Field& gradient = field->gradient();
+    gradient.fit(plane);
+    for (const Box& cell : entry.replaced) field->space().fill(gradient.region_in(plane, cell));
     for (const Box& box : entry.cells.boxes()) {
-      if (field->space().differs(field->region_in(plane, box), {}))
+      if (field->space().differs(gradient.region_in(plane, box), {}))
         return std::pair(field->name(), entry.origin->description);
     }
   }

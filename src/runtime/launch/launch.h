@@ -45,6 +45,9 @@ struct Stray {
 /// throws, so does that call.
 using StrayListener = std::function<void(void* ticket, std::span<const Stray> strays)>;
 
+/// Gets the task with that number ready to run on those locals. It may change the parameters of the launch in place.
+using Preparation = std::function<void(size_t task, std::byte* locals)>;
+
 /// Everything that one run of a task needs from its caller.
 struct Launch {
   std::span<Field* const> fields;  ///< By buffer; null for a local.

@@ -43,7 +43,7 @@ void HandReverse::check(const Check& check, std::span<const Scalar> parameters) 
 }
 
 void HandReverse::run(Device& device, Launcher& launcher, std::span<Field* const> fields,
-                      std::span<const Scalar> parameters, const InModes* modes) {
+                      std::span<const Scalar> parameters, const Preparation& prepare, const InModes* modes) {
   MemorySpace& space = *device.space();
   std::unique_ptr<KeptStore> kept;
   const size_t bytes = code_.local_bytes();
@@ -61,12 +61,13 @@ void HandReverse::run(Device& device, Launcher& launcher, std::span<Field* const
       part.locals = locals_.data() + (task + 1) * bytes;
       space.copy(part.locals, part.locals - bytes, bytes);
     }
+    if (prepare) prepare(task, part.locals);
     part.range = code_.range_of(task, parameters, space, part.locals);
     part.kept = {};
     // Nothing but locals has changed yet, so it can start again.
     const Launch forward{.fields = fields, .parameters = parameters, .locals = part.locals, .range = part.range};
     if (part.reverse && code_.needs_order(task, device, forward, Scrutiny::Rewound))
-      return code_.in_order(task)->hand_reverse().run(device, launcher, fields, parameters, modes);
+      return code_.in_order(task)->hand_reverse().run(device, launcher, fields, parameters, prepare, modes);
     if (!part.rehearsal) continue;
     if (!kept && part.rehearsal->analysed().task.slot_size != 0)
       kept = modes != nullptr ? modes->outer.make_kept_store() : device.make_kept_store();

@@ -28,7 +28,7 @@ class HandReverse {
 
   /// Where that depends on the arguments it throws here, before any gradient changes.
   void run(Device& device, Launcher& launcher, std::span<Field* const> fields, std::span<const Scalar> parameters,
-           const InModes* modes = nullptr);
+           const Preparation& prepare, const InModes* modes = nullptr);
 
  private:
   struct Part {

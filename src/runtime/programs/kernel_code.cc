@@ -11,6 +11,7 @@
 #include "compiler/autodiff/tangent.h"
 #include "compiler/autodiff/validate.h"
 #include "compiler/passes/pipeline.h"
+#include "compiler/sparse/paging.h"
 #include "runtime/programs/hand_reverse.h"
 
 namespace pullback::runtime {
@@ -32,6 +33,7 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
     : backend_(std::move(backend)), kernel_(std::move(kernel)) {
   std::set<int> written;
   std::set<int> varied_buffers;
+  std::set<int> deactivated;
   std::set<compiler::FlatPlane> planes;
   for (size_t task = 0; task < task_count(); ++task) {
     const compiler::ValueMap<bool> varied = find_varied(signature(), kernel_.tasks[task]);
@@ -45,12 +47,14 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
       seeds = seeds || plane == Plane::Gradient;
       if (plane != Plane::Primal || signature().buffers[buffer].is_local) return;
       written.insert(buffer);
+      if (instruction.immediate == compiler::kDeactivates) deactivated.insert(buffer);
       if (varied.at(instruction.operands.back())) varied_buffers.insert(buffer);
     });
     if (seeds) seeding_tasks_.push_back(task);
   }
   written_buffers_.assign(written.begin(), written.end());
   varied_buffers_.assign(varied_buffers.begin(), varied_buffers.end());
+  deactivated_buffers_.assign(deactivated.begin(), deactivated.end());
   used_planes_.assign(planes.begin(), planes.end());
   forms_.resize(task_count());
   guards_.resize(task_count());
@@ -174,6 +178,10 @@ const std::shared_ptr<KernelCode>& KernelCode::derive(std::shared_ptr<KernelCode
 }
 
 const std::shared_ptr<KernelCode>& KernelCode::validating() { return derive(validating_, compiler::add_access_checks); }
+
+const std::shared_ptr<KernelCode>& KernelCode::clearing() {
+  return derive(clearing_, compiler::clear_gradients_on_deactivation);
+}
 
 const std::shared_ptr<KernelCode>& KernelCode::tangent() {
   return derive(tangent_, [](compiler::Kernel& kernel) {

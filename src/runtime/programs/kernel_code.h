@@ -16,6 +16,7 @@
 namespace pullback::runtime {
 
 class HandReverse;
+class Reserver;
 
 /// What a tape needs to know about one task.
 struct TapedForm {
@@ -87,6 +88,9 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   /// As `track_parameters` and `keep_only_cuts`.
   const std::shared_ptr<KernelCode>& tracking(const std::vector<int>& parameters);
   const std::shared_ptr<KernelCode>& with_only_cuts(const std::vector<bool>& cutting);
+  /// As `clear_gradients_on_deactivation`, and the buffers that it concerns.
+  const std::shared_ptr<KernelCode>& clearing();
+  const std::vector<int>& deactivated_buffers() const { return deactivated_buffers_; }
   /// As `flatten_planes`, and perhaps `expose_locals`.
   const FlatCode& flat(bool exposes_locals);
   /// As `flatten_task`, for what `finish` gave.
@@ -95,6 +99,9 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   /// For a task that is made from one of this kernel's: as it is, and ready to run.
   std::unique_ptr<Runnable> analyse(compiler::Task task, Runnable::Boxes boxes = Runnable::Boxes::Joined);
   std::unique_ptr<Runnable> finish(compiler::Task task);
+
+  /// Null unless a task may need pages of a sparse field.
+  std::shared_ptr<Reserver> reserver;
 
  private:
   struct Forms {
@@ -114,6 +121,7 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   std::vector<size_t> seeding_tasks_;
   std::vector<int> written_buffers_;
   std::vector<int> varied_buffers_;
+  std::vector<int> deactivated_buffers_;
   bool writes_float_bits_ = false;
   std::vector<compiler::FlatPlane> used_planes_;
   bool varies_planes_ = false;
@@ -126,6 +134,7 @@ class KernelCode : public std::enable_shared_from_this<KernelCode> {
   std::array<FlatCode, 2> flat_;
   std::shared_ptr<KernelCode> validating_;
   std::shared_ptr<KernelCode> tangent_;
+  std::shared_ptr<KernelCode> clearing_;
   std::map<std::vector<int>, std::shared_ptr<KernelCode>> tracking_;
   std::map<std::vector<bool>, std::shared_ptr<KernelCode>> with_only_cuts_;
 };

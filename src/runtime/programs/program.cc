@@ -31,6 +31,7 @@ Program::Program(std::shared_ptr<KernelCode> code, std::vector<std::shared_ptr<F
     }
     fields_.push_back(field);
     if (field != nullptr) set_lengths(buffer, field->layout(), parameters_);
+    has_resizable_fields_ = has_resizable_fields_ || (field != nullptr && field->is_resizable());
   }
 }
 
@@ -52,7 +53,14 @@ void Program::bind(std::span<const Scalar> arguments, uint64_t random_key, std::
   if (parameters.size() == parameters_.size()) return;
   parameters.insert(parameters.end(), parameters_.begin() + kernel.argument_count, parameters_.end());
   if (kernel.seed_parameter >= 0) parameters[kernel.seed_parameter] = {random_key};
-  derive_parameters(kernel, parameters);
+  has_resizable_fields_ ? update_lengths(parameters) : derive_parameters(kernel, parameters);
+}
+
+void Program::update_lengths(std::span<Scalar> parameters) const {
+  for (size_t buffer = 0; buffer < fields_.size(); ++buffer) {
+    if (fields_[buffer] != nullptr) set_lengths(signature().buffers[buffer], fields_[buffer]->layout(), parameters);
+  }
+  derive_parameters(signature(), parameters);
 }
 
 Program Program::on_outlines(const std::function<std::shared_ptr<Field>(const Field&)>& outline_of) const {

@@ -27,10 +27,13 @@ class Program {
   /// By buffer; null for a local.
   std::span<Field* const> fields() const { return fields_; }
   const std::shared_ptr<Field>& field(int buffer) const { return owned_fields_[buffer]; }
+  bool has_resizable_fields() const { return has_resizable_fields_; }
 
   /// A launch's parameters, from the `arguments` that the front end declared and the key to its random numbers. The
   /// settings, the lengths of the fields and the derived bounds are added.
   void bind(std::span<const Scalar> arguments, uint64_t random_key, std::vector<Scalar>& parameters) const;
+  /// Brings those up to date, after the pools of sparse fields have been resized.
+  void update_lengths(std::span<Scalar> parameters) const;
   /// The same on the outlines of its fields. It can be analysed but not launched.
   Program on_outlines(const std::function<std::shared_ptr<Field>(const Field&)>& outline_of) const;
   /// Gives each field that has a gradient its dual or its shadow.
@@ -38,6 +41,7 @@ class Program {
 
   /// As those of `KernelCode`, on the same fields.
   const std::shared_ptr<Program>& validating() { return derive(code_->validating()); }
+  const std::shared_ptr<Program>& clearing() { return derive(code_->clearing()); }
   const std::shared_ptr<Program>& tangent() { return derive(code_->tangent()); }
   const std::shared_ptr<Program>& tracking(const std::vector<int>& which) { return derive(code_->tracking(which)); }
   const std::shared_ptr<Program>& with_only_cuts(const std::vector<bool>& cutting) {
@@ -53,6 +57,7 @@ class Program {
   std::vector<std::shared_ptr<Field>> owned_fields_;
   std::vector<Field*> fields_;
   std::vector<Scalar> parameters_;  ///< With the settings and the lengths of the fields filled in.
+  bool has_resizable_fields_ = false;
   std::map<const KernelCode*, std::shared_ptr<Program>> derived_;
 };
 

@@ -159,6 +159,7 @@ void Recorder::on_launch(const std::shared_ptr<Program>& program, std::span<cons
   const compiler::Signature& signature = program->signature();
   launch_ = nullptr;
   if (!program->code().used_planes().empty()) give_up(fmt::format("kernel {} uses a .grad or a .dual", signature.name));
+  if (program->has_resizable_fields()) give_up(fmt::format("kernel {} uses a sparse field", signature.name));
   if (!listens()) return;
   const auto [known, is_new] = matters_.try_emplace(program.get());
   if (is_new) known->second = meet(*program);
@@ -257,6 +258,7 @@ void Recorder::add_read(const HostRead& read, Script::Slot slot) {
 
 // Inside a custom call, a read decides whether a later write is an update.
 void Recorder::on_read(const HostRead& read) {
+  if (read.field->pages) give_up("it reads a sparse field");
   if (!listens() || read.plane != Plane::Primal || (!varies_ && call_ == nullptr)) return;
   if (read.field->has_gradient()) note_hidden_value(read.field->name());
   add_read(read, Script::kNoSlot);
@@ -305,6 +307,7 @@ void Recorder::note_look(const NumberPointer& number, double value) {
 }
 
 void Recorder::on_write(const HostWrite& write) {
+  if (write.field->pages) give_up("it writes a sparse field");
   if (write.plane != Plane::Primal && write.number) give_up("it stores a tracked number in a .grad or a .dual");
   if (!listens() || write.plane != Plane::Primal) return;
   const bool is_array = write.values.empty();

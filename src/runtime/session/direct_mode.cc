@@ -15,6 +15,7 @@ void DirectMode::launch(const KernelCall& call) {
                 .strays = call.manner.strays,
                 .muted = call.manner.muted};
   for (size_t task = 0; task < code.task_count(); ++task) {
+    if (call.manner.prepare != nullptr) (*call.manner.prepare)(task, call.locals);
     launch.range = code.range_of(task, call.parameters, *device_.space(), call.locals);
     // What an inner tape hands over has been checked for races.
     heard_ == nullptr ? code.run(task, device_, launch, call.scrutiny) : run_and_listen(code.plain(task), launch);

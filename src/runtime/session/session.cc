@@ -5,11 +5,13 @@
 #include "compiler/lower.h"
 #include "core/fail.h"
 #include "core/parallel.h"
+#include "core/scope_exit.h"
 #include "pullback/threads.h"
 #include "runtime/launch/cpu/cpu_device.h"
 #include "runtime/launch/debug_device.h"
 #include "runtime/launch/gpu/gpu_device.h"
 #include "runtime/programs/hand_reverse.h"
+#include "runtime/programs/reserver.h"
 #include "runtime/session/direct_mode.h"
 #include "runtime/session/tape_mode.h"
 #include "runtime/tape/seeds.h"
@@ -72,11 +74,16 @@ std::vector<std::shared_ptr<Field>> Session::live_fields() {
   return {fields_.begin(), fields_.end()};
 }
 
-std::shared_ptr<KernelCode> Session::compile(compiler::Kernel kernel) {
+std::shared_ptr<KernelCode> Session::compile(compiler::Kernel kernel, compiler::DemandMarks marks) {
   kernel.signature.index_checks = options_.index_checks();
   lower(kernel, options_.max_branch_depth.value_or(compiler::kMaxBranchDepth));
-  return std::make_shared<KernelCode>(device_->backend(), std::move(kernel),
-                                      options_.debug ? OnRace::Raise : OnRace::RunInOrder);
+  std::shared_ptr<Reserver> reserver;
+  if (!marks.by_message.empty())
+    reserver = std::make_shared<Reserver>(device_->backend(), compiler::Demands(kernel, std::move(marks)));
+  auto code = std::make_shared<KernelCode>(device_->backend(), std::move(kernel),
+                                           options_.debug ? OnRace::Raise : OnRace::RunInOrder);
+  code->reserver = std::move(reserver);
+  return code;
 }
 
 std::shared_ptr<Program> Session::make_program(compiler::Kernel kernel, std::vector<std::shared_ptr<Field>> fields) {
@@ -141,7 +148,7 @@ std::byte* Session::launch_alone(const std::shared_ptr<Program>& program, const 
   const size_t bytes = form->code().local_bytes();
   if (locals_.size < 2 * bytes) locals_ = space.allocate(2 * bytes, MemorySpace::Contents::Unset);
   space.clear(locals_.data(), 2 * bytes);
-  pass_down({form, parameters_, locals_.data(), locals_.data() + bytes, {.muted = repetition_.muted}, numbers}, given);
+  pass_down({form, parameters_, locals_.data(), locals_.data() + bytes, manner(), numbers}, given);
   if (numbers == nullptr) return locals_.data();
   for (NumberPointer& result : numbers->results) {
     // After those of the arguments.
@@ -157,8 +164,7 @@ std::byte* Session::launch_nested(const Program& program, const Program& given, 
   begin_locals(exposed);
   const std::shared_ptr<Program> form = nesting_.workshop.bind(exposed.code, exposed.fields);
   std::byte* const locals = exposed.locals->memory.data();
-  pass_down({.program = form, .parameters = parameters_, .locals = locals, .manner = {.muted = repetition_.muted}},
-            given);
+  pass_down({.program = form, .parameters = parameters_, .locals = locals, .manner = manner()}, given);
   for (const int buffer : numbers != nullptr ? form->signature().results : std::vector<int>()) {
     const std::shared_ptr<Field>& local = form->field(buffer);
     numbers->results.push_back(hold(local, 0, 0, local->read(0, 0).as_double(local->type())));
@@ -200,8 +206,38 @@ void Session::begin_locals(const Exposed& launch) {
   }
 }
 
+bool Session::deactivation_clears(const Field& field) const {
+  const Field::GradientState& state = field.gradient_state;
+  if (!field.has_gradient() || (state.computed.empty() && state.seeds.empty())) return false;
+  return levels_.empty() || state.is_inner || modes_.find<BackwardMode>() != nullptr;
+}
+
+Preparation Session::preparation_for(const Program& program, compiler::Demands::Purpose purpose) {
+  if (!program.code().reserver) return nullptr;
+  // A reverse by hand reserves for all its tasks before any of them writes.
+  const bool may_collect = may_free_pages() && purpose != compiler::Demands::Purpose::Reverse;
+  return [this, &program, purpose, may_collect](size_t task, std::byte* locals) {
+    program.code().reserver->reserve({*device_, program, parameters_, purpose, may_collect}, task, locals);
+  };
+}
+
 std::vector<Scalar> Session::launch(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments,
                                     CallNumbers* numbers) {
+  const KernelCode& code = program->code();
+  if (!code.reserver && code.deactivated_buffers().empty()) return launch_form(program, arguments, numbers);
+  if (interceptor_ != nullptr && code.reserver)
+    interceptor_->refuse("may activate or differentiate a sparse field in kernel " + code.signature().name);
+  using enum compiler::Demands::Purpose;
+  const Preparation preparation = preparation_for(*program, tracks() ? Record : Run);
+  preparation_ = preparation ? &preparation : nullptr;
+  const ScopeExit finish([&] { preparation_ = nullptr; });
+  const auto is_cleared = [&](int buffer) { return deactivation_clears(*program->field(buffer)); };
+  return launch_form(std::ranges::any_of(code.deactivated_buffers(), is_cleared) ? program->clearing() : program,
+                     arguments, numbers);
+}
+
+std::vector<Scalar> Session::launch_form(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments,
+                                         CallNumbers* numbers) {
   // For the copies that a mode makes.
   std::optional<ThreadCountScope> threads;
   if (options_.threads != 0) threads.emplace(options_.threads);
@@ -276,6 +312,7 @@ void Session::launch_reverse(const Program& program, std::span<const Scalar> arg
   if (interceptor_ != nullptr) interceptor_->refuse("calls " + program.signature().name + ".grad()");
   program.bind(arguments, random_key(options_.random_seed, 0), parameters_);
   observers_.tell(&Observer::on_hand_reverse, program);
+  const Preparation preparation = preparation_for(program, compiler::Demands::Purpose::Reverse);
   const auto note_all = [&] {
     for (Field* field : program.fields()) {
       if (field != nullptr && field->has_gradient())
@@ -284,8 +321,9 @@ void Session::launch_reverse(const Program& program, std::span<const Scalar> arg
   };
   if (levels_.empty()) {
     HandReverse& reverse = program.code().hand_reverse();
-    note_all();
-    return reverse.run(*device_, modes_.top(), program.fields(), parameters_);
+    // The pools of sparse fields may grow.
+    const ScopeExit finish(note_all);
+    return reverse.run(*device_, modes_.top(), program.fields(), parameters_, preparation);
   }
 
   for (const Field* field : program.fields()) {
@@ -314,7 +352,7 @@ void Session::launch_reverse(const Program& program, std::span<const Scalar> arg
   };
   SeedUser launcher(lifter);
   const HandReverse::InModes in_modes{lifter, exposed.locals->memory.data(), reset};
-  reverse.run(*device_, launcher, exposed.fields, parameters_, &in_modes);
+  reverse.run(*device_, launcher, exposed.fields, parameters_, preparation, &in_modes);
   lifter.check();
 }
 

@@ -5,6 +5,7 @@
 #include <thread>
 #include <vector>
 
+#include "compiler/sparse/demands.h"
 #include "runtime/launch/options.h"
 #include "runtime/launch/warnings.h"
 #include "runtime/session/cuts.h"
@@ -31,7 +32,7 @@ class Session {
   std::vector<std::shared_ptr<Field>> live_fields();
 
   std::shared_ptr<Field> make_field(std::string name, Type type, compiler::Layout layout);
-  std::shared_ptr<KernelCode> compile(compiler::Kernel kernel);
+  std::shared_ptr<KernelCode> compile(compiler::Kernel kernel, compiler::DemandMarks marks = {});
   std::shared_ptr<Program> make_program(compiler::Kernel kernel, std::vector<std::shared_ptr<Field>> fields);
 
   /// `arguments` are the parameters that the front end declared. Gives what the kernel returns.
@@ -66,6 +67,11 @@ class Session {
     write({field, plane, kAllCells, component, {}, source});
   }
   void clear_gradients();
+
+  /// Whether no mode could still need a page of a sparse field that holds only zeros.
+  bool may_free_pages() const { return modes_.is_bare() && region_ == 0; }
+  /// Whether to deactivate its cells must zero their gradients, as it does unless those are an open tape's.
+  bool deactivation_clears(const Field& field) const;
 
   /// Names the outermost tape or forward mode, or the chain of deferred tapes that is open. Zero if there is none.
   uint64_t region() const { return region_; }
@@ -161,6 +167,10 @@ class Session {
   void settle() { held_.settle(modes_.top()); }
 
   // Launches.
+  std::vector<Scalar> launch_form(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments,
+                                  CallNumbers* numbers);
+  Preparation preparation_for(const Program& program, compiler::Demands::Purpose purpose);
+  Manner manner() const { return {.muted = repetition_.muted, .prepare = preparation_}; }
   std::shared_ptr<Program> with_derivatives_as_state(const Program& program);
   const std::shared_ptr<Program>& prepare_numbers(const std::shared_ptr<Program>& program, CallNumbers& numbers);
   std::byte* launch_alone(const std::shared_ptr<Program>& program, const Program& given, CallNumbers* numbers);
@@ -186,6 +196,7 @@ class Session {
   void clear_gradients(bool keeps_seeds);
   void clear_duals(int duals, bool of_all);
   void forget_last_tape();
+  void free_idle_pages();
   void refuse_cut_gradients(const Level& level);
   void reverse_inside(Tape& tape, Lifter& outer, const std::set<std::shared_ptr<Field>>& fields);
   void reverse_alone(Tape& tape, const std::function<void(Launcher&)>& pass);
@@ -212,6 +223,7 @@ class Session {
   // Of the launch that is under way.
   std::vector<Scalar> parameters_;
   Block locals_;
+  const Preparation* preparation_ = nullptr;
 };
 
 }  // namespace pullback::runtime

@@ -8,12 +8,21 @@
 #include "runtime/session/forward_mode.h"
 #include "runtime/session/session.h"
 #include "runtime/session/tape_mode.h"
+#include "runtime/storage/page_table.h"
 #include "runtime/tape/seeds.h"
 
 namespace pullback::runtime {
 
 void Session::forget_last_tape() {
   if (const std::shared_ptr<Tape> last = last_tape_.lock()) last->forget_gradients();
+}
+
+void Session::free_idle_pages() {
+  if (!may_free_pages()) return;
+  std::set<PageTable*> done;
+  for (const std::shared_ptr<Field>& field : live_fields()) {
+    if (field->pages && done.insert(field->pages.get()).second) field->pages->collect();
+  }
 }
 
 void Session::clear_gradients() { clear_gradients(/*keeps_seeds=*/false); }
@@ -183,6 +192,8 @@ std::shared_ptr<const Tape> Session::begin_tape(const std::shared_ptr<Field>& lo
     const Scalar zero;
     store({.field = loss, .plane = Plane::Primal, .cell = 0, .component = 0, .values = {&zero, 1}, .is_literal = true});
   }
+  // A training loop may do all its work on tapes, and no page is freed while one is open.
+  free_idle_pages();
   options.outer = level.outer.get();
   const auto tape = level.tape = std::make_shared<Tape>(*device_, loss, std::move(options));
   // Deferred tapes that follow one another count as one.

@@ -74,7 +74,9 @@ void undo(const SecludedMode::Saved& saved) {
   Field* array = field ? field->find(saved.plane) : nullptr;
   if (array == nullptr) return;
   array->prepare_to_change();
-  array->space().apply(BulkOp::Restore, array->whole(), Counterpart::packed(saved.before.data()));
+  Block before = saved.before;
+  array->fit(before);
+  array->space().apply(BulkOp::Restore, array->whole(), Counterpart::packed(before.data()));
 }
 
 }  // namespace

@@ -72,7 +72,53 @@ Field::Field(std::string name, Type type, compiler::Layout layout, std::shared_p
       is_external_(true) {}
 
 std::shared_ptr<Field> Field::make_alike(std::string name) const {
-  return std::make_shared<Field>(std::move(name), type(), layout(), space_);
+  auto alike = std::make_shared<Field>(std::move(name), type(), layout(), space_);
+  if (!family_) return alike;
+  std::erase_if(family_->members, [](const std::weak_ptr<Field>& member) { return member.expired(); });
+  family_->members.push_back(alike);
+  alike->family_ = family_;
+  return alike;
+}
+
+void Field::make_resizable() { family_ = std::make_shared<Family>(Family{.members = {weak_from_this()}}); }
+
+void Field::resize(std::span<Field* const> fields, int32_t extent) {
+  struct Change {
+    std::shared_ptr<Field> field;
+    compiler::Layout layout;
+    Block memory;
+  };
+  std::vector<Change> changes;
+  for (const Field* field : fields) {
+    std::vector<compiler::Layout::Axis> axes = field->layout().axes();
+    axes.front().extent = extent;
+    const compiler::Layout layout(std::move(axes), 1);
+    for (const std::weak_ptr<Field>& weak : field->family_->members) {
+      const std::shared_ptr<Field> member = weak.lock();
+      if (!member) continue;
+      try {
+        changes.push_back(
+            {member, layout, member->space_->allocate(layout.cells() * size_of(member->type()), Contents::Zeros)});
+      } catch (const OutOfMemory& error) {
+        fail<OutOfMemory>("{} for {} blocks of {}", error.what(), extent, member->name());
+      }
+    }
+  }
+  for (auto& [field, layout, memory] : changes) {
+    const int64_t kept = std::min(layout.cells(), field->layout().cells());
+    field->space_->apply(BulkOp::Save, field->run_at(0, kept), Counterpart::packed(memory.data()));
+    field->memory_ = std::move(memory);
+    field->buffer_->layout = std::move(layout);
+    field->version_ = 0;
+  }
+}
+
+void Field::fit(Block& block) const {
+  if (!family_ || block.size >= bytes()) return;
+  Block larger = allocate_alike(Contents::Zeros);
+  const Region old(block.data(), type(), static_cast<int64_t>(block.size / size_of(type())));
+  if (block.size != 0) space_->apply(BulkOp::Save, old, Counterpart::packed(larger.data()));
+  block = std::move(larger);
 }
 
 void Field::add_derivative(Plane plane) { exchange(plane, make_alike("the derivatives of " + name())); }
@@ -118,13 +164,16 @@ void Field::clear_gradient() {
   const std::optional<Box> dirty = gradient_state.clear();
   if (!dirty) return;
   // All the cells from its first to its last, since long stretches are cleared fastest.
-  const auto [first, end] = dirty->span_in(layout());
+  const Box box = dirty->intersection(Box::whole(layout()));
+  if (box.empty()) return;
+  const auto [first, end] = box.span_in(layout());
   for (int component = 0; component < layout().components(); ++component)
     space_->fill(gradient().run_at(component * layout().plane() + first, end - first));
 }
 
 Region Field::region_in(const Block& memory, const Box& box, int component) const {
-  Region found(memory.data(), type(), layout(), box, component);
+  // A box may be from before the field shrank.
+  Region found(memory.data(), type(), layout(), family_ ? box.intersection(Box::whole(layout())) : box, component);
   found.is_borrowed = memory.is_borrowed;
   return found;
 }

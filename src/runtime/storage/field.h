@@ -14,6 +14,8 @@ namespace pullback::runtime {
 
 using compiler::Plane;
 
+class PageTable;
+
 /// A dense array of scalars, vectors or matrices, on the host or a device. All zero at first.
 ///
 /// Its gradient, dual and shadow are fields too, in the same space, so whatever can be done to a field can be done to
@@ -63,6 +65,18 @@ class Field : public std::enable_shared_from_this<Field> {
   /// Zeros that can serve as one of its derivatives.
   std::shared_ptr<Field> make_alike(std::string name) const;
 
+  /// Lets `resize` change its first axis, which must be the outermost of its only component. Fields that are made alike
+  /// from now on change with it.
+  void make_resizable();
+  bool is_resizable() const { return family_ != nullptr; }
+  /// All of them or, without the memory, none. New cells are zero.
+  static void resize(std::span<Field* const> fields, int32_t extent);
+  /// Does the same to memory that was laid out like the field when that was smaller.
+  void fit(Block& block) const;
+  /// While anyone holds this, the cells of a resizable field keep their meaning, and it only grows.
+  std::shared_ptr<const void> pin() const { return family_ ? family_->pin : nullptr; }
+  bool is_pinned() const { return family_ && family_->pin.use_count() > 1; }
+
   /// For a field that is the runtime's own state, such as a derivative that is differentiated again. Nobody looks at
   /// its gradient, which gets memory only when it is required.
   void make_internal(bool has_gradient);
@@ -73,6 +87,7 @@ class Field : public std::enable_shared_from_this<Field> {
   int64_t locate(std::span<const int64_t> indices, bool strict) const;
 
   MemorySpace& space() const { return *space_; }
+  const std::shared_ptr<MemorySpace>& share_space() const { return space_; }
   /// May be swapped with another of the same size and space.
   Block& memory() { return memory_; }
   std::byte* data() const { return memory_.data(); }
@@ -132,8 +147,17 @@ class Field : public std::enable_shared_from_this<Field> {
   GradientState gradient_state;
   /// The user has said that it has no gradient, so chains that end in it are meant to.
   bool stops_gradient = false;
+  /// For the pool of a sparse field.
+  std::shared_ptr<PageTable> pages;
+  /// It is a part of a `PageTable`. What it once had stays true, so it is never wound back.
+  bool only_gains = false;
 
  private:
+  struct Family {
+    std::vector<std::weak_ptr<Field>> members;
+    std::shared_ptr<const void> pin = std::make_shared<char>();
+  };
+
   void add_derivative(Plane plane);
   void release_dependants();
 
@@ -141,6 +165,7 @@ class Field : public std::enable_shared_from_this<Field> {
   std::shared_ptr<MemorySpace> space_;
   Block memory_;
   std::shared_ptr<Field> derivatives_[compiler::kPlanes - 1];
+  std::shared_ptr<Family> family_;
   bool is_external_ = false;
   bool is_internal_ = false;
   uint64_t version_ = 0;  ///< Zero until it is asked for.

@@ -7,7 +7,10 @@ namespace pullback::runtime {
 std::shared_ptr<Moment> Moment::make(std::span<const std::shared_ptr<Field>> fields, size_t budget) {
   auto moment = std::make_shared<Moment>();
   moment->budget_ = budget;
-  for (const std::shared_ptr<Field>& field : fields) field->add_dependant(moment);
+  for (const std::shared_ptr<Field>& field : fields) {
+    field->add_dependant(moment);
+    if (field->is_resizable()) moment->pins_.push_back(field->pin());
+  }
   return moment;
 }
 
@@ -34,11 +37,10 @@ void Moment::restore() const {
     const std::shared_ptr<Field> field = weak.lock();
     if (!field) continue;
     field->prepare_to_change();
-    if (values.size == 0) {
-      field->space().fill(field->whole());
-    } else {
-      field->space().apply(BulkOp::Restore, field->whole(), Counterpart::packed(values.data()));
-    }
+    // It may have grown.
+    const auto kept = static_cast<int64_t>(std::min(values.size, field->bytes()) / size_of(field->type()));
+    if (kept != 0) field->space().apply(BulkOp::Restore, field->run_at(0, kept), Counterpart::packed(values.data()));
+    if (kept != field->layout().elements()) field->space().fill(field->run_at(kept, field->layout().elements() - kept));
   }
 }
 

@@ -39,6 +39,7 @@ class Moment final : public Field::Dependant {
   bool has_passed_ = false;
   bool is_closed_ = false;
   std::vector<Saved> saved_;
+  std::vector<std::shared_ptr<const void>> pins_;
 };
 
 }  // namespace pullback::runtime

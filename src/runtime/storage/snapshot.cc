@@ -17,8 +17,8 @@ size_t bytes_in(const Field& field, const Box& box) {
 
 bool Snapshot::covers(Field* field, const Box& box) const {
   const auto known = coverage_.find(field);
-  return box.empty() ||
-         (known != coverage_.end() && (known->second.largest.contains(box) || known->second.boxes.contains(box)));
+  return box.empty() || (known != coverage_.end() && (field->is_resizable() || known->second.largest.contains(box) ||
+                                                      known->second.boxes.contains(box)));
 }
 
 void Snapshot::add(Part part) {
@@ -38,6 +38,11 @@ Snapshot::Part Snapshot::copy_of(Field& field, const Box& box) const {
 }
 
 void Snapshot::put_back(const Part& part) const {
+  if (part.field->is_resizable()) {
+    Box added = Box::whole(part.field->layout());
+    added.sides[0].begin = part.box.sides[0].end;
+    if (!added.empty()) apply(mover_, BulkOp::Fill, *part.field, added, nullptr);
+  }
   if (mover_ != nullptr)
     return mover_->apply(BulkOp::Restore, *part.field, part.box, *static_cast<Field*>(part.contents.get()));
   part.field->space().apply(BulkOp::Restore, part.field->region(part.box), Counterpart::packed(part.bytes()));
@@ -45,8 +50,8 @@ void Snapshot::put_back(const Part& part) const {
 
 void Snapshot::save(Field& field, const Box& box) {
   if (covers(&field, box)) return;
-  add(copy_of(field, box));
   const Box whole = Box::whole(field.layout());
+  add(copy_of(field, field.is_resizable() ? whole : box));
   if (coverage_.at(&field).bytes <= sizeof(Part) + bytes_in(field, whole)) return;
 
   // Many small or overlapping parts now outweigh their field, so one copy of it takes their place.

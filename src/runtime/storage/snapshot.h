@@ -17,7 +17,8 @@ class Snapshot {
   /// With a `mover`, derivatives are saved and restored along with the values.
   explicit Snapshot(Mover* mover) : mover_(mover) {}
 
-  /// Does nothing if it can tell that it has these cells already. It may also take in the rest of the field.
+  /// Does nothing if it can tell that it has these cells already. It may also take in the rest of the field. It always
+  /// does of one that is resizable, and restores the cells that are added later to zero.
   void save(Field& field, const Box& box);
   /// Saves the present contents of all the cells that `other` has.
   void save_cells_of(const Snapshot& other);
@@ -33,6 +34,7 @@ class Snapshot {
     Field* field;
     Box box;
     std::shared_ptr<void> contents;  ///< The bytes, or with a mover a field.
+    std::shared_ptr<const void> pin = field->pin();
 
     std::byte* bytes() const { return static_cast<std::byte*>(contents.get()); }
   };

@@ -23,7 +23,7 @@ std::shared_ptr<DeferredTape> DeferredTape::make(std::shared_ptr<Tape> tape) {
       tape->steps(), [](const Step& step) { return std::holds_alternative<PartnerStep>(step.action); });
   deferred->tape_ = std::move(tape);
   for (const auto& [field, history] : deferred->tape_->histories()) {
-    if (field->is_external()) continue;
+    if (field->is_external() || field->only_gains) continue;
     if (deferred->has_partners_) {
       // A partner may be the first to change the field, and by then the backward pass has wound it back.
       deferred->save(*field);
@@ -90,6 +90,7 @@ void DeferredTape::reverse(Launcher& launcher, Adjoints& adjoints, NumberAdjoint
   }
   const auto swap_gradients = [&] {
     for (auto& [field, plane, state] : swapped) {
+      field->gradient().fit(*plane);
       std::swap(field->gradient().memory(), *plane);
       std::swap(field->gradient_state, state);
     }

@@ -57,11 +57,13 @@ enum class Shield : uint8_t {
   NoGradient,  ///< The backward pass skips the call.
 };
 
-/// As in `Launch`.
 struct Manner {
+  // As in `Launch`.
   bool muted = false;
   bool deterministic = false;
   bool strays = false;
+  /// If there is one, it must be called before each task.
+  const Preparation* prepare = nullptr;
 };
 
 struct TaskStep {

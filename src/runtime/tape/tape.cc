@@ -39,6 +39,7 @@ void Tape::release() {
   trail_.reset();
   drop_checkpoints();
   refusals_.clear();
+  pins_.clear();
   for (Step& step : steps_) {
     if (auto* call = std::get_if<PartnerStep>(&step.action)) call->partner = nullptr;
   }
@@ -114,7 +115,9 @@ Tape::Member& Tape::enrol(const std::shared_ptr<Program>& program) {
 }
 
 History& Tape::history_of(const std::shared_ptr<Field>& field) {
-  if (fields_.insert(field).second && field->has_gradient()) field->require(Plane::Gradient);
+  const bool is_new = fields_.insert(field).second;
+  if (is_new && field->has_gradient()) field->require(Plane::Gradient);
+  if (is_new && field->is_resizable()) pins_.push_back(field->pin());
   return histories_[field.get()];
 }
 
@@ -249,6 +252,10 @@ void Tape::launch(Launcher& launcher, const std::shared_ptr<Program>& program, s
                   .deterministic = manner.deterministic};
   if (cuts_) shared.shield = Shield::None;
   for (size_t task = 0; task < code.task_count(); ++task) {
+    if (manner.prepare != nullptr) {
+      (*manner.prepare)(task, locals);
+      if (!std::ranges::equal(shared.parameters, parameters)) shared.parameters = {};
+    }
     const Range range = code.range_of(task, parameters, *device_.space(), locals);
     if (range.iterations() == 0) continue;
     const Launch plain{.fields = program->fields(),

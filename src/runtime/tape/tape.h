@@ -165,6 +165,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::unordered_map<Program*, Member> members_;
   std::vector<Program> outlined_programs_;
   std::set<std::shared_ptr<Field>> fields_;
+  std::vector<std::shared_ptr<const void>> pins_;
   std::vector<uint64_t> versions_;
   Histories histories_;
   std::pmr::monotonic_buffer_resource room_for_steps_;

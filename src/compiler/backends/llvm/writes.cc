@@ -306,6 +306,13 @@ void WriteEmitter::write_each_lane(const Writes& writes, const Address& address)
 
 // Gives an atomic's old value.
 llvm::Value* WriteEmitter::write_element(const Access& write, llvm::Value* pointer, llvm::Value* value) {
+  if (write.instruction->op == Op::Store && write.instruction->immediate == Instruction::kSeldomChanges) {
+    // This leaves the cache line shared.
+    builder_.branch(
+        builder_.CreateICmpNE(builder_.CreateLoad(value->getType(), pointer), value),
+        [&] { builder_.CreateStore(value, pointer); }, {}, Odds::Rare);
+    return nullptr;
+  }
   if (write.instruction->op == Op::Store) return builder_.CreateStore(value, pointer);
   if (!needs_atomics(write)) {
     llvm::Value* old = builder_.CreateLoad(value->getType(), pointer);

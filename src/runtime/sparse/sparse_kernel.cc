@@ -1,0 +1,43 @@
+#include "runtime/sparse/sparse_kernel.h"
+
+namespace pullback::runtime {
+
+const compiler::Node& SparseKernel::use(SparseNode& node) {
+  for (SparseNode* each = &node; each != nullptr; each = each->parent())
+    nodes_.try_emplace(&each->geometry(), each->shared_from_this());
+  return node.geometry();
+}
+
+int SparseKernel::declare(const std::shared_ptr<Field>& field, const compiler::Buffer& buffer) {
+  if (const auto known = buffers_.find(field); known != buffers_.end()) return known->second;
+  const int number = buffers_[field] = builder_.add_buffer(buffer);
+  on_field_(field, number);
+  return number;
+}
+
+int SparseKernel::declare(const SparseField& field) {
+  const int buffer = declare(field.memory, field.declaration());
+  sparse_.note(buffer, use(field.node));
+  return buffer;
+}
+
+int SparseKernel::declare(const compiler::Node& node, Part part) {
+  const SparseNode& own = *nodes_.at(&node);
+  if (part == Part::Activity) return declare(*own.activity());
+  const std::shared_ptr<Field>& field = part == Part::Table ? own.pages()->table() : own.pages()->keys();
+  return declare(field, field->buffer());
+}
+
+std::vector<int> SparseKernel::declare_placed(const compiler::Node& node) {
+  std::vector<int> buffers;
+  for (const std::shared_ptr<SparseField>& field : nodes_.at(&node)->placed()) buffers.push_back(declare(*field));
+  return buffers;
+}
+
+std::vector<const compiler::Node*> SparseKernel::children(const compiler::Node& node) {
+  std::vector<const compiler::Node*> found;
+  for (const std::shared_ptr<SparseNode>& child : nodes_.at(&node)->children()) found.push_back(&use(*child));
+  return found;
+}
+
+}  // namespace pullback::runtime
