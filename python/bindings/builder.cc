@@ -74,6 +74,8 @@ void bind_builder(nb::module_& module) {
       .def("unary", [](Builder& self, std::string_view op, Value a) { return self.unary(op_named(op), a); })
       .def("binary",
            [](Builder& self, std::string_view op, Value a, Value b) { return self.binary(op_named(op), a, b); })
+      .def("checked_binary",
+           [](Builder& self, std::string_view op, Value a, Value b) { return self.checked_binary(op_named(op), a, b); })
       .def("select", &Builder::select)
       .def("truth", &Builder::truth)
       .def("random", &Builder::random)

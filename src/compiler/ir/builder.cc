@@ -157,6 +157,13 @@ Value Builder::binary(Op op, Value a, Value b) {
   return may_divide_by_zero ? doubt(result, b, {FaultSite::Kind::Division}) : result;
 }
 
+Value Builder::checked_binary(Op op, Value a, Value b) {
+  const Value result = binary(op, a, b);
+  if (is_float(result.type) || result.type == Type::Bool) return result;
+  const Value wrapped = wraps(emitter(), op, cast(a, result.type), cast(b, result.type), result);
+  return doubt(result, wrapped, {.kind = FaultSite::Kind::Overflow, .shape = std::string(name_of(result.type))});
+}
+
 bool Builder::has_shortcut(double exponent) {
   return exponent == 0.5 || (exponent == std::trunc(exponent) && std::abs(exponent) <= kLargestUnrolledExponent);
 }

@@ -64,6 +64,8 @@ class Builder {
   /// The root of `extra` plus the squares of `values`.
   Value norm(std::span<const Value> values, Value extra);
   Value binary(Op op, Value a, Value b);
+  /// As `binary`, but an integer `Add`, `Sub`, `Mul` or `Shl` that wraps draws a warning where its value is used.
+  Value checked_binary(Op op, Value a, Value b);
   /// Whether `Pow` takes a shortcut for this constant exponent, which may round differently from the general way.
   static bool has_shortcut(double exponent);
   Value select(Value condition, Value a, Value b);

@@ -18,7 +18,8 @@ struct FaultSite {
     Element,  ///< A load from `buffer`.
     Entry,    ///< An index into a vector or matrix, which `shape` describes.
     Division,
-    Bound,  ///< Of a loop.
+    Bound,     ///< Of a loop.
+    Overflow,  ///< Of integer arithmetic, in the type that `shape` names. It only draws a warning.
   };
   Kind kind;
   int32_t position = 0;

@@ -39,6 +39,23 @@ int require_fault_message(Signature& signature) {
   return signature.fault_message;
 }
 
+Value wraps(Emitter& e, Op op, Value a, Value b, Value result) {
+  const Value zero = e.number(result.type, 0);
+  if (op == Op::Add || op == Op::Sub) {
+    const Value fell = op == Op::Add ? e.apply(Op::Lt, result, a) : e.apply(Op::Lt, a, result);
+    return e.apply(Op::Xor, fell, e.apply(Op::Lt, b, zero));
+  }
+  if (size_of(result.type) < 8) {
+    const Type wide = is_signed(result.type) ? Type::I64 : Type::U64;
+    return e.apply(Op::Ne, e.apply(op, e.cast(a, wide), e.cast(b, wide)), e.cast(result, wide));
+  }
+  if (op == Op::Shl) return e.apply(Op::Ne, e.apply(Op::Shr, result, b), a);
+  // The division wraps too for -1 times the lowest integer, which only the signs show.
+  const Value differs = e.apply(Op::Ne, e.apply(Op::FloorDiv, result, a), b);
+  const Value all_negative = e.apply(Op::Lt, e.apply(Op::And, e.apply(Op::And, a, b), result), zero);
+  return e.apply(Op::Or, e.apply(Op::And, e.apply(Op::Ne, a, zero), differs), all_negative);
+}
+
 bool answers_for_indices(const Task& task, const Instruction& access) {
   if (access.place.plane == Plane::Shadow || task.is_from_reverse) return false;
   return access.op == Op::Load ? access.immediate != Instruction::kTentative : !task.is_reverse;
@@ -49,6 +66,7 @@ std::string describe_fault(const Signature& signature, Token token, std::span<co
   switch (site.kind) {
     case FaultSite::Kind::Division: return "an integer is divided by zero";
     case FaultSite::Kind::Bound: return "a bound of a loop does not fit in i32";
+    case FaultSite::Kind::Overflow: return fmt::format("integer arithmetic overflows {} and wraps around", site.shape);
     case FaultSite::Kind::Entry:
       return fmt::format("index {} is out of range for {}", describe_index(token, site.first, site.extent), site.shape);
     default: {

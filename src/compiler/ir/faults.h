@@ -4,6 +4,7 @@
 // index was outside its axis. Of two tokens the larger is the graver, and a use of the value reports it.
 #pragma once
 
+#include "compiler/ir/emitter.h"
 #include "compiler/ir/ir.h"
 #include "pullback/error.h"
 
@@ -15,7 +16,8 @@ class DivisionByZero : public Error {
 };
 
 struct Token {
-  static constexpr int32_t kFatal = 1 << 30;  ///< Without it, an index has left its axis but stayed in its field.
+  static constexpr int32_t kFatal =
+      1 << 30;  ///< Without it, an index has only left its axis, or an integer has wrapped.
   static constexpr int kSiteShift = 16;
   /// The low bits hold a negative index, or else by how much it exceeds the last plus one, up to this.
   static constexpr int32_t kFar = (1 << (kSiteShift - 1)) - 1;
@@ -33,6 +35,9 @@ struct Token {
 int add_fault_site(Signature& signature, const FaultSite& site);
 /// The number of the message that reports a token.
 int require_fault_message(Signature& signature);
+
+/// Whether the integer `Add`, `Sub`, `Mul` or `Shl` that gave `result` has wrapped.
+Value wraps(Emitter& e, Op op, Value a, Value b, Value result);
 
 /// Whether a bad index of this access is a fault there and then. The writes of a reverse task mirror loads that the
 /// forward task has answered for.

@@ -72,20 +72,6 @@ Value is_in_field(Emitter& e, const Buffer& buffer, std::span<const Value> indic
   return e.apply(Op::Lt, e.cast(cell, Type::U64), cells);
 }
 
-// Whether this one step wrapped.
-Value wraps(Emitter& e, const Instruction& step) {
-  const Value a = step.operands.front();
-  const Value b = step.operands.back();
-  const Value result = step.result();
-  if (step.op == Op::Add || step.op == Op::Sub) {
-    const Value fell = step.op == Op::Add ? e.apply(Op::Lt, result, a) : e.apply(Op::Lt, a, result);
-    return e.apply(Op::Xor, fell, e.apply(Op::Lt, b, whole(e, 0)));
-  }
-  const Value wide = e.cast(a, Type::I64);
-  const Value exact = e.apply(step.op, wide, e.cast(b, Type::I64));
-  return e.apply(Op::Ne, exact, e.cast(result, Type::I64));
-}
-
 }  // namespace
 
 FaultTokens::FaultTokens(Signature& signature, const Task& task) : signature_(signature), outline_(outline_of(task)) {}
@@ -108,7 +94,7 @@ bool FaultTokens::may_fault(const Instruction& instruction) const {
   const FaultSite& site = signature_.fault_sites[instruction.immediate];
   const Interval range = ranges_.always(instruction.operands[1]);
   if (site.kind == FaultSite::Kind::Entry) return checks_indices && !range.within(site.extent);
-  return site.kind == FaultSite::Kind::Bound || (range.low <= 0 && range.high >= 0);
+  return site.kind != FaultSite::Kind::Division || (range.low <= 0 && range.high >= 0);
 }
 
 Value FaultTokens::emit(Emitter& emitter, const Instruction& instruction) {
@@ -119,6 +105,8 @@ Value FaultTokens::emit_for_doubt(Emitter& e, const Instruction& doubt) const {
   const FaultSite& site = signature_.fault_sites[doubt.immediate];
   const Value subject = doubt.operands[1];
   if (site.kind == FaultSite::Kind::Bound) return fatal_if(e, subject, doubt.immediate);
+  if (site.kind == FaultSite::Kind::Overflow)
+    return e.select(subject, whole(e, Token::of(doubt.immediate)), whole(e, 0));
   if (site.kind == FaultSite::Kind::Division)
     return fatal_if(e, e.apply(Op::Eq, subject, e.number(subject.type, 0)), doubt.immediate);
   const Value extent = whole(e, site.extent);
@@ -178,7 +166,8 @@ Value FaultTokens::has_wrapped(Emitter& e, Value value, int& budget) const {
     case Op::Shl: {
       const Interval range = ranges_.always(value);
       const Value earlier = in_operands();
-      return range.low > Interval{}.low || range.high < Interval{}.high ? earlier : either(e, earlier, wraps(e, step));
+      if (range.low > Interval{}.low || range.high < Interval{}.high) return earlier;
+      return either(e, earlier, wraps(e, step.op, operands.front(), operands.back(), value));
     }
     case Op::Neg:
     case Op::Abs:

@@ -45,6 +45,8 @@ void derive_checks(Signature& signature, const Task& task) {
 }  // namespace
 
 void move_checks_to_host(Kernel& kernel) {
+  // The host raises faults, but draws no warnings.
+  if (std::ranges::count(kernel.signature.fault_sites, FaultSite::Kind::Overflow, &FaultSite::kind) != 0) return;
   const auto suits_host = [&](const Task& task) { return only_checks(kernel.signature, task); };
   for (const Task& task : kernel.tasks) {
     if (suits_host(task)) derive_checks(kernel.signature, task);

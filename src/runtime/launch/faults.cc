@@ -42,8 +42,12 @@ void report_token(Warnings& warnings, Runnable& runnable, Scalar token, std::spa
   const compiler::Token fault{static_cast<int32_t>(token.bits)};
   if (fault.is_fatal()) raise_fault(signature, fault, parameters);
   if (!runnable.used_strays.insert(fault.site()).second) return;
-  warn_of_stray(warnings, signature, signature.fault_sites[fault.site()].position,
-                describe_fault(signature, fault, parameters));
+  const compiler::FaultSite& site = signature.fault_sites[fault.site()];
+  const std::string what = describe_fault(signature, fault, parameters);
+  if (site.kind != compiler::FaultSite::Kind::Overflow) return warn_of_stray(warnings, signature, site.position, what);
+  const std::string where = signature.positions[site.position].to_string();
+  warnings.add(
+      where, fmt::format("in kernel {}, {}; use a wider type unless that is meant.\n{}", signature.name, what, where));
 }
 
 void report_bad_index(Warnings& warnings, const compiler::AnalysedTask& task, const compiler::Access& access,
