@@ -40,6 +40,7 @@ demo: configure
 	build/examples/aclnn/modulate_gradient
 
 test: build .venv/has-test
+	@scripts/install-packages.sh drawing
 	rm -rf build/ptx
 	PULLBACK_CACHE_DIR= $(DUMP_PTX) ctest --test-dir build --parallel "$$(nproc)" --output-on-failure --no-tests=error --progress --timeout 600
 	PULLBACK_BUILD_DIR="$$PWD/build" $(DUMP_PTX) $(VENV)/python -m pytest --numprocesses=logical --dist=worksteal

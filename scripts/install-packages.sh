@@ -6,6 +6,7 @@ declare -A groups=(
   [libraries]="g++ cmake ninja-build pkg-config libfmt-dev libhwy-dev nlohmann-json3-dev libcli11-dev"
   [compiler]="llvm-19-dev libzstd-dev zlib1g-dev libeigen3-dev"
   [development]="ccache libgtest-dev libgmock-dev python3-dev python3-venv python3-tk xvfb xauth"
+  [drawing]="libegl1 libgl1 libgl1-mesa-dri xdotool"
   [clang]="clang-19 libclang-rt-19-dev libomp-19-dev"
   [emulator]="qemu-user"
   [arm]="g++-aarch64-linux-gnu"

@@ -147,6 +147,13 @@ def import_text(path, text):
     return module
 
 
+def run_on_x(*arguments):
+    """Python, with an X server of its own."""
+    environment = os.environ | {"PYTHONPATH": str(Path(pullback.__file__).parents[1])}
+    command = ["xvfb-run", "-a", "-s", "-screen 0 640x480x24", sys.executable, "-W", "error", *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+
+
 def run_python(*arguments, folder, **environment):
     """Runs Python in a process of its own, on the same package as the tests."""
     package = str(Path(pullback.__file__).parents[1])

@@ -2,15 +2,12 @@
 
 import os
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import run_python
+from support import run_on_x, run_python
 
 import pullback
 import pullback.taichi as ti
@@ -248,10 +245,7 @@ print(root.tk.call("info", "commands", ".") or "destroyed")
 
 
 def test_a_window_shows_the_picture_and_reports_its_user():
-    assert shutil.which("xvfb-run"), "the tests need xvfb-run"
-    environment = os.environ | {"PYTHONPATH": str(Path(pullback.__file__).parents[1])}
-    command = ["xvfb-run", "-a", "-s", "-screen 0 640x480x24", sys.executable, "-W", "error", "-c", WINDOW]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    done = run_on_x("-c", WINDOW)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == [
         "[(255, 0, 0), (0, 0, 255)] speed: 2.5",

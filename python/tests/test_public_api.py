@@ -13,7 +13,7 @@ import pullback
 import pullback.taichi as ti
 
 # Users get these from `ti.field` and the like.
-NOT_CONSTRUCTED = (enum.Enum, ti.Field, ti.StructField, ti.SNode)
+NOT_CONSTRUCTED = (enum.Enum, ti.Field, ti.StructField, ti.SNode, ti.ui.Canvas, ti.ui.Gui)
 
 
 def parameters_of(function):

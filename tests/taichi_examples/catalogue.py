@@ -14,10 +14,7 @@ REFUSED = {
     "algorithm/marching_squares": "dynamic",
     "algorithm/mgpcg": "pointer",
     "algorithm/mgpcg_advanced": "pointer",
-    "algorithm/poisson_disk_sampling": "GGUI",
     "algorithm/print_offset": "addresses of elements",
-    "autodiff/diff_sph": "GGUI",
-    "rendering/cornell_box": "GGUI",
     "rendering/oit_renderer": "dynamic",
     "rendering/simple_texture": "textures",
     "simulation/comet": "bitmasked",
@@ -48,7 +45,6 @@ _EXACT = {"ti.init(arch=ti.gpu)": "ti.init(fast_math=False)"}
 _UNCHECKED = {"ti.init(arch=ti.gpu)": "ti.init(fast_math=False, check_out_of_bound=False)"}
 # These rely on a gradient stopping at a field that says nothing of it.
 _CUT = {"PULLBACK_INFER_GRAD": "0"}
-_CLASSIC_GUI = {"ti.ui.Window": "ti.GUI", ".get_canvas()": ""}
 # Where a stencil leaves its field, Taichi finds another field or crashes.
 _WRAPPED = {f"{axis} {sign} 1{end}": f"({axis} {sign} 1) % 512{end}" for axis, end in ("i,", "j]") for sign in "+-"}
 # In free fall, strain and the velocity gradient are nothing but rounding errors, so these bodies start deformed.
@@ -96,11 +92,13 @@ ADJUSTED = {
     ),
     "simulation/snow_phaseField": Adjustment(edits={"int(4 * 1.0e-4 / self.dt)": "1"}),
     "simulation/stable_fluid": Adjustment(FRAMES, _dragged("gui") | {"gui.is_pressed(ti.GUI.LMB)": "True"}),
-    # These are refused as they are, and compared without the part that Pullback lacks.
-    "algorithm/poisson_disk_sampling": Adjustment(
-        # Its hash is the fraction of a large multiple of a sine, which shows that sine's last bit.
-        FRAMES,
-        _CLASSIC_GUI | _EXACT | {"ti.ui.": "ti.GUI.", "43758.5453": "4.37585453"},
-    ),
-    "rendering/cornell_box": Adjustment(edits=_CLASSIC_GUI),
+    # Its hash is the fraction of a large multiple of a sine, which shows that sine's last bit.
+    "algorithm/poisson_disk_sampling": Adjustment(FRAMES, _EXACT | {"43758.5453": "4.37585453"}),
+    "rendering/cornell_box": Adjustment(),
+}
+
+# These run on Pullback alone, since Taichi's results are no oracle.
+ONLY_RUN = {
+    # It writes outside its fields, and so into others.
+    "autodiff/diff_sph": Adjustment(FRAMES, {"random_seed=5)": "random_seed=5, check_out_of_bound=False)"}),
 }

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from catalogue import ADJUSTED, FRAMES, REFUSED, SKIPPED, Adjustment
+from catalogue import ADJUSTED, FRAMES, ONLY_RUN, REFUSED, SKIPPED, Adjustment
 from rewrite import with_fixed_noise
 
 HERE = Path(__file__).resolve().parent
@@ -103,6 +103,19 @@ def check_refusal(name, path):
     return False, "it is listed as refused, but ran"
 
 
+def check_run(name, path):
+    """Whether it runs on Pullback, and a line about it."""
+    adjustment = ONLY_RUN[name]
+    # It loads files from beside itself.
+    text = adjustment.apply(path.read_text(encoding="utf-8")).replace("__file__", repr(str(path)))
+    try:
+        fields, seconds = run_pullback(text, adjustment.frames, **adjustment.variables)
+    except RunFailed as failure:
+        return False, str(failure)
+    spoilt = [field for field, array in fields.items() if not np.isfinite(array).all()]
+    return not spoilt, f"not finite: {', '.join(spoilt)}" if spoilt else f"{len(fields)} fields, {seconds:.1f} s"
+
+
 def check_agreement(name, text, cache):
     """Whether the fields agree, and a line about it."""
     adjustment = ADJUSTED.get(name, Adjustment(frames=FRAMES))
@@ -140,7 +153,9 @@ def main():
         text, outcomes = path.read_text(encoding="utf-8"), {}
         if name in REFUSED:
             outcomes["refused"] = check_refusal(name, path)
-        if name not in SKIPPED and (name not in REFUSED or name in ADJUSTED):
+        elif name in ONLY_RUN:
+            outcomes["runs"] = check_run(name, path)
+        elif name not in SKIPPED:
             outcomes["agrees"] = check_agreement(name, text, arguments.cache)
         for verdict, (passed, line) in (outcomes or {"skipped": (True, SKIPPED[name])}).items():
             failures += not passed

@@ -9,6 +9,7 @@ import random
 import runpy
 import sys
 import time
+from unittest import mock
 
 import noise
 import numpy as np
@@ -57,22 +58,38 @@ def main():
     def save(names):
         np.savez(output, **{path: array for name, value in names.items() for path, array in _arrays(name, value)})
 
+    def count_frame():
+        if next(shown) < frames:
+            return
+        names, frame = {}, sys._getframe()
+        while frame := frame.f_back:
+            if frame.f_code.co_filename == script:
+                names = frame.f_locals | names
+        save(names)
+        raise _Finished
+
     class Hidden(ti.GUI):
         def __init__(self, *args, **options):
             super().__init__(*args, **(options | {"show_gui": False, "fast_gui": False}))
 
         def show(self, file=None):
             self.frame += 1
-            if next(shown) < frames:
-                return
-            names, frame = {}, sys._getframe()
-            while frame := frame.f_back:
-                if frame.f_code.co_filename == script:
-                    names = frame.f_locals | names
-            save(names)
-            raise _Finished
+            count_frame()
 
-    Hidden.__module__ = ti.GUI.__module__
+    class HiddenWindow(ti.ui.Window):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **(options | {"show_window": False}))
+
+        def show(self):
+            self.get_image_buffer_as_numpy()
+            count_frame()
+
+    def idle_window(*args, **options):
+        """Taichi's own needs Vulkan, and takes no input while it is hidden."""
+        return mock.Mock(**{"show.side_effect": count_frame, "is_pressed.return_value": False})
+
+    Hidden.__module__, HiddenWindow.__module__ = ti.GUI.__module__, ti.ui.Window.__module__
+    ti.ui.Window = HiddenWindow if ti.__name__.startswith("pullback") else idle_window
     start = ti.init
 
     def init(arch=None, **options):

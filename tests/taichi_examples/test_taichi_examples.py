@@ -15,7 +15,7 @@ def test_an_example_agrees_with_taichi(tmp_path, name):
 def test_the_catalogue_fits_the_installed_examples():
     examples = compare.examples()
     assert {*catalogue.REFUSED, *catalogue.SKIPPED} <= examples.keys()
-    for name, adjustment in catalogue.ADJUSTED.items():
+    for name, adjustment in (catalogue.ADJUSTED | catalogue.ONLY_RUN).items():
         compile(adjustment.apply(examples[name].read_text(encoding="utf-8")), name, "exec")
 
 

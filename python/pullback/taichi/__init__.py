@@ -92,7 +92,7 @@ ij, ik, il, jk, jl, kl = i + j, i + k, i + l, j + k, j + l, k + l
 ijk, ijl, ikl, jkl, ijkl = ij + k, ij + l, ik + l, jk + l, ij + kl
 
 # Imported at their first use, so that importing the package stays quick.
-_SUBMODULES = ("_lib", "algorithms", "lang", "linalg", "math", "profiler", "tools")
+_SUBMODULES = ("_lib", "algorithms", "lang", "linalg", "math", "profiler", "tools", "ui")
 _LAZY = {
     **dict.fromkeys(("eig", "polar_decompose", "solve", "svd", "sym_eig"), "_values._decompositions"),
     "GUI": "_display._gui",

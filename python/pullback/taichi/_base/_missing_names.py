@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 # Names, the feature of Taichi's that they belong to, and what to do instead.
 _FEATURES = [
-    ("ui", "GGUI", "draw with ti.GUI, or save frames with ti.tools.imwrite"),
     ("f16 float16", "half precision in kernels", "use ti.f32"),
     (
         "activate append deactivate deactivate_all_snodes is_active length rescale_index sparse",

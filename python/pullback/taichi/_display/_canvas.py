@@ -43,12 +43,6 @@ class Canvas:
         self._backlog = 0
         self._zoomed: Image.Image | None = None
 
-    def copy(self) -> Canvas:
-        other = Canvas(self.size, 0)
-        other._background, other._pending = self._background, list(self._pending)
-        other._zoomed = self._zoomed and self._zoomed.copy()
-        return other
-
     def picture(self) -> Image.Image:
         return self._draw().reduce(_ZOOM) if self._pending or self._zoomed else self._backdrop(1)
 

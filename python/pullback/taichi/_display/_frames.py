@@ -1,4 +1,4 @@
-"""Where a GUI's frames go when there is no display."""
+"""Where a window's frames go when there is no display."""
 
 from __future__ import annotations
 
@@ -6,12 +6,19 @@ import atexit
 import functools
 import re
 from pathlib import Path
+from typing import Protocol
+
+from PIL import Image
 
 from pullback import _warnings
+from pullback._core import Error
 from pullback.taichi._display import _images
-from pullback.taichi._display._canvas import Canvas
 
 MOST_FRAMES = 128
+
+
+class Frame(Protocol):
+    def picture(self) -> Image.Image: ...
 
 
 class Recorder:
@@ -22,25 +29,26 @@ class Recorder:
         self._count = 0
         self._stride = 1
         self._written: set[int] = set()
-        self._last: Canvas | None = None
+        self._last: Frame | None = None
         self._failed = False
         atexit.register(self.flush)
 
-    def record(self, canvas: Canvas) -> None:
-        self._last = canvas.copy()
+    def record(self, frame: Frame) -> None:
+        self._last = frame
         self._count += 1
         if (self._count - 1) % self._stride == 0:
             self.flush()
 
     def flush(self) -> None:
-        canvas, self._last = self._last, None
-        if canvas is None or self._failed:
+        frame, self._last = self._last, None
+        if frame is None or self._failed:
             return
         try:
+            picture = frame.picture()
             self._make_room()
-            _images.save(canvas.picture(), self._path(self._count - 1))
+            _images.save(picture, self._path(self._count - 1))
             self._written.add(self._count - 1)
-        except OSError as error:
+        except (OSError, Error) as error:
             self._failed = True
             _warnings.warn(f"frames cannot be written to {self.folder}, so they are dropped: {error}")
 

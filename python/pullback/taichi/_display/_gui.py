@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import os
-import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -13,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from pullback import _warnings
 from pullback._core import Error, InvalidArgument
-from pullback.taichi._display import _events, _frames, _images
+from pullback.taichi._display import _events, _images, _plots, _showing
 from pullback.taichi._display._canvas import Canvas
 from pullback.taichi._display._events import EventType
 from pullback.taichi._display._images import FileName, Pixels, as_array
@@ -24,10 +20,6 @@ if TYPE_CHECKING:
     from pullback.taichi._display._window import Window
 
 WHITE = 0xFFFFFF
-MAX_SIDE = 8192
-# How many more frames a program may show after its window was closed, to finish its loop.
-_FRAMES_OF_GRACE = 5
-_CONTOUR_COLOURS = np.array([0x100C84, 0x7C06A6, 0xCA4878, 0xF69442, 0xF0F624])
 
 
 def _points(name: str, value: Any) -> Pixels:
@@ -70,21 +62,6 @@ def _colours(color: Any, count: int) -> Pixels:
     return _for_each("color", color, count, np.int64)
 
 
-def _grid(name: str, values: Pixels, tail: tuple[int, ...], bound: float) -> Pixels:
-    """A point for each cell, leaving a margin of `bound` cells."""
-    if values.ndim < 2 or values.shape[2:] != tail or not values.size:
-        raise InvalidArgument(f"{name} has shape {values.shape} but must be ({', '.join(map(str, ('m', 'n', *tail)))})")
-    axes = [np.linspace(bound / n, 1 - bound / n, n) for n in values.shape[:2]]
-    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 2)
-
-
-def _frame_limit() -> float:
-    text = os.environ.get("PULLBACK_GUI_FRAMES")
-    if text and not (text.isdecimal() and int(text) > 0):
-        raise InvalidArgument(f"PULLBACK_GUI_FRAMES is {text!r} but must be a positive integer")
-    return int(text) if text else math.inf
-
-
 class GUI:
     """A picture to draw on and show. Positions run from (0, 0) at the bottom left to (1, 1); radii are in pixels.
 
@@ -109,50 +86,37 @@ class GUI:
         fullscreen: bool = False,
         fast_gui: bool = False,
     ) -> None:
-        sides = (res, res) if np.ndim(res) == 0 else tuple(res)
-        if len(sides) != 2 or not all(hasattr(side, "__index__") and 1 <= side <= MAX_SIDE for side in sides):
-            raise InvalidArgument(f"res is {res!r} but must be an integer from 1 to {MAX_SIDE}, or two of them")
-        self.name, self.res = str(name), (int(sides[0]), int(sides[1]))
+        self.name, self.res = str(name), _showing.require_resolution(res)
         self.background_color, self.fast_gui = background_color, fast_gui
-        self.running = True
         self.fps_limit: float | None = 60
         self.frame = 0
         self.event: _events.Event | None = None
         self.key_pressed: set[str] = set()
         self._input = _events.Input()
-        self._canvas = Canvas(self.res, 0)
-        self._frame_limit = _frame_limit()
-        self._closed_at: int | None = None
-        self._window: Window | None = None
-        self._recorder: _frames.Recorder | None = None
-        self._notice = ""
+        self._showing = _showing.Showing(self.name)
         self.clear()
-        if show_gui and os.environ.get("TI_GUI_SHOW") != "0":
-            self._open(fullscreen)
+        self._window = self._showing.open(lambda: self._make_window(fullscreen)) if show_gui else None
 
-    def _open(self, fullscreen: bool) -> None:
-        folder = os.environ.get("PULLBACK_GUI_DIR")
-        if folder is None:
-            try:
-                from pullback.taichi._display._window import Window
+    @property
+    def running(self) -> bool:
+        return self._showing.running
 
-                # Tk must not keep the GUI alive: as in Taichi, the window goes when the program drops it.
-                gui = weakref.proxy(self)
-                self._window = Window(self.name, self.res, fullscreen, self._input, lambda: gui._on_close())
-                weakref.finalize(self, self._window.close)
-            except (ImportError, OSError) as error:
-                self._recorder = _frames.recorder_for("pullback-frames", self.name)
-                self._notice = (
-                    f"there is no window ({error}), so up to {_frames.MOST_FRAMES} frames go to "
-                    f"{self._recorder.folder}; PULLBACK_GUI_FRAMES=N ends the run after N frames"
-                )
-        elif folder:
-            self._recorder = _frames.recorder_for(folder, self.name)
+    @running.setter
+    def running(self, value: bool) -> None:
+        self._showing.running = value
+
+    def _make_window(self, fullscreen: bool) -> Window:
+        from pullback.taichi._display._window import Window
+
+        # Tk must not keep the GUI alive: as in Taichi, the window goes when the program drops it.
+        gui = weakref.proxy(self)
+        window = Window(self.name, self.res, fullscreen, self._input, lambda: gui._on_close())
+        weakref.finalize(self, window.close)
+        return window
 
     def _on_close(self) -> None:
         self._input.post(EventType.Press, self.EXIT)
-        self.running = False
-        self._closed_at = self.frame
+        self._showing.close()
 
     def __enter__(self) -> GUI:
         return self
@@ -162,36 +126,29 @@ class GUI:
 
     def close(self) -> None:
         """Closes the window, or writes the last frame."""
-        window, recorder = self._window, self._recorder
-        self.running, self._window, self._recorder = False, None, None
+        window, self._window = self._window, None
         if window:
             window.close()
-        if recorder:
-            recorder.flush()
+        self._showing.finish()
 
     def show(self, file: FileName | None = None) -> None:
         """Shows the picture, saves it if given a file name, and clears it."""
-        if self.running:
-            self._closed_at = None
-        elif self._closed_at is not None and self.frame >= self._closed_at + _FRAMES_OF_GRACE:
-            print(f"The window {self.name!r} was closed, so the program ends.", file=sys.stderr)
-            raise SystemExit
+        self._showing.exit_if_closed()
         if file:
             _images.save(self._canvas.picture(), file)
-        elif self._recorder:
-            if notice := self._notice:
-                self._notice = ""
-                _warnings.warn(notice)
-            self._recorder.record(self._canvas)
+        else:
+            self._showing.record(self._canvas)
         if self._window:
-            self._window.show(self._canvas, self.fps_limit)
+            self._window.show(self._canvas)
+            self._showing.pace(self.fps_limit)
+            self._window.poll()
         self.frame += 1
         self.clear()
-        if self.frame >= self._frame_limit and self._closed_at is None:
+        if self._showing.count_frame():
             self._on_close()
 
     def clear(self, color: int | None = None) -> None:
-        self._canvas.reset(int(_colours(self.background_color if color is None else color, 1)[0]))
+        self._canvas = Canvas(self.res, int(_colours(self.background_color if color is None else color, 1)[0]))
 
     def set_image(self, img: Any) -> None:
         """Replaces the picture with a field or an array of its size: grey, red and green, RGB or RGBA."""
@@ -210,13 +167,8 @@ class GUI:
 
     def contour(self, scalar_field: Any, normalize: bool = False) -> None:
         """Replaces the picture with a field of any size, coloured from blue at 0 to yellow at 1."""
-        values = as_array(scalar_field).astype(np.float32)
-        _grid("scalar_field", values, (), 0)
-        if normalize:
-            values = (values - np.nanmin(values)) / ((np.nanmax(values) - np.nanmin(values)) or 1)
-        values = np.asarray(Image.fromarray(values).resize(self.res[::-1], Image.Resampling.BILINEAR))
-        stops = np.linspace(0, 1, len(_CONTOUR_COLOURS))
-        self.set_image(np.dstack([np.interp(values, stops, ramp) for ramp in _images.hex_to_rgb(_CONTOUR_COLOURS)]))
+        values = Image.fromarray(_plots.heights(as_array(scalar_field), normalize))
+        self.set_image(_plots.heat_colours(np.asarray(values.resize(self.res[::-1], Image.Resampling.BILINEAR))))
 
     def circle(self, pos: Any, color: int = WHITE, radius: float = 1) -> None:
         self.circles(_point("pos", pos), radius, color)
@@ -268,31 +220,24 @@ class GUI:
     ) -> None:
         """From `orig` to `orig + direction`. The barbs are `tip_scale` of that long, at `angle` degrees."""
         tails, shafts = _corners(orig=orig, direction=direction).swapaxes(0, 1)
-        tips = tails + shafts
-        self.lines(tails, tips, radius, color)
-        c, s = math.cos(math.radians(angle)), math.sin(math.radians(angle))
-        for side in (s, -s):
-            self.lines(tips, tips - tip_scale * shafts @ [[c, side], [-side, c]], radius, color)
+        for begin, end in _plots.arrow_strokes(tails, shafts, tip_scale, angle):
+            self.lines(begin, end, radius, color)
 
     def arrow_field(
         self, direction: Any, radius: Any = 1, color: Any = WHITE, bound: float = 0.5, **kwargs: float
     ) -> None:
         """A grid of arrows over the whole picture, from an array of shape (m, n, 2)."""
         direction = as_array(direction)
-        self.arrows(_grid("direction", direction, (2,), bound), direction.reshape(-1, 2), radius, color, **kwargs)
+        self.arrows(_plots.grid("direction", direction, (2,), bound), direction.reshape(-1, 2), radius, color, **kwargs)
 
     def point_field(self, radius: Any, color: Any = WHITE, bound: float = 0.5) -> None:
         """A grid of circles over the whole picture, from radii of shape (m, n)."""
         radius = as_array(radius)
-        self.circles(_grid("radius", radius, (), bound), radius.ravel(), color)
+        self.circles(_plots.grid("radius", radius, (), bound), radius.ravel(), color)
 
     def vector_field(self, vector_field: Any, arrow_spacing: int = 5, color: int = WHITE) -> None:
         """An arrow for every `arrow_spacing` cells, scaled so that the longest is a tenth of the picture."""
-        vectors = as_array(vector_field)
-        tails = _grid("vector_field", vectors, (2,), 0.5).reshape(vectors.shape)
-        sample = (slice(None, None, _images.require_size("arrow_spacing", arrow_spacing)),) * 2
-        longest = np.nanmax(np.linalg.norm(vectors, axis=2)) or 1
-        self.arrows(tails[sample].reshape(-1, 2), vectors[sample].reshape(-1, 2) / (10 * longest), 1, color)
+        self.arrows(*_plots.sample_vectors(as_array(vector_field), arrow_spacing, 0.1, bound=0.5), 1, color)
 
     def text(self, content: str, pos: Any, font_size: float = 15, color: int = WHITE) -> None:
         """`pos` is the top left corner."""

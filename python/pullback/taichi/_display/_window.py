@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 import tkinter
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +29,6 @@ class Window:
         self._input = input
         self._size = (root.winfo_screenwidth(), root.winfo_screenheight()) if fullscreen else size
         self._refreshers: list[Callable[[], None]] = []
-        self._shown_at = 0.0
         self._interrupt: BaseException | None = None
         # Tk would print a Ctrl-C that arrives during a callback, and carry on.
         root.report_callback_exception = lambda _, error, __: setattr(self, "_interrupt", error)
@@ -102,12 +100,8 @@ class Window:
             self._interrupt = None
             raise interrupt
 
-    def show(self, canvas: Canvas, fps_limit: float | None) -> None:
+    def show(self, canvas: Canvas) -> None:
         self._photo.paste(canvas.picture().resize(self._size))
-        if fps_limit:
-            time.sleep(max(0.0, self._shown_at + 1 / fps_limit - time.monotonic()))
-        self._shown_at = time.monotonic()
-        self.poll()
 
     def close(self) -> None:
         # It may be closed already. If another thread collects the GUI, Tk refuses, and the window stays.

@@ -7,7 +7,7 @@ from pullback.taichi._devices import Arch
 from pullback.taichi._devices import has_cuda as _has_cuda
 from pullback.taichi.lang.misc import is_extension_supported as is_extension_supported
 
-GGUI_AVAILABLE = False
+GGUI_AVAILABLE = True
 
 
 def _absent() -> bool:

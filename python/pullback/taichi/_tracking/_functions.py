@@ -16,7 +16,7 @@ from pullback.taichi._tracking._sites import UNKNOWN, package_of
 # What goes into these comes out as text, if at all.
 TEXT_PACKAGES = ("logging", "tqdm", "pprint", "json")
 # These may give it back.
-DISPLAY_PACKAGES = ("pullback.taichi._display", "matplotlib", "PIL", "cv2", "imageio")
+DISPLAY_PACKAGES = ("pullback.taichi._display", "pullback.taichi.ui", "matplotlib", "PIL", "cv2", "imageio")
 # What tells of an array and not of its numbers.
 LAYOUT = ("shape", "ndim", "dtype", "device")
 # The methods of fields and tensors that give their numbers without the derivative.
