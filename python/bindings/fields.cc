@@ -202,6 +202,11 @@ class Elements {
 
   void write(int64_t cell, int component, const nb::sequence& numbers) const { store(cell, component, numbers); }
 
+  // Raises as `write` would for these, which are not tracked.
+  void check(const nb::sequence& numbers) const {
+    for (const nb::handle number : numbers) to_element(hold().field_->type_on(plane_), number);
+  }
+
   void fill(const nb::sequence& numbers) const {
     const Values values = convert(numbers);
     if (!values.tracked.empty()) return store(kAllCells, 0, values);
@@ -422,6 +427,7 @@ void bind_fields(nb::module_& module) {
       .def("set", &Elements::set, nb::arg().none(), nb::arg().none())
       .def("read", &Elements::read)
       .def("write", &Elements::write)
+      .def("check", &Elements::check)
       .def("fill", &Elements::fill)
       .def("copy_from", &Elements::copy_from)
       .def("copy_in_on_gpu", &Elements::copy_in_on_gpu)

@@ -17,6 +17,12 @@ using compiler::Value;
 using Indices = std::vector<int64_t>;
 using Values = std::vector<Value>;
 
+template <class T>
+nb::object to_numpy(const std::vector<T>& numbers, std::initializer_list<size_t> shape) {
+  static constexpr T kNone{};
+  return nb::ndarray<nb::numpy, const T>(numbers.empty() ? &kNone : numbers.data(), shape).cast(nb::rv_policy::copy);
+}
+
 void bind_node(nb::module_& module) {
   nb::enum_<Node::Kind>(module, "NodeKind")
       .value("dense", Node::Kind::Dense)
@@ -43,15 +49,44 @@ void bind_node(nb::module_& module) {
            [](const SparseNode& self, SharedRuntime& shared) {
              shared.use([&](Session& core) { self.deactivate_all(core); });
            })
-      .def_prop_ro("activity", [](const SparseNode& self) {
-        return self.activity() != nullptr ? self.activity()->memory : nullptr;
-      });
+      .def_prop_ro("activity", &SparseNode::activity);
 }
 
 void bind_field(nb::module_& module) {
   nb::class_<SparseField>(module, "SparseField")
       .def_ro("memory", &SparseField::memory)
-      .def_prop_ro("is_paged", [](const SparseField& self) { return self.node.pages() != nullptr; })
+      .def_prop_ro("is_paged", [](const SparseField& self) { return self.memory->pages != nullptr; })
+      .def_prop_ro("rank", [](const SparseField& self) { return self.layout.rank(); })
+      .def_prop_ro("rows", &SparseField::rows)
+      .def_prop_ro("components", [](const SparseField& self) { return self.layout.components(); })
+      .def("type_on", [](const SparseField& self, Plane plane) { return self.memory->type_on(plane); })
+      .def("list_cells",
+           [](const SparseField& self, SharedRuntime& shared, bool only_active) {
+             Indices rows;
+             std::vector<int32_t> cells;
+             shared.look([&](Session&) {
+               self.for_each_cell(only_active, [&](int64_t row, SparseField::Cell cell) {
+                 rows.push_back(row);
+                 cells.insert(cells.end(), cell.begin(), cell.end());
+               });
+             });
+             return nb::make_tuple(to_numpy(rows, {rows.size()}),
+                                   to_numpy(cells, {rows.size(), self.layout.axes().size()}));
+           })
+      .def("reserve",
+           [](const SparseField& self, SharedRuntime& shared,
+              const nb::ndarray<const int32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>& given) {
+             const size_t rank = self.layout.axes().size();
+             if (given.shape(1) != rank)
+               fail("{} has {} axes but a cell has {}", self.memory->name(), rank, given.shape(1));
+             const SparseField::Cell cells(given.data(), given.size());
+             Indices rows(given.shape(0));
+             shared.use([&](Session& core) {
+               self.reserve(core, cells, rows.size());
+               for (size_t i = 0; i < rows.size(); ++i) rows[i] = self.row_of(cells.subspan(i * rank, rank));
+             });
+             return to_numpy(rows, {rows.size()});
+           })
       .def("check", [](const SparseField& self, const Indices& indices) { self.coordinates(indices); })
       .def("locate",
            [](const SparseField& self, SharedRuntime& shared, const Indices& indices, Plane plane, bool writes) {
@@ -65,7 +100,7 @@ void bind_field(nb::module_& module) {
            })
       .def("activate",
            [](const SparseField& self, SharedRuntime& shared, const Indices& indices) {
-             shared.use([&](Session& core) { self.node.activate(core, self.coordinates(indices)); });
+             shared.use([&](Session& core) { self.keeper->activate(core, self.coordinates(indices)); });
            })
       .def(
           "copy_out",

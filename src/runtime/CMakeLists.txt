@@ -66,6 +66,7 @@ add_library(pullback_runtime STATIC
   solvers/solvers.cc
   solvers/sparse_matrix.cc
   solvers/sparse_solves.cc
+  sparse/sparse_field.cc
   sparse/sparse_kernel.cc
   sparse/sparse_node.cc
   storage/box.cc

@@ -14,6 +14,16 @@ from pullback.taichi._fields._creation import Layout, field
 from pullback.taichi._fields._field import Field, MatrixField, ScalarField
 from pullback.taichi._fields._layout import FieldsBuilder, SNode, axes, root
 from pullback.taichi._fields._ndarray import MatrixNdarray, Ndarray, ScalarNdarray, VectorNdarray, ndarray
+from pullback.taichi._fields._sparse import (
+    activate,
+    append,
+    deactivate,
+    deactivate_all_snodes,
+    is_active,
+    length,
+    no_activate,
+    rescale_index,
+)
 from pullback.taichi._fields._struct_field import StructField
 from pullback.taichi._kernels._func import func, pyfunc, real_func
 from pullback.taichi._kernels._ignored_hints import (
@@ -26,7 +36,6 @@ from pullback.taichi._kernels._ignored_hints import (
     assume_in_range,
     block_local,
     cache_read_only,
-    no_activate,
     set_logging_level,
 )
 from pullback.taichi._kernels._kernel import data_oriented, kernel
@@ -92,7 +101,7 @@ ij, ik, il, jk, jl, kl = i + j, i + k, i + l, j + k, j + l, k + l
 ijk, ijl, ikl, jkl, ijkl = ij + k, ij + l, ik + l, jk + l, ij + kl
 
 # Imported at their first use, so that importing the package stays quick.
-_SUBMODULES = ("_lib", "algorithms", "lang", "linalg", "math", "profiler", "tools", "ui")
+_SUBMODULES = ("_lib", "algorithms", "lang", "linalg", "math", "profiler", "sparse", "tools", "ui")
 _LAZY = {
     **dict.fromkeys(("eig", "polar_decompose", "solve", "svd", "sym_eig"), "_values._decompositions"),
     "GUI": "_display._gui",

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback._core import BoundKernel, Error, InvalidArgument, Plane
+from pullback._core import BoundKernel, Error, InvalidArgument, NodeKind, Plane
+from pullback.taichi._base import _state
 from pullback.taichi._custom_gradients import CustomGradient
 from pullback.taichi._devices import Arch
 from pullback.taichi._fields import _copies, _layout, _storage
@@ -22,6 +23,7 @@ from pullback.taichi._fields._creation import Layout
 from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._layout import Axis, FieldsBuilder, SNode
 from pullback.taichi._fields._ndarray import Ndarray
+from pullback.taichi._fields._sparse_elements import Cells
 from pullback.taichi._fields._struct_field import StructField
 from pullback.taichi._kernels._func import Func
 from pullback.taichi._kernels._kernel import Kernel
@@ -183,9 +185,17 @@ def _write_node(node: SNode) -> _Reduced:
     if isinstance(node, FieldsBuilder):
         return _record("tree", finalized=node.finalized)
     assert node._parent is not None
-    levels = node._levels[len(node._parent._levels) :]
-    axes, lengths = [axis for axis, _ in levels], [length for _, length in levels]
-    return _record("node", parent=node._parent, type="dense", axes=axes, lengths=lengths)
+    axes, lengths = [axis for axis, _ in node._own_levels()], [length for _, length in node._own_levels()]
+    parts: _Record = {"parent": node._parent, "type": node._kind.name, "axes": axes, "lengths": lengths}
+    if node._gate is node:
+        parts |= {"chunk": node._chunk, "active cells": _copies.sealed(_activity_of(node).to_bytes())}
+    return _record("node", **parts)
+
+
+def _activity_of(node: SNode) -> Cells:
+    activity = node._core_node().activity
+    assert activity is not None
+    return Cells(_state.context().runtime, activity, Plane.primal)
 
 
 @_reads("tree")
@@ -197,10 +207,14 @@ def _read_tree(record: _Record) -> FieldsBuilder:
 
 @_reads("node")
 def _read_node(record: _Record) -> SNode:
-    if record["type"] != "dense":
+    if record["type"] not in NodeKind.__members__:
         raise ValueError(f"its type is {record['type']!r}")
     axes, lengths = (_layout.integers(key, record[key]) for key in ("axes", "lengths"))
-    return SNode(_part(record, "parent", SNode), list(zip(axes, lengths, strict=True)))
+    levels = list(zip(axes, lengths, strict=True))
+    node = SNode(_part(record, "parent", SNode), levels, NodeKind[record["type"]], record.get("chunk", 0))
+    if node._gate is node:
+        _activity_of(node).from_bytes(_copies.unsealed(record, "active cells"))
+    return node
 
 
 @_writes(_copies.Original)
@@ -234,8 +248,9 @@ def _read_storage(record: _Record) -> _copies.Copy:
     contents = _part(record, "contents", _copies.Original, _copies.Saved)
     shape = _layout.integers("shape", record["shape"])
     offset = _layout.integers("offset", record["offset"], len(shape))
-    contents.require_fit(storage, shape)
-    if (node := record["node"]) is None:
+    if (node := record["node"]) is None or node._gate is None:
+        contents.require_fit(storage, shape)
+    if node is None:
         storage.allocate(shape, offset)
     elif node.shape != shape:
         raise ValueError(f"its shape is {shape} but that of its node is {node.shape}")

@@ -41,6 +41,14 @@ std::vector<Value> SparseBuilder::accept(const Node& node, std::span<const Value
   return cell;
 }
 
+// Any cell of a list may stand for it.
+std::vector<Value> SparseBuilder::accept_list(const Node& node, std::span<const Value> coordinates,
+                                              std::string_view operation) {
+  std::vector<Value> list(coordinates.begin(), coordinates.end());
+  if (std::ssize(list) == node.rank()) list.erase(list.begin() + node.list_axis());
+  return accept(*node.parent(), list, operation);
+}
+
 // Unlike the builder's, its indices count from zero.
 void SparseBuilder::store(Place place, std::span<const Value> cell, Value value, SparseWrite kind) {
   std::vector<Value> indices;
@@ -76,9 +84,7 @@ void SparseBuilder::deactivate(const Node& node, std::span<const Value> coordina
   require_kind(node.kind() != Kind::Dense, "deactivate", "a pointer, bitmasked or dynamic");
   uses_.deactivates = true;
   if (node.kind() != Kind::Dynamic) return clear_cell(node, accept(node, coordinates, "deactivate"));
-  std::vector<Value> list(coordinates.begin(), coordinates.end());
-  if (std::ssize(list) == node.rank()) list.erase(list.begin() + node.list_axis());
-  clear_list(node, accept(*node.parent(), list, "deactivate"));
+  clear_list(node, accept_list(node, coordinates, "deactivate"));
 }
 
 void SparseBuilder::clear_fields(const Node& node, std::span<const Value> cell) {
@@ -125,13 +131,13 @@ Value SparseBuilder::length_at(const Node& node, std::span<const Value> list) {
 Value SparseBuilder::length(const Node& node, std::span<const Value> list) {
   require_kind(node.kind() == Kind::Dynamic, "length", "a dynamic");
   uses_.asks = true;
-  return length_at(node, accept(*node.parent(), list, "length"));
+  return length_at(node, accept_list(node, list, "length"));
 }
 
 Value SparseBuilder::append(const Node& node, std::span<const Value> list, std::span<const Place> places,
                             std::span<const Value> values) {
   require_kind(node.kind() == Kind::Dynamic, "append", "a dynamic");
-  const std::vector<Value> which = accept(*node.parent(), list, "append");
+  const std::vector<Value> which = accept_list(node, list, "append");
   const Value position = builder_.atomic(Op::Add, activity(node), which, number(1));
   mark_last(kActivates);
   const std::vector<Value> cell = in_list(node, which, position);

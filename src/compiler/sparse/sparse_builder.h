@@ -36,6 +36,7 @@ class SparseBuilder {
 
  private:
   std::vector<Value> accept(const Node& node, std::span<const Value> coordinates, std::string_view operation);
+  std::vector<Value> accept_list(const Node& node, std::span<const Value> coordinates, std::string_view operation);
   Place activity(const Node& node) { return {.buffer = directory_.declare(node, Directory::Part::Activity)}; }
   Value number(int64_t value) { return builder_.emitter().constant(Type::I32, Scalar::of_int(Type::I32, value)); }
   void mark_last(SparseWrite kind) { builder_.emitter().block().instructions.back().immediate = kind; }

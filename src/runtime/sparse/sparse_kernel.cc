@@ -17,7 +17,7 @@ int SparseKernel::declare(const std::shared_ptr<Field>& field, const compiler::B
 
 int SparseKernel::declare(const SparseField& field) {
   const int buffer = declare(field.memory, field.declaration());
-  sparse_.note(buffer, use(field.node));
+  sparse_.note(buffer, field.keeper ? use(*field.keeper) : field.node);
   return buffer;
 }
 

@@ -1,10 +1,5 @@
 #include "runtime/sparse/sparse_node.h"
 
-#include <algorithm>
-#include <cstring>
-
-#include "core/fail.h"
-
 namespace pullback::runtime {
 namespace {
 
@@ -32,71 +27,6 @@ void zero(Session& session, const std::shared_ptr<Field>& field, Plane plane) {
 
 }  // namespace
 
-compiler::Buffer SparseField::declaration() const {
-  compiler::Buffer buffer = memory->buffer();
-  buffer.layout = layout;
-  return buffer;
-}
-
-std::vector<int32_t> SparseField::coordinates(std::span<const int64_t> indices) const {
-  if (std::cmp_not_equal(indices.size(), layout.rank()))
-    fail<OutOfRange>("{} has {} axes but got {} indices", memory->name(), layout.rank(), indices.size());
-  constexpr int64_t kFar = int64_t{1} << 62;
-  std::vector<int64_t> wide;
-  std::vector<int32_t> cell;
-  for (const compiler::Layout::Axis& axis : layout.axes()) {
-    wide.push_back(std::clamp(indices[wide.size()], -kFar, kFar) - axis.first);
-    cell.push_back(static_cast<int32_t>(std::clamp<int64_t>(wide.back(), -1, axis.extent)));
-  }
-  if (!layout.within_axes(cell)) throw OutOfRange(describe_bad_index(declaration(), wide));
-  return cell;
-}
-
-int64_t SparseField::locate(Session& session, std::span<const int32_t> cell, bool wanted) const {
-  PageTable* const pages = node.pages();
-  if (pages == nullptr) return *layout.cell(cell);
-  int64_t key = 0;
-  int64_t place = 0;
-  auto coordinate = cell.begin();
-  for (const Node::Axis& axis : node.geometry().axes()) {
-    key += *coordinate / axis.page * axis.key_stride;
-    place += int64_t{*coordinate++ % axis.page} * axis.cell_stride;
-  }
-  if (wanted && pages->find(key) == compiler::kZeroSlot) {
-    session.device().wait();
-    if (!pages->has_room(1) && session.may_free_pages()) pages->collect();
-    pages->add({&key, 1});
-  }
-  return (int64_t{pages->find(key)} * node.geometry().page_cells() + place) * layout.components();
-}
-
-void SparseField::copy_out(const Field& plane, std::byte* target, int component) const {
-  const PageTable* const pages = node.pages();
-  if (pages == nullptr) return plane.copy_out(target, component);
-  std::vector<std::byte> copy(plane.space().is_host ? 0 : plane.bytes());
-  if (!plane.space().is_host) plane.space().download(plane.whole(), copy.data());
-  const std::byte* const image = plane.space().is_host ? plane.data() : copy.data();
-  const size_t size = size_of(plane.type());
-  const size_t whole = size * layout.components();
-  const size_t wanted = component < 0 ? whole : size;
-  const int64_t cells = node.geometry().page_cells();
-  for (int32_t slot = compiler::kFirstSlot; slot < pages->slots(); ++slot) {
-    const int64_t key = pages->key_of(slot);
-    for (int64_t cell = 0; key >= 0 && cell < cells; ++cell) {
-      int64_t position = 0;
-      bool is_inside = true;
-      for (const Node::Axis& axis : node.geometry().axes()) {
-        const int64_t block = axis.pages == 1 ? 0 : key / axis.key_stride % axis.pages;
-        const int64_t coordinate = block * axis.page + cell / axis.cell_stride % axis.page;
-        is_inside = is_inside && coordinate < axis.extent;
-        position = position * axis.extent + coordinate;
-      }
-      const std::byte* const source = image + (slot * cells + cell) * whole + std::max(component, 0) * size;
-      if (is_inside) std::memcpy(target + position * wanted, source, wanted);
-    }
-  }
-}
-
 std::shared_ptr<SparseNode> SparseNode::add_child(Session& session, Kind kind, std::span<const int> letters,
                                                   std::span<const int64_t> lengths, int64_t chunk) {
   auto child = std::make_shared<SparseNode>();
@@ -117,7 +47,7 @@ std::shared_ptr<SparseNode> SparseNode::add_child(Session& session, Kind kind, s
 
 std::unique_ptr<SparseField> SparseNode::make_field(Session& session, std::string name, Type type,
                                                     std::span<const int64_t> first, int components) {
-  auto field = std::make_unique<SparseField>(SparseField{*this, nullptr, geometry().layout(first, components)});
+  auto field = std::make_unique<SparseField>(SparseField{geometry(), nullptr, geometry().layout(first, components)});
   field->memory = session.make_field(std::move(name), type,
                                      pages_ ? geometry().pool_layout(pages_->slots(), components) : field->layout);
   if (pages_) pages_->attach(field->memory);
@@ -128,6 +58,8 @@ std::shared_ptr<SparseField> SparseNode::place(Session& session, std::string nam
                                                std::span<const int64_t> first, int components) {
   std::shared_ptr<SparseField> field = make_field(session, std::move(name), type, first, components);
   field->keeper = shared_from_this();
+  for (const SparseNode* node = this; field->activity == nullptr; node = node->parent())
+    field->activity = node->activity();
   std::erase_if(placed_, [](const std::weak_ptr<SparseField>& each) { return each.expired(); });
   placed_.push_back(field);
   return field;
@@ -148,9 +80,7 @@ void SparseNode::activate(Session& session, std::span<const int32_t> cell) const
   for (const SparseNode* node = this; node != nullptr; node = node->parent()) {
     const SparseField* activity = node->activity();
     if (activity == nullptr) continue;
-    std::vector<int32_t> coarse;
-    for (const auto& [axis, scale] : geometry().scales_to(activity->node.geometry()))
-      coarse.push_back(cell[axis] / scale);
+    const std::vector<int32_t> coarse = coarsen(geometry(), cell, activity->node);
     const int list_axis = node->geometry().list_axis();
     const Scalar least = Scalar::of_int(Type::I32, list_axis < 0 ? 1 : cell[list_axis] + 1);
     const int64_t place = activity->locate(session, coarse, /*wanted=*/true);

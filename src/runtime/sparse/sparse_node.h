@@ -7,30 +7,10 @@
 
 #include "compiler/sparse/node.h"
 #include "runtime/session/session.h"
+#include "runtime/sparse/sparse_field.h"
 #include "runtime/storage/page_table.h"
 
 namespace pullback::runtime {
-
-class SparseNode;
-
-/// A field on a node of a sparse tree.
-struct SparseField {
-  SparseNode& node;
-  /// A pool, or without a pager an ordinary array.
-  std::shared_ptr<Field> memory;
-  compiler::Layout layout;             ///< As users index it.
-  std::shared_ptr<SparseNode> keeper;  ///< Null for those that a node owns.
-
-  /// How a kernel declares it to a `SparseBuilder`.
-  compiler::Buffer declaration() const;
-  /// Zero-based. Throws `OutOfRange`.
-  std::vector<int32_t> coordinates(std::span<const int64_t> indices) const;
-  /// The cell of `memory` with its first component, which in a pool the others follow. If its page has no slot, it gets
-  /// one if that is `wanted`, and otherwise this is a cell that holds zero.
-  int64_t locate(Session& session, std::span<const int32_t> cell, bool wanted) const;
-  /// As `Field::copy_out`, from `memory` or one of its derivatives, into zeros.
-  void copy_out(const Field& plane, std::byte* target, int component) const;
-};
 
 /// A node with its memory. It keeps its parent alive, but not its children or the user's fields.
 class SparseNode : public std::enable_shared_from_this<SparseNode> {
@@ -50,7 +30,7 @@ class SparseNode : public std::enable_shared_from_this<SparseNode> {
   /// As `Directory::Part::Activity`. Null for a dense node.
   const SparseField* activity() const { return activity_.get(); }
   /// Null without a pager.
-  PageTable* pages() const { return pages_.get(); }
+  const PageTable* pages() const { return pages_.get(); }
   /// A field like the flags, which only a kernel's own loop needs.
   std::shared_ptr<Field> make_copy_of_flags() const;
 

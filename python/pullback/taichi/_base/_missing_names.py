@@ -7,11 +7,6 @@ from collections.abc import Iterable
 # Names, the feature of Taichi's that they belong to, and what to do instead.
 _FEATURES = [
     ("f16 float16", "half precision in kernels", "use ti.f32"),
-    (
-        "activate append deactivate deactivate_all_snodes is_active length rescale_index sparse",
-        "sparse fields",
-        "use a dense field, with a count or a mask beside it",
-    ),
     ("quant BitpackedFields", "quantised types", "use a small integer type"),
     ("Mesh MeshInstance mesh_local mesh_patch_idx", "meshes", "keep the connectivity in integer fields"),
     ("aot graph DeviceCapability", "ahead-of-time modules and graphs", "call the kernels in turn"),

@@ -17,6 +17,7 @@ from pullback.taichi._base import _limits
 from pullback.taichi._base._external_arrays import Lender
 
 if TYPE_CHECKING:
+    from pullback.taichi._fields._layout import SNode
     from pullback.taichi._fields._storage import Storage
     from pullback.taichi._kernels._indirect_reads import Reads
     from pullback.taichi._kernels._instances import Instances
@@ -46,6 +47,8 @@ class Context:
     timings: dict[str, list[float]] | None = None
     compile_seconds: float = 0.0
     storages: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
+    # Those that are sparse or above a sparse one.
+    nodes: weakref.WeakSet[SNode] = dataclasses.field(default_factory=weakref.WeakSet)
     # Each kernel owns its own.
     instances: weakref.WeakSet[Instances] = dataclasses.field(default_factory=weakref.WeakSet)
     # The captured constants whose change has drawn its warning.
@@ -107,6 +110,8 @@ def replace_context(new: Context | None) -> None:
         with old.runtime:
             for storage in old.storages:
                 storage.release()
+            for node in old.nodes:
+                node._release()
             old.forget_instances()
             old.leftovers = old.transformed = old.replayer = None
             old.runtime.finish()
@@ -185,6 +190,13 @@ class Build:
     stopped: dict[int, set[_core.Field]] = dataclasses.field(default_factory=dict)
     # Whether one came too late for a read, so that the kernel must be translated again.
     stopped_late: bool = False
+    # Made when the kernel first uses a sparse node.
+    sparse_if_any: _core.SparseKernel | None = None
+
+    @property
+    def sparse(self) -> _core.SparseKernel:
+        self.sparse_if_any = self.sparse_if_any or _core.SparseKernel(self.builder, self.buffers.__setitem__)
+        return self.sparse_if_any
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from pullback._core import GradientError, InvalidArgument, Plane
 from pullback.taichi._base import _state
 from pullback.taichi._fields._field import Field, MatrixField, ScalarField
 from pullback.taichi._fields._ndarray import NDARRAYS
+from pullback.taichi._fields._sparse_elements import Cells
 from pullback.taichi._fields._storage import Storage
 from pullback.taichi._tracking import _sites
 
@@ -35,6 +36,38 @@ def _stored_type(storage: Storage) -> np.dtype[Any]:
     return np.dtype(storage.dtype._numpy).newbyteorder("<")
 
 
+def _cells_of(field: Field) -> Cells:
+    storage = field._storage
+    assert storage.sparse is not None
+    return Cells(storage.context.runtime, storage.sparse, field._plane)
+
+
+def _bytes_of(field: Field) -> bytes:
+    if field._storage.sparse is not None:
+        return _cells_of(field).to_bytes()
+    return field._copy_out().astype(_stored_type(field._storage), copy=False).tobytes()
+
+
+def _mark_gradient(storage: Storage, marks: _Marks) -> None:
+    """The cells of a sparse field may lie elsewhere in its copy, so there a mark goes to all of them."""
+    computed, seeded, _ = marks
+    if storage.sparse is None:
+        storage.core.gradient_marks = marks
+    elif computed or seeded:
+        storage.core.mark_gradient(not computed)
+
+
+def sealed(data: bytes) -> dict[str, Any]:
+    return {"bytes": data, "crc32": zlib.crc32(data)}
+
+
+def unsealed(record: dict[str, Any], key: str) -> bytes:
+    data: bytes = record[key]["bytes"]
+    if zlib.crc32(data) != record[key]["crc32"]:
+        raise InvalidArgument(f"its {key} do not match their checksum")
+    return data
+
+
 class Original:
     """The contents of a field that is being copied or pickled."""
 
@@ -55,6 +88,8 @@ class Original:
         source = _field_of(self._storage, plane, is_ndarray=self._storage.node is None)
         if _in_mode(self._storage.context):
             target.copy_from(source)
+        elif self._storage.sparse is not None:
+            _cells_of(target).from_bytes(_cells_of(source).to_bytes())
         else:
             target._on_host("a copy").copy_from(source._on_host("a copy"))
 
@@ -63,10 +98,9 @@ class Original:
         for key, plane in PLANES.items():
             if plane in self.planes:
                 source = _field_of(storage, plane)
-                data = source._copy_out().astype(_stored_type(storage), copy=False).tobytes()
-                planes[key] = {"bytes": data, "crc32": (checksum := zlib.crc32(data))}
+                planes[key] = sealed(_bytes_of(source))
                 if _in_mode(storage.context) and source._on_host("a pickle").note_copy():
-                    storage.context.pickled[checksum] = storage.context.runtime.region, _sites.show()
+                    storage.context.pickled[planes[key]["crc32"]] = storage.context.runtime.region, _sites.show()
         return planes | dict(zip(_MARKS, self.marks, strict=True))
 
 
@@ -81,10 +115,8 @@ class Saved:
     def from_record(record: dict[str, Any]) -> Saved:
         planes, context = {}, _state.context()
         for key in [key for key in PLANES if key == "values" or key in record]:
-            planes[PLANES[key]], checksum = record[key]["bytes"], record[key]["crc32"]
-            if zlib.crc32(planes[PLANES[key]]) != checksum:
-                raise InvalidArgument(f"its {key} do not match their checksum")
-            region, place = context.pickled.get(checksum, (None, ""))
+            planes[PLANES[key]] = unsealed(record, key)
+            region, place = context.pickled.get(record[key]["crc32"], (None, ""))
             if region == context.runtime.region:
                 raise GradientError(
                     "a field with a derivative was pickled and is loaded again while it is being differentiated, which "
@@ -101,8 +133,10 @@ class Saved:
                 raise InvalidArgument(f"it has {len(data)} bytes but shape {shape} needs {needed}")
 
     def store(self, plane: Plane, target: Field) -> None:
+        if target._storage.sparse is not None:
+            return _cells_of(target).from_bytes(self.planes[plane])
         numbers = np.frombuffer(self.planes[plane], _stored_type(target._storage))
-        target._on_host("a copy").copy_in(numbers.astype(target.dtype._numpy, copy=False))
+        return target._on_host("a copy").copy_in(numbers.astype(target.dtype._numpy, copy=False))
 
 
 class Copy:
@@ -155,7 +189,7 @@ class Copy:
         if not _in_mode(storage.context):
             for plane in set(contents.planes) - {Plane.primal}:
                 contents.store(plane, _field_of(storage, plane))
-            storage.core.gradient_marks = contents.marks
+            _mark_gradient(storage, contents.marks)
         for plane, loose in self._loose.items():
             type(loose).__init__(loose, storage, plane)
             vars(field)["grad" if plane is Plane.gradient else "_own_dual"] = loose

@@ -17,6 +17,7 @@ from pullback import _core
 from pullback._core import Plane
 from pullback.taichi._base import _external_arrays, _state, _torch_autograd, _torch_cuda
 from pullback.taichi._base._errors import missing_attribute, unsupported
+from pullback.taichi._fields._lists import List, SingleList
 from pullback.taichi._fields._storage import Component, Storage
 from pullback.taichi._tracking import _sites, _suspicion
 from pullback.taichi._tracking._tracked import is_live
@@ -73,7 +74,7 @@ class _LiveEntries(MutableSequence[Any]):
         raise TypeError("an element has a fixed number of components")
 
 
-def _flatten_indices(key: Any) -> list[Any]:
+def flatten_indices(key: Any) -> list[Any]:
     indices: list[Any] = []
     for part in key if isinstance(key, tuple | list) else () if key is None else (key,):
         if isinstance(part, slice):
@@ -85,8 +86,8 @@ def _flatten_indices(key: Any) -> list[Any]:
     return indices
 
 
-class Field:
-    """A dense array that kernels read and write. It starts as zeros."""
+class Field(SingleList):
+    """An array that kernels read and write. It starts as zeros."""
 
     _is_flat = False
 
@@ -134,10 +135,9 @@ class Field:
     @property
     def snode(self) -> SNode:
         """The leaf of the layout that holds this field."""
-        node = self._storage.node
-        if node is None:
+        if self._storage.leaf is None:
             raise _core.Error(f"{self!r} has not been placed on a node")
-        return node._leaf()
+        return self._storage.leaf
 
     def parent(self, n: int = 1) -> SNode | None:
         """The node that it is placed on, or the nth above its leaf."""
@@ -170,17 +170,21 @@ class Field:
         """Raises if a kernel cannot use this."""
         self._storage.use().require_plane(self._plane)
 
-    def _component(self, indices: list[_core.Value], component: int) -> _references.Element:
-        build, core = _state.build(), self._storage.core
-        build.storages[core] = self._storage.whole
-        place = _core.Place(build.buffer(core), max(component, self._storage.component), self._plane)
-        return (_references.Stopped if build.is_stopped(core) else _references.Element)(
-            place, indices, self.dtype._core
-        )
+    def _leaves(self) -> list[Field]:
+        return [self]
 
-    def _reference(self, key: Any) -> _references.Reference:
+    def _place(self, component: int) -> _core.Place:
+        return _core.Place(self._storage.buffer(_state.build()), max(component, self._storage.component), self._plane)
+
+    def _component(self, indices: list[_core.Value], component: int) -> _references.Element:
+        kind = _references.Stopped if _state.build().is_stopped(self._storage.core) else _references.Element
+        return kind(self._place(component), indices, self.dtype._core)
+
+    def _reference(self, key: Any) -> Any:
         self._in_kernel()
-        indices = [_scalars.lower(index) for index in _flatten_indices(key)]
+        if self._storage.sparse is not None and (found := List.at([self], flatten_indices(key))):
+            return found
+        indices = [_scalars.lower(index) for index in flatten_indices(key)]
         shape = self._storage.element_shape
         entries: list[_references.Reference] = [self._component(indices, k) for k in range(math.prod(shape))]
         return _references.Tensor(shape, entries) if shape else entries[0]
@@ -207,7 +211,7 @@ class Field:
     def _locate(self, key: Any) -> int:
         elements = self._on_host("assigning to a field from a plain Python function")
         try:
-            indices = tuple(operator.index(index) for index in _flatten_indices(key))
+            indices = tuple(operator.index(index) for index in flatten_indices(key))
         except TypeError:
             raise TypeError(f"the index of {self!r} is {key!r} but must be made of integers") from None
         cell = elements.locate(indices)
@@ -243,19 +247,30 @@ class Field:
         return components
 
     def fill(self, val: Any) -> None:
-        """Sets every element to `val`. A scalar sets every component."""
+        """Sets every element, or every active one, to `val`. A scalar sets every component."""
         if _state.current.build is not None:
             self._fill_in_kernel(val)
+        elif self._has_sparse_values():
+            from pullback.taichi._kernels import _copy_kernel
+
+            self._on_host("fill")
+            _copy_kernel.fill(self, self._components(val))
         else:
             self._on_host("fill").fill(self._components(val))
 
     def _fill_in_kernel(self, value: Any) -> None:
         self._in_kernel()
         build = _state.build()
-        ranges = [(_scalars.lower(begin), _scalars.lower(end)) for begin, end in self._bounds()]
-        indices = build.builder.begin_for(ranges, build.real_func_depth > 0)
-        self._reference(tuple(map(_scalars.Expr, indices))).store(value)
-        build.builder.end_loop()
+        if self._storage.sparse is None:
+            ranges = [(_scalars.lower(begin), _scalars.lower(end)) for begin, end in self._bounds()]
+            indices = [_scalars.Expr(index) for index in build.builder.begin_for(ranges, build.real_func_depth > 0)]
+        else:
+            indices = self.snode._begin_for(build.real_func_depth > 0)
+        self._reference(tuple(indices)).store(value)
+        build.builder.end_loop() if self._storage.sparse is None else build.sparse.end_for()
+
+    def _has_sparse_values(self) -> bool:
+        return self._storage.sparse is not None and self._plane is Plane.primal
 
     def _bounds(self) -> list[tuple[int, int]]:
         pairs = zip(self._storage.lengths, self._storage.offset, strict=True)
@@ -289,7 +304,9 @@ class Field:
             runtime.cut_array(core if self._plane is Plane.primal else runtime.state_of(core, self._plane), reason)
 
     def _copy_out(self, keep_dims: bool = False) -> npt.NDArray[Any]:
-        array = np.empty(self._array_shape(keep_dims), self.dtype._numpy)
+        array = (np.empty if self._storage.sparse is None else np.zeros)(
+            self._array_shape(keep_dims), self.dtype._numpy
+        )
         self._on_host("to_numpy").copy_out(array)
         return array
 
@@ -327,7 +344,13 @@ class Field:
         self._require_shape("from_numpy: the array", array.shape)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"from_numpy: the array holds {array.dtype} but must hold real numbers")
-        elements.copy_in(np.ascontiguousarray(array, self.dtype._numpy))
+        converted = np.ascontiguousarray(array, self.dtype._numpy)
+        if self._has_sparse_values():
+            from pullback.taichi._kernels import _copy_kernel
+
+            _copy_kernel.copy(self, converted.reshape(self._array_shape(keep_dims=True)))
+        else:
+            elements.copy_in(converted)
         return array
 
     def _torch_dtype(self) -> Any:
@@ -341,7 +364,7 @@ class Field:
 
         elements, context = self._on_host("to_torch"), self._storage.context
         device = context.lender.device if device is None else device
-        on_gpu = _torch_cuda.names_our_gpu(device, context.runtime)
+        on_gpu = _torch_cuda.names_our_gpu(device, context.runtime) and self._storage.sparse is None
         if self._is_replayed() or (context.lender.differentiates_copies and self._is_differentiable()):
             tensor = torch.empty(self._array_shape(True), dtype=self._torch_dtype(), device=device if on_gpu else "cpu")
             _copy_kernel.copy(tensor, self)
@@ -366,7 +389,7 @@ class Field:
 
         elements, context = self._on_host("from_torch"), self._storage.context
         self._require_shape("from_torch: the tensor", tuple(arr.shape))
-        on_gpu = _torch_cuda.is_with_kernels(arr, context.runtime)
+        on_gpu = _torch_cuda.is_with_kernels(arr, context.runtime) and self._storage.sparse is None
         tensor = arr if on_gpu or arr.is_cpu else arr.cpu()
         if tensor.dtype.is_floating_point and tensor.dtype not in (torch.float32, torch.float64):
             tensor = tensor.float()
@@ -430,7 +453,7 @@ class Field:
                 f"copy_from: {other!r} has shape {other._array_shape(True)} with elements of shape {theirs[1]}, but "
                 f"{self!r} has {self._array_shape(True)} and {ours[1]}"
             )
-        if self._is_replayed() or context.in_operator:
+        if self._is_replayed() or context.in_operator or self._storage.sparse or other._storage.sparse:
             _copy_kernel.copy(self, other)
             return
         loses = other._on_host("copy_from").note_copy()

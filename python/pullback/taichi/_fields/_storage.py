@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pullback import _core
 from pullback._core import Plane
 from pullback.taichi._base import _state
+from pullback.taichi._base._errors import unsupported
+from pullback.taichi._fields._sparse_elements import SparseElements
 from pullback.taichi._values import _dtypes
 from pullback.taichi._values._annotations import split_element_type
 from pullback.taichi._values._dtypes import DataType
@@ -38,20 +39,27 @@ class Storage:
         self.shape: tuple[int, ...] | None = None
         self.offset: tuple[int, ...] = ()
         self.node: SNode | None = None
+        self.leaf: SNode | None = None
+        # If it is below a sparse node. `core` then has its numbers, but maybe in another order.
+        self.sparse: _core.SparseField | None = None
         self._core: _core.Field | None = None
         self._elements: dict[tuple[Plane, int], _core.Elements] = {}
         self._placed_components: set[int] = set()
         self._gradient: Storage | None = None
 
-    def allocate(self, shape: tuple[int, ...], offset: tuple[int, ...] = (), nesting: Sequence[int] = ()) -> None:
-        offset, nesting = offset or (0,) * len(shape), nesting or list(range(len(shape)))
+    def allocate(self, shape: tuple[int, ...], offset: tuple[int, ...] = (), node: SNode | None = None) -> None:
+        offset, nesting = offset or (0,) * len(shape), node._nesting() if node else list(range(len(shape)))
         components = math.prod(self.element_shape)
         with self.context.runtime as runtime:
             if self.context is not _state.context():
                 raise self._gone()
             if self.shape is not None:
                 raise _core.InvalidArgument(f"{self.name} is already placed, with shape {self.shape}")
-            core = runtime.make_field(self.name, self.dtype._core, shape, offset, nesting, components)
+            if node is None or node._gate is None:
+                core = runtime.make_field(self.name, self.dtype._core, shape, offset, nesting, components)
+            else:
+                self.sparse = node._allocate(self, offset)
+                core = self.sparse.memory
             core.stops_gradient = self.stops_gradient
             if self.needs_grad:
                 core.add_gradient()
@@ -64,8 +72,12 @@ class Storage:
     def place(self, node: SNode, offset: tuple[int, ...], component: int = -1) -> None:
         """The first component that is placed decides for all, since each has a plane of its own anyway."""
         if not self._placed_components or component in (-1, *self._placed_components):
-            self.allocate(node.shape, offset, node._nesting())
-            self.node = node
+            self.allocate(node.shape, offset, node)
+            self.node, self.leaf = node, node._leaf(offset)
+        elif self.node is not None and node._gate is not self.node._gate:
+            raise _core.InvalidArgument(
+                f"the components of {self.name} are placed below different sparse nodes; place them below one"
+            )
         elif (node.shape, offset) != (self.shape, self.offset):
             raise _core.InvalidArgument(
                 f"a component of {self.name} is placed with shape {node.shape} and offset {offset}, but another with "
@@ -105,6 +117,8 @@ class Storage:
 
     def gradient_as_state(self) -> Storage:
         """What `.grad` shows now, as a field with derivatives of its own."""
+        if self.sparse is not None:
+            unsupported(f"{self.name}.grad.dual of a sparse field", "copy the gradient into a field, and use its dual")
         core = self.context.runtime.state_of(self.use(), Plane.gradient)
         if self._gradient is None or self._gradient._core is not core:
             self._gradient = Storage(self.dtype, self.element_shape, f"{self.name}.grad", needs_grad=True)
@@ -112,15 +126,26 @@ class Storage:
         return self._gradient
 
     def release(self) -> None:
-        self._core = None
+        self._core = self.sparse = None
         for elements in self._elements.values():
             elements.release()
 
     def elements(self, plane: Plane, component: int) -> _core.Elements:
         core = self.use()
         if (plane, component) not in self._elements:
-            self._elements[plane, component] = _core.Elements(self.context.runtime, core, plane, component)
+            self._elements[plane, component] = self._make_elements(core, plane, component)
         return self._elements[plane, component]
+
+    def _make_elements(self, core: _core.Field, plane: Plane, component: int) -> _core.Elements:
+        if self.sparse is None:
+            return _core.Elements(self.context.runtime, core, plane, component)
+        bounds = list(zip(self.offset, self.lengths, strict=True))
+        return cast(_core.Elements, SparseElements(self.context.runtime, self.sparse, bounds, plane, component))
+
+    def buffer(self, build: _state.Build) -> int:
+        """Its number in the kernel."""
+        build.storages[self.core] = self
+        return build.buffer(self.core) if self.sparse is None else build.sparse.declare(self.sparse)
 
     @property
     def is_named(self) -> bool:

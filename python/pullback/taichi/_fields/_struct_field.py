@@ -10,7 +10,8 @@ import numpy as np
 
 from pullback._core import InvalidArgument
 from pullback.taichi._base import _state
-from pullback.taichi._fields._field import Field
+from pullback.taichi._fields._field import Field, flatten_indices
+from pullback.taichi._fields._lists import List, SingleList
 from pullback.taichi._values import _dtypes, _matrix, _references, _scalars, _structs
 from pullback.taichi._values._structs import Struct
 
@@ -49,7 +50,7 @@ def _whole_shape(array: Any) -> tuple[int, ...]:
     return array.shape + array._storage.element_shape if isinstance(array, Field) else tuple(np.shape(array))
 
 
-class StructField:
+class StructField(SingleList):
     """A field of structs. Each member is an attribute, and a field itself. From Python, an element is a live view."""
 
     def __init__(self, members: dict[str, Field | StructField], methods: Mapping[str, Any]) -> None:
@@ -114,7 +115,13 @@ class StructField:
     def __iter__(self) -> NoReturn:
         iter(self._leaves()[0])
 
-    def _reference(self, key: Any) -> _references.Record:
+    def parent(self, n: int = 1) -> SNode | None:
+        """The node that its first member is placed on, or the nth above that member's leaf."""
+        return self.snode.parent(n)
+
+    def _reference(self, key: Any) -> Any:
+        if found := List.at(self._leaves(), flatten_indices(key)):
+            return found
         return _references.Record({name: field._reference(key) for name, field in self._members.items()}, self._methods)
 
     def __getitem__(self, key: Any) -> Any:

@@ -12,10 +12,10 @@ from pullback.taichi._fields._ndarray import Ndarray
 from pullback.taichi._kernels._kernel import Kernel
 from pullback.taichi._kernels._loops import grouped, static
 from pullback.taichi._tracking._tracked import Tracked, is_live
-from pullback.taichi._values._annotations import NdarrayType, Template
-from pullback.taichi._values._dtypes import f64
+from pullback.taichi._values._annotations import MatrixType, NdarrayType, Template
+from pullback.taichi._values._dtypes import f64, is_float
 from pullback.taichi._values._intrinsics import cast
-from pullback.taichi._values._matrix import Vector
+from pullback.taichi._values._matrix import Matrix, Vector
 
 
 @functools.cache
@@ -28,6 +28,23 @@ def _copier(target_type: Any, source_type: Any, shift: tuple[int, ...]) -> Kerne
                 target[index] = cast(source[index + Vector(shift)], target.dtype)
 
     return Kernel(copy)
+
+
+@functools.cache
+def _filler(element_type: Any) -> Kernel:
+    def fill(target: Template, value: element_type) -> None:  # type: ignore[valid-type]
+        target.fill(value)
+
+    return Kernel(fill)
+
+
+def fill(target: Field, components: list[Any]) -> None:
+    shape = target._storage.element_shape
+    target._take_name_from_call()
+    if not is_float(target.dtype._core):
+        components = [int(component) for component in components]
+    element_type = MatrixType._of(shape, target.dtype) if shape else target.dtype
+    _filler(element_type)(target, Matrix._of(shape, components) if shape else components[0])
 
 
 @Kernel

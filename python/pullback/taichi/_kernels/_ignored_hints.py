@@ -15,10 +15,6 @@ def cache_read_only(*args: Any) -> None:
     """Asks for a GPU's read-only cache. A CPU's caches do that job unasked."""
 
 
-def no_activate(*args: Any) -> None:
-    """Spares sparse nodes their activation. Dense ones have none."""
-
-
 def assume_in_range(val: Any, base: Any, low: Any, high: Any) -> Any:
     """Gives `val`. Pullback bounds indices by itself, and takes no promise on trust."""
     return val

@@ -243,7 +243,7 @@ class _Interface:
         stand_ins.open_axes(build)
         for message, file, line in build.warnings:
             warnings.warn_explicit(message, PullbackWarning, file, line)
-        code = _state.context().runtime.compile(build.builder, labels)
+        code = _state.context().runtime.compile(build.builder, labels, build.sparse_if_any)
         positions = stand_ins.positions
         written = {field for field, writes in zip(build.buffers, code.writes, strict=True) if writes}
         lacking = {

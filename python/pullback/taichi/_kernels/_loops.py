@@ -11,6 +11,7 @@ from typing import Any
 from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._errors import TaichiCompilationError
 from pullback.taichi._fields._field import Field
+from pullback.taichi._fields._layout import SNode
 from pullback.taichi._fields._struct_field import StructField
 from pullback.taichi._values import _dtypes, _scalars
 from pullback.taichi._values._matrix import SEQUENCES, Matrix, Vector
@@ -24,6 +25,8 @@ class IndexSpace:
     grouped: bool = False
     # For a range with a step, whose one axis only counts the trips: its start and step.
     stride: tuple[Any, Any] | None = None
+    # If only the active cells of a node count.
+    node: SNode | None = None
 
     def __length_hint__(self) -> int:
         known = all(isinstance(bound, int) for bounds in self.bounds for bound in bounds)
@@ -32,6 +35,8 @@ class IndexSpace:
     def __iter__(self) -> Iterator[Any]:
         if self.stride is not None:
             raise TypeError("this range is known only when the kernel runs, so it cannot be unrolled")
+        if self.node is not None:
+            raise TypeError("which cells are active is known only when the kernel runs, so they cannot be unrolled")
         ranges = [range(begin, end) for begin, end in self.bounds]
         for indices in _product(ranges) if all(ranges) else ():
             yield Vector._of((len(indices),), list(indices)) if self.grouped else indices
@@ -103,10 +108,14 @@ def index_space(iterable: Any) -> IndexSpace:
         iterable = iterable._leaves()[0]
     if isinstance(iterable, Field):
         iterable._in_kernel()
-        return IndexSpace(iterable._bounds())
+        return IndexSpace(iterable._bounds(), node=None if iterable._storage.sparse is None else iterable.snode)
+    if isinstance(iterable, SNode) and iterable.shape:
+        firsts = iterable._offset or (0,) * len(iterable.shape)
+        bounds = [(first, first + length) for first, length in zip(firsts, iterable.shape, strict=True)]
+        return IndexSpace(bounds, node=None if iterable._gate is None else iterable)
     if not isinstance(iterable, range):
         raise TypeError(
-            f"a run-time loop runs over range, ti.ndrange or a field, not {_scalars.describe(iterable)}; "
+            f"a run-time loop runs over range, ti.ndrange, a field or a node, not {_scalars.describe(iterable)}; "
             "wrap it in ti.static to unroll it"
         )
     if iterable.step != 1:

@@ -188,10 +188,10 @@ class Body(Expressions):
             self._builder.end_if([], [])
         return Jump.RETURN if all(jump is Jump.RETURN for jump in (*jumps, last)) else None
 
-    def _loop_body(self, node: ast.For | ast.While) -> _Loop:
+    def _loop_body(self, node: ast.For | ast.While, is_sparse: bool = False) -> _Loop:
         self._loops.append(_Loop())
         self.run_time_block(node.body)
-        self._builder.end_loop()
+        self._build.sparse.end_for() if is_sparse else self._builder.end_loop()
         self._build.settle(self._loops[-1])
         return self._loops.pop()
 
@@ -217,13 +217,16 @@ class Body(Expressions):
             raise ValueError(
                 f"the loop names {names} indices but runs over {len(ranges)} axes; ti.grouped gives one vector"
             )
-        indices = [Expr(index) for index in self._builder.begin_for(ranges, serial)]
+        if space.node is not None:
+            indices = space.node._begin_for(serial)
+        else:
+            indices = [Expr(index) for index in self._builder.begin_for(ranges, serial)]
         if space.stride is not None:
             indices = [_scalars.convert(space.stride[0] + indices[0] * space.stride[1], _dtypes.i32)]
         with self.scope():
             value = Vector._of((len(indices),), indices) if space.grouped else indices if unpacks else indices[0]
             self.bind(node.target, value, self._name_index)
-            self._loop_body(node)
+            self._loop_body(node, is_sparse=space.node is not None)
         return None
 
     def _unroll(self, node: ast.For) -> Jump | None:

@@ -32,7 +32,7 @@ class Reference:
         raise NotImplementedError
 
 
-def _scalar(value: Any, target: _core.Type) -> _core.Value:
+def scalar_for(value: Any, target: _core.Type) -> _core.Value:
     scalar = lower(value if isinstance(value, Expr) else _matrix.entries_for((), value)[0])
     if not _dtypes.is_float(target) and _dtypes.is_float(scalar.type):
         _state.build().warn(
@@ -50,10 +50,10 @@ class Local(Reference):
         return Expr(builder().get(self.variable))
 
     def store(self, value: Any) -> None:
-        builder().set(self.variable, _scalar(value, self.variable.type))
+        builder().set(self.variable, scalar_for(value, self.variable.type))
 
     def update(self, op: str, value: Any) -> Expr:
-        return Expr(builder().update_variable(op, self.variable, _scalar(value, self.variable.type)))
+        return Expr(builder().update_variable(op, self.variable, scalar_for(value, self.variable.type)))
 
 
 @dataclasses.dataclass
@@ -67,7 +67,7 @@ class Element(Reference):
     def _operand(self, value: Any) -> _core.Value:
         if self.refusal:
             raise TypeError(self.refusal)
-        return _scalar(value, self.type)
+        return scalar_for(value, self.type)
 
     def load(self) -> Expr:
         return Expr(builder().load(self.place, self.indices))

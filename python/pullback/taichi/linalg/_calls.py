@@ -44,6 +44,8 @@ def require_kept(span: _state.Span, what: str) -> None:
 def view_of(field: Field) -> _core.View:
     core = field._storage.use()
     core.require_plane(field._plane)
+    if field._storage.sparse is not None:
+        raise _core.Unsupported(f"{field!r} is sparse, but a solver's vectors must be dense; copy it to a dense field")
     return _core.View(core, field._plane, field._storage.component)
 
 

@@ -1,0 +1,40 @@
+"""A shorthand for a bitmasked grid of structs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pullback._core import InvalidArgument
+from pullback.taichi._fields._layout import axes, integers, root
+from pullback.taichi._fields._struct_field import StructField
+from pullback.taichi._kernels._kernel import kernel
+from pullback.taichi._kernels._loops import grouped, static
+from pullback.taichi._values._annotations import Template
+from pullback.taichi._values._dtypes import f32, f64, i64
+from pullback.taichi._values._intrinsics import cast
+from pullback.taichi._values._structs import Struct
+
+__all__ = ["grid", "usage"]
+
+
+def grid(field_dict: Mapping[str, Any], shape: tuple[int, ...]) -> StructField:
+    """A field of structs with these members, in which each cell is active once it has been written."""
+    lengths = integers("shape", shape)
+    if not lengths:
+        raise InvalidArgument("shape is () but must have at least one axis")
+    cells: StructField = Struct.field(field_dict)
+    root.bitmasked(axes(*range(len(lengths))), lengths).place(cells)
+    return cells
+
+
+@kernel
+def usage(x: Template) -> f32:  # type: ignore[valid-type]
+    """The share of the field's cells that are active."""
+    count = cast(0, i64)
+    for _ in grouped(x):
+        count += 1
+    share = cast(count, f64)
+    for length in static(x.shape):
+        share /= length
+    return share
