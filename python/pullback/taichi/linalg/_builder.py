@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from pullback import _core
 from pullback.taichi._base import _state
 from pullback.taichi._base._errors import TaichiSyntaxError
-from pullback.taichi._fields._field import Field, MatrixField, ScalarField, _flatten_indices
+from pullback.taichi._fields._field import Field, MatrixField, ScalarField, flatten_indices
 from pullback.taichi._fields._storage import declare
 from pullback.taichi._kernels import _printing
 from pullback.taichi._values import _dtypes, _references, _scalars
@@ -51,7 +51,7 @@ class SparseMatrixBuilder(_references.Table):
         self._values = _field(self.dtype, "values", room, needs_grad=True)
 
     def _reference(self, key: Any) -> _references.Reference:
-        indices = _flatten_indices(key)
+        indices = flatten_indices(key)
         if len(indices) != 2 or any(_dtypes.is_float(_scalars.type_of(index)) for index in indices):
             raise TypeError("a sparse matrix builder takes two integers as its index")
         return _Entry(self, *indices)
