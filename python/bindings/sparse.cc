@@ -29,7 +29,7 @@ void bind_node(nb::module_& module) {
       .value("bitmasked", Node::Kind::Bitmasked)
       .value("pointer", Node::Kind::Pointer)
       .value("dynamic", Node::Kind::Dynamic);
-  nb::class_<SparseNode>(module, "Node")
+  nb::class_<SparseNode>(module, "SparseNode")
       .def(nb::new_([] { return std::make_shared<SparseNode>(); }))
       .def("add_child",
            [](SparseNode& self, SharedRuntime& shared, Node::Kind kind, const std::vector<int>& letters,

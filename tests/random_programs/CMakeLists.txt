@@ -1,5 +1,5 @@
 add_library(pullback_random_checks STATIC check.cc generate.cc instance.cc neutral.cc print.cc reference.cc
-            second_order.cc shrink.cc)
+            second_order.cc shrink.cc sparse.cc)
 pullback_configure(pullback_random_checks)
 target_link_libraries(pullback_random_checks PUBLIC pullback_runtime)
 

@@ -293,7 +293,7 @@ std::optional<std::string> check(const Program& program, Engine engine, uint64_t
 std::optional<std::string> check_seed(uint64_t seed, Engine engine, Tally& tally, decltype(&check) judge) {
   const int64_t wanted = tally.programs + 1;
   for (uint64_t draw = seed; tally.programs < wanted; draw += uint64_t{1} << 40) {
-    const Program program = generate(draw);
+    const Program program = seed % 5 == 4 ? make_sparse(generate(draw), draw) : generate(draw);
     if (!judge(program, engine, draw, tally)) continue;
     std::string problem = "it failed once, and passed when it was run again";
     const Program small = shrink(program, [&](const Program& candidate) {

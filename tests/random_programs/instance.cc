@@ -6,7 +6,7 @@
 #include <array>
 #include <numeric>
 
-#include "compiler/ir/builder.h"
+#include "runtime/sparse/sparse_kernel.h"
 
 namespace pullback::random_programs {
 namespace {
@@ -32,19 +32,28 @@ std::vector<int> nesting_of(const FieldSpec& spec) {
 // Operands are translated in the order in which the reference evaluates them.
 class Translator {
  public:
-  Translator(const Program& program, const std::vector<std::shared_ptr<runtime::Field>>& fields, int open_axes)
+  Translator(const Program& program, const std::vector<std::shared_ptr<runtime::Field>>& fields,
+             std::span<const std::shared_ptr<runtime::SparseField>> sparse, int open_axes)
       : program_(program),
         open_axes_(open_axes),
         builder_("random", type_of(program, Sort::Real)),
         time_(builder_.add_parameter(Type::I32)),
         factor_(builder_.add_parameter(type_of(program, Sort::Real))) {
-    for (size_t id = 0; id < fields.size(); ++id) add_field(program.fields[id], fields[id]->buffer());
+    for (size_t id = 0; id < fields.size(); ++id) {
+      if (sparse[id]) {
+        sparse_.declare(*sparse[id]);
+      } else {
+        add_field(program.fields[id], fields_.emplace_back(fields[id])->buffer());
+      }
+    }
     declare_locals(0, 0);
   }
 
-  compiler::Kernel translate(const Node& body) {
+  std::shared_ptr<runtime::Program> translate(const Node& body, runtime::Session& session) {
     execute(body);
-    return builder_.finish();
+    compiler::DemandMarks marks;
+    compiler::Kernel kernel = sparse_.builder().finish(marks);
+    return std::make_shared<runtime::Program>(session.compile(std::move(kernel), std::move(marks)), fields_);
   }
 
  private:
@@ -222,6 +231,8 @@ class Translator {
   const Program& program_;
   int open_axes_;
   Builder builder_;
+  std::vector<std::shared_ptr<runtime::Field>> fields_;
+  runtime::SparseKernel sparse_{builder_, [this](const auto& field, int /*buffer*/) { fields_.push_back(field); }};
   Value time_;
   Value factor_;
   Locals locals_;
@@ -229,49 +240,71 @@ class Translator {
   std::vector<std::pair<Builder::Scope, Variable>> calls_;
 };
 
-// The cell and component of an entry of `FieldSpec::initial`.
-std::pair<int64_t, int> locate(const runtime::Field& field, int64_t entry) {
-  const compiler::Layout& layout = field.layout();
-  int64_t cell = 0;
-  int64_t rest = entry / layout.components();
-  for (int axis = layout.rank(); axis-- > 0; rest /= layout.axes()[axis].extent) {
-    cell += rest % layout.axes()[axis].extent * layout.axes()[axis].stride;
-  }
-  return {cell, static_cast<int>(entry % layout.components())};
-}
-
 }  // namespace
 
 Instance::Instance(const Program& program, const runtime::Options& options, int open_axes)
     : program_(program), runtime_(options) {
   for (const FieldSpec& spec : program.fields) {
+    const std::string name = fmt::format("f{}", fields_.size());
     const compiler::Layout layout(spec.shape, std::vector<int64_t>(spec.shape.size()), nesting_of(spec),
                                   spec.components);
-    fields_.push_back(runtime_.make_field(fmt::format("f{}", fields_.size()), type_of(program, spec.sort), layout));
+    sparse_.push_back(spec.tree.empty() ? nullptr : place(spec, name));
+    fields_.push_back(sparse_.back() ? sparse_.back()->memory
+                                     : runtime_.make_field(name, type_of(program, spec.sort), layout));
     if (spec.has_gradient) fields_.back()->add_gradient();
   }
-  for (const Node& kernel : program.kernels) {
-    kernels_.push_back(runtime_.make_program(Translator(program, fields_, open_axes).translate(kernel), fields_));
+  for (const Node& kernel : program.kernels)
+    kernels_.push_back(Translator(program, fields_, sparse_, open_axes).translate(kernel, runtime_));
+}
+
+std::shared_ptr<runtime::SparseField> Instance::place(const FieldSpec& spec, std::string name) {
+  auto node = std::make_shared<runtime::SparseNode>();
+  for (const LevelSpec& level : spec.tree) {
+    std::vector<int> letters;
+    std::vector<int64_t> lengths;
+    for (int axis = 0; axis < std::ssize(level.lengths); ++axis) {
+      if (level.lengths[axis] == 0) continue;
+      letters.push_back(axis);
+      lengths.push_back(level.lengths[axis]);
+    }
+    node = node->add_child(runtime_, level.kind, letters, lengths, /*chunk=*/1);
   }
+  return node->place(runtime_, std::move(name), type_of(program_, spec.sort), {}, spec.components);
+}
+
+std::pair<int64_t, int> Instance::locate(size_t id, int64_t entry, bool wanted) {
+  const FieldSpec& spec = program_.fields[id];
+  const auto component = static_cast<int>(entry % spec.components);
+  std::vector<int32_t> cell(spec.shape.size());
+  entry /= spec.components;
+  for (size_t axis = cell.size(); axis-- > 0; entry /= spec.shape[axis])
+    cell[axis] = static_cast<int32_t>(entry % spec.shape[axis]);
+  if (!fields_[id]->pages) return {fields_[id]->layout().cell(cell).value_or(0), component};
+  if (wanted) sparse_[id]->reserve(runtime_, cell, 1);
+  return {sparse_[id]->locate(runtime_, cell, /*wanted=*/false) + component, 0};
+}
+
+// Zeros get no memory in a sparse field.
+void Instance::upload(size_t id, runtime::Field& array, const std::vector<double>& numbers) {
+  std::vector<std::pair<int64_t, int>> places;
+  for (int64_t entry = 0; entry < std::ssize(numbers); ++entry)
+    places.push_back(locate(id, entry, numbers[entry] != 0));
+  std::vector<std::byte> image(array.bytes());
+  for (size_t entry = 0; entry < numbers.size(); ++entry) {
+    const int64_t element = places[entry].second * array.layout().plane() + places[entry].first;
+    Scalar::of_float(array.type(), numbers[entry]).write(array.type(), &image[element * size_of(array.type())]);
+  }
+  array.space().upload(array.whole(), image.data());
 }
 
 void Instance::set(Plane plane, const Arrays& arrays) {
   runtime_.set_repetition({.deterministic = runtime_.repetition().deterministic});
   for (size_t id = 0; id < fields_.size(); ++id) {
-    runtime::Field& field = *fields_[id];
-    if (plane != Plane::Primal && !field.has_gradient()) continue;
-    runtime::Field& array = field.require(plane);
-    std::vector<std::byte> image(array.bytes());
-    for (int64_t entry = 0; entry < std::ssize(arrays[id]); ++entry) {
-      const auto [cell, component] = locate(field, entry);
-      const int64_t element = component * field.layout().plane() + cell;
-      Scalar::of_float(field.type(), arrays[id][entry]).write(field.type(), &image[element * size_of(field.type())]);
-    }
-    array.space().upload(array.whole(), image.data());
+    if (plane == Plane::Primal || fields_[id]->has_gradient()) upload(id, fields_[id]->require(plane), arrays[id]);
   }
 }
 
-Arrays Instance::get(Plane plane, Plane of_that) const {
+Arrays Instance::get(Plane plane, Plane of_that) {
   Arrays arrays;
   for (size_t id = 0; id < fields_.size(); ++id) {
     runtime::Field& field = *fields_[id];
@@ -279,17 +312,17 @@ Arrays Instance::get(Plane plane, Plane of_that) const {
     if (field.find(plane) == nullptr || field.find(plane)->find(of_that) == nullptr) continue;
     const std::vector<double> elements = field.find(plane)->find(of_that)->numbers();
     for (int64_t entry = 0; entry < std::ssize(numbers); ++entry) {
-      const auto [cell, component] = locate(field, entry);
+      const auto [cell, component] = locate(id, entry, /*wanted=*/false);
       numbers[entry] = elements[component * field.layout().plane() + cell];
     }
   }
   return arrays;
 }
 
-void Instance::for_each_entry(const VisitEntry& visit) const {
+void Instance::for_each_entry(const VisitEntry& visit) {
   for (size_t id = 0; id < fields_.size(); ++id) {
     for (size_t entry = 0; entry < program_.fields[id].initial.size(); ++entry) {
-      const auto [cell, component] = locate(*fields_[id], static_cast<int64_t>(entry));
+      const auto [cell, component] = locate(id, static_cast<int64_t>(entry), /*wanted=*/true);
       visit(id, entry, fields_[id], cell, component);
     }
   }
@@ -297,8 +330,7 @@ void Instance::for_each_entry(const VisitEntry& visit) const {
 
 void Instance::seed_duals(const Arrays& arrays) {
   for (size_t id = 0; id < fields_.size(); ++id) {
-    if (fields_[id]->has_gradient())
-      runtime_.shown(*fields_[id], Plane::Dual).copy_in(reinterpret_cast<const std::byte*>(arrays[id].data()));
+    if (fields_[id]->has_gradient()) upload(id, runtime_.shown(*fields_[id], Plane::Dual), arrays[id]);
   }
 }
 
@@ -312,10 +344,17 @@ void Instance::run_actions() {
     }
     const std::shared_ptr<runtime::Field>& field = fields_[action.id];
     const Scalar value = Scalar::of_float(field->type(), action.value);
-    const auto [cell, component] = locate(*field, action.element);
-    if (action.kind == Action::Kind::Write) runtime_.write(field, Plane::Primal, cell, component, value);
-    if (action.kind == Action::Kind::Fill)
+    const auto write = [&](int64_t entry) {
+      const auto [cell, component] = locate(action.id, entry, /*wanted=*/true);
+      runtime_.write(field, Plane::Primal, cell, component, value);
+    };
+    if (action.kind == Action::Kind::Write) {
+      write(action.element);
+    } else if (field->pages) {
+      for (int64_t entry = 0; entry < std::ssize(program_.fields[action.id].initial); ++entry) write(entry);
+    } else {
       runtime_.fill(field, Plane::Primal, std::vector(field->layout().components(), value));
+    }
   }
 }
 

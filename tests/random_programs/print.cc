@@ -62,6 +62,9 @@ std::string to_string(const Program& program) {
     text += fmt::format("f{}: {} of {}{}{}{}\n", i, field.shape, field.components,
                         field.sort == Sort::Real ? "" : ", integer", field.has_gradient ? "" : ", no gradient",
                         field.transposed ? ", transposed" : "");
+    constexpr std::string_view kKinds[] = {"dense", "bitmasked", "pointer", "dynamic"};
+    for (const auto& [kind, lengths] : field.tree)
+      text += fmt::format("  on {}{}\n", kKinds[static_cast<int>(kind)], lengths);
   }
   for (size_t i = 0; i < program.kernels.size(); ++i)
     text += fmt::format("kernel {} {}\n", i, show(program.kernels[i], 0));

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "compiler/ir/op.h"
+#include "compiler/sparse/node.h"
 
 namespace pullback::random_programs {
 
@@ -59,6 +60,12 @@ struct Node {
   double number = 0;
 };
 
+/// A node of a sparse tree, with its length along each axis of the field, or zero.
+struct LevelSpec {
+  compiler::Node::Kind kind;
+  std::vector<int64_t> lengths;
+};
+
 struct FieldSpec {
   std::vector<int64_t> shape;
   int components = 1;
@@ -66,6 +73,7 @@ struct FieldSpec {
   bool has_gradient = true;
   bool transposed = false;
   std::vector<double> initial;  // By cell in row-major order, then component.
+  std::vector<LevelSpec> tree;  // From the top. None for a dense field. It has room for at least `shape`.
 };
 
 /// A launch of kernel `id`, or a write from the host of `value` to `element` of field `id`, or to all of it.
@@ -96,6 +104,9 @@ Program generate(uint64_t seed);
 
 /// The same program with code that changes no value.
 Program add_neutral_code(Program program, uint64_t seed);
+
+/// The same program with most of its fields on sparse nodes, where many of their cells start as zero.
+Program make_sparse(Program program, uint64_t seed);
 
 std::string to_string(const Program& program);
 

@@ -177,6 +177,29 @@ SparseLoop SparseBuilder::open_pool(const Node& node, bool serial) {
   return loop;
 }
 
+// Over the cells that have memory.
+SparseLoop SparseBuilder::open_all(const Node& node, bool serial) {
+  if (node.pager() != nullptr) return open_pool(node, serial);
+  SparseLoop loop{.node = &node};
+  if (node.rank() == 0) return loop;
+  std::vector<Builder::Range> ranges;
+  for (const Node::Axis& axis : node.axes()) ranges.emplace_back(number(0), number(axis.extent));
+  loop.coordinates = builder_.begin_for(ranges, serial);
+  loop.first_index = loop.coordinates.front();
+  return loop;
+}
+
+void SparseBuilder::clear_inactive_gradients(int buffer) {
+  const Node& node = *uses_.nodes.at(buffer);
+  const std::vector<Value> cell = uses_.loops.emplace_back(open_all(node, /*serial=*/false)).coordinates;
+  builder_.begin_if(is_active(node, cell));
+  builder_.begin_else();
+  for (int component = 0; component < builder_.signature().buffers[buffer].layout.components(); ++component)
+    store({buffer, component, Plane::Gradient}, cell, number(0), kDeactivates);
+  builder_.end_if();
+  if (node.rank() != 0) builder_.end_loop();
+}
+
 // Leaves the new loop last among the uses.
 void SparseBuilder::open_loop(const Node& node, bool serial) {
   SparseLoop loop{.node = &node};
@@ -188,14 +211,7 @@ void SparseBuilder::open_loop(const Node& node, bool serial) {
     loop.coordinates = in_list(node, list, loop.first_index);
     return uses_.loops.push_back(std::move(loop));
   }
-  if (node.pager() != nullptr) {
-    loop = open_pool(node, serial);
-  } else if (node.rank() != 0) {
-    std::vector<Builder::Range> ranges;
-    for (const Node::Axis& axis : node.axes()) ranges.emplace_back(number(0), number(axis.extent));
-    loop.coordinates = builder_.begin_for(ranges, serial);
-    loop.first_index = loop.coordinates.front();
-  }
+  loop = open_all(node, serial);
   if (const Node* gate = node.gate()) {
     loop.flag = builder_.load(activity(*gate), coarsen(builder_.emitter(), node, loop.coordinates, *gate));
     builder_.begin_if(loop.flag);

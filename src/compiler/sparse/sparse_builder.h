@@ -31,6 +31,9 @@ class SparseBuilder {
   std::vector<Value> begin_for(const Node& node, bool serial);
   void end_for();
 
+  /// A loop that zeroes the gradient of that buffer in the inactive cells that have memory.
+  void clear_inactive_gradients(int buffer);
+
   /// As `Builder::finish`, with all sparse fields turned into dense ones.
   Kernel finish(DemandMarks& marks);
 
@@ -48,6 +51,7 @@ class SparseBuilder {
   void clear_cells_in(const Node& node, std::span<const Value> parent_cell);
   void open_loop(const Node& node, bool serial);
   int slots(const Node& pager);
+  SparseLoop open_all(const Node& node, bool serial);
   SparseLoop open_pool(const Node& node, bool serial);
 
   Builder& builder_;

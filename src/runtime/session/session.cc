@@ -227,13 +227,17 @@ std::vector<Scalar> Session::launch(const std::shared_ptr<Program>& program, std
   if (!code.reserver && code.deactivated_buffers().empty()) return launch_form(program, arguments, numbers);
   if (interceptor_ != nullptr && code.reserver)
     interceptor_->refuse("may activate or differentiate a sparse field in kernel " + code.signature().name);
+  bool clears = false;
+  for (const int buffer : code.deactivated_buffers()) {
+    if (!deactivation_clears(*program->field(buffer))) continue;
+    program->field(buffer)->clear_inactive_gradients();
+    clears = true;
+  }
   using enum compiler::Demands::Purpose;
   const Preparation preparation = preparation_for(*program, tracks() ? Record : Run);
   preparation_ = preparation ? &preparation : nullptr;
   const ScopeExit finish([&] { preparation_ = nullptr; });
-  const auto is_cleared = [&](int buffer) { return deactivation_clears(*program->field(buffer)); };
-  return launch_form(std::ranges::any_of(code.deactivated_buffers(), is_cleared) ? program->clearing() : program,
-                     arguments, numbers);
+  return launch_form(clears ? program->clearing() : program, arguments, numbers);
 }
 
 std::vector<Scalar> Session::launch_form(const std::shared_ptr<Program>& program, std::span<const Scalar> arguments,

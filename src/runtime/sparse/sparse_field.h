@@ -25,6 +25,9 @@ struct SparseField {
   /// Keeps the node alive, unless that owns the field.
   std::shared_ptr<class SparseNode> keeper;
 
+  /// As `Field::clear_inactive_gradients`, once that has been needed.
+  std::shared_ptr<Program> clearing;
+
   /// How a kernel declares it to a `SparseBuilder`.
   compiler::Buffer declaration() const;
   /// Throws `OutOfRange`.

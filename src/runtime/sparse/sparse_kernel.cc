@@ -40,4 +40,21 @@ std::vector<const compiler::Node*> SparseKernel::children(const compiler::Node& 
   return found;
 }
 
+void prepare_clearing(Session& session, const std::shared_ptr<SparseField>& field) {
+  field->memory->clear_inactive_gradients = [&session, weak = std::weak_ptr(field)] {
+    const std::shared_ptr<SparseField> alive = weak.lock();
+    if (!alive) return;
+    if (!alive->clearing) {
+      compiler::Builder builder("deactivate");
+      std::vector<std::shared_ptr<Field>> fields;
+      SparseKernel kernel(builder, [&](const std::shared_ptr<Field>& each, int /*buffer*/) { fields.push_back(each); });
+      kernel.builder().clear_inactive_gradients(kernel.declare(*alive));
+      compiler::DemandMarks none;
+      compiler::Kernel whole = kernel.builder().finish(none);
+      alive->clearing = session.make_program(std::move(whole), std::move(fields));
+    }
+    session.launch(alive->clearing, {});
+  };
+}
+
 }  // namespace pullback::runtime

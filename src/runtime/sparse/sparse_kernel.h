@@ -37,4 +37,7 @@ class SparseKernel final : compiler::Directory {
   std::map<std::shared_ptr<Field>, int> buffers_;
 };
 
+/// Gives the field's memory its `clear_inactive_gradients`.
+void prepare_clearing(Session& session, const std::shared_ptr<SparseField>& field);
+
 }  // namespace pullback::runtime

@@ -1,5 +1,7 @@
 #include "runtime/sparse/sparse_node.h"
 
+#include "runtime/sparse/sparse_kernel.h"
+
 namespace pullback::runtime {
 namespace {
 
@@ -62,6 +64,7 @@ std::shared_ptr<SparseField> SparseNode::place(Session& session, std::string nam
     field->activity = node->activity();
   std::erase_if(placed_, [](const std::weak_ptr<SparseField>& each) { return each.expired(); });
   placed_.push_back(field);
+  prepare_clearing(session, field);
   return field;
 }
 

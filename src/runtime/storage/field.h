@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -149,6 +150,9 @@ class Field : public std::enable_shared_from_this<Field> {
   bool stops_gradient = false;
   /// For the pool of a sparse field.
   std::shared_ptr<PageTable> pages;
+  /// For a sparse field: launches a kernel that zeroes the gradients of its inactive cells, which a reverse adds to
+  /// where they were read.
+  std::function<void()> clear_inactive_gradients;
   /// It is a part of a `PageTable`. What it once had stays true, so it is never wound back.
   bool only_gains = false;
 

@@ -78,7 +78,10 @@ void Sweep::reverse(const Step& step) {
     if (task->shield == Shield::None) reverse(*task, step.launch);
   } else if (const auto* host = std::get_if<HostStep>(&step.action)) {
     if (host->number) numbers_[host->number.get()] += sum_of_gradients(*host);
-    if (!host->passes_gradient) reverse_store(*host->field, host->box, host->component);
+    // What cleared a pool stands for the cells that have been added to it since, too.
+    const bool is_all = host->field->is_resizable() && host->box.cells() > 1;
+    if (!host->passes_gradient)
+      reverse_store(*host->field, is_all ? Box::whole(host->field->layout()) : host->box, host->component);
   } else if (const auto* operation = std::get_if<std::shared_ptr<const Operation>>(&step.action)) {
     reverse(**operation);
   }

@@ -78,7 +78,7 @@ class SNode:
         self._members: list[weakref.ref[Storage]] = []
         # The fields whose gradients alone are placed at or below it.
         self._lodgers: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self._core: _core.Node | None = None
+        self._core: _core.SparseNode | None = None
         self._is_gone = False
         if self._gate is not None and (levels or kind is not NodeKind.dense):
             self._core_node()
@@ -92,13 +92,13 @@ class SNode:
             yield node
             node = node._parent
 
-    def _core_node(self) -> _core.Node:
+    def _core_node(self) -> _core.SparseNode:
         """A dense node gets one when a sparse node is put below it."""
         if self._is_gone and self._gate is not None:
             raise _core.Error(f"{self!r} is gone, since its tree was destroyed or ti.init was called; create it again")
         if self._core is None:
             context, levels = _state.context(), self._own_levels()
-            above = self._parent._core_node() if self._parent else _core.Node()
+            above = self._parent._core_node() if self._parent else _core.SparseNode()
             numbers, lengths = [number for number, _ in levels], [length for _, length in levels]
             self._core = above.add_child(context.runtime, self._kind, numbers, lengths, self._chunk)
             context.nodes.add(self)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pullback.taichi._fields._field import Field
 
 
-def append_to(node: _core.Node, which: list[_core.Value], fields: Sequence[Field], value: Any) -> Expr:
+def append_to(node: _core.SparseNode, which: list[_core.Value], fields: Sequence[Field], value: Any) -> Expr:
     places = [field._place(k) for field in fields for k in range(field._width)]
     types = [field.dtype._core for field in fields for _ in range(field._width)]
     numbers = list(_structs.scalars_in(value))
@@ -29,7 +29,7 @@ def append_to(node: _core.Node, which: list[_core.Value], fields: Sequence[Field
 
 @dataclasses.dataclass
 class List:
-    node: _core.Node
+    node: _core.SparseNode
     which: list[_core.Value]
     fields: Sequence[Field]
 

@@ -33,7 +33,7 @@ def _sparse_node(operation: str, owner: object) -> SNode:
     return node
 
 
-def _cell(operation: str, owner: object, indices: Any) -> tuple[_core.Node, list[_core.Value]]:
+def _cell(operation: str, owner: object, indices: Any) -> tuple[_core.SparseNode, list[_core.Value]]:
     """A node's own indices count from zero, but those of a field have its offset."""
     coordinates = flatten_indices(indices)
     for axis, first in zip(range(len(coordinates)), _node_of(operation, owner)._offset or (), strict=False):
