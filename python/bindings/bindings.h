@@ -11,6 +11,7 @@ namespace pullback::python {
 namespace nb = nanobind;
 
 void bind_builder(nb::module_& module);
+void bind_drawing(nb::module_& module);
 void bind_library(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_solvers(nb::module_& module);

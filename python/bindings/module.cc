@@ -42,6 +42,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace pullback;
   python::bind_errors(module);
   python::bind_builder(module);
+  python::bind_drawing(module);
   python::bind_library(module);
   python::bind_runtime(module);
   python::bind_solvers(module);

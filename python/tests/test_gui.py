@@ -72,9 +72,8 @@ def test_pictures_look_like_taichis(tmp_path):
         assert done.returncode == 0, done.stderr
     with np.load("theirs.npz") as theirs, np.load("ours.npz") as ours:
         for name, expected in theirs.items():
-            drawn = np.abs(expected - ti.hex_to_rgb(0x102030)).sum()
-            # Edges are smoothed differently.
-            assert np.abs(ours[name] - expected).sum() < 0.25 * drawn, name
+            # Ours are rounded to bytes.
+            assert (np.abs(ours[name] - expected).max(2) > 0.01).sum() <= 2, name
             np.testing.assert_allclose(ti.tools.imread(f"ours-{name}.png", 3) / 255, ours[name], atol=1e-6)
     assert np.array_equal(ti.tools.imread("ours-image.png", 3), ti.tools.imread("theirs-image.png", 3))
 
@@ -90,17 +89,57 @@ def test_shapes_cover_earlier_ones_and_show_clears(gui):
     assert not os.listdir()
 
 
-def test_a_crowd_of_circles_is_drawn_as_a_few_at_a_time_would_be(gui):
+def test_shapes_cover_what_their_distances_say(gui):
     random = np.random.default_rng(0)
-    points, colours = random.uniform(-0.1, 1.1, (900, 2)), random.integers(1 << 24, size=900)
-    gui.circles(points, 2.5, colours)
-    together = gui.get_image()
-    gui.clear()
-    for part in np.split(np.arange(900), 9):
-        gui.circles(points[part], 2.5, colours[part])
-        gui.get_image()
-    assert together.std() > 0.1
-    np.testing.assert_array_equal(gui.get_image(), together)
+    pixels = np.stack(np.meshgrid(np.arange(200), np.arange(100), indexing="ij"), -1)
+    ends = [*random.uniform(-0.3, 1.3, (30, 2, 2)), [[0.5, 0.5]] * 2, [[0.3, -1], [0.3, 0.7]], [[-1e5, 0.2], [1e5, 1]]]
+    for pair, radius in zip(np.float32(ends), 2 ** random.uniform(-1, 6, len(ends)), strict=True):
+        a, b = pair * (200, 100) - 0.5
+        along = np.clip((pixels - a) @ (b - a) / max((b - a) @ (b - a), 1e-9), 0, 1)
+        gui.line(*pair, radius)
+        distances = np.linalg.norm(pixels - a - along[..., None] * (b - a), axis=2)
+        np.testing.assert_allclose(gui.get_image()[..., 0], np.clip(radius - distances, 0, 1), atol=0.01)
+        gui.clear()
+        gui.circle(pair[0], radius=radius)
+        distances = np.linalg.norm(pixels - (a + 0.5), axis=2)
+        np.testing.assert_allclose(gui.get_image()[..., 2], np.clip(radius - distances, 0, 1), atol=0.01)
+        gui.clear()
+
+
+def test_the_triangles_of_a_mesh_leave_no_gaps(gui):
+    grid = np.stack(np.meshgrid(*[np.linspace(-0.2, 1.2, 29)] * 2), -1) + np.array([0.0025, 0.005])
+    grid[::2] += np.random.default_rng(0).uniform(-0.02, 0.02, grid[::2].shape)
+    for corner in (grid[1:, :-1], grid[:-1, 1:]):
+        gui.triangles(*(part.reshape(-1, 2) for part in (grid[:-1, :-1], corner, grid[1:, 1:])))
+    assert gui.get_image().min() == 1
+
+
+def test_more_shapes_than_may_wait_keep_their_order(gui):
+    gui.set_image(np.full((200, 100), 1.0))
+    gui.circle((0.25, 0.5), GREEN, 9)
+    gui.circles(np.full((1 << 20, 2), 0.5), 1, RED)
+    gui.circle((0.5, 0.5), BLUE, 1)
+    assert [colour_at(gui, x, 50) for x in (0, 50, 100)] == [0xFFFFFF, GREEN, BLUE]
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_images_of_every_type_and_layout_are_shown_alike(gui, device, channels):
+    values = np.random.default_rng(0).integers(256, size=(200, 100, channels))
+    expected = np.dstack([values, *[values if channels == 1 else 0 * values] * 2])[..., :3]
+    for dtype, scaled in {
+        ti.u8: values.astype("u1"),
+        ti.u16: values.astype("u2") * 257,
+        ti.u32: values.astype("u4") * 0x01010101,
+        ti.f32: np.float32(values + 0.5) / 255,
+        ti.f64: (values + 0.5) / 255,
+    }.items():
+        field = ti.Vector.field(channels, dtype, (200, 100))
+        field.from_numpy(scaled)
+        for image in (field, scaled, np.asfortranarray(scaled), scaled.astype(scaled.dtype.newbyteorder())):
+            gui.set_image(image)
+            np.testing.assert_allclose(gui.get_image()[..., :3], expected / 255, atol=0.002)
+            gui.circle((9, 9))
+            np.testing.assert_array_equal(np.round(gui.get_image()[..., :3] * 255), expected)
 
 
 def test_arrays_are_read_at_the_call_and_wild_points_do_no_harm(gui):
@@ -244,8 +283,9 @@ print(root.tk.call("info", "commands", ".") or "destroyed")
 """
 
 
-def test_a_window_shows_the_picture_and_reports_its_user():
-    done = run_on_x("-c", WINDOW)
+@pytest.mark.parametrize("depth", [24, 16])
+def test_a_window_shows_the_picture_and_reports_its_user(depth):
+    done = run_on_x("-c", WINDOW, depth=depth)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == [
         "[(255, 0, 0), (0, 0, 255)] speed: 2.5",

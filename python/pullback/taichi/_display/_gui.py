@@ -20,10 +20,19 @@ if TYPE_CHECKING:
     from pullback.taichi._display._window import Window
 
 WHITE = 0xFFFFFF
+# A single shape goes straight to the canvas. What that refuses with these is converted or explained as an array is.
+_NOT_PLAIN = TypeError, LookupError
+
+
+def _floats(array: Pixels) -> Pixels:
+    if array.dtype == np.float32 and array.flags.aligned:
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32)
 
 
 def _points(name: str, value: Any) -> Pixels:
-    points = np.array(as_array(value), float)
+    points = _floats(as_array(value))
     if points.ndim == 3 and points.shape[2] == 1:
         points = points[..., 0]
     if points.size and (points.ndim != 2 or points.shape[1] != 2):
@@ -39,27 +48,36 @@ def _point(name: str, value: Any) -> Pixels:
     return point[None, :2]
 
 
-def _corners(**arrays: Any) -> Pixels:
+def _pair(name: str, value: Any) -> tuple[float, float]:
+    try:
+        return value[0].__float__(), value[1].__float__()
+    except (*_NOT_PLAIN, AttributeError):
+        x, y = _point(name, value)[0].tolist()
+        return x, y
+
+
+def _corners(**arrays: Any) -> list[Pixels]:
     points = [_points(name, value) for name, value in arrays.items()]
     if len({len(part) for part in points}) > 1:
         raise InvalidArgument(f"{', '.join(arrays)} have {[len(part) for part in points]} points but must be alike")
-    return np.stack(points, 1)
+    return points
 
 
-def _for_each(name: str, value: Any, count: int, dtype: type) -> Pixels:
+def _for_each(name: str, value: Any, count: int) -> Pixels:
+    """With an entry for each shape, or one for all."""
     values = as_array(value)
     if values.dtype.kind not in "fiu" or values.shape not in ((), (count,)):
         given = f"has shape {values.shape}" if values.shape else f"is {value!r}"
         raise InvalidArgument(f"{name} {given} but must be a number, or one for each of the {count} shapes")
-    return np.full(count, values.astype(dtype))
+    return values.reshape(-1)
 
 
 def _radii(radius: Any, count: int) -> Pixels:
-    return _for_each("radius", radius, count, float)
+    return _floats(_for_each("radius", radius, count))
 
 
 def _colours(color: Any, count: int) -> Pixels:
-    return _for_each("color", color, count, np.int64)
+    return _for_each("color", color, count).astype(np.int64)
 
 
 class GUI:
@@ -152,12 +170,12 @@ class GUI:
 
     def set_image(self, img: Any) -> None:
         """Replaces the picture with a field or an array of its size: grey, red and green, RGB or RGBA."""
-        pixels = _images.require_image("set_image", img)
+        pixels = _images.require_image("set_image", _images.copy_of_image(img))
         if pixels.shape[:2] != self.res:
             raise InvalidArgument(
                 f"set_image: img is {pixels.shape[:2]} but the GUI is {self.res}; ti.tools.imresize can resize it"
             )
-        self._canvas.reset(pixels if hasattr(img, "to_numpy") else pixels.copy())
+        self._canvas.show_image(pixels)
 
     def get_image(self) -> Pixels:
         """The picture so far, as floats of shape (width, height, 4)."""
@@ -171,7 +189,10 @@ class GUI:
         self.set_image(_plots.heat_colours(np.asarray(values.resize(self.res[::-1], Image.Resampling.BILINEAR))))
 
     def circle(self, pos: Any, color: int = WHITE, radius: float = 1) -> None:
-        self.circles(_point("pos", pos), radius, color)
+        try:
+            self._canvas.circle(pos[0], pos[1], radius, color)
+        except _NOT_PLAIN:
+            self.circles(_point("pos", pos), radius, color)
 
     def circles(
         self, pos: Any, radius: Any = 1, color: Any = WHITE, palette: Any = None, palette_indices: Any = None
@@ -179,34 +200,43 @@ class GUI:
         """`radius` and `color` may be arrays. With a palette, circle k has the colour `palette[palette_indices[k]]`."""
         centres = _points("pos", pos)
         if palette is not None:
-            indices = _for_each("palette_indices", palette_indices, len(centres), np.int64)
+            indices = _for_each("palette_indices", palette_indices, len(centres)).astype(np.int64)
             if (outside := indices[(indices < 0) | (indices >= len(palette))]).size:
                 raise InvalidArgument(f"palette_indices has {outside[0]} but the palette has {len(palette)} colours")
-            color = as_array(palette)[indices]
+            color = as_array(palette)[indices if len(indices) == len(centres) else indices[0]]
         self._canvas.circles(centres, _radii(radius, len(centres)), _colours(color, len(centres)))
 
     def line(self, begin: Any, end: Any, radius: float = 1, color: int = WHITE) -> None:
-        self.lines(_point("begin", begin), _point("end", end), radius, color)
+        try:
+            self._canvas.line(begin[0], begin[1], end[0], end[1], radius, color)
+        except _NOT_PLAIN:
+            self.lines(_point("begin", begin), _point("end", end), radius, color)
 
     def lines(self, begin: Any, end: Any, radius: Any = 1, color: Any = WHITE) -> None:
-        ends = _corners(begin=begin, end=end)
-        self._canvas.lines(ends, _radii(radius, len(ends)), _colours(color, len(ends)))
+        begins, ends = _corners(begin=begin, end=end)
+        self._canvas.lines(begins, ends, _radii(radius, len(ends)), _colours(color, len(ends)))
 
     def triangle(self, a: Any, b: Any, c: Any, color: int = WHITE) -> None:
-        self.triangles(_point("a", a), _point("b", b), _point("c", c), color)
+        try:
+            self._canvas.triangle(a[0], a[1], b[0], b[1], c[0], c[1], color)
+        except _NOT_PLAIN:
+            self.triangles(_point("a", a), _point("b", b), _point("c", c), color)
 
     def triangles(self, a: Any, b: Any, c: Any, color: Any = WHITE) -> None:
         corners = _corners(a=a, b=b, c=c)
-        self._canvas.triangles(corners, _colours(color, len(corners)))
+        self._canvas.triangles(*corners, _colours(color, len(corners[0])))
 
     def rect(self, topleft: Any, bottomright: Any, radius: float = 1, color: int = WHITE) -> None:
         """An outline."""
-        (left, top), (right, bottom) = _point("topleft", topleft)[0], _point("bottomright", bottomright)[0]
-        corners = np.array([[left, top], [right, top], [right, bottom], [left, bottom]])
-        self.lines(corners, np.roll(corners, 1, 0), radius, color)
+        (left, top), (right, bottom) = _pair("topleft", topleft), _pair("bottomright", bottomright)
+        corners = (left, top), (right, top), (right, bottom), (left, bottom)
+        for k in range(4):
+            self.line(corners[k - 1], corners[k], radius, color)
 
     def arrow(self, orig: Any, direction: Any, radius: float = 1, color: int = WHITE, **kwargs: float) -> None:
-        self.arrows(_point("orig", orig), _point("direction", direction), radius, color, **kwargs)
+        tail, shaft = complex(*_pair("orig", orig)), complex(*_pair("direction", direction))
+        for begin, end in _plots.arrow_strokes(tail, shaft, **kwargs):
+            self.line(begin, end, radius, color)
 
     def arrows(
         self,
@@ -219,9 +249,9 @@ class GUI:
         angle: float = 45,
     ) -> None:
         """From `orig` to `orig + direction`. The barbs are `tip_scale` of that long, at `angle` degrees."""
-        tails, shafts = _corners(orig=orig, direction=direction).swapaxes(0, 1)
+        tails, shafts = map(_plots.as_complex, _corners(orig=orig, direction=direction))
         for begin, end in _plots.arrow_strokes(tails, shafts, tip_scale, angle):
-            self.lines(begin, end, radius, color)
+            self.lines(np.transpose(begin), np.transpose(end), radius, color)
 
     def arrow_field(
         self, direction: Any, radius: Any = 1, color: Any = WHITE, bound: float = 0.5, **kwargs: float
@@ -241,9 +271,8 @@ class GUI:
 
     def text(self, content: str, pos: Any, font_size: float = 15, color: int = WHITE) -> None:
         """`pos` is the top left corner."""
-        self._canvas.text(
-            str(content), _point("pos", pos), _for_each("font_size", font_size, 1, float), _colours(color, 1)
-        )
+        height = float(_for_each("font_size", font_size, 1)[0])
+        self._canvas.text(str(content), *_pair("pos", pos), height, int(_colours(color, 1)[0]))
 
     def slider(self, text: str, minimum: float, maximum: float, step: float = 1) -> _events.WidgetValue:
         """Adds a slider beside the picture. Its `value` starts at the minimum, and can be read and set."""

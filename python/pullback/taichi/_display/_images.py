@@ -11,6 +11,7 @@ import numpy.typing as npt
 from PIL import Image
 
 from pullback._core import InvalidArgument
+from pullback.taichi._fields._field import Field, MatrixField
 from pullback.taichi._tracking._ufuncs import stripped
 
 Pixels = npt.NDArray[Any]
@@ -33,6 +34,24 @@ def hex_to_rgb(color: Any) -> tuple[Any, Any, Any]:
 def as_array(value: Any) -> Pixels:
     """Of a field, a vector or anything that NumPy understands. It shares memory with an array."""
     return np.asarray(value.to_numpy() if hasattr(value, "to_numpy") else stripped(value))
+
+
+def image_in(field: Field) -> Pixels:
+    """A copy of which no tape hears. Its channels stay in planes, as the field has them, which is the quickest."""
+    if not (isinstance(field, MatrixField) and field.m == 1 and len(field.shape) == 2):
+        return field._copy_out()
+    field._on_host("set_image")
+    planes = np.empty((field.n, *field.shape), field.dtype._numpy)
+    for channel, plane in enumerate(planes):
+        field._storage.elements(field._plane, channel).copy_out(plane)
+    return planes.transpose(1, 2, 0)
+
+
+def copy_of_image(img: Any) -> Pixels:
+    if not isinstance(img, Field):
+        return as_array(img).copy("K")
+    img._note_copy("to_numpy")
+    return image_in(img)
 
 
 def require_size(name: str, value: Any) -> int:

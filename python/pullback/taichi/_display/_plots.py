@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import cmath
 import math
+from typing import Any
 
 import numpy as np
 
@@ -50,10 +52,12 @@ def sample_vectors(vectors: Pixels, spacing: int, longest: float, bound: float) 
     return tails.reshape(-1, 2), vectors[::step, ::step].reshape(-1, 2) * scale
 
 
-def arrow_strokes(
-    tails: Pixels, shafts: Pixels, tip_scale: float = 0.2, angle: float = 45
-) -> list[tuple[Pixels, Pixels]]:
-    """The ends of the shafts, and of the barbs on each side."""
-    tips = tails + shafts
-    c, s = math.cos(math.radians(angle)), math.sin(math.radians(angle))
-    return [(tails, tips), *((tips, tips - tip_scale * shafts @ [[c, side], [-side, c]]) for side in (s, -s))]
+def as_complex(points: Pixels) -> Pixels:
+    return np.ascontiguousarray(points, float).view(complex)[:, 0]
+
+
+def arrow_strokes(tails: Any, shafts: Any, tip_scale: float = 0.2, angle: float = 45) -> list[tuple[Any, Any]]:
+    """The two ends, each as x and y, of the shaft and of each barb. It takes complex numbers, or arrays of them."""
+    tips, turn = tails + shafts, cmath.rect(tip_scale, math.radians(angle))
+    starts = tails, tips - shafts * turn, tips - shafts * turn.conjugate()
+    return [((start.real, start.imag), (tips.real, tips.imag)) for start in starts]

@@ -8,8 +8,7 @@ import tkinter
 from collections.abc import Callable
 from typing import Any
 
-from PIL import ImageTk
-
+from pullback.taichi._display import _views
 from pullback.taichi._display._canvas import Canvas
 from pullback.taichi._display._events import MOUSE_BUTTONS, MOVE, WHEEL, EventType, Input, WidgetValue
 
@@ -35,10 +34,10 @@ class Window:
         root.title(name)
         root.attributes("-fullscreen", fullscreen)
         root.resizable(fullscreen, fullscreen)
-        self._photo = ImageTk.PhotoImage("RGB", self._size, master=root)
         self._panel = tkinter.Frame(root)
         self._panel.pack(side="right", fill="y")
-        view = tkinter.Label(root, image=self._photo, borderwidth=0, highlightthickness=0)
+        self._view = _views.view_in(root, self._size, is_stretched=self._size != size)
+        view = self._view.widget
         view.pack(side="left")
 
         root.protocol("WM_DELETE_WINDOW", on_close)
@@ -101,7 +100,7 @@ class Window:
             raise interrupt
 
     def show(self, canvas: Canvas) -> None:
-        self._photo.paste(canvas.picture().resize(self._size))
+        self._view.show(canvas)
 
     def close(self) -> None:
         # It may be closed already. If another thread collects the GUI, Tk refuses, and the window stays.

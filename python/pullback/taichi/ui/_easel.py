@@ -83,4 +83,4 @@ class Easel:
             self.current.layers.clear()
             return
         drawing = dataclasses.replace(self.current, panels={})
-        self.current.layers[:] = [Backdrop(surface.colours(drawing).swapaxes(0, 1), surface.depths(drawing).T)]
+        self.current.layers[:] = [Backdrop(surface.colours(drawing).swapaxes(0, 1), surface.depths(drawing))]

@@ -7,7 +7,7 @@ from typing import Any
 import moderngl
 import numpy as np
 
-from pullback.taichi._display import _images
+from pullback.taichi._display._canvas import Canvas
 from pullback.taichi._display._images import Pixels
 from pullback.taichi.ui._arguments import floats
 from pullback.taichi.ui._gl import Gl
@@ -36,8 +36,10 @@ def draw_layers(gl: Gl, drawing: Drawing) -> None:
 def _draw_backdrop(gl: Gl, backdrop: Backdrop) -> None:
     largest = gl.context.info["GL_MAX_TEXTURE_SIZE"]
     across, up = (-(-side // largest) for side in backdrop.pixels.shape[:2])
-    picture = _images.to_picture(backdrop.pixels[::across, ::up]).convert("RGB")
-    gl.texture(_images.from_picture(picture), 0)
+    pixels = backdrop.pixels[::across, ::up]
+    canvas = Canvas((pixels.shape[0], pixels.shape[1]), 0)
+    canvas.show_image(pixels)
+    gl.texture(canvas.rows().view(np.uint8).reshape(*canvas.size[::-1], 4), 0)
     gl.texture(np.zeros((1, 1, 1), np.float32) if backdrop.depths is None else backdrop.depths[..., None], 1)
     gl.context.enable_only(moderngl.DEPTH_TEST)
     gl.context.depth_func = "1"

@@ -179,23 +179,24 @@ in vec4 tint;
 void main() { result = shade(tint, point, length(outward) > 0 ? normalize(outward) : outward); }
 """
 
-# One triangle that covers the window. An image's rows are the window's columns.
+# One triangle that covers the window.
 _WHOLE_WINDOW = """
 out vec2 place;
 
 void main() {
     place = 2 * vec2(gl_VertexID & 1, gl_VertexID >> 1);
-    gl_Position = vec4(2 * place.yx - 1, 0, 1);
+    gl_Position = vec4(2 * place - 1, 0, 1);
 }
 """
 
+# The image is as `Canvas.rows` gives it.
 _BACKDROP = """
 uniform sampler2D image, depths;
 in vec2 place;
 out vec4 result;
 
 void main() {
-    result = vec4(texture(image, place).rgb, 1);
+    result = vec4(texture(image, vec2(place.x, 1 - place.y)).bgr, 1);
     gl_FragDepth = texture(depths, place).r;
 }
 """

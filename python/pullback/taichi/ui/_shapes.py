@@ -46,6 +46,7 @@ class Backdrop:
     """An image that is stretched over the window."""
 
     pixels: Pixels
+    # Row by row, from the bottom.
     depths: Pixels | None = None
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from pullback._core import InvalidArgument
 from pullback.taichi._display import _images, _plots
+from pullback.taichi._fields._field import Field
 from pullback.taichi.ui import _arguments as arguments
 from pullback.taichi.ui._easel import Easel
 from pullback.taichi.ui._shapes import Backdrop, Discs, Lines, Triangles
@@ -44,7 +45,8 @@ class Canvas:
 
     def set_image(self, img: Any) -> None:
         """Stretches a field or an array over the window: grey, red and green, RGB or RGBA."""
-        self._easel.add(Backdrop(_images.require_image("set_image", arguments.copy_of("img", img))))
+        pixels = _images.image_in(img) if isinstance(img, Field) else arguments.copy_of("img", img)
+        self._easel.add(Backdrop(_images.require_image("set_image", pixels)))
 
     def contour(self, scalar_field: Any, cmap_name: str = "plasma", normalize: bool = False) -> None:
         """An image in one of Matplotlib's colour maps, for values from 0 to 1 or from the least to the greatest."""
@@ -89,8 +91,8 @@ class Canvas:
         """An arrow for every `arrow_spacing` cells. The longest is `scale` of the window."""
         vectors = arguments.copy_of("vector_field", vector_field)
         tails, shafts = _plots.sample_vectors(vectors, arrow_spacing, arguments.number("scale", scale), bound=0)
-        strokes = np.concatenate([np.stack(ends, 1) for ends in _plots.arrow_strokes(tails, shafts)])
-        self.lines(strokes, width, color=color)
+        strokes = _plots.arrow_strokes(_plots.as_complex(tails), _plots.as_complex(shafts))
+        self.lines(np.moveaxis(np.array(strokes), -1, 0), width, color=color)
 
     def scene(self, scene: Scene) -> None:
         if not isinstance(scene, Scene):
