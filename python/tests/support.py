@@ -147,10 +147,10 @@ def import_text(path, text):
     return module
 
 
-def run_on_x(*arguments, depth=24):
+def run_on_x(*arguments):
     """Python, with an X server of its own."""
     environment = os.environ | {"PYTHONPATH": str(Path(pullback.__file__).parents[1])}
-    command = ["xvfb-run", "-a", "-s", f"-screen 0 640x480x{depth}", sys.executable, "-W", "error", *arguments]
+    command = ["xvfb-run", "-a", "-s", "-screen 0 640x480x24", sys.executable, "-W", "error", *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
 
 

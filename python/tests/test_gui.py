@@ -283,9 +283,16 @@ print(root.tk.call("info", "commands", ".") or "destroyed")
 """
 
 
-@pytest.mark.parametrize("depth", [24, 16])
-def test_a_window_shows_the_picture_and_reports_its_user(depth):
-    done = run_on_x("-c", WINDOW, depth=depth)
+WITHOUT_XLIB = """\
+import ctypes
+from pullback.taichi._display import _views
+_views._xlib = lambda: ctypes.CDLL("a library that is not there")
+"""
+
+
+@pytest.mark.parametrize("preamble", ["", WITHOUT_XLIB], ids=["xlib", "tk"])
+def test_a_window_shows_the_picture_and_reports_its_user(preamble):
+    done = run_on_x("-c", preamble + WINDOW)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == [
         "[(255, 0, 0), (0, 0, 255)] speed: 2.5",

@@ -261,8 +261,8 @@ def test_widgets_are_drawn_and_keep_their_values(window):
         with window.GUI.sub_window("100%s \ud800\0", 0.25, 0.125, 0.75, 0.875) as gui:
             assert gui.checkbox("", ticked) is ticked
             gui.text("%n%s", RED)
-            values = gui.slider_int("", 30, 0, 9), gui.slider_float("", 0.1, 0, 1), gui.color_edit_3("", RED)
-            assert (*values, gui.button("")) == (30, 0.1, RED, False)
+            values = gui.slider_int("", 2**40, 0, 2**31), gui.slider_float("", 0.1, 0, np.inf)
+            assert (*values, gui.color_edit_3("", RED), gui.button("")) == (2**40, 0.1, RED, False)
         return picture(window)
 
     ticked, plain = with_widgets(True), with_widgets(False)
@@ -325,6 +325,12 @@ def test_without_the_extra_a_program_runs_until_it_asks_for_a_frame(tmp_path):
     assert done.stderr.endswith("ti.ui needs moderngl to draw; pip install 'pullback[ui]'\n")
 
 
+def test_a_forked_process_is_refused_rather_than_left_waiting(tmp_path):
+    script = "import os, pullback.taichi as ti\nw = ti.ui.Window('', 8)\nw.save_image('a.png')\n"
+    done = run_python("-c", script + "os.wait() if os.fork() else w.save_image('b.png')", folder=tmp_path)
+    assert "cannot draw in a fork" in done.stderr and os.listdir() == ["a.png"]
+
+
 def scene_without_a_camera(window):
     scene = ti.ui.Scene()
     scene.particles(SQUARE, 1)
@@ -350,7 +356,7 @@ REFUSALS = {
     "depth is no field or ndarray": lambda w: w.get_depth_buffer(np.zeros((WIDTH, HEIGHT))),
     "tag is 'a'": lambda w: w.get_event("a"),
     "end() has no begin()": lambda w: w.get_gui().end(),
-    "maximum is inf": lambda w: w.get_gui().slider_float("", 0, 0, np.inf),
+    "maximum is nan": lambda w: w.get_gui().slider_float("", 0, 0, np.nan),
     "'frame.txt' but must end in .png": lambda w: w.save_image("frame.txt"),
 }
 

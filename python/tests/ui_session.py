@@ -4,6 +4,7 @@ import os
 import subprocess
 import time
 
+import glfw
 import numpy as np
 from PIL import ImageGrab
 
@@ -124,7 +125,10 @@ assert window.get_image_buffer_as_numpy().shape == (200, 100, 4)
 second = ti.ui.Window("second", (40, 40), pos=(LEFT + 500, TOP))
 second.get_canvas().set_background_color((1, 1, 0))
 until(lambda: second.show() or [screen_at(520, 20), screen_at(100, 10) != (255, 255, 0)] == [(255, 255, 0), True])
+# With no window manager there is no button to close it with.
+glfw.set_window_should_close(window._screen._window, True)
+until(lambda: not window.running)
 window.destroy()
 second.show()
-assert not window.running and second.running and not os.listdir()
+assert second.running and not os.listdir()
 print("done")

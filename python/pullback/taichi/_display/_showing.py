@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from pullback import _warnings
 from pullback._core import InvalidArgument
 from pullback.taichi._display import _frames
@@ -21,7 +23,7 @@ _Window = TypeVar("_Window")
 
 
 def require_resolution(res: Any) -> tuple[int, int]:
-    sides = tuple(res) if hasattr(res, "__len__") else (res, res)
+    sides = (res, res) if np.ndim(res) == 0 else tuple(res)
     if len(sides) != 2 or not all(hasattr(side, "__index__") and 1 <= side <= MAX_SIDE for side in sides):
         raise InvalidArgument(f"res is {res!r} but must be an integer from 1 to {MAX_SIDE}, or two of them")
     return int(sides[0]), int(sides[1])

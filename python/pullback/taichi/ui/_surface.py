@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 import time
@@ -87,8 +88,16 @@ class Surface:
                 panels.draw(self._gl, drawing.size)
 
 
-@functools.cache
 def off_screen() -> Surface:
+    surface, process = _first_off_screen()
+    if process != os.getpid():
+        # The driver would wait for ever for threads that the fork left behind.
+        raise Error("ti.ui cannot draw in a fork of a process that has drawn; start workers with the method 'spawn'")
+    return surface
+
+
+@functools.cache
+def _first_off_screen() -> tuple[Surface, int]:
     on_linux = sys.platform == "linux"
     attempts: list[dict[str, Any]] = [{"backend": "egl", "device_index": k} for k in range(_MOST_DEVICES * on_linux)]
     failures = []
@@ -100,7 +109,7 @@ def off_screen() -> Surface:
             continue
         # A thread can have only one context, of EGL or of GLX, so none stays current between frames.
         context.__exit__(None, None, None)
-        return Surface(context, lambda: context, None)  # noqa: B023
+        return Surface(context, lambda: context, None), os.getpid()  # noqa: B023
     raise Error(
         f"ti.ui cannot draw without OpenGL 3.3 ({failures[0]}). Mesa's software driver will do; on Debian and Ubuntu: "
         "apt-get install libegl1 libgl1 libgl1-mesa-dri"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,12 +23,12 @@ def _text(text: object) -> str:
     return str(text).encode(errors="replace").decode().replace("\0", " ")
 
 
-def _within(limit: float, **values: Any) -> list[float]:
+def _clipped(limit: float, **values: Any) -> list[float]:
     numbers = [arguments.number(name, value) for name, value in values.items()]
     for name, number in zip(values, numbers, strict=True):
-        if not abs(number) <= limit:
-            raise InvalidArgument(f"{name} is {number} but must be from {-limit} to {limit}")
-    return numbers
+        if math.isnan(number):
+            raise InvalidArgument(f"{name} is nan but must be a number")
+    return [min(max(number, -limit), limit) for number in numbers]
 
 
 class Gui:
@@ -50,7 +51,7 @@ class Gui:
 
     def begin(self, name: str, x: float, y: float, width: float, height: float) -> None:
         """Opens a panel. Its top left corner and its size are shares of the window, counted from the top left."""
-        self._open.append(self._panel(_text(name), _within(1000, x=x, y=y, width=width, height=height)))
+        self._open.append(self._panel(_text(name), _clipped(1000, x=x, y=y, width=width, height=height)))
 
     def end(self) -> None:
         if not self._open:
@@ -64,12 +65,13 @@ class Gui:
         return bool(self._add("checkbox", text, bool(old_value)))
 
     def slider_int(self, text: str, old_value: int, minimum: int, maximum: int) -> int:
-        value, *limits = map(int, _within(_LARGEST_INT, old_value=old_value, minimum=minimum, maximum=maximum))
-        return int(self._add("slider_int", text, value, *limits))
+        value, *limits = map(int, _clipped(_LARGEST_INT, old_value=old_value, minimum=minimum, maximum=maximum))
+        new = self._add("slider_int", text, value, *limits)
+        return int(old_value if new == value else new)
 
     def slider_float(self, text: str, old_value: float, minimum: float, maximum: float) -> Any:
         value = arguments.number("old_value", old_value)
-        new = self._add("slider_float", text, value, *_within(_LARGEST_FLOAT, minimum=minimum, maximum=maximum))
+        new = self._add("slider_float", text, value, *_clipped(_LARGEST_FLOAT, minimum=minimum, maximum=maximum))
         # A tracked number keeps its derivative.
         return old_value * 1.0 if new is value else new
 
