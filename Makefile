@@ -81,6 +81,7 @@ bench: configure .venv/has-test .venv/has-bench
 	$(VENV)/python bench/implicit_cloth.py --json build/bench-implicit-cloth.json
 	$(VENV)/python bench/compile_time.py
 	$(VENV)/python bench/debug_mode.py
+	xvfb-run -a $(VENV)/python bench/drawing.py --json build/bench-drawing.json
 	$(VENV)/python bench/forces.py
 	$(VENV)/python bench/decompositions.py
 	$(VENV)/python bench/shapes.py --json build/bench-shapes.json

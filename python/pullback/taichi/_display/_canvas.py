@@ -15,8 +15,8 @@ from pullback.taichi._display._images import Pixels
 
 # In pixels. Larger letters are made anew each time.
 _LARGEST_KEPT = 128
-# As shares of the height that a program asks for: the size of the font that looks like Taichi's, and a line of it.
-_EM, _LEADING = 0.8, 1.0
+# The size of the font that looks like Taichi's, as a share of the height that a program asks for.
+_EM = 0.8
 
 _font = functools.lru_cache(maxsize=32)(ImageFont.load_default)
 
@@ -47,6 +47,12 @@ class Canvas(_core.Canvas):
         super().__init__(*size, background)
         self.size = size
 
+    @staticmethod
+    def of_image(pixels: Pixels) -> Canvas:
+        canvas = Canvas((pixels.shape[0], pixels.shape[1]), 0)
+        canvas.show_image(pixels)
+        return canvas
+
     def show_image(self, pixels: Pixels) -> None:
         """They must not change afterwards."""
         if pixels.dtype not in (np.float32, np.uint8, np.float64, np.uint16):
@@ -61,7 +67,7 @@ class Canvas(_core.Canvas):
         size = max(round(_EM * height), 1)
         glyph_of = _kept_glyph if size <= _LARGEST_KEPT else _glyph
         for row, line in enumerate(content.split("\n")):
-            left, top = x * self.size[0], round(y * self.size[1] - row * _LEADING * height)
+            left, top = x * self.size[0], round(y * self.size[1] - row * height)
             for letter in line if 0 < top < self.size[1] + 2 * height else ():
                 if left >= self.size[0]:
                     break

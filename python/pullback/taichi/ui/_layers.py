@@ -36,9 +36,7 @@ def draw_layers(gl: Gl, drawing: Drawing) -> None:
 def _draw_backdrop(gl: Gl, backdrop: Backdrop) -> None:
     largest = gl.context.info["GL_MAX_TEXTURE_SIZE"]
     across, up = (-(-side // largest) for side in backdrop.pixels.shape[:2])
-    pixels = backdrop.pixels[::across, ::up]
-    canvas = Canvas((pixels.shape[0], pixels.shape[1]), 0)
-    canvas.show_image(pixels)
+    canvas = Canvas.of_image(backdrop.pixels[::across, ::up])
     gl.texture(canvas.rows().view(np.uint8).reshape(*canvas.size[::-1], 4), 0)
     gl.texture(np.zeros((1, 1, 1), np.float32) if backdrop.depths is None else backdrop.depths[..., None], 1)
     gl.context.enable_only(moderngl.DEPTH_TEST)

@@ -10,7 +10,7 @@ import numpy as np
 from pullback import _warnings
 from pullback._core import Error, InvalidArgument
 from pullback.taichi._base import _state
-from pullback.taichi._display import _images, _showing
+from pullback.taichi._display import _canvas, _images, _showing
 from pullback.taichi._display._images import FileName, Pixels
 from pullback.taichi._fields._field import Field
 from pullback.taichi._tracking import _suspicion
@@ -153,7 +153,7 @@ class Window:
     def get_image_buffer_as_numpy(self) -> Pixels:
         """The frame so far, as floats of shape (width, height, 4)."""
         _note_stripping("what get_image_buffer_as_numpy gave")
-        return _images.as_rgba(self._read("colours").swapaxes(0, 1))
+        return _canvas.Canvas.of_image(self._read("colours").swapaxes(0, 1)).rgba()
 
     def get_depth_buffer_as_numpy(self) -> Pixels:
         """Of shape (width, height). Depth runs from 1 at the camera's near plane to 0 at its far one."""
