@@ -7,6 +7,7 @@
 
 #include "bindings.h"
 #include "compiler/derivatives.h"
+#include "compiler/ir/blocks.h"
 #include "core/fail.h"
 
 namespace pullback::python {
@@ -45,10 +46,30 @@ void bind_types(nb::module_& module) {
   const nb::class_<Builder::Scope> scope(module, "Scope");
 }
 
+void bind_blocks(nb::module_& module) {
+  module.attr("WARP_SIZE") = kWarpSize;
+  module.attr("DEFAULT_BLOCK_SIZE") = Builder::kDefaultBlockSize;
+  module.def("global_thread_index", &global_thread_index)
+      .def("thread_index", &thread_index)
+      .def("sync_block", &sync_block)
+      .def("count_in_block", &count_in_block)
+      .def("ballot", &ballot)
+      .def("shuffle", &shuffle);
+  nb::class_<SharedArray>(module, "SharedArray")
+      .def(nb::init<Builder&, Type, const std::vector<int64_t>&, int>(), nb::keep_alive<1, 2>())
+      .def("locate", [](const SharedArray& self, const std::vector<Value>& indices) { return self.locate(indices); })
+      .def("load", &SharedArray::load)
+      .def("store", &SharedArray::store)
+      .def("update", [](const SharedArray& self, std::string_view op, Value position, int component, Value value) {
+        return self.atomic(op_named(op), position, component, value);
+      });
+}
+
 }  // namespace
 
 void bind_builder(nb::module_& module) {
   bind_types(module);
+  bind_blocks(module);
   nb::class_<Builder>(module, "Builder")
       .def(nb::init<std::string, Type>())
       .def("set_position", [](Builder& self, std::string file, int line,
@@ -100,8 +121,12 @@ void bind_builder(nb::module_& module) {
       .def("end_if", [](Builder& self, const Values& from_then,
                         const Values& from_else) { return self.end_if(from_then, from_else); })
       .def("loop_bound", &Builder::loop_bound)
-      .def("begin_for", [](Builder& self, const std::vector<Builder::Range>& ranges,
-                           bool serial) { return self.begin_for(ranges, serial); })
+      .def(
+          "begin_for",
+          [](Builder& self, const std::vector<Builder::Range>& ranges, bool serial, int block_size) {
+            return self.begin_for(ranges, serial, block_size);
+          },
+          nb::arg("ranges"), nb::arg("serial"), nb::arg("block_size") = Builder::kDefaultBlockSize)
       .def("begin_while", &Builder::begin_while)
       .def("break_loop", &Builder::break_loop)
       .def("continue_loop", &Builder::continue_loop)

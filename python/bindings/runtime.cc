@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <map>
 
 #include "compiler/ir/builder.h"
 #include "compiler/ir/printer.h"
@@ -34,6 +35,19 @@ struct Code {
   std::shared_ptr<SharedRuntime> runtime;
   std::shared_ptr<KernelCode> code;
   std::shared_ptr<const std::vector<std::string>> labels;
+  std::map<int, FieldPointer> scratch;  // By position among the fields.
+
+  // These are no part of the program's state, so the session does not list them.
+  void make_scratch(const Session& session) {
+    int position = 0;
+    for (const compiler::Buffer& buffer : code->signature().buffers) {
+      if (buffer.is_scratch) {
+        scratch[position] = std::make_shared<Field>(buffer.name, buffer.type, buffer.layout, session.device().space());
+        scratch[position]->make_internal(buffer.has_gradient);
+      }
+      if (!buffer.is_local) ++position;
+    }
+  }
 
   std::shared_ptr<BoundProgram> bind(Fields fields, const nb::list& numbers) const {
     const compiler::Signature& signature = code->signature();
@@ -41,6 +55,7 @@ struct Code {
     for (const nb::handle number : numbers) {
       settings.push_back(to_scalar(signature.parameters[signature.settings.at(settings.size())], number));
     }
+    for (const auto& [position, field] : scratch) fields.insert(fields.begin() + position, field);
     auto bound = std::make_shared<BoundProgram>();
     bound->runtime = runtime;
     bound->program = std::make_shared<Program>(code, std::move(fields), settings);
@@ -48,12 +63,13 @@ struct Code {
     return bound;
   }
 
-  // For each buffer that is not a local, whether it is one of `chosen`.
+  // For each buffer that the front end declared, whether it is one of `chosen`.
   std::vector<bool> flags(const std::vector<int>& chosen) const {
     const std::vector<compiler::Buffer>& buffers = code->signature().buffers;
     std::vector<bool> written;
     for (int buffer = 0; buffer < std::ssize(buffers); ++buffer) {
-      if (!buffers[buffer].is_local) written.push_back(std::ranges::count(chosen, buffer) != 0);
+      if (buffers[buffer].is_local || buffers[buffer].is_scratch) continue;
+      written.push_back(std::ranges::count(chosen, buffer) != 0);
     }
     return written;
   }
@@ -228,8 +244,12 @@ void bind_runtime(nb::module_& module) {
              SparseKernel* sparse) {
             compiler::DemandMarks marks;
             compiler::Kernel kernel = sparse != nullptr ? sparse->builder().finish(marks) : builder.finish();
-            return Code{self, ask(*self, [&](auto& core) { return core.compile(std::move(kernel), std::move(marks)); }),
-                        std::make_shared<const std::vector<std::string>>(std::move(labels))};
+            Code made{.runtime = self, .labels = std::make_shared<const std::vector<std::string>>(std::move(labels))};
+            self->use([&](Session& core) {
+              made.code = core.compile(std::move(kernel), std::move(marks));
+              made.make_scratch(core);
+            });
+            return made;
           },
           nb::arg(), nb::arg(), nb::arg().none() = nb::none());
   bind_fields(module);

@@ -5,6 +5,7 @@ add_library(pullback_llvm OBJECT
   backends/llvm/blocks.cc
   backends/llvm/codegen.cc
   backends/llvm/frame.cc
+  backends/llvm/gpu/cooperation.cc
   backends/llvm/gpu/elements.cc
   backends/llvm/gpu/fixed_kernels.cc
   backends/llvm/gpu/ptx.cc
@@ -73,6 +74,7 @@ add_library(pullback_compiler STATIC
   backends/gpu.cc
   backends/interpreter/interpreter.cc
   derivatives.cc
+  ir/blocks.cc
   ir/builder.cc
   ir/emitter.cc
   ir/evaluate.cc
@@ -93,12 +95,16 @@ add_library(pullback_compiler STATIC
   library/factors.cc
   library/marks.cc
   lower.cc
+  passes/block_loop.cc
   passes/check_faults.cc
+  passes/convergence.cc
   passes/drop_grafts.cc
   passes/fault_tokens.cc
   passes/flatten_branches.cc
   passes/fuse_branches.cc
   passes/hoist.cc
+  passes/lockstep.cc
+  passes/lower_blocks.cc
   passes/merge_additions.cc
   passes/move_checks_to_host.cc
   passes/pipeline.cc
@@ -109,6 +115,8 @@ add_library(pullback_compiler STATIC
   passes/simplify.cc
   passes/split_tasks.cc
   passes/store_once.cc
+  passes/thread_code.cc
+  passes/worker_memory.cc
   probe.cc
   sparse/demands.cc
   sparse/lookup.cc

@@ -9,8 +9,8 @@
 
 namespace pullback::compiler {
 
-void lower(Kernel& kernel, int max_branch_depth) {
-  cut_into_tasks(kernel, max_branch_depth);
+void lower(Kernel& kernel, int max_branch_depth, bool has_native_blocks) {
+  cut_into_tasks(kernel, max_branch_depth, has_native_blocks);
   for (Task& task : kernel.tasks) {
     if (store_once(kernel.signature, task)) clean_up(kernel.signature, task);
     pin_observed_sums(task);

@@ -8,7 +8,8 @@ namespace pullback::compiler {
 /// depths at which compile time would show.
 constexpr int kMaxBranchDepth = 12;
 
-/// Takes a kernel from the builder to tasks that can be differentiated or optimised.
-void lower(Kernel& kernel, int max_branch_depth = kMaxBranchDepth);
+/// Takes a kernel from the builder to tasks that can be differentiated or optimised. For a device that
+/// `has_native_blocks`, it also makes `Kernel::native_tasks`.
+void lower(Kernel& kernel, int max_branch_depth = kMaxBranchDepth, bool has_native_blocks = false);
 
 }  // namespace pullback::compiler

@@ -101,10 +101,11 @@ ij, ik, il, jk, jl, kl = i + j, i + k, i + l, j + k, j + l, k + l
 ijk, ijl, ikl, jkl, ijkl = ij + k, ij + l, ik + l, jk + l, ij + kl
 
 # Imported at their first use, so that importing the package stays quick.
-_SUBMODULES = ("_lib", "algorithms", "lang", "linalg", "math", "profiler", "sparse", "tools", "ui")
+_SUBMODULES = ("_lib", "algorithms", "lang", "linalg", "math", "profiler", "simt", "sparse", "tools", "ui")
 _LAZY = {
     **dict.fromkeys(("eig", "polar_decompose", "solve", "svd", "sym_eig"), "_values._decompositions"),
     "GUI": "_display._gui",
+    "global_thread_idx": "simt.block",
     "hex_to_rgb": "_display._images",
     "rgb_to_hex": "_display._images",
     "TaichiRuntimeTypeError": "lang.exception",

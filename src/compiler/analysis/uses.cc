@@ -34,7 +34,7 @@ Value common_to(const ValueMap<const Instruction*>& definitions, Value a, Value 
 }  // namespace
 
 bool has_effects(const Instruction& instruction) {
-  return is_write(instruction.op) || instruction.op == Op::Report ||
+  return is_write(instruction.op) || instruction.op == Op::Report || instruction.op == Op::Meet ||
          std::ranges::any_of(instruction.regions,
                              [](const Block& region) { return std::ranges::any_of(region.instructions, has_effects); });
 }

@@ -52,7 +52,10 @@ class Planner {
   }
 
  private:
-  bool is_local(const Instruction& access) const { return signature_.buffers[access.place.buffer].is_local; }
+  bool is_local(const Instruction& access) const {
+    const Buffer& buffer = signature_.buffers[access.place.buffer];
+    return buffer.is_local || buffer.is_scratch;
+  }
 
   // Gives whether any was new.
   bool want_locals_of(const Task& task) {
@@ -108,6 +111,7 @@ class Planner {
     const Accesses& accesses = accesses_[task];
     std::vector<std::pair<Hazard, bool>> found;  // With whether each is sure.
     std::vector<Value> suspects;
+    const bool has_blocks = std::ranges::any_of(signature_.buffers, &Buffer::is_scratch);
     const Dependences dependences(signature_, forward, accesses);
     const Distances distances(forward, dependences);
     // A loop that runs in order because it races gets no benefit of the doubt.
@@ -126,7 +130,8 @@ class Planner {
           const Access& write = accesses_[later].all()[number];
           if (!write.writes()) continue;
           const bool sure =
-              later == task && (surely_follows(forward, accesses, load, write) || follows_in_race(load, write));
+              later == task && (surely_follows(forward, accesses, load, write) || follows_in_race(load, write) ||
+                                (has_blocks && accesses.may_follow(load, write)));
           // Without a race, an element that a loop both reads and writes belongs to one iteration.
           const bool in_order = later != task || (load.loops.empty() && write.loops.empty() && !forward.ordered &&
                                                   accesses.may_follow(load, write));

@@ -99,6 +99,7 @@ class Verifier {
       case Op::Report:
         require(instruction.immediate < signature_.messages.size(), "no such message");
         return require_counts(0, signature_.messages[instruction.immediate].types.size());
+      case Op::Meet: return require(instruction.results.size() <= 1, "a meeting gives at most one value");
       case Op::If: return check_if(instruction);
       case Op::Loop: return check_loop(instruction);
       case Op::Parallel:

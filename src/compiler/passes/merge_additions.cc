@@ -137,6 +137,8 @@ class Merger {
 }  // namespace
 
 void merge_additions(Task& task) {
+  // Other threads may look at a sum after a barrier.
+  if (task.block_size != 0) return;
   const Task original = task;
   Merger(original, task).merge(original.body, task.body, 0);
 }

@@ -21,6 +21,14 @@ void remove_dead_code(Task& task);
 /// kernel's one task, and gives whether it changed anything. It leaves variables.
 bool check_faults(Signature& signature, Task& task);
 
+/// Turns each parallel loop whose threads meet or share arrays (ir/blocks.h) into an ordinary one, whose iterations run
+/// whole blocks. If it `wants_native` loops, it puts one before each of those that a GPU can run; only they keep a
+/// block size. It takes the kernel's one task, and gives whether it changed anything. It leaves variables.
+bool lower_blocks(Signature& signature, Task& task, bool wants_native);
+
+/// Moves the tasks of those native loops to `Kernel::native_tasks`.
+void set_native_tasks_aside(Kernel& kernel);
+
 /// Turns the tasks that only check parameters for faults into derived parameters, which cost no launch.
 void move_checks_to_host(Kernel& kernel);
 

@@ -18,14 +18,17 @@ void run(const Signature& signature, Task& task, std::initializer_list<void (*)(
 
 }  // namespace
 
-void cut_into_tasks(Kernel& kernel, int max_branch_depth) {
+void cut_into_tasks(Kernel& kernel, int max_branch_depth, bool has_native_blocks) {
   flatten_branches(kernel.tasks.front(), max_branch_depth);
   run(kernel.signature, kernel.tasks.front(), {promote_variables, simplify, remove_dead_code});
   if (check_faults(kernel.signature, kernel.tasks.front()))
     run(kernel.signature, kernel.tasks.front(), {promote_variables, simplify, remove_dead_code});
+  if (lower_blocks(kernel.signature, kernel.tasks.front(), has_native_blocks))
+    run(kernel.signature, kernel.tasks.front(), {promote_variables, simplify, remove_dead_code});
   split_tasks(kernel);
   for (Task& task : kernel.tasks) clean_up(kernel.signature, task);
   move_checks_to_host(kernel);
+  set_native_tasks_aside(kernel);
 }
 
 void clean_up(const Signature& signature, Task& task) {

@@ -13,7 +13,7 @@ class Liveness {
     link(task.body, nullptr);
     walk(task.body, [&](const Instruction& instruction) {
       const Op op = instruction.op;
-      if (is_write(op) || op == Op::Keep || op == Op::Report) mark(instruction);
+      if (is_write(op) || op == Op::Keep || op == Op::Report || op == Op::Meet) mark(instruction);
     });
     while (!pending_.empty()) {
       const Value value = pending_.back();

@@ -93,6 +93,7 @@ class Simplifier {
 
   void note_write(const Instruction& instruction) {
     if (is_write(instruction.op)) ++writes_[instruction.place];
+    if (instruction.op == Op::Meet) ++meetings_;
   }
 
   // Gives the value of a pure instruction or a load, and emits it only if it is new.
@@ -108,8 +109,8 @@ class Simplifier {
     Key key = {static_cast<int64_t>(instruction.op), static_cast<int64_t>(result.type)};
     for (const Value operand : operands) key.push_back(operand.id);
     if (instruction.op == Op::Load) {
-      key.insert(key.end(), {instruction.place.array(), instruction.place.component, writes_[instruction.place],
-                             static_cast<int64_t>(instruction.immediate)});
+      key.insert(key.end(), {instruction.place.array(), instruction.place.component,
+                             writes_[instruction.place] + meetings_, static_cast<int64_t>(instruction.immediate)});
     }
     const auto [entry, is_new] = available_.try_emplace(std::move(key), result);
     if (is_new) {
@@ -289,6 +290,7 @@ class Simplifier {
   std::map<Key, Value> available_;
   std::vector<std::map<Key, Value>::iterator> scope_;
   std::map<Place, int64_t> writes_;  // Two loads agree only if this count does.
+  int64_t meetings_ = 0;             // Each counts as a write to every place, by another thread.
 };
 
 }  // namespace

@@ -83,6 +83,7 @@ class Splitter {
     for (Instruction& instruction : body.instructions) import_into(instruction);
     Task& task = tasks_.back();
     task.axes = std::move(axes);
+    task.block_size = static_cast<int>(loop.immediate);
     task.body.arguments = body.arguments;
     std::ranges::move(body.instructions, std::back_inserter(task.body.instructions));
   }

@@ -220,7 +220,10 @@ void SparseBuilder::open_loop(const Node& node, bool serial) {
 }
 
 std::vector<Value> SparseBuilder::begin_for(const Node& node, bool serial) {
+  const bool is_nested = builder_.parallel_loop() != nullptr;
   open_loop(node, serial);
+  // Its iterations are not the user's, so they cannot be numbered as threads.
+  if (!is_nested && builder_.parallel_loop() != nullptr) builder_.parallel_loop()->block_size = 0;
   open_.push_back(&node);
   return uses_.loops.back().coordinates;
 }

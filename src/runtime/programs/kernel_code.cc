@@ -27,6 +27,20 @@ std::vector<std::pair<int, int>> find_possible_overwrites(const Runnable& forwar
   return {pairs.begin(), pairs.end()};
 }
 
+Range evaluate_range(const compiler::Task& task, std::span<const Scalar> parameters, MemorySpace& space,
+                     std::byte* locals) {
+  const auto evaluate = [&](compiler::Bound bound) {
+    if (bound.kind == compiler::Bound::Kind::Constant) return bound.value;
+    if (bound.kind == compiler::Bound::Kind::Parameter) return static_cast<int32_t>(parameters[bound.value].bits);
+    int32_t value = 0;
+    space.download({locals + bound.value * sizeof(Scalar), Type::I32, 1}, reinterpret_cast<std::byte*>(&value));
+    return value;
+  };
+  Range range;
+  for (const auto& [begin, end] : task.axes) range.axes[range.rank++] = {evaluate(begin), evaluate(end)};
+  return range;
+}
+
 }  // namespace
 
 KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Kernel kernel)
@@ -66,6 +80,7 @@ KernelCode::KernelCode(std::shared_ptr<compiler::Backend> backend, compiler::Ker
     : KernelCode(std::move(backend), std::move(kernel)) {
   for (size_t task = 0; task < task_count(); ++task)
     guards_[task] = make_race_guard(kernel_, task, written_buffers_, on_race);
+  for (auto& [task, native] : std::exchange(kernel_.native_tasks, {})) forms_[task].native = finish(std::move(native));
 }
 
 KernelCode::KernelCode(const KernelCode& original, compiler::Kernel kernel)
@@ -78,16 +93,7 @@ KernelCode::~KernelCode() = default;
 
 Range KernelCode::range_of(size_t task, std::span<const Scalar> parameters, MemorySpace& space,
                            std::byte* locals) const {
-  const auto evaluate = [&](compiler::Bound bound) {
-    if (bound.kind == compiler::Bound::Kind::Constant) return bound.value;
-    if (bound.kind == compiler::Bound::Kind::Parameter) return static_cast<int32_t>(parameters[bound.value].bits);
-    int32_t value = 0;
-    space.download({locals + bound.value * sizeof(Scalar), Type::I32, 1}, reinterpret_cast<std::byte*>(&value));
-    return value;
-  };
-  Range range;
-  for (const auto& [begin, end] : kernel_.tasks[task].axes) range.axes[range.rank++] = {evaluate(begin), evaluate(end)};
-  return range;
+  return evaluate_range(kernel_.tasks[task], parameters, space, locals);
 }
 
 std::unique_ptr<Runnable> KernelCode::analyse(compiler::Task task, Runnable::Boxes boxes) {
@@ -125,7 +131,15 @@ const FlatCode& KernelCode::flat_form_of(const Runnable& runnable) {
 }
 
 void KernelCode::run(size_t task, Device& device, const Launch& launch, Scrutiny scrutiny) {
-  if (!needs_order(task, device, launch, scrutiny)) return device.run(plain(task), launch);
+  if (!needs_order(task, device, launch, scrutiny)) {
+    // The threads of a GPU's block come to an atomic in any order.
+    Runnable* native = launch.deterministic ? nullptr : forms_[task].native.get();
+    if (native == nullptr) return device.run(plain(task), launch);
+    native->owner = weak_from_this();
+    Launch in_blocks = launch;
+    in_blocks.range = evaluate_range(native->analysed().task, launch.parameters, *device.space(), launch.locals);
+    return device.run(*native, in_blocks);
+  }
   if (scrutiny == Scrutiny::Text && guards_[task]->run_in_stretches(device, launch)) return;
   device.run(in_order(task)->plain(task), launch);
 }

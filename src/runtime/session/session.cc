@@ -76,7 +76,9 @@ std::vector<std::shared_ptr<Field>> Session::live_fields() {
 
 std::shared_ptr<KernelCode> Session::compile(compiler::Kernel kernel, compiler::DemandMarks marks) {
   kernel.signature.index_checks = options_.index_checks();
-  lower(kernel, options_.max_branch_depth.value_or(compiler::kMaxBranchDepth));
+  // Only the portable form of a block-level loop is surveyed for the pages that it needs.
+  const bool has_native_blocks = options_.device == DeviceKind::Cuda && marks.by_message.empty();
+  lower(kernel, options_.max_branch_depth.value_or(compiler::kMaxBranchDepth), has_native_blocks);
   std::shared_ptr<Reserver> reserver;
   if (!marks.by_message.empty())
     reserver = std::make_shared<Reserver>(device_->backend(), compiler::Demands(kernel, std::move(marks)));
@@ -131,8 +133,10 @@ const std::shared_ptr<Program>& Session::prepare_numbers(const std::shared_ptr<P
 
 void Session::pass_down(const KernelCall& call, const Program& given) {
   for (const int buffer : call.program->code().written_buffers()) call.program->fields()[buffer]->prepare_to_change();
+  KernelCall told = call;
+  told.manner.deterministic = options_.deterministic;
   try {
-    modes_.top().launch(call);
+    modes_.top().launch(told);
   } catch (...) {
     note_seeds(given, call.locals);
     throw;
@@ -315,6 +319,8 @@ void Session::note_seeds(const Program& program, std::byte* locals) {
 void Session::launch_reverse(const Program& program, std::span<const Scalar> arguments, CallNumbers* numbers) {
   if (interceptor_ != nullptr) interceptor_->refuse("calls " + program.signature().name + ".grad()");
   program.bind(arguments, random_key(options_.random_seed, 0), parameters_);
+  // Scratch has no gradient until one is needed.
+  program.require(Plane::Gradient);
   observers_.tell(&Observer::on_hand_reverse, program);
   const Preparation preparation = preparation_for(program, compiler::Demands::Purpose::Reverse);
   const auto note_all = [&] {

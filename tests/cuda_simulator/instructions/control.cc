@@ -106,6 +106,14 @@ void decode_trap(Statement& s) {
   s.emit([](const Instruction&, Warp&, Mask) { throw Error(CUDA_ERROR_LAUNCH_FAILED, "a thread trapped"); }, {});
 }
 
+void cast_votes(const Instruction& instruction, Warp& warp, Mask lanes) {
+  warp.block->votes += std::popcount(lanes & warp.predicate(instruction.slots[0]));
+}
+
+void read_tally(const Instruction& instruction, Warp& warp, Mask lanes) {
+  for_each_lane(lanes, [&](int lane) { warp.output(instruction.slots[0])[lane] = warp.block->tally; });
+}
+
 void decode_bar(Statement& s) {
   if (s.opcode() == "bar" && s.take("warp")) {
     s.take_one({"sync"});
@@ -113,11 +121,16 @@ void decode_bar(Statement& s) {
     return;
   }
   s.take("cta");
-  s.take_one({"sync"});
+  const bool counts = s.take_one({"sync", "red"}) == 1;
+  if (counts) s.take_one({"popc"});
   if (s.opcode() == "barrier") s.take("aligned");
+  const Slot tally = counts ? s.output(s.take_type(U32)) : Slot{};
   const uint32_t number = s.operand().count();
   if (number > 15) s.fail("there are only 16 barriers");
+  if (counts) s.end_operand();
+  if (counts) s.emit(cast_votes, {s.condition()});
   s.emit(Flow::Barrier).offset = number;
+  if (counts) s.emit(read_tally, {tally});
 }
 
 enum Shuffle : uint8_t { kUp, kDown, kButterfly, kIndex };

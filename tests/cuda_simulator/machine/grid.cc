@@ -6,6 +6,7 @@
 #include <cfenv>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "machine/error.h"
 #include "machine/source.h"
@@ -241,6 +242,7 @@ void Grid::converge(ResidentWarp& warp, Strands& strands, const Instruction& ins
 
 void Grid::release_barrier(Block& block) {
   block.waiting_threads = 0;
+  block.tally = std::exchange(block.votes, 0);
   for (size_t index = 0; index < warps_per_block_; ++index) {
     ResidentWarp& warp = warps_[(&block - blocks_.data()) * warps_per_block_ + index];
     warp.ready.take_all(warp.at_barrier);

@@ -26,6 +26,8 @@ struct Block {
   int live_threads = 0;
   int waiting_threads = 0;
   int64_t barrier = 0;
+  int votes = 0;  // Of the waiting threads.
+  int tally = 0;  // Of the last barrier that they passed.
 };
 
 struct Warp {

@@ -67,6 +67,13 @@ TEST_F(Threads, ABarrierDoesNotWaitForThreadsThatHaveExited) {
   EXPECT_EQ(seen, tabulate(40 * 128, [](uint32_t i) { return i % 128 < 70 ? i / 128 * 128 + 69 - i % 128 : 0; }));
 }
 
+TEST_F(Threads, ABarrierCountsTheVotesOfEachRound) {
+  const std::vector<uint32_t> counts = run(R"(setp.lt.u32 %p0, %t, 70; bar.red.popc.u32 %r0, 0, %p0;
+      bar.red.popc.u32 %r1, 0, !%p0; mad.lo.u32 %r0, %r0, 1000, %r1; st.global.u32 [%own], %r0;)",
+                                           5, 128);
+  EXPECT_EQ(counts, tabulate(5 * 128, [](uint32_t) { return 70'058U; }));
+}
+
 TEST_F(Threads, ADeadlockIsAFault) {
   EXPECT_CUDA(launch(compile("setp.eq.u32 %p0, %t, 0; @%p0 bar.sync 0; bar.warp.sync -1;"), 1, 32, 0));
   EXPECT_EQ(cuCtxSynchronize(), CUDA_ERROR_LAUNCH_FAILED);

@@ -11,7 +11,6 @@ _FEATURES = [
     ("Mesh MeshInstance mesh_local mesh_patch_idx", "meshes", "keep the connectivity in integer fields"),
     ("aot graph DeviceCapability", "ahead-of-time modules and graphs", "call the kernels in turn"),
     ("Texture Format texture rw_texture", "textures", "use a field"),
-    ("simt global_thread_idx", "GPU thread intrinsics", "use the loop's index and atomics"),
     ("ArgPack argpack", "argument packs", "pass a struct, or separate arguments"),
     ("get_addr", "addresses of elements", "the layout in memory is Pullback's to choose"),
     ("from_paddle to_paddle", "Paddle", "copy through NumPy"),

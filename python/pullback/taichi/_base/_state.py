@@ -179,6 +179,7 @@ class Build:
     # A token for each reason why the current code may not run exactly once: a branch, a loop or an earlier jump.
     doubts: tuple[object, ...] = ()
     next_loop_is_serial: bool = False
+    next_block_size: int = _core.DEFAULT_BLOCK_SIZE
     inlining_depth: int = 0
     real_func_depth: int = 0
     static_depth: int = 0

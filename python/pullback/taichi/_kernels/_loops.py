@@ -11,7 +11,7 @@ from typing import Any
 from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._errors import TaichiCompilationError
 from pullback.taichi._fields._field import Field
-from pullback.taichi._fields._layout import SNode
+from pullback.taichi._fields._layout import SNode, integers
 from pullback.taichi._fields._struct_field import StructField
 from pullback.taichi._values import _dtypes, _scalars
 from pullback.taichi._values._matrix import SEQUENCES, Matrix, Vector
@@ -150,7 +150,12 @@ def static_print(*args: Any, **kwargs: Any) -> None:
 
 
 def loop_config(*, serialize: bool = False, parallelize: int | None = None, **hints: Any) -> None:
-    """`serialize=True` or `parallelize=1` runs the next loop in order. Hints for GPUs are ignored."""
+    """`serialize=True` or `parallelize=1` runs the next loop in order. `block_dim` is the size of its blocks.
+
+    Other hints for GPUs are ignored.
+    """
     for hint in hints.keys() - {"block_dim", "block_dim_adaptive", "bit_vectorize"}:
         raise TypeError(f"loop_config has no option {hint!r}")
     _state.build().next_loop_is_serial = bool(serialize) or parallelize == 1
+    if hints.get("block_dim"):
+        (_state.build().next_block_size,) = integers("block_dim", hints["block_dim"], 1)

@@ -125,6 +125,9 @@ class Body(Expressions):
     def visit_Assign(self, node: ast.Assign) -> None:
         evaluate, assign = (self.visit, self._alias) if self.is_static(node.value) else (self.value, self._assign)
         value = evaluate(node.value)
+        if value is None and isinstance(node.value, ast.IfExp):
+            # As in `a = SharedArray(...) if ti.static(wanted) else None`.
+            assign = self._alias
         for target in node.targets:
             self.bind(target, value, assign)
 
@@ -207,6 +210,7 @@ class Body(Expressions):
             return self._unroll(node)
         serial = self._build.next_loop_is_serial or self._build.real_func_depth > 0
         self._build.next_loop_is_serial = False
+        block_size, self._build.next_block_size = self._build.next_block_size, _core.DEFAULT_BLOCK_SIZE
         self._iterable = node.iter
         with self.blaming(node.iter):
             space = _loops.index_space(self.value(node.iter))
@@ -220,7 +224,7 @@ class Body(Expressions):
         if space.node is not None:
             indices = space.node._begin_for(serial)
         else:
-            indices = [Expr(index) for index in self._builder.begin_for(ranges, serial)]
+            indices = [Expr(index) for index in self._builder.begin_for(ranges, serial, block_size)]
         if space.stride is not None:
             indices = [_scalars.convert(space.stride[0] + indices[0] * space.stride[1], _dtypes.i32)]
         with self.scope():

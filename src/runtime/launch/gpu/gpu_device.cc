@@ -274,6 +274,7 @@ class GpuDevice final : public Device {
     std::vector<Call> calls;
     calls.push_back(gpu_->queue.bind(task.kernel, needs.blocks, bindings));
     if (needs.threads == 1 && analysed.reductions.empty()) calls[0].launch.threads = 1;
+    if (analysed.task.block_size != 0) calls[0].launch.threads = analysed.task.block_size;
     if (!task.puts_off) return calls;
     const auto finish = [&](FixedKernel::Kind kind, Store store, size_t entry_size) {
       const size_t entries = needs.bytes[static_cast<size_t>(store)] / entry_size;

@@ -209,7 +209,10 @@ Needs::Needs(Runnable& runnable, const Traits& traits, const Launch& launch, boo
   const bool is_tight = stack_room != SIZE_MAX && kPoolWaste * pushes.most * iterations > free_slots;
   const bool has_pool = !is_bounded(pushes) && (!is_tight || pushes.most > free_slots);
   stack_slots = static_cast<uint64_t>(has_pool ? kFirstSlots * pushes.likely : pushes.most);
-  if (variant.concurrency != Concurrency::Exclusive) {
+  if (const int block_size = task.task.block_size; block_size != 0) {
+    blocks = static_cast<unsigned>(std::min<double>(iterations / block_size, kMaxBlocks));
+    threads = uint64_t{blocks} * block_size;
+  } else if (variant.concurrency != Concurrency::Exclusive) {
     const auto slots = static_cast<double>(stack_slots);
     const double fitting = slots == 0 ? iterations : std::floor(free_slots / (has_pool ? kPoolWaste : 1) / slots);
     const double wanted = std::clamp(fitting, 1.0, iterations);

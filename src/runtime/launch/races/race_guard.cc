@@ -72,7 +72,8 @@ Guard::Guard(compiler::Signature signature, compiler::Task task, compiler::Confl
       least_scrutiny_(on_race == OnRace::Raise ? Scrutiny::Data : Scrutiny::Text) {
   for (const int buffer : written) {
     is_unwritten_[buffer] = 0;
-    if (signature_.buffers[buffer].has_gradient) least_scrutiny_ = Scrutiny::Data;
+    if (signature_.buffers[buffer].has_gradient && !signature_.buffers[buffer].is_scratch)
+      least_scrutiny_ = Scrutiny::Data;
   }
   std::map<std::tuple<std::vector<std::pair<int, int>>, compiler::Sources, bool, bool>, size_t> numbers;
   for (const Conflict& conflict : conflicts.pairs) {

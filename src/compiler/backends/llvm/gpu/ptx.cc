@@ -55,7 +55,7 @@ llvm::Function& declare_thread(llvm::Module& module) {
 }
 
 // The kernel gives the thread its arguments and its frame.
-void add_entry(llvm::Function& thread, size_t arguments, size_t frame_bytes, bool needs_registers) {
+void add_entry(llvm::Function& thread, size_t arguments, size_t frame_bytes, int block_size, bool needs_registers) {
   llvm::Module& module = *thread.getParent();
   llvm::LLVMContext& context = module.getContext();
   llvm::IRBuilder<> builder(context);
@@ -71,7 +71,7 @@ void add_entry(llvm::Function& thread, size_t arguments, size_t frame_bytes, boo
   };
   const auto number = [&](int value) { return llvm::ConstantAsMetadata::get(builder.getInt32(value)); };
   annotate("kernel", number(1));
-  annotate("maxntidx", number(kBlockThreads));
+  annotate("maxntidx", number(block_size));
   // Otherwise the driver would rather spill than run fewer blocks at once.
   if (needs_registers) annotate("minctasm", number(1));
   if (arguments <= kMaxDirectArguments) {
@@ -112,12 +112,14 @@ class PtxCompiler final : public Compiler {
                const std::function<bool(const std::string&)>& is_loaded) override {
     const auto emit = [&](ThreadBuilder& builder) { emit_thread(builder, task, promises); };
     const bool needs_registers = task.task.is_reverse || promises.variant.concurrency == Concurrency::Exact;
-    return make(task.signature.name, piece_size_, needs_registers, emit, is_loaded);
+    return make(task.signature.name, piece_size_, llvm_backend::threads_per_block(task.task), needs_registers, emit,
+                is_loaded);
   }
 
   Code compile(FixedKernel kernel) override {
     const auto emit = [&](ThreadBuilder& builder) { emit_fixed_kernel(builder, kernel); };
-    return make("for memory", SIZE_MAX, /*needs_registers=*/false, emit, [](const std::string&) { return false; });
+    return make("for memory", SIZE_MAX, kBlockThreads, /*needs_registers=*/false, emit,
+                [](const std::string&) { return false; });
   }
 
   bool remembers(const std::string& fact) override { return cache_ && cache_->find(key_of_fact(fact)); }
@@ -128,7 +130,7 @@ class PtxCompiler final : public Compiler {
  private:
   static std::string key_of_fact(const std::string& fact) { return llvm_backend::digest({"fact", fact}); }
 
-  Code make(const std::string& name, size_t piece_size, bool needs_registers,
+  Code make(const std::string& name, size_t piece_size, int block_size, bool needs_registers,
             llvm::function_ref<void(ThreadBuilder&)> emit, const std::function<bool(const std::string&)>& is_loaded) {
     llvm::LLVMContext context;
     llvm::Module module("pullback", context);
@@ -141,7 +143,7 @@ class PtxCompiler final : public Compiler {
     // What lives across a call, such as one that reports a bad index, needs them too.
     const bool makes_calls = std::ranges::any_of(
         module, [&](const llvm::Function& function) { return &function != &thread && !function.isDeclaration(); });
-    add_entry(thread, arguments.all().size(), llvm_backend::share_through_frame(module),
+    add_entry(thread, arguments.all().size(), llvm_backend::share_through_frame(module), block_size,
               needs_registers || makes_calls);
 
     Code code{.key = llvm_backend::key_of(module, *machine_, {kPipeline}), .arguments = arguments.all()};

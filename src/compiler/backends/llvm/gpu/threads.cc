@@ -2,6 +2,7 @@
 #include "compiler/backends/llvm/gpu/threads.h"
 
 #include "compiler/backends/llvm/blocks.h"
+#include "compiler/backends/llvm/gpu/cooperation.h"
 #include "compiler/backends/llvm/gpu/elements.h"
 #include "compiler/backends/llvm/gpu/slots.h"
 #include "compiler/ir/faults.h"
@@ -68,7 +69,7 @@ class ThreadEmitter final : BlockEmitter {
   }
 
   void emit_iterations() {
-    const Word own = thread_.thread_in_grid();
+    const Word own = thread_.block() * threads_per_block(task_) + thread_.thread_in_block();
     const Word threads = thread_.argument(Kind::Threads);
     const Word count = count_iterations();
     builder_.return_unless(own.below(threads));
@@ -118,7 +119,12 @@ class ThreadEmitter final : BlockEmitter {
     const auto operand = [&](size_t i) { return values_.at(instruction.operands[i]).value; };
     llvm::Value* result = nullptr;
     if (is_access(instruction.op)) {
-      result = elements_.emit(analysed_.accesses.of(instruction));
+      const Access& access = analysed_.accesses.of(instruction);
+      const Buffer& buffer = analysed_.buffer_of(access);
+      const bool is_shared = task_.block_size != 0 && buffer.is_scratch;
+      result = is_shared ? emit_shared_access(thread_, buffer, instruction, values_) : elements_.emit(access);
+    } else if (instruction.op == Op::Meet) {
+      result = emit_meeting(thread_, instruction, values_);
     } else if (instruction.op == Op::Report) {
       emit_report(instruction);
     } else if (instruction.op == Op::Push) {
@@ -184,6 +190,8 @@ class ThreadEmitter final : BlockEmitter {
 };
 
 }  // namespace
+
+int threads_per_block(const Task& task) { return task.block_size != 0 ? task.block_size : gpu::kBlockThreads; }
 
 void emit_thread(ThreadBuilder& builder, const AnalysedTask& task, const Promises& promises) {
   ThreadEmitter(builder, task, promises).emit();

@@ -8,4 +8,6 @@ namespace pullback::compiler::llvm_backend {
 /// `share_through_frame`.
 void emit_thread(ThreadBuilder& builder, const AnalysedTask& task, const Promises& promises);
 
+int threads_per_block(const Task& task);
+
 }  // namespace pullback::compiler::llvm_backend
