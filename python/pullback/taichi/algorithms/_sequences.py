@@ -40,7 +40,7 @@ def require_sequence(label: str, value: Any, length: int = 0) -> Field:
 def scratch_like(sequence: Field, length: int) -> Ndarray:
     """For its elements. Gradients treat the two alike, and messages call them the same."""
     storage = sequence._storage
-    element = MatrixType(storage.element_shape, storage.dtype) if storage.element_shape else storage.dtype
+    element = MatrixType._of(storage.element_shape, storage.dtype) if storage.element_shape else storage.dtype
     scratch = ndarray(element, length, storage.needs_grad)
     scratch._storage.suggest_name(storage.name)
     return scratch
