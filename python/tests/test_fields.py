@@ -138,7 +138,6 @@ def test_init_ends_fields_but_not_kernels():
         (lambda x: x.grad.grad, "copy the inner derivative"),
         (lambda x: ti.root.place(x), "x is already placed"),
         (lambda x: ti.root.dense(ti.i, 4).place(x.grad), "placed with shape (4,) but its field has (3, 2)"),
-        (lambda x: ti.root.pointer(ti.i, 4), "sparse or quantised nodes (pointer)"),
         (lambda x: ti.field(ti.f32).shape, "has no shape yet"),
         (lambda x: ti.field(np.float32, 3), "dtype is <class 'numpy.float32'> but must be a scalar type"),
         (lambda x: ti.field(ti.f32, 2.5), "shape is 2.5 but must be an integer"),

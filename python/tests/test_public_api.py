@@ -34,7 +34,8 @@ def describe(path, value):
     members = {name: member for base in reversed(ours) for name, member in vars(base).items()}
     constructs = inspect.isfunction(members.get("__init__")) and not issubclass(value, NOT_CONSTRUCTED)
     yield path + (parameters_of(value) if constructs else "")
-    inherited = {name for base in ours[1:] if hasattr(ti, base.__name__) for name in dir(base)}
+    public = [base for base in ours if hasattr(ti, base.__name__) and base.__name__ != value.__name__]
+    inherited = {name for base in public for name in dir(base)}
     for name in sorted(name for name in members if name[0] != "_" and (name in vars(value) or name not in inherited)):
         yield from describe(f"{path}.{name}", getattr(value, name))
 

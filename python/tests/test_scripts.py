@@ -75,11 +75,11 @@ import pullback.taichi as ti
 assert tm is ti.math and vec2 is tm.vec2 and taichi is ti and TaichiSyntaxError is ti.TaichiSyntaxError
 assert type(taichi_logo).__module__.startswith("pullback.") and not core.with_cuda()
 print(sys.argv[1:])
-import taichi.aot
+import taichi.lang.ast
 """)
     done = run_python("-m", "pullback.taichi", "-m", "program", "-x", folder=tmp_path)
     assert done.stdout == "['-x']\n", done.stderr
-    assert "ModuleNotFoundError: Pullback does not support ahead-of-time modules and graphs (ti.aot)" in done.stderr
+    assert "ModuleNotFoundError: Pullback does not support ti.lang.ast yet" in done.stderr
 
 
 def test_the_module_names_a_missing_script(tmp_path):

@@ -5,12 +5,17 @@ from __future__ import annotations
 import enum
 import functools
 import os
+import platform
 import sys
 from typing import Any
 
 from pullback import _core
 
-Arch = enum.Enum("Arch", "cpu cuda vulkan metal opengl amdgpu gles dx11 dx12")
+
+class Arch(enum.Enum):
+    x64, arm64, cuda, vulkan, metal, opengl, amdgpu, gles, dx11, dx12 = range(1, 11)
+    # Another name for that of this machine.
+    cpu = arm64 if platform.machine() in ("aarch64", "arm64") else x64
 
 
 @functools.cache
@@ -21,15 +26,13 @@ def _announce(text: str) -> None:
 def choices_for(arch: object) -> list[Arch]:
     """In order of preference. As in Taichi, TI_ARCH overrides the argument."""
     if name := os.environ.get("TI_ARCH", "").strip():
-        arch = Arch.cpu if name in ("x64", "x86_64", "arm64") else Arch.__members__.get(name)
+        arch = Arch.x64 if name == "x86_64" else Arch.__members__.get(name)
         if arch is None:
-            raise _core.InvalidArgument(
-                f"TI_ARCH is {name!r} but must be x64, arm64 or one of {', '.join(Arch.__members__)}"
-            )
+            raise _core.InvalidArgument(f"TI_ARCH is {name!r} but must be one of {', '.join(Arch.__members__)}")
     choices: list[Any] = list(arch) if isinstance(arch, list | tuple) else [Arch.cpu if arch is None else arch]
     if not choices or not all(isinstance(choice, Arch) for choice in choices):
         raise _core.InvalidArgument(f"arch is {arch!r} but must be ti.cpu, ti.gpu or the like, or a list of them")
-    return choices
+    return [Arch.cpu if choice in (Arch.x64, Arch.arm64) else choice for choice in choices]
 
 
 def open_runtime(choices: list[Arch], options: _core.Options, enable_fallback: bool) -> _core.Runtime:

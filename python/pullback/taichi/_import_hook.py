@@ -24,7 +24,7 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             # These are scripts like any other, which some users import. They come from Taichi, if it is installed.
             real = PathFinder.find_spec("taichi")
             return real and PathFinder.find_spec(name, real.submodule_search_locations)
-        if importlib.util.find_spec(f"pullback.{name}") is None:
+        if f"pullback.{name}" not in sys.modules and importlib.util.find_spec(f"pullback.{name}") is None:
             raise ModuleNotFoundError(_missing_names.explain("ti", name.removeprefix("taichi.")), name=name)
         return ModuleSpec(name, self)
 

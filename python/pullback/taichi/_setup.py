@@ -7,12 +7,12 @@ import os
 from typing import Any
 
 from pullback import _core
-from pullback.taichi import _devices
+from pullback.taichi import _devices, _logging
 from pullback.taichi._base import _state
 from pullback.taichi._values import _dtypes
 
 # They tune Taichi's own compiler or a GPU, and change no result.
-_IGNORED_OPTIONS = frozenset(
+IGNORED_OPTIONS = frozenset(
     """
     _test_mode ad_stack_size advanced_optimization allow_nv_shader_extension auto_mesh_local_default_occupacy
     cache_loop_invariant_global_vars cfg_optimization cpu_block_dim_adaptive cuda_stack_limit default_cpu_block_dim
@@ -125,12 +125,14 @@ def init(
 
     As in Taichi, `TI_ARCH` overrides `arch`, and variables such as `TI_DEBUG` stand in for options that are not given.
     """
-    for key in sorted(tuning.keys() - _IGNORED_OPTIONS):
+    for key in sorted(tuning.keys() - IGNORED_OPTIONS):
         raise KeyError(f"ti.init has no option {key!r}")
+    _logging.set_logging_level(tuning.get("log_level") or os.environ.get("TI_LOG_LEVEL") or _logging.INFO)
     choices = _devices.choices_for(arch)
     enable_fallback = bool(enable_fallback and _setting("enable_fallback", None, 1))
     options = new_options()
     options.debug = bool(_setting("debug", debug))
+    check_out_of_bound = _setting("check_out_of_bound", check_out_of_bound)
     options.check_indices = None if check_out_of_bound is None else bool(check_out_of_bound)
     options.deterministic = bool(deterministic)
     random_seed = _integer("random_seed", _setting("random_seed", random_seed, 0))

@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from pullback import _core
 from pullback._warnings import warn
+from pullback.taichi import _inner_modules
 from pullback.taichi._base import _errors, _external_arrays, _mode_lenders, _state, _torch_cuda
 from pullback.taichi._custom_gradients import grad_for, grad_replaced, no_grad
 from pullback.taichi._fields import _field
@@ -313,3 +314,6 @@ def __dir__() -> list[str]:
 
 def __getattr__(name: str) -> NoReturn:
     raise _errors.missing_attribute("ti.ad", name, __all__)
+
+
+_inner_modules.attach(__name__)

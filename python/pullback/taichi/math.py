@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from pullback.taichi import types
+from pullback.taichi import _inner_modules, types
 from pullback.taichi._base import _errors
 from pullback.taichi._values import _dtypes, _scalars
 from pullback.taichi._values._intrinsics import (
@@ -348,3 +348,6 @@ def __dir__() -> list[str]:
 
 def __getattr__(name: str) -> NoReturn:
     raise _errors.missing_attribute("ti.math", name, __all__)
+
+
+_inner_modules.attach(__name__)

@@ -44,6 +44,7 @@ _READERS: dict[str, Callable[[_Record], Any]] = {}
 # Each of these is compared by identity.
 _CONSTANTS: dict[str, object] = {
     "root": _layout.root,
+    "Arch.cpu": Arch.cpu,
     "default_up": _dtypes.Default.unsigned,
     **{str(dtype): dtype for dtype in _dtypes.BY_NUMPY.values()},
     **{f"{kind.__name__}.{name}": each for kind in (Arch, Layout) for name, each in kind.__members__.items()},

@@ -4,7 +4,7 @@ import dataclasses as _dataclasses
 import typing as _typing
 
 from pullback import _warnings
-from pullback.taichi._base import _errors, _state
+from pullback.taichi._base import _errors, _reports, _state
 
 
 @_dataclasses.dataclass(frozen=True)
@@ -55,3 +55,8 @@ def print_kernel_profiler_info(mode: str = "count") -> None:
 
 def __getattr__(name: str) -> _typing.NoReturn:
     raise _errors.missing_attribute("ti.profiler", name, globals())
+
+
+print_scoped_profiler_info = _reports.print_scoped_profiler_info
+clear_scoped_profiler_info = _reports.clear_scoped_profiler_info
+print_memory_profiler_info = _reports.print_memory_profiler_info

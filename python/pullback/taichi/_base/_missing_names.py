@@ -7,12 +7,6 @@ from collections.abc import Iterable
 # Names, the feature of Taichi's that they belong to, and what to do instead.
 _FEATURES = [
     ("f16 float16", "half precision in kernels", "use ti.f32"),
-    ("quant BitpackedFields", "quantised types", "use a small integer type"),
-    ("Mesh MeshInstance mesh_local mesh_patch_idx", "meshes", "keep the connectivity in integer fields"),
-    ("aot graph DeviceCapability", "ahead-of-time modules and graphs", "call the kernels in turn"),
-    ("Texture Format texture rw_texture", "textures", "use a field"),
-    ("ArgPack argpack", "argument packs", "pass a struct, or separate arguments"),
-    ("get_addr", "addresses of elements", "the layout in memory is Pullback's to choose"),
     ("from_paddle to_paddle", "Paddle", "copy through NumPy"),
 ]
 
@@ -21,9 +15,16 @@ _RENAMED = {
     "any_arr": "ti.types.ndarray",
     "complex_kernel": "ti.ad.grad_replaced",
     "complex_kernel_grad": "ti.ad.grad_for",
-    "experimental": "ti.real_func",
     "ext_arr": "ti.types.ndarray",
     "indices": "ti.axes",
+    "AOS": "ti.Layout.AOS",
+    "SOA": "ti.Layout.SOA",
+    "SparseMatrixBuilder": "ti.linalg.SparseMatrixBuilder",
+    "clear_kernel_profile_info": "ti.profiler.clear_kernel_profiler_info",
+    "get_runtime": "ti.lang.impl.get_runtime",
+    "kernel_profiler_print": "ti.profiler.print_kernel_profiler_info",
+    "print_kernel_profile_info": "ti.profiler.print_kernel_profiler_info",
+    "print_profile_info": "ti.profiler.print_scoped_profiler_info",
     "var": "ti.field",
     **{name: f"ti.tools.{name}" for name in ("imread", "imresize", "imshow", "imwrite", "VideoManager", "PLYWriter")},
     **{name: f"a.{name}(...)" for name in ("determinant", "dot", "inverse", "normalized", "outer_product")},

@@ -11,7 +11,7 @@ import numpy as np
 
 from pullback._core import GradientError, InvalidArgument, Plane
 from pullback.taichi._base import _state
-from pullback.taichi._fields._field import Field, MatrixField, ScalarField
+from pullback.taichi._fields._field import Field, MatrixField, OfMatrices, ScalarField
 from pullback.taichi._fields._ndarray import NDARRAYS
 from pullback.taichi._fields._sparse_elements import Cells
 from pullback.taichi._fields._storage import Storage
@@ -159,11 +159,15 @@ class Copy:
         if self._field is None:
             self._field = self._make_field(is_ndarray)
         part = (
-            self._field if plane is Plane.primal else self._field.grad if plane is Plane.gradient else self._field.dual
+            self._field
+            if plane is Plane.primal
+            else self._field._own_grad
+            if plane is Plane.gradient
+            else self._field.dual
         )
         if component < 0:
             return part
-        if not isinstance(part, MatrixField):
+        if not isinstance(part, OfMatrices):
             raise InvalidArgument(f"it names component {component} of a scalar field")
         return part.get_scalar_field(*divmod(component, part.m))
 
@@ -192,5 +196,5 @@ class Copy:
             _mark_gradient(storage, contents.marks)
         for plane, loose in self._loose.items():
             type(loose).__init__(loose, storage, plane)
-            vars(field)["grad" if plane is Plane.gradient else "_own_dual"] = loose
+            vars(field)["_own_grad" if plane is Plane.gradient else "_own_dual"] = loose
         return field

@@ -22,7 +22,7 @@ from pullback.taichi._fields._storage import Component, Storage
 from pullback.taichi._tracking import _sites, _suspicion
 from pullback.taichi._tracking._tracked import is_live
 from pullback.taichi._tracking._ufuncs import TrackedArray
-from pullback.taichi._values import _matrix, _references, _scalars, _shapes
+from pullback.taichi._values import _dtypes, _matrix, _references, _scalars, _shapes
 from pullback.taichi._values._dtypes import DataType
 
 if TYPE_CHECKING:
@@ -108,13 +108,19 @@ class Field(SingleList):
         return type(self)(whole if component < 0 else cast(Storage, Component(whole, component)), plane)
 
     @functools.cached_property
-    def grad(self) -> Field:
-        """The gradient, a field of the same shape."""
+    def _own_grad(self) -> Field:
         return self._derivative(Plane.gradient)
 
+    @functools.cached_property
+    def grad(self) -> Any:
+        """The gradient, a field of the same shape. A field of integers has None."""
+        return self._own_grad if _dtypes.is_float(self.dtype._core) else None
+
     @property
-    def dual(self) -> Field:
+    def dual(self) -> Any:
         """The tangent in forward mode, a field of the same shape. Every field with a gradient has one, as has that."""
+        if not _dtypes.is_float(self.dtype._core):
+            return None
         return self._own_dual if self._plane is Plane.primal else self._derivative(Plane.dual)
 
     @functools.cached_property
@@ -280,8 +286,28 @@ class Field(SingleList):
         element = self._storage.element_shape
         return self.shape + (element[:1] if element[1:] == (1,) and not keep_dims else element)
 
+    def _shape_with_columns(self) -> tuple[int, ...]:
+        """What `keep_dims=True` gives."""
+        return self._array_shape(True) + (1,) * (len(self._storage.element_shape) == 1)
+
+    def _require_range(self, action: str, array: Any) -> None:
+        """Of a NumPy array or a tensor."""
+        if not np.issubdtype(self.dtype._numpy, np.integer) or 0 in array.shape:
+            return
+        limits, name = np.iinfo(self.dtype._numpy.__name__), str(array.dtype).removeprefix("torch.")
+        if name in np.sctypeDict and np.can_cast(name, self.dtype._numpy):
+            return
+        # PyTorch has no minimum of its wider unsigned types.
+        array = array.numpy(force=True) if name.startswith("uint") and not isinstance(array, np.ndarray) else array
+        for extreme in array.min().item(), array.max().item():
+            if not limits.min - 1 < extreme < limits.max + 1:
+                raise _core.InvalidArgument(
+                    f"{action} holds {extreme}, which does not fit in the {self.dtype} of {self!r}; use a wider type, "
+                    "or convert it first if it is meant to wrap"
+                )
+
     def _require_shape(self, action: str, shape: tuple[int, ...]) -> None:
-        if shape not in (self._array_shape(False), self._array_shape(True)):
+        if shape not in (self._array_shape(False), self._array_shape(True), self._shape_with_columns()):
             raise _core.InvalidArgument(f"{action} has shape {shape} but {self!r} needs {self._array_shape(False)}")
 
     def _is_differentiable(self) -> bool:
@@ -303,10 +329,8 @@ class Field(SingleList):
             core = self._storage.core
             runtime.cut_array(core if self._plane is Plane.primal else runtime.state_of(core, self._plane), reason)
 
-    def _copy_out(self, keep_dims: bool = False) -> npt.NDArray[Any]:
-        array = (np.empty if self._storage.sparse is None else np.zeros)(
-            self._array_shape(keep_dims), self.dtype._numpy
-        )
+    def _copy_out(self) -> npt.NDArray[Any]:
+        array = (np.empty if self._storage.sparse is None else np.zeros)(self._array_shape(False), self.dtype._numpy)
         self._on_host("to_numpy").copy_out(array)
         return array
 
@@ -323,7 +347,10 @@ class Field(SingleList):
     def to_numpy(self, dtype: npt.DTypeLike | DataType | None = None, *, keep_dims: bool = False) -> npt.NDArray[Any]:
         """A copy, with the field's axes and then the element's."""
         self._note_copy("to_numpy")
-        array = self._copy_out(keep_dims)
+        if isinstance(dtype, bool):
+            # In Taichi, `keep_dims` comes first for vectors and matrices.
+            dtype, keep_dims = None, dtype
+        array = self._copy_out().reshape(self._shape_with_columns()) if keep_dims else self._copy_out()
         return array if dtype is None else array.astype(dtype._numpy if isinstance(dtype, DataType) else dtype)
 
     def from_numpy(self, arr: npt.ArrayLike) -> None:
@@ -338,12 +365,13 @@ class Field(SingleList):
         self._require_shape("from_numpy: the array", arr.shape)
         return self._copy_in_objects(np.asarray(arr))
 
-    def _copy_in(self, arr: npt.ArrayLike) -> npt.NDArray[Any]:
+    def _copy_in(self, arr: npt.ArrayLike, label: str = "from_numpy: the array") -> npt.NDArray[Any]:
         elements = self._on_host("from_numpy")
         array = np.asarray(arr)
-        self._require_shape("from_numpy: the array", array.shape)
+        self._require_shape(label, array.shape)
         if array.dtype.kind not in "biuf":
-            raise TypeError(f"from_numpy: the array holds {array.dtype} but must hold real numbers")
+            raise TypeError(f"{label} holds {array.dtype} but must hold real numbers")
+        self._require_range(label, array)
         converted = np.ascontiguousarray(array, self.dtype._numpy)
         if self._has_sparse_values():
             from pullback.taichi._kernels import _copy_kernel
@@ -368,15 +396,17 @@ class Field(SingleList):
         if self._is_replayed() or (context.lender.differentiates_copies and self._is_differentiable()):
             tensor = torch.empty(self._array_shape(True), dtype=self._torch_dtype(), device=device if on_gpu else "cpu")
             _copy_kernel.copy(tensor, self)
-            tensor = tensor if keep_dims or tensor.shape == self._array_shape(False) else tensor.squeeze(-1)
+            tensor = tensor if tensor.shape == self._array_shape(False) else tensor.squeeze(-1)
         elif on_gpu:
             self._note_copy("to_torch")
-            tensor = torch.empty(self._array_shape(keep_dims), dtype=self._torch_dtype(), device=device)
+            tensor = torch.empty(self._array_shape(False), dtype=self._torch_dtype(), device=device)
             with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
                 elements.copy_out_on_gpu(_torch_cuda.view("to_torch: the tensor", tensor).exported)
         else:
             self._note_copy("to_torch")
-            tensor = torch.from_numpy(self._copy_out(keep_dims))
+            tensor = torch.from_numpy(self._copy_out())
+        if keep_dims and tensor.shape != self._shape_with_columns():
+            tensor = tensor.unsqueeze(-1)
         return tensor if device is None or on_gpu else tensor.to(device)
 
     def from_torch(self, arr: Any) -> None:
@@ -391,6 +421,7 @@ class Field(SingleList):
         self._require_shape("from_torch: the tensor", tuple(arr.shape))
         on_gpu = _torch_cuda.is_with_kernels(arr, context.runtime) and self._storage.sparse is None
         tensor = arr if on_gpu or arr.is_cpu else arr.cpu()
+        tensor = tensor.squeeze(-1) if tensor.ndim > len(self._array_shape(True)) else tensor
         if tensor.dtype.is_floating_point and tensor.dtype not in (torch.float32, torch.float64):
             tensor = tensor.float()
         floats = tensor.dtype.is_floating_point and np.issubdtype(self.dtype._numpy, np.floating)
@@ -404,12 +435,13 @@ class Field(SingleList):
         elif on_gpu and not tensor.dtype.is_complex:
             label, dense = "from_torch: the tensor", tensor.detach().to(self._torch_dtype())
             _external_arrays.check_tensor(label, dense, context.runtime)
+            self._require_range(label, tensor.detach())
             source = _torch_cuda.view(label, dense.resolve_neg().contiguous())
             with context.runtime as runtime, _torch_cuda.in_stream_order(runtime):
                 elements.copy_in_on_gpu(source.exported)
             self._judge_source(arr, source)
         else:
-            self._judge_source(arr, self._copy_in(tensor.numpy(force=True)))
+            self._judge_source(arr, self._copy_in(tensor.numpy(force=True), "from_torch: the tensor"))
         if carries and self._plane is Plane.primal:
             _tensor_loads.note_load(self, tensor)
 
@@ -473,8 +505,8 @@ class ScalarField(Field):
     """A field of scalars. From Python, an element is a number."""
 
 
-class MatrixField(Field):
-    """A field of vectors or matrices. From Python, an element is a live view."""
+class OfMatrices(Field):
+    """What fields and arrays of vectors or matrices share."""
 
     def __init__(self, storage: Storage, plane: Plane = Plane.primal) -> None:
         super().__init__(storage, plane)
@@ -510,3 +542,7 @@ class MatrixField(Field):
             storage = cast(Storage, Component(self._storage, int(component)))
             self._scalar_fields[int(component)] = ScalarField(storage, self._plane)
         return self._scalar_fields[int(component)]
+
+
+class MatrixField(OfMatrices):
+    """A field of vectors or matrices. From Python, an element is a live view."""

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pullback.taichi._fields import _layout
-from pullback.taichi._fields._field import Field, MatrixField
+from pullback.taichi._fields._field import Field, OfMatrices
 from pullback.taichi._fields._storage import declare
 from pullback.taichi._values._annotations import MatrixType
 
@@ -22,6 +22,19 @@ class Ndarray(Field):
     @property
     def element_type(self) -> object:
         return MatrixType._of(self.element_shape, self.dtype) if self.element_shape else self.dtype
+
+    @property
+    def grad(self) -> Any:
+        """The gradient, an ndarray of the same shape. Without one it is None."""
+        return self._own_grad if self._storage.core.has_gradient or self._is_flat else None
+
+    def _array_shape(self, keep_dims: bool) -> tuple[int, ...]:
+        """Unlike a field, it keeps the column of an n x 1 matrix."""
+        return super()._array_shape(keep_dims=True)
+
+    def _require_shape(self, action: str, shape: tuple[int, ...]) -> None:
+        if shape != super()._array_shape(keep_dims=False):
+            super()._require_shape(action, shape)
 
     def _in_kernel(self) -> NoReturn:
         raise TypeError("an ndarray can reach a kernel only as an argument annotated with ti.types.ndarray()")
@@ -66,11 +79,11 @@ class FlatNdarray(ScalarNdarray):
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse_arithmetic
 
 
-class MatrixNdarray(Ndarray, MatrixField):
+class MatrixNdarray(Ndarray, OfMatrices):
     """An ndarray of matrices."""
 
 
-class VectorNdarray(Ndarray, MatrixField):
+class VectorNdarray(Ndarray, OfMatrices):
     """An ndarray of vectors."""
 
 

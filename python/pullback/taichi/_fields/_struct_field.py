@@ -10,6 +10,7 @@ import numpy as np
 
 from pullback._core import InvalidArgument
 from pullback.taichi._base import _state
+from pullback.taichi._base._external_arrays import is_tensor
 from pullback.taichi._fields._field import Field, flatten_indices
 from pullback.taichi._fields._lists import List, SingleList
 from pullback.taichi._values import _dtypes, _matrix, _references, _scalars, _structs
@@ -100,6 +101,15 @@ class StructField(SingleList):
     def keys(self) -> list[str]:
         return list(self._members)
 
+    @functools.cached_property
+    def field_dict(self) -> dict[str, Field | StructField]:
+        """The field of each member, by name."""
+        return dict(self._members)
+
+    @functools.cached_property
+    def struct_methods(self) -> dict[str, Any]:
+        return dict(self._methods)
+
     def get_member_field(self, key: str) -> Field | StructField:
         return self._members[key]
 
@@ -158,6 +168,10 @@ class StructField(SingleList):
     def _sources(self, sources: Any) -> list[Any]:
         found: list[Any] = []
         members = sources._members if isinstance(sources, StructField) else sources
+        names = members.dtype.names if isinstance(members, np.ndarray) else members
+        if isinstance(names, Mapping | tuple) and all(name in names for name in self._members):
+            # A record array will do, and so will a source with further members.
+            members = {name: members[name] for name in self._members}
         for field, source in zip(self._members.values(), _structs.members_of(members, self._members), strict=True):
             found += field._sources(source) if isinstance(field, StructField) else [source]
         return found
@@ -167,8 +181,10 @@ class StructField(SingleList):
         # All shapes first, so that a refused copy changes nothing.
         for leaf, source in pairs:
             shape, needed = _whole_shape(source), _whole_shape(leaf)
-            if needed not in (shape, (*shape, 1)):
+            if needed not in (shape, (*shape, 1)) and shape != leaf._shape_with_columns():
                 raise InvalidArgument(f"{method}: the source has shape {shape} but {leaf!r} needs {needed}")
+            if is_tensor(source) or (isinstance(source, np.ndarray) and source.dtype.kind in "iuf"):
+                leaf._require_range(f"{method}: the source", source)
         for leaf, source in pairs:
             getattr(leaf, method)(source)
 

@@ -40,6 +40,7 @@ class Form(NamedTuple):
     constant: bool = False
     # Whether the core sees scalars, and an element's axes as more axes.
     is_flat: bool = False
+    clamps: bool = False
 
 
 def _describe_element(shape: tuple[int, ...], dtype: _dtypes.DataType) -> str:
@@ -127,6 +128,8 @@ def _form_of(label: str, annotation: NdarrayType, array: object) -> Form:
             f"{label} is of type {type(array).__name__} but must be a tensor, a NumPy array or a ti.ndarray{cure}"
         )
     _require_match(label, annotation, form, array)
+    if annotation.boundary == "clamp":
+        form = form._replace(clamps=True)
     return form._replace(constant=True) if annotation.needs_grad is False else form
 
 

@@ -13,7 +13,8 @@ from pullback.taichi._base._errors import TaichiSyntaxError
 from pullback.taichi._kernels import _python_calls
 from pullback.taichi._kernels._func import Func
 from pullback.taichi._values import _dtypes, _matrix, _scalars, _structs
-from pullback.taichi._values._annotations import conform, is_value_type
+from pullback.taichi._values._annotations import is_value_type
+from pullback.taichi._values._conversions import conform
 from pullback.taichi._values._matrix import Matrix
 from pullback.taichi._values._references import Inlined, Record, load
 from pullback.taichi._values._scalars import Expr, lower

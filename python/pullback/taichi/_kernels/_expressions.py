@@ -46,12 +46,9 @@ def _spelling(node: ast.expr) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Hidden:
-    """Takes the place of a static value once an inner block has given its name to another.
+    """Takes the place of a value that it is an error to use."""
 
-    Python would go on with the new value and Taichi with the old, so neither is assumed.
-    """
-
-    line: int
+    reason: str
 
 
 class Expressions(Visitor):
@@ -75,6 +72,8 @@ class Expressions(Visitor):
         """`value` is what a name, an attribute or an item gave."""
         if node not in self._holders and not isinstance(value, Reference):
             self._reads.use(value)
+            if type(value) is np.ndarray and value.ndim == 0 and value.dtype.kind in "biuf":
+                return value[()]
         return value
 
     def message(self, node: ast.expr) -> Any:
@@ -120,10 +119,7 @@ class Expressions(Visitor):
         scope = self.scope_of(node.id)
         if scope is not None:
             if type(value := scope[node.id]) is Hidden:
-                raise NameError(
-                    f"line {value.line} made a new {node.id}, which ended with its block and left this one as it was; "
-                    "give the new one another name"
-                )
+                raise NameError(value.reason)
             return self._named(value, node)
         value = self.source.lookup(node.id, itertools.chain(*self.scopes))
         self._reads.name(self.source.function, node.id)
@@ -221,6 +217,8 @@ class Expressions(Visitor):
             return owner.members[key]
         if isinstance(owner, (Reference, Expr)):
             raise TypeError("a scalar cannot be indexed")
+        if owner is None:
+            raise TypeError(f"{_spelling(node.value)} is None; of fields, only those of floats have a .grad or a .dual")
         if isinstance(owner, np.ndarray) and any(map(is_run_time, key if isinstance(key, tuple) else [key])):
             raise TypeError(
                 "a NumPy array from outside the kernel is a constant and needs static indices; pass it as an argument "

@@ -15,7 +15,8 @@ from pullback.taichi._kernels import _array_arguments
 from pullback.taichi._kernels._source import Source
 from pullback.taichi._kernels._statements import Body
 from pullback.taichi._values import _references
-from pullback.taichi._values._annotations import NdarrayType, conform, is_template
+from pullback.taichi._values._annotations import NdarrayType, is_template
+from pullback.taichi._values._conversions import conform, conform_loosely
 from pullback.taichi._values._references import Inlined
 
 
@@ -55,6 +56,12 @@ class Definition:
     def result_annotation(self) -> Any:
         annotation = self.signature.return_annotation
         return None if annotation is inspect.Signature.empty else annotation
+
+    def translate(self, arguments: dict[str, Any], convert: Callable[[Any, Any], Any]) -> Any:
+        """Gives the result, after `convert` has applied its annotation."""
+        annotation = self.result_annotation
+        body = Body(self.source, arguments, lambda value: value if annotation is None else convert(value, annotation))
+        return body.translate()
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -98,6 +105,9 @@ class Func(Inlined):
         """Without a bound `self`."""
         return list(self._definition.signature.parameters.values())[len(self._bound) :]
 
+    def _convert(self, value: Any, annotation: Any, is_result: bool = False) -> Any:
+        return conform_loosely(value, annotation, is_result)
+
     def _too_deep(self) -> str:
         return (
             f"calls of ti.func nest more than {MAX_INLINING_DEPTH} deep; they are inlined, so recursion must end by a "
@@ -125,11 +135,11 @@ class Func(Inlined):
                 arguments[name] = _references.declare(arguments[name])
             else:
                 try:
-                    arguments[name] = _references.declare(conform(arguments[name], annotation))
+                    arguments[name] = _references.declare(self._convert(arguments[name], annotation))
                 except (TypeError, ValueError) as error:
                     raise TaichiTypeError(f"argument {name} of {definition.name}: {error}") from None
         build.inlining_depth += 1
-        result = Body(definition.source, arguments, definition.result_annotation).translate()
+        result = definition.translate(arguments, functools.partial(self._convert, is_result=True))
         build.inlining_depth -= 1
         return result
 
@@ -142,6 +152,9 @@ class _PyFunc(Func):
 
 
 class _RealFunc(Func):
+    def _convert(self, value: Any, annotation: Any, is_result: bool = False) -> Any:
+        return conform(value, annotation)
+
     def _too_deep(self) -> str:
         return "Pullback does not support run-time recursion in a ti.real_func; write it as a loop"
 

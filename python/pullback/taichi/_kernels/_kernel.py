@@ -18,6 +18,7 @@ from pullback._warnings import PullbackWarning
 from pullback.taichi._base import _external_arrays, _state
 from pullback.taichi._base._errors import TaichiCompilationError, TaichiSyntaxError, TaichiTypeError
 from pullback.taichi._base._lengths import Formulas
+from pullback.taichi._base._out_of_scope import Refused
 from pullback.taichi._fields._storage import Storage
 from pullback.taichi._kernels import _array_arguments, _boundary
 from pullback.taichi._kernels._array_arguments import Form
@@ -25,9 +26,9 @@ from pullback.taichi._kernels._func import Definition
 from pullback.taichi._kernels._indirect_reads import Reads
 from pullback.taichi._kernels._instances import Instance, Instances, template_key
 from pullback.taichi._kernels._stand_ins import StandIns, short_inner_axes
-from pullback.taichi._kernels._statements import Body
-from pullback.taichi._values import _annotations, _dtypes, _scalars, _structs
+from pullback.taichi._values import _annotations, _argument_packs, _dtypes, _scalars, _structs
 from pullback.taichi._values._annotations import NdarrayType, is_template, is_value_type
+from pullback.taichi._values._conversions import conform_exactly
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -44,29 +45,34 @@ class _Interface:
     def __init__(self, definition: Definition, bound: bool) -> None:
         self.definition = definition
         parameters = list(definition.signature.parameters.values())
-        self.names = [parameter.name for parameter in parameters]
+        if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in parameters):
+            self._refuse(f"kernel {definition.name} takes a variable number of arguments, which kernels cannot")
+        self._declared = {parameter.name: parameter.annotation for parameter in parameters}
+        plain = dict(each for pair in self._declared.items() for each in _argument_packs.spread_annotation(*pair))
+        self.names = list(plain)
         self.labels = [f"argument {name} of kernel {definition.name}" for name in self.names]
-        self.annotations = [parameter.annotation for parameter in parameters]
+        self.annotations = list(plain.values())
         self.templates: list[int] = []
         self.arrays: list[int] = []
         self.values: list[int] = []
-        for k, parameter in enumerate(parameters):
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                self._refuse(f"kernel {definition.name} takes a variable number of arguments, which kernels cannot")
-            elif is_template(parameter.annotation) or (k == 0 and (bound or parameter.name == "self")):
+        for k, (name, annotation) in enumerate(plain.items()):
+            if is_template(annotation) or (k == 0 and (bound or name == "self")):
                 self.templates.append(k)
-            elif isinstance(parameter.annotation, NdarrayType):
+            elif isinstance(annotation, NdarrayType):
                 self.arrays.append(k)
-            elif is_value_type(parameter.annotation):
+            elif is_value_type(annotation):
                 self.values.append(k)
+            elif isinstance(annotation, Refused):
+                annotation.refuse()
             else:
                 self._refuse(
                     f"{self.labels[k]} must be annotated with a type such as ti.i32 or ti.f32, with ti.template() or "
                     "with ti.types.ndarray()",
-                    parameter.name,
+                    name,
                 )
         # A call with this many arguments and no keywords needs no binding.
-        self.count = -1 if any(p.kind is p.KEYWORD_ONLY for p in parameters) else len(parameters)
+        is_simple = plain.keys() == self._declared.keys() and all(p.kind is not p.KEYWORD_ONLY for p in parameters)
+        self.count = len(parameters) if is_simple else -1
         self.only_scalars = all(_dtypes.is_dtype(self.annotations[k]) for k in self.values)
         self._array_labels = [self.labels[k] for k in self.arrays]
         self._array_parameters = [_array_arguments.Parameter(self.labels[k], self.annotations[k]) for k in self.arrays]
@@ -78,6 +84,16 @@ class _Interface:
         error = TaichiTypeError(reason)
         error._places.append(source.show(next((node for node in nodes if node.arg == parameter), source.tree)))
         raise error
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """One for each of `names`."""
+        found: list[Any] = []
+        for name, value in self.definition.bind(args, kwargs).items():
+            try:
+                found += _argument_packs.spread_value(self._declared[name], value)
+            except TypeError as error:
+                raise TypeError(f"argument {name} of kernel {self.definition.name}: {error}") from None
+        return tuple(found)
 
     def _scalar_arguments(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         scalars: list[Any] = []
@@ -204,7 +220,8 @@ class _Interface:
             arguments[self.names[k]] = _annotations.assemble(self.annotations[k], iter(entries))
             is_scalar = _dtypes.is_dtype(self.annotations[k])
             labels += [self.labels[k] if is_scalar else f"an entry of {self.labels[k]}"] * len(entries)
-        result = Body(definition.source, arguments, definition.result_annotation).translate()
+        arguments = {name: _argument_packs.gather(name, kind, arguments) for name, kind in self._declared.items()}
+        result = definition.translate(arguments, conform_exactly)
         if (result is None) != (definition.result_annotation is None):
             self._refuse(
                 f"kernel {definition.name} must both return a value and annotate it, as in `-> ti.f32`, or neither"
@@ -286,7 +303,7 @@ class Kernel(_core.Dispatcher):
         interface = self._interfaces[is_method]
         args = owner + args
         if kwargs or len(args) != interface.count:
-            args = tuple(self._definition.bind(args, kwargs).values())
+            args = interface.bind(args, kwargs)
         # The turn keeps other threads from the arrays' fields, and from a lender that is not theirs.
         with context.runtime, context.lender.launching(args, reverse):
             instance, program, scalars = interface.specialise(args)
@@ -338,4 +355,5 @@ def kernel(fn: Callable[..., Any]) -> Kernel:
 
 def data_oriented(cls: _Class) -> _Class:
     """Marks a class whose methods are kernels. They are compiled for each object, and follow its attributes."""
+    cls._data_oriented = True  # type: ignore[attr-defined]
     return cls

@@ -69,6 +69,14 @@ _DIVISIONS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
 }
 
 
+# In debug mode these warn when an integer overflows.
+_MAY_WRAP: dict[type[ast.AST], str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.LShift: "shl"}
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, Matrix) or _scalars.is_scalar(value)
+
+
 def is_run_time(value: object) -> bool:
     return isinstance(value, (Expr, Matrix))
 
@@ -97,12 +105,22 @@ def lazy_choice(condition: Any, first: Callable[[], Any], second: Callable[[], A
 
 
 def logical(is_and: bool, left: Any, right: Callable[[], Any]) -> Any:
-    """`and` and `or`: short-circuit on scalars, elementwise on vectors."""
+    """`and` and `or`. On scalars they short-circuit and give an operand; on vectors, the truth of each entry."""
     if isinstance(left, Matrix):
-        return _intrinsics.select(left, right(), left) if is_and else _intrinsics.select(left, left, right())
-    if isinstance(left, Expr):
-        return lazy_choice(left, right, lambda: left) if is_and else lazy_choice(left, lambda: left, right)
-    return right() if bool(left) == is_and else left
+        result = _intrinsics.select(left, right(), left) if is_and else _intrinsics.select(left, left, right())
+    elif isinstance(left, Expr):
+        result = lazy_choice(left, right, lambda: left) if is_and else lazy_choice(left, lambda: left, right)
+    else:
+        result = right() if bool(left) == is_and else left
+        if not _scalars.is_scalar(left) or _state.build().static_depth:
+            return result
+    return _matrix.elementwise(_scalars.truth, result) if isinstance(result, Matrix) else result
+
+
+def _checked(op: str, a: Any, b: Any) -> Any:
+    if not (isinstance(a, Expr) or isinstance(b, Expr)):
+        return _scalars.binary(op, a, b)
+    return Expr(_state.builder().checked_binary(op, lower(a), lower(b)))
 
 
 def _equal(a: Any, b: Any) -> Any:
@@ -131,6 +149,8 @@ def binary(op: ast.AST, left: Any, right: Any) -> Any:
                 raise TypeError(f"{operand!r} is a whole field; index it, with [None] if it has no axes")
             if isinstance(operand, Struct):
                 raise TypeError("a struct has no arithmetic; use its members")
+        if type(op) in _MAY_WRAP and _state.context().debug and all(map(_is_numeric, (left, right))):
+            return _matrix.elementwise(functools.partial(_checked, _MAY_WRAP[type(op)]), left, right)
     elif type(op) in _DIVISIONS and _lengths.is_open(right) and _scalars.is_scalar(left) and _state.build().doubts:
         return _lengths.compute(_DIVISIONS[type(op)], left, right)
     try:

@@ -112,7 +112,12 @@ def _typed(scalar: Any, spec: str, shortest: bool) -> tuple[Any, str]:
     if not _dtypes.is_float(scalar_type):
         if spec[-1:].lower() in ("e", "f", "g"):
             return _scalars.convert(scalar, _dtypes.f64) if isinstance(scalar, Expr) else scalar, spec
-        return _scalars.convert(scalar, _dtypes.resolve(int)) if scalar_type is _core.Type.u1 else scalar, spec
+        if scalar_type is _core.Type.u1:
+            scalar = _scalars.convert(scalar, _dtypes.resolve(int))
+        if "." in spec and not isinstance(scalar, Expr):
+            # Python's format has no precision for integers.
+            scalar = Expr(_scalars.lower(_scalars.convert(scalar, _dtypes.i64)))
+        return scalar, spec
     if spec[-1:].isalpha() or (shortest and not spec):
         return scalar, spec
     return scalar, spec + ("f" if "." in spec else ".6f" if scalar_type is _core.Type.f32 else ".12f")

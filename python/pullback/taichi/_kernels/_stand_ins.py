@@ -13,10 +13,10 @@ from pullback import _core
 from pullback._core import InvalidArgument, Plane
 from pullback.taichi._base import _lengths, _state
 from pullback.taichi._base._errors import unsupported
-from pullback.taichi._fields._field import Field, MatrixField
+from pullback.taichi._fields._field import Field, OfMatrices, flatten_indices
 from pullback.taichi._fields._storage import Storage
 from pullback.taichi._kernels._array_arguments import Form
-from pullback.taichi._values import _references, _scalars
+from pullback.taichi._values import _intrinsics, _references, _scalars
 
 # A short inner axis mostly holds coordinates or features, and code that knows its length can be several times as fast.
 # In a small array the cost of the call hides that, unless the axis is as short as a point's.
@@ -83,6 +83,13 @@ class _StandIn(Field):
             unsupported("the derivative of a derivative")
         return type(self)(self._storage, self._form._replace(plane=plane))
 
+    def _reference(self, key: Any) -> Any:
+        indices = flatten_indices(key)
+        if self._form.clamps and len(indices) == self._form.rank:
+            pairs = zip(indices, self._storage.lengths, strict=True)
+            indices = [_intrinsics.min(_intrinsics.max(index, 0), length - 1) for index, length in pairs]
+        return super()._reference(indices)
+
     def _component(self, indices: list[_core.Value], component: int) -> _references.Element:
         if self._form.is_flat:
             if len(indices) != self._form.rank:
@@ -98,7 +105,7 @@ class _StandIn(Field):
         return element
 
 
-class _MatrixStandIn(_StandIn, MatrixField):
+class _MatrixStandIn(_StandIn, OfMatrices):
     """One whose elements are vectors or matrices."""
 
 

@@ -6,6 +6,7 @@ import ast
 import dataclasses
 import enum
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from pullback import _core
@@ -16,7 +17,8 @@ from pullback.taichi._kernels import _loops, _operators, _printing
 from pullback.taichi._kernels._expressions import Expressions, Hidden, unroll
 from pullback.taichi._kernels._source import Source
 from pullback.taichi._values import _dtypes, _matrix, _references, _scalars, _structs
-from pullback.taichi._values._annotations import assemble, conform, is_value_type, scalar_types
+from pullback.taichi._values._annotations import assemble, is_value_type, scalar_types
+from pullback.taichi._values._conversions import conform
 from pullback.taichi._values._matrix import Vector
 from pullback.taichi._values._references import Local, Locals, Record, Tensor
 from pullback.taichi._values._scalars import Expr, lower
@@ -46,7 +48,7 @@ class _Loop:
 
 
 class Body(Expressions):
-    def __init__(self, source: Source, arguments: dict[str, Any], result_annotation: Any) -> None:
+    def __init__(self, source: Source, arguments: dict[str, Any], conform_result: Callable[[Any], Any]) -> None:
         super().__init__(source)
         for name, value in arguments.items():
             if isinstance(value, FIELDS) and (known := source.global_name_of(value)):
@@ -55,7 +57,7 @@ class Body(Expressions):
             # As in Taichi, the members of a struct can be assigned even where it is no local.
             is_copied = isinstance(value, _structs.Struct) and _printing.holds_run_time_value(value)
             self.scopes[0][name] = _references.declare(value) if is_copied else value
-        self._result_annotation = result_annotation
+        self._conform_result = conform_result
         self._whole = self._builder.begin_scope()
         self._run_time_depth = 0
         self._loops: list[_Loop] = []
@@ -69,6 +71,11 @@ class Body(Expressions):
         """Gives what the function returns."""
         with self._build.block():
             jump = self.block(self.source.tree.body)
+            if jump is not Jump.RETURN and self._early_returns and self._build.real_func_depth:
+                # It may well return from every loop that it enters.
+                self.mark(self.source.tree.lineno)
+                _printing.fail(f"{self.source.function.__name__} has ended without `return`")
+                jump = Jump.RETURN
         self._builder.end_scope()
         self._build.settle(self._whole)
         self.mark(self._return_line)
@@ -106,7 +113,8 @@ class Body(Expressions):
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name) and self.scope_of(target.id) is None:
             if value is None:
-                raise TypeError(f"{target.id} is assigned None; a function that gives a value needs `return`")
+                cure = "a function that gives a value needs `return`"
+                value = Hidden(f"{target.id} is assigned None on line {target.lineno}; {cure}")
             self.give_name(target, _references.declare(value))
             self._assigned.setdefault(target.id, target.lineno)
         else:
@@ -118,7 +126,11 @@ class Body(Expressions):
             scope = self.scope_of(target.id)
             if scope is None or not isinstance(scope[target.id], _references.Reference | Locals):
                 if scope is not None and scope is not self.scopes[-1] and scope[target.id] is not value:
-                    scope[target.id] = Hidden(target.lineno)
+                    # Python would go on with the new value and Taichi with the old, so neither is assumed.
+                    scope[target.id] = Hidden(
+                        f"line {target.lineno} made a new {target.id}, which ended with its block and left this one as "
+                        "it was; give the new one another name"
+                    )
                 return self.give_name(target, value)
         return self._assign(target, _references.load(value))
 
@@ -311,8 +323,8 @@ class Body(Expressions):
     def visit_Return(self, node: ast.Return) -> Jump:
         self._return_line = node.lineno
         value = None if node.value is None else self.value(node.value)
-        if value is not None and self._result_annotation is not None:
-            value = conform(value, self._result_annotation)
+        if value is not None:
+            value = self._conform_result(value)
         skippable = self._left_early or any(loop.may_break or loop.may_continue for loop in self._loops)
         if self._run_time_depth == 0 and not skippable:
             self._result = value

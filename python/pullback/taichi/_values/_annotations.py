@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pullback._core import InvalidArgument
-from pullback.taichi._values import _dtypes, _intrinsics, _matrix, _scalars, _shapes, _structs
+from pullback.taichi._values import _dtypes, _matrix, _scalars, _shapes, _structs
 from pullback.taichi._values._matrix import Matrix
 from pullback.taichi._values._structs import Struct
 
@@ -77,7 +77,7 @@ class MatrixType(CompoundType):
         return _matrix.shape_of(value) == self._shape
 
     def __repr__(self) -> str:
-        return f"{_shapes.describe_shape(self._shape)} in {getattr(self._dtype, '__name__', self.dtype)}"
+        return f"{_shapes.describe_shape(self._shape)} in {getattr(self._dtype, '__name__', self._dtype)}"
 
     def to_string(self) -> str:
         return f"{type(self).__name__}[{','.join(map(str, self._shape))}, {self.dtype}]"
@@ -229,14 +229,63 @@ def split_element_type(dtype: object) -> tuple[tuple[int, ...], _dtypes.DataType
     return (), _dtypes.resolve(dtype)
 
 
-@dataclasses.dataclass(frozen=True)
-class NdarrayType:
-    """Annotates an array argument. What is None is taken from the array."""
+def tensor_type(dtype: object, **lengths: int | None) -> Any:
+    """A pattern if something is left out."""
+    shape = tuple(length_of(name, length) for name, length in lengths.items() if length is not None)
+    if dtype is not None:
+        _dtypes.require_dtype(dtype)
+    if dtype is None or len(shape) < len(lengths):
+        return MatrixPattern(tuple(lengths.values()), dtype)
+    return MatrixType._of(shape, dtype)
 
-    dtype: object = None
-    ndim: int | None = None
-    element_dim: int | None = None
-    needs_grad: bool | None = None
+
+@dataclasses.dataclass(init=False, unsafe_hash=True)
+class NdarrayType:
+    """Annotates an argument that is a `ti.ndarray`, or a NumPy array that is used in place.
+
+    What is None is taken from the array.
+
+    dtype: the type of an element, which may be a vector or matrix type.
+    ndim: the number of axes, without the element's.
+    element_dim: how many of a NumPy array's last axes form an element: 1 for vectors, 2 for matrices.
+    element_shape, field_dim: older ways to give the element's axes and `ndim`.
+    needs_grad: if True, refuse an array without a gradient.
+    boundary: with "clamp", an index beyond either end of an axis means that end.
+    """
+
+    dtype: object
+    ndim: int | None
+    element_dim: int | None
+    needs_grad: bool | None
+    boundary: str
+
+    def __init__(
+        self,
+        dtype: object = None,
+        ndim: int | None = None,
+        element_dim: int | None = None,
+        element_shape: tuple[int, ...] | None = None,
+        field_dim: int | None = None,
+        needs_grad: bool | None = None,
+        boundary: str = "unsafe",
+    ) -> None:
+        if boundary not in ("unsafe", "clamp"):
+            raise InvalidArgument(f"boundary is {boundary!r} but must be 'unsafe' or 'clamp'")
+        if element_shape and not isinstance(dtype, MatrixType):
+            dtype = tensor_type(dtype, **{f"element_shape[{k}]": length for k, length in enumerate(element_shape)})
+        if isinstance(dtype, MatrixPattern):
+            element_dim, dtype = len(dtype.lengths), dtype.dtype
+        if dtype is not None and not isinstance(dtype, CompoundType):
+            _dtypes.require_dtype(dtype)
+        if element_dim not in (None, 0, 1, 2):
+            raise InvalidArgument(f"element_dim is {element_dim!r} but must be 0, 1 or 2")
+        if isinstance(dtype, MatrixType):
+            if element_dim not in (None, dtype.ndim):
+                raise InvalidArgument(f"element_dim is {element_dim} but dtype has {dtype.ndim} axes")
+            element_dim = dtype.ndim
+        ndim = field_dim if ndim is None else ndim
+        self.ndim = None if ndim is None else length_of("ndim", ndim, 0)
+        self.dtype, self.element_dim, self.needs_grad, self.boundary = dtype, element_dim, needs_grad, boundary
 
 
 def is_template(annotation: object) -> bool:
@@ -272,26 +321,3 @@ def assemble(annotation: Any, scalars: Iterator[Any]) -> Any:
         entries = [next(scalars) for _ in range(math.prod(annotation._shape))]
         return Matrix._of(annotation._shape, entries, annotation.dtype._numpy)
     return next(scalars)
-
-
-def conform(value: Any, annotation: Any) -> Any:
-    """Converts a value as an annotation asks."""
-    if _dtypes.is_dtype(annotation):
-        return _intrinsics.cast(value, annotation)
-    if isinstance(annotation, MatrixType):
-        return annotation(scalars_of(annotation, value))
-    if isinstance(annotation, MatrixPattern):
-        return annotation.apply(value)
-    if isinstance(annotation, StructType):
-        return annotation.cast(value)
-    if is_template(annotation) or annotation in (_matrix.Vector, Matrix, Struct, Any):
-        return value
-    members = getattr(annotation, "__args__", annotation)
-    if not isinstance(members, tuple):
-        raise TypeError(
-            f"the annotation {annotation!r} must be a type such as ti.f32 or ti.types.vector(3, ti.f32), or a tuple "
-            "of them"
-        )
-    if not isinstance(value, tuple | list) or len(value) != len(members):
-        raise ValueError(f"expected {len(members)} values but got {_scalars.describe(value)}")
-    return tuple(map(conform, value, members))

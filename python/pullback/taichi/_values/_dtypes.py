@@ -9,6 +9,7 @@ import numpy as np
 
 from pullback._core import Error, Type
 from pullback.taichi._base import _state
+from pullback.taichi._base._out_of_scope import QUANTISED, Refused
 
 
 class DataType:
@@ -64,8 +65,13 @@ class Default(enum.Enum):
 
     unsigned = enum.auto()
 
+    def __str__(self) -> str:
+        return self.name
+
 
 def is_dtype(annotation: object) -> bool:
+    if isinstance(annotation, Refused):
+        return annotation.feature is QUANTISED
     return isinstance(annotation, DataType | Default) or annotation is float or annotation is int or annotation is bool
 
 
@@ -81,6 +87,8 @@ def resolve(dtype: object) -> DataType:
         return dtype
     if require_dtype(dtype) is bool:
         return u1
+    if isinstance(dtype, Refused):
+        dtype.refuse()
     if dtype is Default.unsigned:
         return u64 if resolve(int) is i64 else u32
     try:

@@ -255,10 +255,10 @@ class Matrix(_scalars.Operators):
         return np.asarray(self.to_numpy(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:  # type: ignore[override]
-        """In Python, NumPy sees an array. In a kernel, and after a NumPy scalar, operators keep their meaning here."""
+        """In Python, NumPy sees an array. In a kernel, and where the shape stays, operators keep their meaning here."""
         in_kernel = _state.current.build is not None
         is_operator = ufunc in _REFLECTED and method == "__call__" and not options and inputs[1] is self
-        if is_operator and (in_kernel or np.ndim(inputs[0]) == 0):
+        if is_operator and (in_kernel or np.shape(inputs[0]) in ((), self._shape)):
             return getattr(self, _REFLECTED[ufunc])(inputs[0])
         if in_kernel or any(isinstance(target, Matrix) for target in options.get("out", ())):
             return NotImplemented

@@ -1,7 +1,9 @@
 """Questions about back ends."""
 
 import enum as _enum
+import typing as _typing
 
+from pullback.taichi import _inner_modules
 from pullback.taichi._devices import Arch as _Arch
 from pullback.taichi._devices import has_cuda as _has_cuda
 
@@ -18,3 +20,7 @@ def get_host_arch_list() -> list[_Arch]:
 
 def is_extension_supported(arch: _Arch, ext: extension) -> bool:
     return ext in (extension.adstack, extension.assertion, extension.data64)
+
+
+def __getattr__(name: str) -> _typing.Any:
+    return _inner_modules.find(__name__, name)

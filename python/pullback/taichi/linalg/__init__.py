@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from pullback.taichi import _inner_modules
 from pullback.taichi._base import _errors
 from pullback.taichi.linalg._builder import SparseMatrixBuilder
 from pullback.taichi.linalg._matrix_free import LinearOperator, MatrixFreeBICGSTAB, MatrixFreeCG, custom_root
@@ -26,3 +27,6 @@ def __dir__() -> list[str]:
 
 def __getattr__(name: str) -> _typing.NoReturn:
     raise _errors.missing_attribute("ti.linalg", name, __all__)
+
+
+_inner_modules.attach(__name__)
