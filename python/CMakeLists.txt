@@ -1,8 +1,8 @@
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cc)
 nanobind_add_module(pullback_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_DOMAIN pullback ${sources})
 pullback_configure(pullback_python)
-# Lets square roots use vectors.
-set_source_files_properties(bindings/canvas.cc PROPERTIES COMPILE_OPTIONS -fno-math-errno)
+# Lets square roots and clamps use vectors.
+set_source_files_properties(bindings/canvas.cc PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
 target_link_libraries(pullback_python PRIVATE pullback_runtime pullback_ops)
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_link_options(pullback_python PRIVATE "LINKER:--version-script=${exports}" "LINKER:--as-needed"

@@ -261,6 +261,16 @@ void widen(const Image& image, float* rgba) {
   });
 }
 
+// Four by four pixels.
+void transpose(const Colour* source, int64_t source_stride, Colour* target, int64_t target_stride) {
+  Integers in[kLanes];
+  for (int k = 0; k < kLanes; ++k) std::memcpy(&in[k], source + k * source_stride, sizeof in[k]);
+  for (int k = 0; k < kLanes; ++k) {
+    const Integers out{in[0][k], in[1][k], in[2][k], in[3][k]};
+    std::memcpy(target + k * target_stride, &out, sizeof out);
+  }
+}
+
 }  // namespace
 
 void Canvas::set_image(Image image) {
@@ -302,15 +312,19 @@ void Canvas::read_floats(float* rgba) {
 
 void Canvas::read_rows(Colour* rows) {
   draw();
-  // A few columns at a time fill whole lines of the cache.
+  // So many columns at a time fill whole lines of the cache.
   constexpr int64_t kColumns = 16;
   const int64_t width = width_, height = height_;
-  const Colour* const pixels = pixels_.get();
-  for (int64_t first = 0; first < width; first += kColumns) {
-    const int64_t last = std::min(first + kColumns, width);
-    for (int64_t j = 0; j < height; ++j) {
-      for (int64_t i = first; i < last; ++i) rows[(height - 1 - j) * width + i] = pixels[i * height + j];
+  const auto source = [=, pixels = pixels_.get()](int64_t i, int64_t j) { return pixels + i * height + j; };
+  const auto target = [=](int64_t i, int64_t j) { return rows + (height - 1 - j) * width + i; };
+  const int64_t whole_width = width - width % kColumns, whole_height = height - height % kLanes;
+  for (int64_t first = 0; first < whole_width; first += kColumns) {
+    for (int64_t j = 0; j < whole_height; j += kLanes) {
+      for (int64_t i = first; i < first + kColumns; i += kLanes) transpose(source(i, j), height, target(i, j), -width);
     }
+  }
+  for (int64_t i = 0; i < width; ++i) {
+    for (int64_t j = i < whole_width ? whole_height : 0; j < height; ++j) *target(i, j) = *source(i, j);
   }
 }
 

@@ -142,6 +142,28 @@ def test_images_of_every_type_and_layout_are_shown_alike(gui, device, channels):
             np.testing.assert_array_equal(np.round(gui.get_image()[..., :3] * 255), expected)
 
 
+def test_a_picture_of_any_size_is_saved_as_it_is():
+    for size in [(1, 1), (35, 7), (16, 4), (3, 50)]:
+        gui, image = (
+            ti.GUI(res=size, show_gui=False),
+            np.random.default_rng(0).integers(256, size=(*size, 3), dtype="u1"),
+        )
+        gui.set_image(image)
+        gui.show("frame.png")
+        np.testing.assert_array_equal(ti.tools.imread("frame.png"), image)
+
+
+def test_the_inactive_cells_of_an_image_are_black(gui, device):
+    image = ti.Vector.field(3, float)
+    ti.root.pointer(ti.ij, (20, 10)).dense(ti.ij, 10).place(image)
+    image[5, 6] = 1, 0.5, 0
+    for _ in range(3):
+        gui.set_image(np.ones((200, 100, 3)))
+        gui.clear()
+        gui.set_image(image)
+        assert gui.get_image()[..., :3].sum() == 1.5
+
+
 def test_arrays_are_read_at_the_call_and_wild_points_do_no_harm(gui):
     points, image = np.array([[0.5, 0.5], [np.nan, 0], [1e30, -np.inf], [-1e30, 1e30]]), np.zeros((200, 100))
     gui.set_image(image)

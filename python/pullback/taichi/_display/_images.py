@@ -41,7 +41,8 @@ def image_in(field: Field) -> Pixels:
     if not (isinstance(field, MatrixField) and field.m == 1 and len(field.shape) == 2):
         return field._copy_out()
     field._on_host("set_image")
-    planes = np.empty((field.n, *field.shape), field.dtype._numpy)
+    # A sparse field gives only its active cells.
+    planes = (np.empty if field._storage.sparse is None else np.zeros)((field.n, *field.shape), field.dtype._numpy)
     for channel, plane in enumerate(planes):
         field._storage.elements(field._plane, channel).copy_out(plane)
     return planes.transpose(1, 2, 0)
