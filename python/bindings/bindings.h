@@ -13,6 +13,7 @@ namespace nb = nanobind;
 void bind_builder(nb::module_& module);
 void bind_drawing(nb::module_& module);
 void bind_library(nb::module_& module);
+void bind_profile(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_solvers(nb::module_& module);
 

@@ -39,9 +39,9 @@ struct Exported {
   std::optional<bool> read_only;  // An old capsule cannot say.
 };
 
-void require_fit(const Field& field, size_t given, int component = -1) {
+void require_fit(const Field& field, Plane plane, size_t given, int component = -1) {
   const size_t bytes =
-      field.layout().cells() * (component < 0 ? field.layout().components() : 1) * size_of(field.type());
+      field.layout().cells() * (component < 0 ? field.layout().components() : 1) * size_of(field.type_on(plane));
   if (given != bytes) fail<InternalError>("{} has {} bytes but the array has {}", field.name(), bytes, given);
 }
 
@@ -68,7 +68,7 @@ FieldPointer borrow_in(std::shared_ptr<MemorySpace> space, const std::string& na
   auto field =
       std::make_shared<Field>(name, type, compiler::Layout(shape, std::vector<int64_t>(shape.size()), nesting, 1),
                               std::move(space), memory_of(array, name, type), exclusive);
-  require_fit(*field, array.nbytes());
+  require_fit(*field, Plane::Primal, array.nbytes());
   return field;
 }
 
@@ -90,8 +90,8 @@ FieldPointer borrow_on_gpu(SharedRuntime& shared, const std::string& name, Type 
 template <class Source>
 void borrow_gradient(Field& field, const Source& array, bool is_on_host) {
   if (is_on_host != field.space().is_host) fail("{0}.grad must be on the same device as {0}", field.name());
-  require_fit(field, array.nbytes());
-  field.borrow_gradient(memory_of(array, field.name() + ".grad", field.type()));
+  require_fit(field, Plane::Gradient, array.nbytes());
+  field.borrow_gradient(memory_of(array, field.name() + ".grad", field.type_on(Plane::Gradient)));
 }
 
 // Where a gradient is computed, seeded or a mixture of both, for the copy of a field. Each box has a range for each
@@ -196,7 +196,7 @@ class Elements {
     NumberPointer number;
     held.runtime_->look(
         [&](Session& core) { value = core.read(held.field_, plane_, cell, first() + component, &number); });
-    const Type type = held.field_->type();
+    const Type type = held.field_->type_on(plane_);
     return number ? to_tracked(value.as_double(type), std::move(number)) : to_python(type, value);
   }
 
@@ -224,7 +224,7 @@ class Elements {
   void copy_in(const ReadOnlyArray& source) const {
     const compiler::SourcePosition position = is_seeded_again() ? position_of_caller() : compiler::SourcePosition{};
     use([&](Session& core, const FieldPointer& field) {
-      require_fit(*field, source.nbytes(), component_);
+      require_fit(*field, plane_, source.nbytes(), component_);
       core.write({.field = field,
                   .plane = plane_,
                   .cell = kAllCells,
@@ -246,7 +246,7 @@ class Elements {
   void copy_out(const Array& target) const {
     const Elements held = hold();
     held.runtime_->look([&](Session& core) {
-      require_fit(*held.field_, target.nbytes(), component_);
+      require_fit(*held.field_, plane_, target.nbytes(), component_);
       core.shown(*held.field_, plane_).copy_out(static_cast<std::byte*>(target.data()), component_);
     });
   }
@@ -266,8 +266,9 @@ class Elements {
   void copy_from(const Elements& other) const {
     const Elements source = other.hold();
     use([&](Session& core, const FieldPointer& field) {
-      const size_t bytes = source.field_->layout().cells() * source.width() * size_of(source.field_->type());
-      require_fit(*field, bytes, component_);
+      const size_t bytes =
+          source.field_->layout().cells() * source.width() * size_of(source.field_->type_on(source.plane_));
+      require_fit(*field, plane_, bytes, component_);
       const Block dense = field->space().allocate(bytes, MemorySpace::Contents::Unset);
       copy_to_dense(core.shown(*source.field_, source.plane_), dense, source.component_);
       write_dense(core, field, dense);
@@ -284,8 +285,9 @@ class Elements {
 
   Block block_of(const Field& field, const Exported& exported) const {
     if (field.space().is_host) fail<InternalError>("{} is not on a GPU", field.name());
-    require_fit(field, exported.array.nbytes(), component_);
-    return {memory_of(exported.array, "the tensor", field.type()), exported.array.nbytes(), /*is_borrowed=*/true};
+    require_fit(field, plane_, exported.array.nbytes(), component_);
+    return {memory_of(exported.array, "the tensor", field.type_on(plane_)), exported.array.nbytes(),
+            /*is_borrowed=*/true};
   }
 
   void write_dense(Session& core, const FieldPointer& field, const Block& dense) const {
@@ -313,7 +315,7 @@ class Elements {
   template <class Numbers>
   Values convert(const Numbers& numbers) const {
     const Elements held = hold();
-    const Type type = held.field_->type();
+    const Type type = held.field_->type_on(plane_);
     const Session& session = held.runtime_->session();
     Values values{.are_literals = is_seeded_again() || (session.region() != 0 && !session.tracks())};
     for (const nb::handle number : numbers) {

@@ -45,6 +45,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   python::bind_drawing(module);
   python::bind_library(module);
   python::bind_runtime(module);
+  python::bind_profile(module);
   python::bind_solvers(module);
   python::bind_operators();
   module.attr("MAX_THREADS") = kMaxThreads;

@@ -61,7 +61,7 @@ void bind_script(nb::module_& module) {
       .def_ro("carries", &Port::carries)
       .def_ro("reads_first_values", &Port::reads_first_values)
       .def_prop_ro("is_array", [](const Port& self) { return self.field->is_external(); })
-      .def_prop_ro("type", [](const Port& self) { return self.field->type(); })
+      .def_prop_ro("type", [](const Port& self) { return working_type(self.field->type()); })
       .def_prop_ro("cut", [](const Port& self) { return self.cut ? std::optional(*self.cut) : std::nullopt; })
       .def_prop_ro("touched", [](const Port& self) { return sides_of(*self.field, self.touched); })
       .def_prop_ro("written", [](const Port& self) {
@@ -128,12 +128,12 @@ void bind_replayer(nb::module_& module) {
       .def("recall",
            [](HeldReplayer& self, const Port& port, Field& array) {
              self.runtime->use(
-                 [&](Session&) { copy_to_array(port.first_values->recall(port.touched), port.field->space(), array); });
+                 [&](Session&) { copy_to_array(port.first_values->recall(port.touched), *port.field, array); });
            })
       .def("load",
            [](HeldReplayer& self, const Field& field, const Sides& sides, Field& array) {
              self.runtime->use(
-                 [&](Session&) { copy_to_array(CellCopy::of(field, box_from(field, sides)), field.space(), array); });
+                 [&](Session&) { copy_to_array(CellCopy::of(field, box_from(field, sides)), field, array); });
            })
       .def("store",
            [](HeldReplayer& self, Field& field, const Sides& sides, const Field& array) {
@@ -146,8 +146,9 @@ void bind_replayer(nb::module_& module) {
            [](HeldReplayer& self, const FieldPointer& field, const Sides& sides, const Field& array,
               HeldAdjoints& adjoints) {
              self.runtime->use([&](Session&) {
-               const Block& plane = adjoints.planes[field] = field->allocate_alike(MemorySpace::Contents::Zeros);
-               copy_from_array(array, *field, plane, box_from(*field, sides));
+               const Field& gradient = field->require(Plane::Gradient);
+               const Block& plane = adjoints.planes[field] = gradient.allocate_alike(MemorySpace::Contents::Zeros);
+               copy_from_array(array, gradient, plane, box_from(*field, sides));
              });
            })
       .def("take_over", [](HeldReplayer& self, Field& array) {

@@ -208,7 +208,7 @@ def test_one_instance_serves_all_arrays_of_a_form_and_keeps_none(interpreter):
             lambda: ti.field(float, 3),
             "is of type ScalarField but must be a tensor, a NumPy array or a ti.ndarray; annotate",
         ),
-        ({}, lambda: np.ones(3, np.float16), "holds float16 but must hold"),
+        ({}, lambda: np.ones(3, np.complex64), "holds complex64 but must hold"),
         ({}, lambda: np.ones(3, ">f4"), "holds >f4 but must hold native"),
         ({}, lambda: np.ones(6)[::2], "has shape (3,) and strides (16,) but must be contiguous"),
         ({}, lambda: np.ma.ones(3), "is a masked array"),

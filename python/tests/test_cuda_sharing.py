@@ -223,7 +223,7 @@ class Refusing(Array):
         (lambda: torch.zeros(5, device="meta"), "is on meta but kernels run on cuda:0"),
         (lambda: Array(A, misalignment=4)[:4], "is not aligned to its elements of 8 bytes"),
         (lambda: Array(A)[::2], "has shape (3,) and strides (16,) but must be contiguous"),
-        (lambda: Array(A.astype(np.float16)), "holds DLPack's type 2 with 16 bits but must hold"),
+        (lambda: Array(A.astype(np.complex64)), "holds DLPack's type 5 with 64 bits but must hold"),
         (lambda: Refusing(A), "cannot be shared through DLPack: it is sharded"),
     ],
 )

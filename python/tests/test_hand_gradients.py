@@ -138,7 +138,7 @@ def test_overwrites_that_lose_nothing_needed_are_accepted(engine):
     assert_values(x.grad, np.column_stack([1 + 8 * values[:, 0] ** 7, np.zeros((N, 3))]))
 
 
-def test_a_value_that_is_provably_lost_is_an_error(interpreter):
+def test_a_lost_value_that_meets_an_adjoint_is_an_error(interpreter):
     x, y, count = field_of(uniform((2, N))), field_of(uniform(N)), integers_of(0)
 
     @ti.kernel
@@ -181,9 +181,10 @@ def test_a_value_that_is_provably_lost_is_an_error(interpreter):
             x[0, i] = old**2
 
     @ti.kernel
-    def append():
-        for i in y:
-            x[0, ti.atomic_add(count[None], 1)] = y[i]  # here
+    def bound():
+        for i in range(count[None]):
+            x[0, i] = y[i]
+        count[None] = 0  # here
 
     @ti.kernel
     def rows(source: int, target: int):
@@ -192,27 +193,210 @@ def test_a_value_that_is_provably_lost_is_an_error(interpreter):
 
     rows.grad(0, 1)
     x.grad.fill(1)
-    kernels = in_place, clamp, running_sum, later_loop, one_of_two_rows, through_a_local, append
+    y.grad.fill(1)
+    kernels = in_place, clamp, running_sum, later_loop, one_of_two_rows, through_a_local, bound
     for kernel in (*(each.grad for each in kernels), lambda: rows.grad(1, 1)):
         with refused(pullback.GradientError, "reads and then overwrites, so it is no longer in memory. Launch it"):
             kernel()
     assert_values(x.grad, np.ones((2, N)))
-    assert_zero(y.grad)
+    assert_values(y.grad, np.ones(N))
 
 
-def test_random_numbers_are_refused_only_if_the_gradient_needs_them(interpreter):
-    x, y = field_of(uniform(N)), field_of(np.zeros(N))
+def test_a_lost_value_is_harmless_where_its_adjoint_is_zero(engine):
+    values = uniform(N)
+    x, y, z, count = field_of(values), field_of(uniform(N, 1)), field_of(np.zeros(N)), integers_of(0)
 
     @ti.kernel
-    def noisy(multiply: ti.template()):
+    def run():
         for i in x:
-            y[i] = x[i] * ti.random() if ti.static(multiply) else x[i] + ti.random()
+            z[i] = x[i] ** 3
+            if i != 4:
+                y[i] = ti.log(y[i] - 0.4) * x[i]
+                while y[i] > -5 and y[i] != 7:
+                    y[i] -= x[i] ** 2  # here
+            else:
+                y[i] = 2 * y[i]
+        count[None] = 5
 
+    run()
+    z.grad.fill(1)
+    y.grad[4] = 1
+    run.grad()
+    assert_values(x.grad, 3 * values**2)
+    assert_values(y.grad, 2 * np.eye(N)[4])
+    z.grad.fill(1)
+    y.grad[5] = 1
+    with refused(pullback.GradientError, "needs a value of y that run reads and then overwrites"):
+        run.grad()
+    assert_values(x.grad, 3 * values**2)
+    assert_values(y.grad, 2 * np.eye(N)[4] + np.eye(N)[5])
+    assert_values(z.grad, np.ones(N))
+
+
+def test_what_the_launch_stored_before_overwriting_it_is_worked_out_again(engine):
+    values, cells = uniform(N), np.arange(N) % 4
+    x, where, grid, loss = field_of(values), integers_of(cells), field_of(uniform(4)), field_of(0.0)
+
+    @ti.kernel
+    def run():
+        for k in grid:
+            grid[k] = 0
+        for i in x:
+            grid[where[i]] += x[i] ** 2
+        for k in grid:
+            grid[k] = ti.sin(grid[k])
+            if grid[k] < -0.5:
+                grid[k] = 0
+        for i in x:
+            loss[None] += grid[where[i]] * x[i]
+        for k in grid:
+            grid[k] = -1
+
+    def model(v):
+        sines = np.sin(np.eye(4)[cells].T @ v**2)
+        return (np.where(sines.real < -0.5, 0, sines)[cells] * v).sum()
+
+    run()
+    loss.grad[None] = 1
+    run.grad()
+    assert_values(x.grad, complex_step(model, values))
+
+
+def test_an_overwrite_through_an_index_from_data(engine):
+    values = uniform(8)
+    x, y, targets = field_of(values), field_of(np.zeros(4)), integers_of([7, 5, 6, 4])
+
+    @ti.kernel
+    def run():
+        for i in y:
+            y[i] = x[i] ** 2
+            x[targets[i]] = ti.sin(x[i])  # here
+
+    run()
     y.grad.fill(1)
-    with pytest.raises(pullback.GradientError, match=r"noisy.grad\(\) needs the random numbers"):
-        noisy.grad(True)
-    noisy.grad(False)
-    assert_values(x.grad, np.ones(N))
+    x.grad[5] = 1
+    run.grad()
+    assert_values(x.grad, np.append(2 * values[:4] + np.cos(values[:4]) * np.eye(4)[1], np.zeros(4)))
+    for victim in (2, 0):
+        targets[2] = victim
+        run()
+        y.grad.fill(1)
+        with refused(pullback.GradientError, "needs a value of x that run reads and then overwrites"):
+            run.grad()
+
+
+def test_counters_are_wound_back(interpreter):
+    values = uniform(N)
+    x, kept, count, clock = field_of(values), field_of(np.zeros((3, 2 * N))), integers_of(2), integers_of(1)
+
+    @ti.kernel
+    def append():
+        for i in x:
+            if x[i] > 1:
+                kept[clock[None], ti.atomic_add(count[None], 1)] = x[i] ** 2
+        clock[None] += 1
+
+    append()
+    seed = uniform((3, 2 * N), 1)
+    kept.grad.from_numpy(seed)
+    append.grad()
+    assert_values(x.grad, np.where(values > 1, 2 * values * seed[1, 1 + np.cumsum(values > 1)], 0))
+    assert (count[None], clock[None]) == (2 + (values > 1).sum(), 2)
+
+
+@pytest.mark.parametrize("engine", ["4_lanes", "cuda"], indirect=True)
+def test_the_order_in_which_threads_came_is_lost(engine):
+    x, y, z = field_of(uniform(N)), field_of(np.zeros(N)), field_of(np.zeros(N))
+
+    @ti.kernel
+    def append():
+        count = 0
+        for i in x:
+            y[ti.atomic_add(count, 1)] = x[i] ** 2  # here
+            z[i] = 3 * x[i]
+
+    append()
+    z.grad.fill(1)
+    append.grad()
+    assert_values(x.grad, np.full(N, 3.0))
+    y.grad[2] = 1
+    with refused(pullback.GradientError, "the order in which threads came"):
+        append.grad()
+
+
+def test_an_extreme_credits_the_earliest_contributor_that_equals_it(engine):
+    values = np.full((N, 3), 5.0)
+    values[[7, 7, 17], [1, 2, 0]] = 1
+    x, least, most = field_of(values), field_of([9.0, 0.0]), field_of(np.zeros(N))
+
+    @ti.kernel
+    def run():
+        for i in most:
+            for j in range(3):
+                ti.atomic_min(least[0], 2 * x[i, j])
+                ti.atomic_min(least[1], x[i, j])
+        for i in most:
+            ti.atomic_min(least[0], x[i, 0] + 1)
+            for j in range(3):
+                ti.atomic_max(most[i], x[i, j] ** 2)
+
+    run()
+    least.grad.fill(1)
+    most.grad.fill(1)
+    run.grad()
+    expected = 10 * np.eye(3)[values.argmax(axis=1)]
+    expected[7, 1] = 2
+    assert_values(x.grad, expected)
+    assert_values(least.grad, [0, 1])
+    assert_zero(most.grad)
+
+
+def test_random_numbers_are_those_of_the_launch_with_the_same_arguments(engine):
+    x, y = field_of(np.ones(N)), field_of(np.zeros((3, N)))
+
+    @ti.kernel
+    def noisy(t: int):
+        for i in x:
+            y[t, i] = x[i] * ti.random()  # here
+
+    noisy(0)
+    noisy(1)
+    y.grad.fill(1)
+    noisy.grad(1)
+    noisy.grad(0)
+    assert_values(x.grad, y.to_numpy().sum(axis=0))
+    with refused(pullback.GradientError, "noisy.grad() needs the random numbers"):
+        noisy.grad(2)
+    noisy(0)
+    noisy(0)
+    noisy.grad(0)
+    y.grad.fill(1)
+    with refused(pullback.GradientError, "only known for its last launch"):
+        noisy.grad(0)
+
+
+def test_in_a_mode_a_lost_value_is_refused_whatever_its_adjoint(engine):
+    values = uniform(4)
+    x, least, loss, targets = field_of(np.tile(values, 2)), field_of(9.0), field_of(0.0), integers_of([4, 5, 6, 7])
+
+    @ti.kernel
+    def run():
+        for i in targets:
+            ti.atomic_min(least[None], x[i] ** 3)
+            x[targets[i]] = 0  # here
+
+    def second_derivative(seed):
+        with ti.ad.FwdMode(loss, x, seed=np.ones(8)):
+            run()
+            least.grad[None] = seed
+            run.grad()
+            loss[None] = x.grad[values.argmin()]
+        return loss.dual[None]
+
+    assert second_derivative(1) == pytest.approx(6 * values.min())
+    targets[0] = 0
+    with refused(pullback.GradientError, "needs a value of x"):
+        second_derivative(0)
 
 
 def test_ndarrays(engine):

@@ -257,6 +257,28 @@ def test_classes_in_all_their_forms(interpreter):
     assert (Grid.scaled(5), Offset().scaled(5), Grid.negated(1), Offset().negated(2)) == (10, 15, -1, -2)
 
 
+def test_the_profiler_has_rows_for_derivatives():
+    ti.init(kernel_profiler=True)
+    x, loss = ti.field(float, 8, needs_grad=True), ti.field(float, (), needs_grad=True)
+
+    @ti.kernel
+    def measure():
+        for i in x:
+            x[i] *= 2
+        for i in x:
+            loss[None] += ti.sin(x[i])
+
+    with ti.ad.Tape(loss):
+        for _ in range(3):
+            measure()
+    measure.grad()
+    with ti.ad.FwdMode(loss, x, seed=[1] * 8):
+        measure()
+    rows = [ti.profiler.query_kernel_profiler_info("measure" + suffix) for suffix in ("", ".grad", ".dual")]
+    assert [row.counter for row in rows] == [3, 4, 1]
+    assert ti.profiler.get_kernel_profiler_total_time() == pytest.approx(sum(1e-3 * r.counter * r.avg for r in rows))
+
+
 def test_the_profiler_counts_launches(capsys):
     ti.init(kernel_profiler=True, default_fp=ti.f64)
 

@@ -149,7 +149,6 @@ OTHERS = {
     "b = ti.math.clmp(a, 0, 1)": "did you mean clamp?",
     "b = ti.Vector([a]).normalize()": "did you mean normalized?",
     "b = ti.Tape": "ti.Tape is from an older Taichi; write ti.ad.Tape",
-    "b = ti.cast(a, ti.f16)": "half precision in kernels (ti.f16); use ti.f32",
     "b = Pair()\nb.middle = 1  # here": "the struct has no member 'middle'; it has left, right",
     "ti.static_assert(len(table) == 3, 'three')": "a static assertion failed: three",
 }

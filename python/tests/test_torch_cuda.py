@@ -130,8 +130,8 @@ def test_one_tensor_may_be_two_arguments_but_may_not_overlap_another(gpu):
         square(x[:3], x[2:])
     with pytest.raises(ValueError, match=re.escape("argument x of kernel increment has shape (3,) and strides (2,)")):
         increment(x[::2])
-    with pytest.raises(TypeError, match=re.escape("argument x of kernel increment holds torch.float16")):
-        increment(x.to(torch.float16))
+    with pytest.raises(TypeError, match=re.escape("argument x of kernel increment holds torch.bfloat16")):
+        increment(x.to(torch.bfloat16))
 
 
 def test_a_tape_fills_in_gradients(gpu):

@@ -14,6 +14,7 @@ add_library(pullback_llvm OBJECT
   backends/llvm/gpu/sums.cc
   backends/llvm/gpu/thread_builder.cc
   backends/llvm/gpu/threads.cc
+  backends/llvm/halves.cc
   backends/llvm/jit.cc
   backends/llvm/lane_builder.cc
   backends/llvm/loads.cc
@@ -56,12 +57,14 @@ add_library(pullback_compiler STATIC
   autodiff/copies.cc
   autodiff/decompositions.cc
   autodiff/downstream.cc
+  autodiff/extremes.cc
   autodiff/flatten.cc
   autodiff/float_bits.cc
   autodiff/jacobian.cc
   autodiff/non_finite.cc
   autodiff/perturbation.cc
   autodiff/prepare.cc
+  autodiff/recovery.cc
   autodiff/reverse.cc
   autodiff/rules.cc
   autodiff/slice.cc
@@ -80,6 +83,7 @@ add_library(pullback_compiler STATIC
   ir/evaluate.cc
   ir/faults.cc
   ir/flow_builder.cc
+  ir/halves.cc
   ir/ir.cc
   ir/layout.cc
   ir/message.cc

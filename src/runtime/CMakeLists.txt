@@ -25,8 +25,10 @@ add_library(pullback_runtime STATIC
   launch/races/verdicts.cc
   launch/runnable.cc
   launch/stacks.cc
+  launch/timed_device.cc
   numbers/number.cc
   programs/coverage.cc
+  programs/draws.cc
   programs/flows.cc
   programs/hand_reverse.cc
   programs/kernel_code.cc

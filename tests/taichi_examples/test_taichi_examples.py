@@ -1,5 +1,9 @@
 """A few quick ones of Taichi's examples. compare.py runs them all."""
 
+import os
+import subprocess
+import sys
+
 import catalogue
 import compare
 import numpy as np
@@ -10,6 +14,22 @@ import pytest
 def test_an_example_agrees_with_taichi(tmp_path, name):
     agrees, report = compare.check_agreement(name, compare.examples()[name].read_text(encoding="utf-8"), tmp_path)
     assert agrees, report
+
+
+def test_the_kernels_of_taichi_ngp_agree_with_taichi_and_numpy(tmp_path):
+    variables = {"MPLBACKEND": "agg", "TI_SKIP_VERSION_CHECK": "ON", "PYTHONPATH": compare.HERE.parents[1] / "python"}
+
+    def render(*launcher, options=()):
+        output = tmp_path / "frame.npz"
+        script = compare.HERE / "ngp_frame.py", compare.examples()["rendering/taichi_ngp"], output, *options
+        subprocess.run([sys.executable, *launcher, *script], cwd=tmp_path, env=os.environ | variables, check=True)
+        with np.load(output) as frame:
+            return dict(frame)
+
+    ours, theirs = render("-m", "pullback.taichi"), render(options=["--numpy-layers"])
+    assert np.count_nonzero(theirs["opacity"]) > 40
+    for name, expected in theirs.items():
+        assert compare.distance(ours[name], expected) < 2e-3, name
 
 
 def test_the_catalogue_fits_the_installed_examples():

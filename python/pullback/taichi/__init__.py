@@ -46,7 +46,7 @@ from pullback.taichi._setup import init, reset, sync
 from pullback.taichi._values._annotations import Template as template
 from pullback.taichi._values._annotations import dataclass
 from pullback.taichi._values._argument_packs import ArgPack
-from pullback.taichi._values._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
+from pullback.taichi._values._dtypes import f16, f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 from pullback.taichi._values._intrinsics import (
     abs,
     acos,
@@ -90,6 +90,7 @@ from pullback.taichi._values._matrix import Matrix, Vector
 from pullback.taichi._values._structs import Struct
 from pullback.taichi.ad import clear_all_gradients
 from pullback.taichi.types import (
+    float16,
     float32,
     float64,
     int8,

@@ -8,7 +8,7 @@ from typing import Any
 
 from pullback import _core
 from pullback.taichi import _devices, _logging
-from pullback.taichi._base import _state
+from pullback.taichi._base import _state, _timings
 from pullback.taichi._values import _dtypes
 
 # They tune Taichi's own compiler or a GPU, and change no result.
@@ -43,7 +43,7 @@ def _setting(name: str, given: Any, default: int | None = None) -> Any:
         raise _core.InvalidArgument(f"{variable} is {text!r} but must be an integer") from None
 
 
-def _default_type(name: str, given: object, allowed: tuple[_dtypes.DataType, _dtypes.DataType]) -> _core.Type:
+def _default_type(name: str, given: object, allowed: tuple[_dtypes.DataType, ...]) -> _core.Type:
     if given is None:
         bits = _setting(name, None, 32)
         if bits not in (32, 64):
@@ -52,7 +52,7 @@ def _default_type(name: str, given: object, allowed: tuple[_dtypes.DataType, _dt
     for dtype in allowed:
         if given is dtype:
             return dtype._core
-    raise _core.InvalidArgument(f"{name} is {given!r} but must be ti.{allowed[0]} or ti.{allowed[1]}")
+    raise _core.InvalidArgument(f"{name} is {given!r} but must be {' or '.join(f'ti.{each}' for each in allowed)}")
 
 
 def _switch(name: str, given: object, default: bool | None) -> bool | None:
@@ -151,16 +151,17 @@ def init(
     }
     if in_force["offline_cache"]:
         _use_cache(options, offline_cache_file_path, offline_cache_max_size_of_files)
+    timings = _timings.Timings(options) if in_force["kernel_profiler"] else None
     _state.replace_context(
         _state.Context(
             _devices.open_runtime(choices, options, enable_fallback),
-            _default_type("default_fp", default_fp, (_dtypes.f32, _dtypes.f64)),
+            _default_type("default_fp", default_fp, (_dtypes.f32, _dtypes.f64, _dtypes.f16)),
             _default_type("default_ip", default_ip, (_dtypes.i32, _dtypes.i64)),
             bool(_switch("retain_grad", retain_grad, True)),
             _switch("infer_grad", infer_grad, None),
             options.debug,
             tuning | in_force,
-            {} if in_force["kernel_profiler"] else None,
+            timings,
         )
     )
 

@@ -252,6 +252,8 @@ class FwdMode:
                 runtime.end_forward_mode([])
                 raise
             self._outside = context.lender, runtime.wants_gradients
+            if context.timings is not None:
+                context.timings.forward_modes += 1
             if not is_inner:
                 context.lender, runtime.wants_gradients = _mode_lenders.ForwardLender(runtime), bool(context.infer_grad)
         return self
@@ -261,6 +263,8 @@ class FwdMode:
     ) -> None:
         with self._storage.context.runtime as runtime:
             self._storage.context.lender, runtime.wants_gradients = self._outside
+            if timings := self._storage.context.timings:
+                timings.forward_modes -= 1
             try:
                 runtime.end_forward_mode([storage.core for storage in self._losses if kind is None])
             finally:

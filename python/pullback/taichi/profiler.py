@@ -18,14 +18,19 @@ class _Summary:
 
 
 def _timings() -> dict[str, list[float]]:
-    timings = _state.context().timings
-    if timings is None:
+    context = _state.context()
+    if context.timings is None:
         _warnings.warn("nothing was recorded; turn the profiler on with ti.init(kernel_profiler=True)")
-    return {} if timings is None else timings
+        return {}
+    with context.runtime:
+        return context.timings.rows()
 
 
 def query_kernel_profiler_info(name: str) -> _Summary:
-    """The `counter` of a kernel's launches, and their `min`, `avg` and `max` in milliseconds."""
+    """The `counter` of a kernel's launches, and their `min`, `avg` and `max` in milliseconds.
+
+    Its reverse is named `name + ".grad"`, and its launches in forward mode `name + ".dual"`.
+    """
     times = [1e3 * seconds for seconds in _timings().get(name, ())]
     return _Summary(len(times), min(times), sum(times) / len(times), max(times)) if times else _Summary()
 

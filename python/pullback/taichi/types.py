@@ -6,9 +6,9 @@ from pullback.taichi import _inner_modules
 from pullback.taichi._base import _errors, _out_of_scope
 from pullback.taichi._values import _annotations, _argument_packs, _dtypes
 from pullback.taichi._values._annotations import Template as template
-from pullback.taichi._values._dtypes import f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
+from pullback.taichi._values._dtypes import f16, f32, f64, i8, i16, i32, i64, u1, u8, u16, u32, u64
 
-float32, float64 = f32, f64
+float16, float32, float64 = f16, f32, f64
 int8, int16, int32, int64 = i8, i16, i32, i64
 uint1, uint8, uint16, uint32, uint64 = u1, u8, u16, u32, u64
 

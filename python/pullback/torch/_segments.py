@@ -88,6 +88,7 @@ class Segment(Lender):
 
     def add(self, label: str, tensor: Tensor, dense: Tensor) -> Argument:
         argument = self._by_id[id(tensor)] = self._by_id[id(dense)] = Argument(tensor, loan_of(label, dense))
+        argument.loan.is_widened = tensor.dtype is torch.float16
         self.arguments.append(argument)
         return argument
 

@@ -31,6 +31,7 @@ class Untracked(Lender):
             is_copy = memory_of(dense) != memory_of(tensor)
             loan = self._loans[id(tensor)] = super()._admit_tensor(label, dense if is_copy else tensor)
             if is_copy:
+                loan.is_widened = tensor.dtype is torch.float16
                 self._originals[loan] = values_of(label, tensor)
         return self._loans[id(tensor)]
 

@@ -61,7 +61,7 @@ std::optional<std::vector<const Access*>> find_observers(const AnalysedTask& tas
 
 std::map<int, Pile> find_piles(const AnalysedTask& task) {
   const auto adds_floats = [&](const Access& access) {
-    return access.only_adds() && task.buffer_of(access).type == Type::F32;
+    return access.only_adds() && task.type_of(access) == Type::F32;
   };
   std::map<int, Pile> piles;
   if (std::ranges::none_of(task.accesses.all(), adds_floats)) return piles;

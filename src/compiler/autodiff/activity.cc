@@ -49,6 +49,8 @@ ValueMap<bool> follow(const ValueMap<std::vector<Value>>& dependents, std::vecto
 ValueMap<bool> find_varied(const Signature& signature, const Task& task) {
   std::vector<Value> sources;
   walk(task.body, [&](const Instruction& instruction) {
+    // Even a constant that may have been stored decides whether a gradient goes on.
+    if (instruction.op == Op::Lost) sources.push_back(instruction.result());
     if (!is_access(instruction.op) || !is_differentiable(signature, instruction)) return;
     sources.insert(sources.end(), instruction.results.begin(), instruction.results.end());
   });

@@ -68,24 +68,25 @@ class BoxLoop {
 Kernel BulkKernel::build() const {
   BoxLoop loop("the tape's copy", target);
   Emitter& emitter = loop.emitter();
+  const Type type = working_type(target.type);
   std::vector<Value> others = loop.indices();
   if (op != BulkOp::Fill) {
     std::vector<int64_t> shape;
     for (const Layout::Axis& axis : target.layout.axes()) shape.push_back(axis.extent);
     const std::vector<int> nesting = target.layout.nesting();
     const Layout packed(shape, std::vector<int64_t>(shape.size()), nesting, target.layout.components());
-    loop.add_buffer({target.type, packed_axes.empty() ? target.layout : packed, counterpart_has_gradient});
+    loop.add_buffer({type, packed_axes.empty() ? target.layout : packed, counterpart_has_gradient});
     open_axes(loop.signature(), 1, packed_axes, nesting);
     for (const int axis : packed_axes) others[axis] = loop.offset(axis);
   }
-  const Value value = emitter.cast(loop.value(), target.type);
+  const Value value = emitter.cast(loop.value(), type);
   return loop.finish([&](int component) {
     const auto set_a = [&](Value stored) { emitter.store({0, component}, loop.indices(), stored); };
     const auto set_b = [&](Value stored) { emitter.store({1, component}, others, stored); };
     if (op == BulkOp::Fill) return set_a(value);
-    const Value a = emitter.load(target.type, {0, component}, loop.indices());
-    const Value b = emitter.load(target.type, {1, component}, others);
-    const Value zero = emitter.number(target.type, 0);
+    const Value a = emitter.load(type, {0, component}, loop.indices());
+    const Value b = emitter.load(type, {1, component}, others);
+    const Value zero = emitter.number(type, 0);
     if (op == BulkOp::Save || op == BulkOp::Swap) set_b(a);
     if (op == BulkOp::Restore || op == BulkOp::Swap) set_a(b);
     if (op == BulkOp::Drain) {
@@ -114,10 +115,11 @@ Kernel NumberKernel::build() const {
     if (buffer == std::ssize(loop.signature().buffers)) loop.add_buffer(*part);
     std::vector<Value> indices(part->layout.rank());
     std::ranges::generate(indices, [&] { return loop.add_parameter(Type::I32); });
-    values.push_back(emitter.cast(emitter.load(part->type, {buffer, part->component}, indices), Type::F64));
+    values.push_back(
+        emitter.cast(emitter.load(working_type(part->type), {buffer, part->component}, indices), Type::F64));
   }
   const Value computed = emitter.emit(Type::F64, {.op = op, .operands = values});
-  const Value stored = emitter.cast(emitter.apply(Op::Graft, loop.value(), computed), target.type);
+  const Value stored = emitter.cast(emitter.apply(Op::Graft, loop.value(), computed), working_type(target.type));
   return loop.finish([&](int component) { emitter.store({0, component}, loop.indices(), stored); });
 }
 

@@ -274,13 +274,13 @@ bool has_instruction(const Task& task, const Test& test) {
 }
 
 // A sum over the values is smooth although no term is, so the terms must meet before they leave.
-void gather_sums(Task& task) {
+void gather_sums(const Signature& signature, Task& task) {
   const auto is_atomic = [](const Instruction& each) { return each.op == Op::Atomic; };
   const auto is_ignored = [](const Instruction& each) {
     return is_access(each.op) && each.immediate == kPassesGradient;
   };
   if (!has_instruction(task, is_atomic) || has_instruction(task, is_ignored)) return;
-  merge_additions(task);
+  merge_additions(signature, task);
   promote_variables(task);
   simplify(task);
   remove_dead_code(task);
@@ -293,7 +293,7 @@ bool expand_decompositions(const Signature& signature, Task& task, const ValueMa
     return each.op == Op::Decomposed && varied.at(each.result());
   };
   if (!has_instruction(task, is_varied_mark)) return false;
-  gather_sums(task);
+  gather_sums(signature, task);
   const Task original = task;
   task.body = Expander(signature, original, task, varied).rewrite(original.body, false, false);
   return true;

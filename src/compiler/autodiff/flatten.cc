@@ -224,6 +224,7 @@ std::vector<FlatPlane> flatten_planes(Kernel& kernel) {
       if (!is_new) return;
       Buffer buffer = buffers[plane.buffer];
       buffer.name += plane.plane == Plane::Dual ? ".dual" : ".grad";
+      buffer.type = buffer.type_on(plane.plane);
       buffer.is_borrowed = false;
       buffers.push_back(std::move(buffer));
       planes.push_back(plane);

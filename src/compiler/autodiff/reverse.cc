@@ -97,6 +97,8 @@ class Reverser {
       } else if (instruction.op == Op::Keep) {
         copy.op = Op::Restore;
         copy.operands = {primal(instruction.operands[1])};
+      } else if (instruction.op == Op::Lost) {
+        copy = {.op = Op::Cast, .operands = {primal(instruction.operands[0])}};
       } else {
         copy.operands = primals(instruction.operands);
       }
@@ -158,6 +160,8 @@ class Reverser {
         sweep_loop(instruction);
       } else if (is_access(instruction.op)) {
         if (is_differentiable(signature_, instruction)) sweep_access(instruction);
+      } else if (instruction.op == Op::Lost) {
+        sweep_lost(instruction);
       } else if (instruction.op != Op::Report && varied_.at(instruction.result())) {
         sweep_arithmetic(instruction);
       }
@@ -174,8 +178,17 @@ class Reverser {
     }
   }
 
+  void sweep_lost(const Instruction& lost) {
+    const Value seed = adjoint(lost.result());
+    const Value cause = primal(lost.operands[1]);
+    const auto is_set = [&](Value value) { return emitter_.cast(value, Type::Bool); };
+    add_to_adjoint(lost.operands[0], seed);
+    emitter_.when(emitter_.apply(Op::And, is_set(seed), is_set(cause)),
+                  [&] { emitter_.atomic(Op::Max, lost.place, {}, cause); });
+  }
+
   void sweep_access(const Instruction& access) {
-    const Type type = signature_.buffers[access.place.buffer].type;
+    const Type type = working_type(signature_.buffers[access.place.buffer].type);
     const StoreRule rule = rules_[access.place.buffer];
     const Place gradient = access.place.on(Plane::Gradient);
     const Place shadow = access.place.on(Plane::Shadow);

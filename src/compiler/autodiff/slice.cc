@@ -78,7 +78,8 @@ class Copier {
     const Value a = instruction.operands.front();
     const Value b = instruction.operands.back();
     switch (instruction.op) {
-      case Op::Cast: return sample(a);
+      case Op::Cast:
+      case Op::ToHalf: return sample(a);
       case Op::Select: return choose(original(a), sample(instruction.operands[1]), sample(b));
       case Op::Min: return choose(original(a) < original(b), sample(a), sample(b));
       case Op::Max: return choose(original(b) < original(a), sample(a), sample(b));

@@ -42,7 +42,7 @@ void add_access_checks(Kernel& kernel) {
     rewrite_nested(task, task.body, [&](Emitter& emitter, Instruction& access) {
       if (is_access(access.op) && is_differentiable(signature, access) &&
           !signature.buffers[access.place.buffer].is_local) {
-        const Type type = signature.buffers[access.place.buffer].type;
+        const Type type = working_type(signature.buffers[access.place.buffer].type);
         const Place mark = access.place.on(Plane::Shadow);
         const Value one = emitter.number(type, 1);
         if (access.op == Op::Load) {

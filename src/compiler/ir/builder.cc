@@ -1,9 +1,11 @@
 #include "compiler/ir/builder.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "compiler/ir/faults.h"
+#include "compiler/ir/halves.h"
 #include "compiler/ir/parameters.h"
 #include "core/fail.h"
 
@@ -12,6 +14,7 @@ namespace {
 
 // An exponent up to this size becomes multiplications.
 constexpr double kLargestUnrolledExponent = 64;
+constexpr int kHalfDigits = 11;
 
 void require_domain(Op op, Type type) {
   if (!accepts(info(op).domain, type)) {
@@ -75,7 +78,7 @@ int Builder::add_buffer(Buffer buffer) {
 
 void Builder::set_results(std::span<const Value> values) {
   for (const Value value : values) {
-    signature_.results.push_back(signature_.add_local(value.type));
+    signature_.results.push_back(signature_.add_local(working_type(value.type)));
     emitter().store({.buffer = signature_.results.back()}, {}, value);
   }
 }
@@ -269,15 +272,17 @@ Value Builder::random(Type type) {
   }
   if (type == Type::Bool) bits = e.apply(Op::Shr, bits, e.number(Type::U32, 31));
   if (!is_float(type)) return e.cast(bits, type);
-  const int digits = type == Type::F32 ? std::numeric_limits<float>::digits : std::numeric_limits<double>::digits;
-  bits = e.apply(Op::Shr, bits, e.number(bits.type, 8 * size_of(type) - digits));
-  const Value whole = e.cast(e.cast(bits, type == Type::F32 ? Type::I32 : Type::I64), type);
+  const int digits = type == Type::F16   ? kHalfDigits
+                     : type == Type::F32 ? std::numeric_limits<float>::digits
+                                         : std::numeric_limits<double>::digits;
+  bits = e.apply(Op::Shr, bits, e.number(bits.type, 8 * size_of(bits.type) - digits));
+  const Value whole = e.cast(e.cast(bits, type == Type::F64 ? Type::I64 : Type::I32), type);
   return e.apply(Op::Mul, whole, e.number(type, std::ldexp(1.0, -digits)));
 }
 
 void Builder::report(std::string format, std::span<const Value> values, bool fatal) {
   Message message{.format = std::move(format), .fatal = fatal, .position = emitter().position()};
-  for (const Value value : values) message.types.push_back(value.type);
+  for (const Value value : values) message.types.push_back(working_type(value.type));
   message.fill(std::vector<Scalar>(values.size()));  // Refuses a bad format now, rather than in mid-launch.
   emitter().emit(
       {.op = Op::Report, .operands = {values.begin(), values.end()}, .immediate = signature_.messages.size()});
@@ -305,12 +310,12 @@ std::vector<Value> Builder::address(Place place, std::span<const Value> indices)
 }
 
 Value Builder::load(Place place, std::span<const Value> indices) {
-  return emitter().load(buffer_of(place).type, place, address(place, indices));
+  return emitter().load(buffer_of(place).type_on(place.plane), place, address(place, indices));
 }
 
 void Builder::store(Place place, std::span<const Value> indices, Value value) {
   const std::vector<Value> element = address(place, indices);
-  emitter().store(place, element, cast(value, buffer_of(place).type));
+  emitter().store(place, element, cast(value, buffer_of(place).type_on(place.plane)));
 }
 
 Value Builder::entry_position(Value start, Value index, int length, int stride, std::string shape) {
@@ -337,7 +342,7 @@ std::pair<Op, Value> Builder::atomic_operand(Op combine, Type type, Value value)
 }
 
 Value Builder::atomic(Op combine, Place place, std::span<const Value> indices, Value value) {
-  const auto [op, operand] = atomic_operand(combine, buffer_of(place).type, value);
+  const auto [op, operand] = atomic_operand(combine, buffer_of(place).type_on(place.plane), value);
   return emitter().atomic(op, place, address(place, indices), operand);
 }
 
@@ -433,7 +438,9 @@ Subroutine Builder::end_subroutine(std::span<const Value> results) {
   Block body = flow_.end_apart();
   body.yields.assign(results.begin(), results.end());
   move_shared_to_memory(body);
-  return {task_, open.first_id, std::move(body), open.inputs};
+  Subroutine subroutine(task_, open.first_id, std::move(body), open.inputs);
+  widen_halves(subroutine.task());
+  return subroutine;
 }
 
 void Builder::move_shared_to_memory(Block& block) const {
@@ -449,6 +456,8 @@ void Builder::move_shared_to_memory(Block& block) const {
 
 Kernel Builder::finish() {
   move_shared_to_memory(task_.body);
+  widen_halves(task_);
+  std::ranges::transform(signature_.parameters, signature_.parameters.begin(), working_type);
   Kernel kernel{.signature = std::move(signature_)};
   kernel.tasks.push_back(std::move(task_));
   return kernel;

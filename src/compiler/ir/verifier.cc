@@ -95,7 +95,8 @@ class Verifier {
         require(instruction.immediate < signature_.fault_sites.size(), "no such site");
         return require_counts(1, 2);
       case Op::Decomposed: return require_counts(1, instruction.operands.size());
-      case Op::Factor: return require_counts(1, 2);
+      case Op::Factor:
+      case Op::Lost: return require_counts(1, 2);
       case Op::Report:
         require(instruction.immediate < signature_.messages.size(), "no such message");
         return require_counts(0, signature_.messages[instruction.immediate].types.size());
@@ -131,8 +132,8 @@ class Verifier {
     require(access.place.component >= 0 && access.place.component < buffer.layout.components(), "no such component");
     require(access.place.plane == Plane::Primal || buffer.has_gradient, "the buffer has no gradient");
     require(all_of_type(access.indices(), Type::I32), "an index is an i32");
-    require(all_of_type(access.results, buffer.type) &&
-                (access.op == Op::Load || access.operands.back().type == buffer.type),
+    const Type type = working_type(buffer.type);
+    require(all_of_type(access.results, type) && (access.op == Op::Load || access.operands.back().type == type),
             "an element has its buffer's type");
     require(access.op != Op::Atomic || accepts(info(access.combine).domain, buffer.type),
             "the atomic is not defined on this type");

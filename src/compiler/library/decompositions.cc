@@ -27,7 +27,7 @@ Matrix matrix_of(Builder& builder, const Entries& entries, std::optional<Type> t
     for (const Value entry : entries) type = promote(*type, entry.type);
   }
   if (!is_float(*type)) fail<InternalError>("a matrix cannot be decomposed in {}", name_of(*type));
-  return {n, numbers_of(builder, entries, *type)};
+  return {n, numbers_of(builder, entries, working_type(*type))};
 }
 
 Entries entries_of(const Numbers& numbers) {

@@ -26,7 +26,8 @@ struct Run {
 
 class Merger {
  public:
-  Merger(const Task& original, Task& task) : accesses_(original), task_(task) {}
+  Merger(const Signature& signature, const Task& original, Task& task)
+      : signature_(signature), accesses_(original), task_(task) {}
 
   // `original` is the same block in the analysed copy of the task.
   void merge(const Block& original, Block& block, size_t loop_depth) {
@@ -78,6 +79,8 @@ class Merger {
                  [&] { emitter.atomic(Op::Add, model.place, model.indices(), emitter.get(run.sum)); });
   }
 
+  bool is_half(Place place) const { return signature_.buffers[place.buffer].type_on(place.plane) == Type::F16; }
+
   std::vector<const Access*> accesses_in(const Instruction& statement) const {
     std::vector<const Access*> found;
     const auto collect = [&](const Instruction& instruction) {
@@ -109,8 +112,8 @@ class Merger {
       }
       for (const Access* access : touched) {
         const std::span<const Value> indices = access->instruction->indices();
-        if (!access->only_adds() || merged_.contains(access->instruction) || interrupts(*access) ||
-            !std::ranges::all_of(indices, [&](Value index) { return visible_.at(index); })) {
+        if (!access->only_adds() || is_half(access->place()) || merged_.contains(access->instruction) ||
+            interrupts(*access) || !std::ranges::all_of(indices, [&](Value index) { return visible_.at(index); })) {
           continue;
         }
         std::vector<int32_t> key;
@@ -128,6 +131,7 @@ class Merger {
     return runs;
   }
 
+  const Signature& signature_;
   Accesses accesses_;
   Task& task_;
   ValueMap<bool> visible_;
@@ -136,11 +140,11 @@ class Merger {
 
 }  // namespace
 
-void merge_additions(Task& task) {
+void merge_additions(const Signature& signature, Task& task) {
   // Other threads may look at a sum after a barrier.
   if (task.block_size != 0) return;
   const Task original = task;
-  Merger(original, task).merge(original.body, task.body, 0);
+  Merger(signature, original, task).merge(original.body, task.body, 0);
 }
 
 }  // namespace pullback::compiler

@@ -56,7 +56,8 @@ void drop_grafts(Task& task);
 /// Replaces each `Rough` with zero, and with the report that refuses a derivative. It follows `drop_grafts`.
 void report_refusals(const Signature& signature, Task& task);
 
-/// Sums repeated additions to one element in a register, and adds to memory once.
-void merge_additions(Task& task);
+/// Sums repeated additions to one element in a register, and adds to memory once. An `F16` is left to be
+/// rounded each time.
+void merge_additions(const Signature& signature, Task& task);
 
 }  // namespace pullback::compiler

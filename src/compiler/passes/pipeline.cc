@@ -39,7 +39,8 @@ void clean_up(const Signature& signature, Task& task) {
 void optimise(const Signature& signature, Task& task) {
   drop_grafts(task);
   report_refusals(signature, task);
-  run(signature, task, {fuse_branches, merge_additions});
+  run(signature, task, {fuse_branches});
+  merge_additions(signature, task);
   clean_up(signature, task);
   run(signature, task, {fuse_branches, simplify, remove_dead_code});
 }

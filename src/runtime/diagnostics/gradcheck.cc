@@ -81,6 +81,19 @@ class KinkMode final : public Mode {
   KinkFinder& finder_;
 };
 
+// What suits the narrowest type that has a gradient.
+struct Precision {
+  double rounding;
+  double step;
+  double tolerance;
+};
+
+Precision precision_of(Type type) {
+  if (type == Type::F16) return {0x1p-10, 0.1, 0.1};
+  if (type == Type::F32) return {std::numeric_limits<float>::epsilon(), 4e-3, 1e-2};
+  return {std::numeric_limits<double>::epsilon(), 1e-6, 1e-5};
+}
+
 class Checker final : Observer {
  public:
   Checker(Session& session, const std::function<void()>& compute, std::shared_ptr<Field> loss,
@@ -95,7 +108,7 @@ class Checker final : Observer {
       field->prepare_to_change();
       initial_.save(*field, Box::whole(field->layout()));
       if (field->has_gradient()) {
-        single_precision_ = single_precision_ || field->type() == Type::F32;
+        narrowest_ = std::min(narrowest_, field->type());
         gradients_.save(field->gradient(), Box::whole(field->layout()));
         gradient_states_.emplace_back(field.get(), field->gradient_state);
       }
@@ -138,7 +151,7 @@ class Checker final : Observer {
   };
 
   bool agree(double expected, Estimate estimate) const {
-    const double tolerance = options_.tolerance.value_or(single_precision_ ? 1e-2 : 1e-5);
+    const double tolerance = options_.tolerance.value_or(precision_of(narrowest_).tolerance);
     const double error = std::abs(expected - estimate.value);
     return std::isfinite(error) &&
            error <= tolerance * std::max(std::abs(expected), std::abs(estimate.value)) + estimate.noise;
@@ -238,8 +251,7 @@ class Checker final : Observer {
   Estimate differentiate(const Direction& direction, double step, int64_t launch, const State& gradients) {
     const State ahead = run_moved(direction, step, launch);
     const State behind = run_moved(direction, -step, launch);
-    const double precision =
-        single_precision_ ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
+    const double precision = precision_of(narrowest_).rounding;
     Estimate estimate{0, 0};
     for (const auto& [field, high] : ahead) {
       if (!behind.contains(field) || !gradients.contains(field)) continue;
@@ -259,7 +271,7 @@ class Checker final : Observer {
     double squares = 0;
     for (const double value : input.numbers()) squares += value * value;
     const double size = std::sqrt(squares / static_cast<double>(input.layout().elements()));
-    return options_.step.value_or(single_precision_ ? 4e-3 : 1e-6) * (size > 0 && std::isfinite(size) ? size : 1);
+    return options_.step.value_or(precision_of(narrowest_).step) * (size > 0 && std::isfinite(size) ? size : 1);
   }
 
   void check(const Direction& direction, const Numbers& gradient) {
@@ -321,7 +333,7 @@ class Checker final : Observer {
   Snapshot gradients_;
   Snapshot borrowed_;
   std::map<std::pair<std::byte*, size_t>, std::shared_ptr<Field>> borrowed_fields_;
-  bool single_precision_ = false;
+  Type narrowest_ = Type::F64;
   bool saw_a_derivative_ = false;
   std::vector<std::pair<Field*, Field::GradientState>> gradient_states_;
   std::vector<std::pair<std::string, compiler::SourcePosition>> launches_;

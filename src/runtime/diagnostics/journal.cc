@@ -66,7 +66,7 @@ void Journal::on_numbers(const CallNumbers& numbers) {
 void Journal::on_track(const HostRead& read, const NumberPointer& number) {
   add([this, number, field = read.field, plane = read.plane, cell = read.cell, component = read.component] {
     Repeated& again = repeated_[number.get()];
-    again.value = session_.read(field, plane, cell, component, &again.number).as_double(field->type());
+    again.value = session_.read(field, plane, cell, component, &again.number).as_double(field->type_on(plane));
   });
 }
 
@@ -94,7 +94,7 @@ const Journal::Repeated& Journal::repeat(const NumberPointer& number) {
 void Journal::on_write(const HostWrite& write) {
   if (loss_) return;
   const std::shared_ptr<Field> field = write.field;
-  const Type type = field->type();
+  const Type type = field->type_on(write.plane);
   const int64_t cell = write.cell;
   const int component = write.component;
   if (write.number && write.number->carries) {

@@ -6,6 +6,7 @@
 #include "compiler/autodiff/non_finite.h"
 #include "core/fail.h"
 #include "runtime/launch/faults.h"
+#include "runtime/launch/wrapped_device.h"
 #include "runtime/storage/snapshot.h"
 
 namespace pullback::runtime {
@@ -44,24 +45,12 @@ Snapshot save_inputs(Runnable& runnable, const Launch& launch) {
   return inputs;
 }
 
-class DebugDevice final : public Device {
+class DebugDevice final : public WrappedDevice {
  public:
-  explicit DebugDevice(std::unique_ptr<Device> device) : device_(std::move(device)) {}
-
-  std::string name() const override { return device_->name(); }
-  const std::shared_ptr<MemorySpace>& space() const override { return device_->space(); }
-  const std::shared_ptr<compiler::Backend>& backend() const override { return device_->backend(); }
-  std::unique_ptr<KeptStore> make_kept_store() override { return device_->make_kept_store(); }
-  int64_t most_threads() const override { return device_->most_threads(); }
-  StackAccount* charge_stacks_to(StackAccount* account) noexcept override { return device_->charge_stacks_to(account); }
-  void wait() override { device_->wait(); }
-  void finish() override { device_->finish(); }
-  void catch_up() override { device_->catch_up(); }
-  int64_t failures() const override { return device_->failures(); }
-  void follow_stream(std::optional<uintptr_t> stream) override { device_->follow_stream(stream); }
+  using WrappedDevice::WrappedDevice;
 
   void run(Runnable& runnable, const Launch& launch) override {
-    if (!runnable.analysed().task.is_reverse || launch.range.iterations() == 0) return device_->run(runnable, launch);
+    if (!runnable.analysed().task.is_reverse || launch.range.iterations() == 0) return wrapped().run(runnable, launch);
     if (!runnable.notes) runnable.notes = std::make_shared<Twin>(*backend(), runnable, compiler::detect_non_finite);
     const Snapshot inputs = save_inputs(runnable, launch);
     const size_t local_bytes = launch.local_derivatives != nullptr ? launch.fields.size() * sizeof(Scalar) : 0;
@@ -81,15 +70,14 @@ class DebugDevice final : public Device {
   // A reverse task has no assertions of its own.
   std::optional<FailedAssertion> run_twin(Twin& twin, const Launch& launch) {
     try {
-      device_->run(twin.runnable, launch);
-      device_->wait();
+      wrapped().run(twin.runnable, launch);
+      wrapped().wait();
     } catch (const FailedAssertion& failure) {
       return failure;
     }
     return std::nullopt;
   }
 
-  std::unique_ptr<Device> device_;
   Block locals_;  // Their derivatives before the run.
 };
 

@@ -14,7 +14,20 @@ using Pointer = std::shared_ptr<Field>;
 
 constexpr size_t kInnerTapesPerLimit = 4;
 
+// For an `F16` field, whose contents are passed as `F32` so that their derivatives are.
+void convert_across(MemorySpace& from, const Region& source, MemorySpace& to, const Region& target) {
+  std::vector<std::byte> given(source.bytes());
+  std::vector<std::byte> converted(target.bytes());
+  from.download(source, given.data());
+  for (int64_t i = 0; i < source.run; ++i) {
+    const double value = Scalar::read(source.type, &given[i * size_of(source.type)]).as_double(source.type);
+    Scalar::of_float(target.type, value).write(target.type, &converted[i * size_of(target.type)]);
+  }
+  to.upload(target, converted.data());
+}
+
 void copy_across(MemorySpace& from, const Region& source, MemorySpace& to, const Region& target) {
+  if (source.type != target.type) return convert_across(from, source, to, target);
   if (from.is_host == to.is_host) return from.apply(BulkOp::Save, source, Counterpart::alike(target));
   from.is_host ? to.upload(target, source.start) : from.download(source, target.start);
 }
@@ -72,18 +85,18 @@ void refuse_if(bool applies, const std::string& reason, std::string_view purpose
 
 }  // namespace
 
-void copy_to_array(const CellCopy& copy, MemorySpace& space, Field& array) {
+void copy_to_array(const CellCopy& copy, const Field& field, Field& array) {
   const Region target = array.run_at(0, array.layout().cells());
-  copy_across(space, {copy.contents.data(), array.type(), target.elements()}, array.space(), target);
+  copy_across(field.space(), {copy.contents.data(), field.type(), target.elements()}, array.space(), target);
 }
 
 void copy_from_array(const Field& array, const Field& field, const Block& memory, const Box& box) {
   const Region source = array.run_at(0, array.layout().cells());
   Counterpart packed{source.start, /*is_packed=*/true, source.is_borrowed};
   Block moved;
-  if (array.space().is_host != field.space().is_host) {
-    moved = field.space().allocate(source.bytes(), Contents::Unset);
-    copy_across(array.space(), source, field.space(), {moved.data(), source.type, source.elements()});
+  if (array.space().is_host != field.space().is_host || array.type() != field.type()) {
+    moved = field.space().allocate(source.elements() * size_of(field.type()), Contents::Unset);
+    copy_across(array.space(), source, field.space(), {moved.data(), field.type(), source.elements()});
     packed = Counterpart::packed(moved.data());
   }
   field.space().apply(BulkOp::Restore, field.region_in(memory, box), packed);
@@ -201,7 +214,7 @@ class Replayer::Run {
       if (is_copied_by_kernel(port)) {
         kernels_.pack(port.field, *port.written, array);
       } else {
-        copy_to_array(CellCopy::of(*port.field, *port.written), port.field->space(), *array);
+        copy_to_array(CellCopy::of(*port.field, *port.written), *port.field, *array);
       }
     }
     for (Script::Slot slot = script_.first_slot; *output && slot < script_.end_slot; ++slot) {

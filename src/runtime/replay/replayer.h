@@ -45,7 +45,7 @@ class Replayer {
 };
 
 /// Between a dense array and a box of a field, even in different spaces.
-void copy_to_array(const CellCopy& copy, MemorySpace& space, Field& array);
+void copy_to_array(const CellCopy& copy, const Field& field, Field& array);
 void copy_from_array(const Field& array, const Field& field, const Block& memory, const Box& box);
 
 }  // namespace pullback::runtime

@@ -91,7 +91,8 @@ std::shared_ptr<Field> Lifter::borrow(const Field& like, const Box& box) {
   std::vector<int64_t> shape;
   for (const auto [begin, end] : std::span(box.sides).first(box.rank)) shape.push_back(end - begin);
   const compiler::Layout& whole = like.layout();
-  return nesting_.workshop.borrow(depth_, like.type(),
+  // It may be for the field's derivatives too.
+  return nesting_.workshop.borrow(depth_, working_type(like.type()),
                                   box == Box::whole(whole) ? whole
                                                            : compiler::Layout(shape, std::vector<int64_t>(shape.size()),
                                                                               whole.nesting(), whole.components()),

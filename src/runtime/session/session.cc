@@ -10,6 +10,7 @@
 #include "runtime/launch/cpu/cpu_device.h"
 #include "runtime/launch/debug_device.h"
 #include "runtime/launch/gpu/gpu_device.h"
+#include "runtime/launch/timed_device.h"
 #include "runtime/programs/hand_reverse.h"
 #include "runtime/programs/reserver.h"
 #include "runtime/session/direct_mode.h"
@@ -24,7 +25,14 @@ uint64_t random_key(uint64_t seed, uint64_t launch) { return seed * 0x9E3779B97F
 
 std::unique_ptr<Device> make_device(const Options& options, Warnings& warnings) {
   auto device = (options.device == DeviceKind::Cuda ? make_gpu_device : make_cpu_device)(options, warnings);
-  return options.debug ? make_debug_device(std::move(device)) : std::move(device);
+  if (options.debug) device = make_debug_device(std::move(device));
+  return options.profile ? make_timed_device(std::move(device), options) : std::move(device);
+}
+
+// Whether it has a reverse that could do anything.
+bool has_gradients(const KernelCode& code) {
+  return std::ranges::any_of(code.written_buffers(),
+                             [&](int buffer) { return code.signature().buffers[buffer].has_gradient; });
 }
 
 // The seeds that a kernel's reverse meets belong to it, and not to the open tape.
@@ -251,7 +259,11 @@ std::vector<Scalar> Session::launch_form(const std::shared_ptr<Program>& program
   if (options_.threads != 0) threads.emplace(options_.threads);
   const compiler::Signature& signature = program->signature();
   program->bind(arguments, random_key(options_.random_seed, repetition_.draws), parameters_);
-  if (signature.seed_parameter >= 0) ++repetition_.draws;
+  if (signature.seed_parameter >= 0) {
+    ++repetition_.draws;
+    if (KernelCode& code = program->code(); has_gradients(code))
+      code.hand_reverse().draws.note(program->fields(), arguments, parameters_[signature.seed_parameter].bits);
+  }
   if (interceptor_ != nullptr && interceptor_->launch(program, parameters_, numbers != nullptr)) return {};
   observers_.tell(&Observer::on_launch, program, arguments, modes_.top().takes_steps());
   settle();
@@ -318,7 +330,10 @@ void Session::note_seeds(const Program& program, std::byte* locals) {
 
 void Session::launch_reverse(const Program& program, std::span<const Scalar> arguments, CallNumbers* numbers) {
   if (interceptor_ != nullptr) interceptor_->refuse("calls " + program.signature().name + ".grad()");
-  program.bind(arguments, random_key(options_.random_seed, 0), parameters_);
+  const bool draws = program.signature().seed_parameter >= 0 && has_gradients(program.code());
+  const std::optional<uint64_t> key =
+      draws ? program.code().hand_reverse().draws.take(program.fields(), arguments) : uint64_t{0};
+  program.bind(arguments, key.value_or(0), parameters_);
   // Scratch has no gradient until one is needed.
   program.require(Plane::Gradient);
   observers_.tell(&Observer::on_hand_reverse, program);
@@ -330,10 +345,10 @@ void Session::launch_reverse(const Program& program, std::span<const Scalar> arg
     }
   };
   if (levels_.empty()) {
-    HandReverse& reverse = program.code().hand_reverse();
     // The pools of sparse fields may grow.
     const ScopeExit finish(note_all);
-    return reverse.run(*device_, modes_.top(), program.fields(), parameters_, preparation);
+    return program.code().hand_reverse().run(
+        {*device_, modes_.top(), program.fields(), parameters_, preparation, !key});
   }
 
   for (const Field* field : program.fields()) {
@@ -348,7 +363,6 @@ void Session::launch_reverse(const Program& program, std::span<const Scalar> arg
   if (numbers != nullptr)
     std::erase_if(numbers->arguments, [&](const NumberArgument& each) { return each.number->region != region_; });
   const Exposed exposed = expose(program, numbers);
-  HandReverse& reverse = exposed.code->hand_reverse();
   for (Field* field : exposed.fields) {
     if (field->has_gradient()) nesting_.derivatives.inner_gradient(*field, /*by_hand=*/true);
   }
@@ -362,7 +376,7 @@ void Session::launch_reverse(const Program& program, std::span<const Scalar> arg
   };
   SeedUser launcher(lifter);
   const HandReverse::InModes in_modes{lifter, exposed.locals->memory.data(), reset};
-  reverse.run(*device_, launcher, exposed.fields, parameters_, preparation, &in_modes);
+  exposed.code->hand_reverse().run({*device_, launcher, exposed.fields, parameters_, preparation, !key, &in_modes});
   lifter.check();
 }
 

@@ -72,7 +72,7 @@ Field::Field(std::string name, Type type, compiler::Layout layout, std::shared_p
       is_external_(true) {}
 
 std::shared_ptr<Field> Field::make_alike(std::string name) const {
-  auto alike = std::make_shared<Field>(std::move(name), type(), layout(), space_);
+  auto alike = std::make_shared<Field>(std::move(name), working_type(type()), layout(), space_);
   if (!family_) return alike;
   std::erase_if(family_->members, [](const std::weak_ptr<Field>& member) { return member.expired(); });
   family_->members.push_back(alike);
@@ -138,8 +138,9 @@ void Field::add_gradient() {
 
 // The gradient stays the same field, since a tape may know it.
 void Field::borrow_gradient(std::shared_ptr<std::byte> memory) {
-  if (!has_gradient()) derivatives_[0] = std::make_shared<Field>(name() + ".grad", type(), layout(), space_, nullptr);
-  gradient().memory_ = {std::move(memory), bytes(), /*is_borrowed=*/true};
+  if (!has_gradient())
+    derivatives_[0] = std::make_shared<Field>(name() + ".grad", working_type(type()), layout(), space_, nullptr);
+  gradient().memory_ = {std::move(memory), gradient().bytes(), /*is_borrowed=*/true};
   buffer_->has_gradient = true;
 }
 

@@ -58,6 +58,16 @@ void apply_to_run(BulkOp op, T* a, T* b, int64_t count, T value) {
   }
 }
 
+void drain_halves(std::byte* source, std::byte* target, int64_t count) {
+  for (; count > 0; --count, source += size_of(Type::F16), target += size_of(Type::F16)) {
+    const Scalar term = Scalar::read(Type::F16, source);
+    if (term.bits == 0) continue;
+    const double sum = Scalar::read(Type::F16, target).as_double(Type::F16) + term.as_double(Type::F16);
+    Scalar::of_float(Type::F16, sum).write(Type::F16, target);
+    Scalar{}.write(Type::F16, source);
+  }
+}
+
 class HostSpace final : public MemorySpace {
  public:
   HostSpace() : MemorySpace(/*on_host=*/true) {}
@@ -117,6 +127,7 @@ const std::shared_ptr<MemorySpace>& host_space() {
 }
 
 void drain_into(Type type, std::byte* source, std::byte* target, int64_t count) {
+  if (type == Type::F16) return drain_halves(source, target, count);
   with_element_type(type, [&]<class T>(T) {
     T* from = reinterpret_cast<T*>(source);
     T* to = reinterpret_cast<T*>(target);

@@ -70,7 +70,7 @@ void DeferredTape::restore_array(Field& array, const std::vector<CellCopy>& cell
   }
   if (!array.has_gradient() || array.gradient().data() != nullptr) return;
   Field& gradient = array.gradient();
-  gradient.memory() = array.allocate_alike(Contents::Sparse);
+  gradient.memory() = gradient.allocate_alike(Contents::Sparse);
   for (const Box& box : has_partners_ ? std::span(&whole, 1) : history.touched.boxes())
     gradient.space().fill(gradient.region(box));
 }
@@ -85,7 +85,7 @@ void DeferredTape::reverse(Launcher& launcher, Adjoints& adjoints, NumberAdjoint
     if (has_partners_) field->prepare_to_change();
     if (!field->has_gradient() || field->is_external()) continue;
     Block& plane = adjoints[field];
-    if (plane.size == 0) plane = field->allocate_alike(Contents::Zeros);
+    if (plane.size == 0) plane = field->gradient().allocate_alike(Contents::Zeros);
     swapped.emplace_back(field.get(), &plane, Field::GradientState{});
   }
   const auto swap_gradients = [&] {

@@ -126,8 +126,8 @@ void Sweep::reverse(const NumberStep& step) {
     if (operand.number) numbers_[operand.number.get()] += chain(adjoint, operand.partial);
   }
   if (step.kind != Kind::Read) return;
-  const Type type = step.field->type();
   Field& gradient = step.field->gradient();
+  const Type type = gradient.type();
   gradient.write(step.cell, step.part,
                  Scalar::of_float(type, gradient.read(step.cell, step.part).as_double(type) + adjoint));
   if (rule_for(*step.field) == StoreRule::Shadow)

@@ -15,7 +15,7 @@ _CUDA = 2
 _LEGACY_STREAM = 1
 _DTYPES: dict[tuple[int, int, int], np.dtype[Any]] = {
     (code, 8 * size, 1): np.dtype(f"{kind}{size}")
-    for code, kind, sizes in ((0, "i", (1, 2, 4, 8)), (1, "u", (1, 2, 4, 8)), (2, "f", (4, 8)), (6, "b", (1,)))
+    for code, kind, sizes in ((0, "i", (1, 2, 4, 8)), (1, "u", (1, 2, 4, 8)), (2, "f", (2, 4, 8)), (6, "b", (1,)))
     for size in sizes
 }
 
@@ -49,7 +49,7 @@ class CudaArray:
         if dtype is None:
             code, bits, _ = exported.encoding
             raise TypeError(
-                f"{label} holds DLPack's type {code} with {bits} bits but must hold integers, bool, float32 or float64"
+                f"{label} holds DLPack's type {code} with {bits} bits but must hold integers, bool, f16, f32 or f64"
             )
         self.exported, self.address, self.dtype = exported, exported.address, dtype
         if self.address % dtype.itemsize:

@@ -13,11 +13,11 @@ import numpy as np
 import numpy.typing as npt
 
 from pullback import _core
-from pullback.taichi._base import _cuda_arrays, _torch_autograd, _torch_cuda, _torch_functions
+from pullback.taichi._base import _cuda_arrays, _half_gradients, _torch_autograd, _torch_cuda, _torch_functions
 from pullback.taichi._base._cuda_arrays import CudaArray
 
 _NOTHING = contextlib.nullcontext()
-_TENSOR_TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64".split()
+_TENSOR_TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
 
 
 def is_tensor(value: object) -> bool:
@@ -39,7 +39,7 @@ def check_tensor(label: str, tensor: Any, runtime: _core.Runtime) -> None:
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
         raise TypeError(f"{label} is a sparse or nested tensor but must be a dense one")
     if not _is_supported(tensor.dtype):
-        raise TypeError(f"{label} holds {tensor.dtype} but must hold integers, bool, float32 or float64")
+        raise TypeError(f"{label} holds {tensor.dtype} but must hold integers, bool, float16, float32 or float64")
 
 
 def describe_lost_gradient(label: str) -> str:
@@ -77,6 +77,8 @@ class Loan:
     constant: bool = False
     # Whether PyTorch has just computed it inside the mode, maybe from values that have lost their derivative.
     is_computed: bool = False
+    # Whether it is a float32 copy of a float16 tensor.
+    is_widened: bool = False
 
     @property
     def identity(self) -> Hashable:
@@ -105,11 +107,23 @@ class Loan:
         return _core.borrow_on_gpu(runtime, name, scalar_type, values.exported, transposed, self.exclusive)
 
     def lend_gradient(self, core: _core.Field, runtime: _core.Runtime) -> None:
-        gradient = view(f"{core.name}.grad", _torch_autograd.gradient_of(self.tensor), runtime)
+        lent = _torch_autograd.gradient_of(self.tensor)
+        if _half_gradients.is_half(self.tensor):
+            lent = _half_gradients.twin_of(lent)
+        gradient = view(f"{core.name}.grad", lent, runtime)
         if isinstance(gradient, np.ndarray):
             core.borrow_gradient(gradient)
         else:
             core.borrow_gradient_on_gpu(gradient.exported)
+
+    @property
+    def has_half_gradient(self) -> bool:
+        return self.has_gradient and self.values.dtype == np.float16
+
+    def round_gradient(self) -> None:
+        """For one that `has_half_gradient`, once kernels may have written that."""
+        if (gradient := _torch_autograd.find_gradient(self.tensor)) is not None:
+            _half_gradients.round_twin_into(gradient)
 
     def lend_zero_gradient(self) -> None:
         assert self.core is not None
@@ -118,7 +132,7 @@ class Loan:
 
 def lend_zero_gradient(core: _core.Field, shape: tuple[int, ...], dtype: np.dtype[Any], device: Any) -> Any:
     """Gives the new tensor that serves in place of `.grad`."""
-    torch = sys.modules["torch"]
+    torch, dtype = sys.modules["torch"], np.promote_types(dtype, np.float32)
     if device.type == "cpu":
         # NumPy's zeros take no memory until they are written.
         plane = np.zeros(shape, dtype)
@@ -142,6 +156,8 @@ class Lender:
         self.writes_gradients = False
         # How many tapes are open inside its own mode. Modes that nest share the outermost one's lender.
         self.inner_tapes = 0
+        # The float16 tensors whose gradients the launch that is being made may write.
+        self._unrounded: list[Loan] = []
 
     @property
     def differentiates_copies(self) -> bool:
@@ -227,11 +243,18 @@ class Lender:
             loan.core = loan.borrow(name, scalar_type, self._runtime)
             if loan.has_gradient:
                 self._lend_gradient(loan, loan.core, written)
+        if (self._reverse or self.writes_gradients) and loan.has_half_gradient and self._has_real_gradient(loan):
+            loan.lend_gradient(loan.core, self._runtime)
+            self._unrounded.append(loan)
         if loan.has_gradient and _torch_autograd.in_function_forward():
             _torch_functions.note_forward(loan.tensor)
         if written and loan.tensor is not None and not self._reverse:
             _torch_autograd.note_write(name, loan.tensor)
         return loan.core
+
+    def end_launch(self) -> None:
+        while self._unrounded:
+            self._unrounded.pop().round_gradient()
 
     def order(self, program: _core.Program, arrays: Sequence[Any]) -> None:
         """Has each launch of `program` come in order with what the owners of its CUDA memory do."""

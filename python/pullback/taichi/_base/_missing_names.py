@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 # Names, the feature of Taichi's that they belong to, and what to do instead.
 _FEATURES = [
-    ("f16 float16", "half precision in kernels", "use ti.f32"),
     ("from_paddle to_paddle", "Paddle", "copy through NumPy"),
 ]
 

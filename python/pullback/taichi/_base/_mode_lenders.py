@@ -210,15 +210,35 @@ class TapeLender(_WatchingLender):
         return super().numbers_of(label, tensor)
 
     def _run_in_backward(self, actions: list[Callable[[], None]]) -> None:
-        if actions and self._runtime.uses_cuda:
+        if not actions:
+            return
+        if self._runtime.uses_cuda:
             self._runtime.wait()
         # A Function among PyTorch's nodes may launch kernels of its own.
         outer, self._context.lender = self._context.lender, Lender(self._runtime)
         try:
-            for action in reversed(actions):
-                action()
+            with self._showing_half_gradients():
+                for action in reversed(actions):
+                    action()
         finally:
             self._context.lender = outer
+
+    def _round_half_gradients(self) -> list[Loan]:
+        halves = [loan for loan in self._flowing.values() if loan.has_half_gradient]
+        if halves and self._runtime.uses_cuda:
+            self._runtime.wait()
+        for loan in halves:
+            loan.round_gradient()
+        return halves
+
+    @contextlib.contextmanager
+    def _showing_half_gradients(self) -> Iterator[None]:
+        """Around Python code in the backward pass, which may read and write any `.grad`."""
+        halves = self._round_half_gradients()
+        yield
+        for loan in halves:
+            assert loan.core is not None
+            loan.lend_gradient(loan.core, self._runtime)
 
     def _record_detour(self) -> None:
         """Makes what is pending a step of the tape. Inside a custom call there can be none."""
@@ -244,7 +264,8 @@ class TapeLender(_WatchingLender):
 
         def with_detour() -> None:
             self._run_in_backward(detour.before)
-            partner()
+            with self._showing_half_gradients():
+                partner()
             self._run_in_backward(detour.after)
 
         return with_detour
@@ -374,6 +395,7 @@ class TapeLender(_WatchingLender):
         self._is_recording = False
 
     def end_backward(self) -> None:
+        self._round_half_gradients()
         for gradient, earlier in self._earlier:
             gradient.add_(earlier)
         for key, loan in self._flowing.items():

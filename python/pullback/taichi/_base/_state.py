@@ -17,6 +17,7 @@ from pullback.taichi._base import _limits
 from pullback.taichi._base._external_arrays import Lender
 
 if TYPE_CHECKING:
+    from pullback.taichi._base._timings import Timings
     from pullback.taichi._fields._layout import SNode
     from pullback.taichi._fields._storage import Storage
     from pullback.taichi._kernels._indirect_reads import Reads
@@ -43,8 +44,7 @@ class Context:
     debug: bool
     # What `ti.init` was given.
     config: dict[str, Any]
-    # With `kernel_profiler=True`, the seconds that each launch took, by kernel name.
-    timings: dict[str, list[float]] | None = None
+    timings: Timings | None = None
     compile_seconds: float = 0.0
     storages: weakref.WeakSet[Storage] = dataclasses.field(default_factory=weakref.WeakSet)
     # Those that are sparse or above a sparse one.

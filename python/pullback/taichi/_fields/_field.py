@@ -129,7 +129,7 @@ class Field(SingleList):
 
     @property
     def dtype(self) -> DataType:
-        return self._storage.dtype
+        return self._storage.dtype if self._plane is Plane.primal else _dtypes.of_derivative(self._storage.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -422,7 +422,7 @@ class Field(SingleList):
         on_gpu = _torch_cuda.is_with_kernels(arr, context.runtime) and self._storage.sparse is None
         tensor = arr if on_gpu or arr.is_cpu else arr.cpu()
         tensor = tensor.squeeze(-1) if tensor.ndim > len(self._array_shape(True)) else tensor
-        if tensor.dtype.is_floating_point and tensor.dtype not in (torch.float32, torch.float64):
+        if tensor.dtype.is_floating_point and tensor.dtype not in (torch.float32, torch.float64, self._torch_dtype()):
             tensor = tensor.float()
         floats = tensor.dtype.is_floating_point and np.issubdtype(self.dtype._numpy, np.floating)
         carries = floats and (self._plane is Plane.primal or tensor.requires_grad)

@@ -121,7 +121,8 @@ class Storage:
             unsupported(f"{self.name}.grad.dual of a sparse field", "copy the gradient into a field, and use its dual")
         core = self.context.runtime.state_of(self.use(), Plane.gradient)
         if self._gradient is None or self._gradient._core is not core:
-            self._gradient = Storage(self.dtype, self.element_shape, f"{self.name}.grad", needs_grad=True)
+            dtype = _dtypes.of_derivative(self.dtype)
+            self._gradient = Storage(dtype, self.element_shape, f"{self.name}.grad", needs_grad=True)
             self._gradient.adopt(core, self.lengths, self.offset)
         return self._gradient
 

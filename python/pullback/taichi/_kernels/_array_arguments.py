@@ -41,6 +41,8 @@ class Form(NamedTuple):
     # Whether the core sees scalars, and an element's axes as more axes.
     is_flat: bool = False
     clamps: bool = False
+    # Whether it is annotated to hold f16, and its memory is an f32 copy of that.
+    is_widened: bool = False
 
 
 def _describe_element(shape: tuple[int, ...], dtype: _dtypes.DataType) -> str:
@@ -56,7 +58,7 @@ def _loan_form(label: str, annotation: NdarrayType, loan: Loan) -> Form:
         )
     dtype = _dtypes.BY_NUMPY.get(array.dtype)
     if dtype is None:
-        raise TypeError(f"{label} holds {array.dtype} but must hold native integers, bool, float32 or float64")
+        raise TypeError(f"{label} holds {array.dtype} but must hold native integers, bool, float16, float32 or float64")
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{label} is a masked array, and a kernel would not see the mask; pass .filled()")
     flags = array.flags
@@ -93,14 +95,17 @@ def _field_form(field: Field) -> Form:
 
 
 def _require_match(label: str, annotation: NdarrayType, form: Form, array: Loan | Field) -> None:
+    own = _dtypes.f16 if form.is_widened else form.dtype
+
     def held() -> str:
-        return f"{label} holds {_describe_element(form.element_shape, form.dtype)}"
+        return f"{label} holds {_describe_element(form.element_shape, own)}"
 
     if annotation.dtype is not None:
         shape, dtype = split_element_type(annotation.dtype)
         if annotation.element_dim and not shape:
             shape = form.element_shape
-        if (shape, dtype) != (form.element_shape, form.dtype):
+        is_derivative = form.plane is not Plane.primal and dtype is _dtypes.of_derivative(own)
+        if shape != form.element_shape or not (dtype is own or is_derivative):
             raise InvalidArgument(f"{held()} but is annotated to hold {_describe_element(shape, dtype)}")
     if annotation.element_dim not in (None, len(form.element_shape)):
         raise InvalidArgument(f"{held()} but is annotated with element_dim={annotation.element_dim}")
@@ -118,6 +123,8 @@ def _form_of(label: str, annotation: NdarrayType, array: object) -> Form:
     """Checks a kernel's argument against its annotation."""
     if isinstance(array, Loan):
         form = _loan_form(label, annotation, array)
+        if array.is_widened and annotation.dtype is not None:
+            form = form._replace(is_widened=split_element_type(annotation.dtype)[1] is _dtypes.f16)
     elif isinstance(array, Ndarray):
         form = _field_form(array)
         if array._is_flat and 0 <= (rank := form.rank - (annotation.element_dim or 0)):
@@ -147,7 +154,7 @@ class Parameter:
             return whole, array.shape[: whole.rank]
         values, shape = array.values, array.values.shape
         rank = len(shape) - (self._annotation.element_dim or 0)
-        loan = array.tensor is None, array.has_gradient, array.exclusive, array.constant
+        loan = array.tensor is None, array.has_gradient, array.exclusive, array.constant, array.is_widened
         kind = type(values), values.dtype, values.flags.num, rank, shape[rank:], loan
         if (form := self._forms.get(kind)) is None:
             form = self._forms[kind] = _form_of(self._label, self._annotation, array)

@@ -311,21 +311,19 @@ class Kernel(_core.Dispatcher):
             lost = None
             if runtime.suspicion is not None and not reverse:
                 lost = _boundary.find_suspect(runtime.suspicion, instance, [args[k] for k in interface.templates])
-            if context.timings is not None:
-                runtime.wait()
-            elif lost is None:
-                self._offer(interface, instance, program, is_method, args)
-            start = time.perf_counter()
-            numbers = program.launch(scalars, reverse)
+            if context.timings is None:
+                if lost is None:
+                    self._offer(interface, instance, program, is_method, args)
+                numbers = program.launch(scalars, reverse)
+            else:
+                with context.timings.launch(runtime, name, reverse):
+                    numbers = program.launch(scalars, reverse)
+            context.lender.end_launch()
             _core.note_launch(instance.captured)
             if lost and runtime.tracks:
                 numbers = _boundary.cut_outputs(runtime, program, numbers, lost)
             if instance.written and runtime.suspicion is not None and runtime.has_cuts:
                 _boundary.taint_outputs(runtime, program, [args[interface.arrays[k]] for k in instance.written])
-            if context.timings is not None:
-                context.runtime.wait()
-        if context.timings is not None:
-            context.timings.setdefault(f"{name}.grad" if reverse else name, []).append(time.perf_counter() - start)
         return None if numbers is None else _structs.shaped_like(instance.result, iter(numbers))
 
     def _offer(

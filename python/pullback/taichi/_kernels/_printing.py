@@ -120,7 +120,7 @@ def _typed(scalar: Any, spec: str, shortest: bool) -> tuple[Any, str]:
         return scalar, spec
     if spec[-1:].isalpha() or (shortest and not spec):
         return scalar, spec
-    return scalar, spec + ("f" if "." in spec else ".6f" if scalar_type is _core.Type.f32 else ".12f")
+    return scalar, spec + ("f" if "." in spec else ".12f" if scalar_type is _core.Type.f64 else ".6f")
 
 
 def _as_run_time(symbol: Any, spec: str) -> Any:

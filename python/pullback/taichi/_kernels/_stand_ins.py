@@ -16,7 +16,7 @@ from pullback.taichi._base._errors import unsupported
 from pullback.taichi._fields._field import Field, OfMatrices, flatten_indices
 from pullback.taichi._fields._storage import Storage
 from pullback.taichi._kernels._array_arguments import Form
-from pullback.taichi._values import _intrinsics, _references, _scalars
+from pullback.taichi._values import _dtypes, _intrinsics, _references, _scalars
 
 # A short inner axis mostly holds coordinates or features, and code that knows its length can be several times as fast.
 # In a small array the cost of the call hides that, unless the axis is as short as a point's.
@@ -47,7 +47,7 @@ class _Declared:
 
 class _DeclaredStorage(Storage):
     def __init__(self, name: str, form: Form, core: _Declared, lengths: tuple[Any, ...]) -> None:
-        super().__init__(form.dtype, form.element_shape, name)
+        super().__init__(_dtypes.f16 if form.is_widened else form.dtype, form.element_shape, name)
         self._core, self._lengths, self.offset = cast(_core.Field, core), lengths, (0,) * form.rank
 
     @property

@@ -28,7 +28,7 @@ def _float_type(function: str, dt: object) -> _core.Type | None:
     if dt is None:
         return None
     dtype = _dtypes.resolve(dt)
-    if not _dtypes.is_float(dtype._core):
+    if dtype not in (_dtypes.f32, _dtypes.f64):
         raise TypeError(f"{function}: dt is {dtype} but must be f32 or f64")
     return dtype._core
 

@@ -40,16 +40,21 @@ u8 = DataType(Type.u8, np.uint8)
 u16 = DataType(Type.u16, np.uint16)
 u32 = DataType(Type.u32, np.uint32)
 u64 = DataType(Type.u64, np.uint64)
+f16 = DataType(Type.f16, np.float16)
 f32 = DataType(Type.f32, np.float32)
 f64 = DataType(Type.f64, np.float64)
 
-_ALL = (u1, i8, i16, i32, i64, u8, u16, u32, u64, f32, f64)
+_ALL = (u1, i8, i16, i32, i64, u8, u16, u32, u64, f16, f32, f64)
 _BY_CORE = {dtype._core: dtype for dtype in _ALL}
 BY_NUMPY = {np.dtype(dtype._numpy): dtype for dtype in _ALL}
 
 
 def is_float(core: Type) -> bool:
-    return core is f32._core or core is f64._core
+    return core is f32._core or core is f64._core or core is f16._core
+
+
+def of_derivative(dtype: DataType) -> DataType:
+    return f32 if dtype is f16 else dtype
 
 
 def python_kind(numpy: type[np.generic]) -> type:

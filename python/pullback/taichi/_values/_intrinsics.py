@@ -150,6 +150,9 @@ def frexp(x: Any) -> tuple[Any, Any]:
     if not _dtypes.is_float(x.value.type):
         raise TypeError(f"frexp needs a float but got {x.value.type.name}")
     real = _dtypes.of(x.value.type)
+    if real is _dtypes.f16:
+        mantissa, exponent = frexp(cast(x, _dtypes.f32))
+        return cast(mantissa, real), exponent
     whole, digits, bias = (_dtypes.i32, 23, 127) if real is _dtypes.f32 else (_dtypes.i64, 52, 1023)
 
     def biased_exponent(value: Any) -> Any:

@@ -67,16 +67,20 @@ class Element(Reference):
     def _operand(self, value: Any) -> _core.Value:
         if self.refusal:
             raise TypeError(self.refusal)
-        return scalar_for(value, self.type)
+        return self._typed(scalar_for(value, self.type))
+
+    def _typed(self, value: _core.Value) -> _core.Value:
+        """The memory behind an f16 may be wider."""
+        return builder().cast(value, self.type) if self.type is _core.Type.f16 else value
 
     def load(self) -> Expr:
-        return Expr(builder().load(self.place, self.indices))
+        return Expr(self._typed(builder().load(self.place, self.indices)))
 
     def store(self, value: Any) -> None:
         builder().store(self.place, self.indices, self._operand(value))
 
     def update(self, op: str, value: Any) -> Expr:
-        return Expr(builder().update_element(op, self.place, self.indices, self._operand(value)))
+        return Expr(self._typed(builder().update_element(op, self.place, self.indices, self._operand(value))))
 
 
 class Stopped(Element):

@@ -14,6 +14,7 @@ from pullback.taichi._values import _scalars
 from pullback.taichi._values._scalars import Expr, binary
 
 _FORMATS: dict[Type, tuple[Type, np.finfo[Any]]] = {
+    Type.f16: (Type.i16, np.finfo(np.float16)),
     Type.f32: (Type.i32, np.finfo(np.float32)),
     Type.f64: (Type.i64, np.finfo(np.float64)),
 }

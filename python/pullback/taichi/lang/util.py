@@ -73,7 +73,7 @@ def to_taichi_type(dt: _dtypes.DataType | _npt.DTypeLike) -> _dtypes.DataType:
         dt = str(dt).removeprefix("torch.")
     found = dt if isinstance(dt, _dtypes.DataType) else _dtypes.BY_NUMPY.get(_np.dtype(dt))
     if found is None:
-        raise TypeError(f"dt is {dt!r} but must be bool, an integer type, float32 or float64")
+        raise TypeError(f"dt is {dt!r} but must be bool, an integer type, float16, float32 or float64")
     return found
 
 

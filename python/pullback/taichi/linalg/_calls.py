@@ -51,7 +51,7 @@ def view_of(field: Field) -> _core.View:
 
 def float_type(label: str, dtype: object) -> _dtypes.DataType:
     resolved = _dtypes.resolve(dtype)
-    if not _dtypes.is_float(resolved._core):
+    if resolved not in (_dtypes.f32, _dtypes.f64):
         raise TaichiTypeError(f"{label} is {resolved} but must be ti.f32 or ti.f64")
     return resolved
 

@@ -174,11 +174,17 @@ class Machine {
       return {};
     }
     const int64_t element = place.component * layout.plane() + *layout.cell(indices);
-    std::byte* address = context_.arrays[place.array()] + element * size_of(buffer.type);
-    const Scalar old = Scalar::read(buffer.type, address);
-    if (instruction.op == Op::Store) at(instruction.operands.back()).write(buffer.type, address);
+    const Type stored = buffer.type_on(place.plane);
+    const Type type = working_type(stored);
+    std::byte* address = context_.arrays[place.array()] + element * size_of(stored);
+    Scalar old = Scalar::read(stored, address);
+    if (stored != type) old = convert(old, stored, type);
+    const auto write = [&](Scalar value) {
+      (stored != type ? convert(value, type, stored) : value).write(stored, address);
+    };
+    if (instruction.op == Op::Store) write(at(instruction.operands.back()));
     if (instruction.op == Op::Atomic) {
-      evaluate(instruction.combine, buffer.type, at(instruction.operands.back()), old).write(buffer.type, address);
+      write(evaluate(instruction.combine, type, at(instruction.operands.back()), old));
       const int number = analysed_.accesses.of(instruction).number;
       if (sums_.piles.contains(number) && --context_.terms_to_spill < 0)
         context_.monitor->spill(context_, number, indices.data(), 1, 1);

@@ -233,7 +233,7 @@ void AddressEmitter::test_consecutive(Address& address) {
 llvm::Value* AddressEmitter::pointer(const Access& access, llvm::Value* cell, int64_t offset) {
   const Buffer& buffer = task_.buffer_of(access);
   const bool to_sink = task_.sharing[access.number] == Sharing::Scatter;
-  llvm::Type* element = builder_.memory_type(buffer.type);
+  llvm::Type* element = builder_.memory_type(task_.type_of(access));
   Place place = access.place();
   if (buffer.plane().is_constant()) offset += std::exchange(place.component, 0) * buffer.plane().value;
   llvm::Value*& base = bases_[{builder_.function(), place, to_sink}];
@@ -259,7 +259,8 @@ llvm::Value* AddressEmitter::pointer(const Access& access, llvm::Value* cell, in
 // lengths vary, those that the kernel was built with stand for all.
 void AddressEmitter::prefetch(const Access& access, const Address& address) {
   const Buffer& buffer = task_.buffer_of(access);
-  if (address.cell.spread.stride != 1 || buffer.layout.elements() * size_of(buffer.type) < kSmallestPrefetchedField ||
+  if (address.cell.spread.stride != 1 ||
+      buffer.layout.elements() * size_of(task_.type_of(access)) < kSmallestPrefetchedField ||
       !prefetched_.emplace(access.place(), access.instruction->operands[0].id).second) {
     return;
   }

@@ -62,7 +62,7 @@ class AddressEmitter {
 
   /// `cell` may be a vector, which gives a vector of pointers.
   llvm::Value* pointer(const Access& access, llvm::Value* cell, int64_t offset = 0);
-  llvm::Align alignment(const Access& access) const { return llvm::Align(size_of(task_.buffer_of(access).type)); }
+  llvm::Align alignment(const Access& access) const { return llvm::Align(size_of(task_.type_of(access))); }
   void prefetch(const Access& access, const Address& address);
 
  private:

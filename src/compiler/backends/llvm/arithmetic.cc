@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "compiler/backends/llvm/halves.h"
 #include "compiler/backends/llvm/math.h"
 #include "core/fail.h"
 
@@ -31,6 +32,7 @@ llvm::Value* float_arithmetic(LaneBuilder& builder, Op op, Type type, llvm::Valu
     case Op::Floor: return builder.CreateUnaryIntrinsic(llvm::Intrinsic::floor, a);
     case Op::Ceil: return builder.CreateUnaryIntrinsic(llvm::Intrinsic::ceil, a);
     case Op::Round: return builder.CreateUnaryIntrinsic(llvm::Intrinsic::round, a);
+    case Op::ToHalf: return builder.CreateFPExt(from_half_bits(builder, to_half_bits(builder, a)), a->getType());
     case Op::Add: return builder.CreateFAdd(a, b);
     case Op::Sub: return builder.CreateFSub(a, b);
     case Op::Mul: return builder.CreateFMul(a, b);

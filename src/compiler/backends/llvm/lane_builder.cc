@@ -30,7 +30,8 @@ void LaneBuilder::begin_function() {
 }
 
 llvm::Type* LaneBuilder::scalar_type(Type type) {
-  if (is_float(type)) return type == Type::F32 ? getFloatTy() : getDoubleTy();
+  if (type == Type::F32) return getFloatTy();
+  if (type == Type::F64) return getDoubleTy();
   return getIntNTy(type == Type::Bool ? 1 : 8 * size_of(type));
 }
 

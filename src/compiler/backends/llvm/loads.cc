@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "compiler/backends/llvm/halves.h"
+
 namespace pullback::compiler::llvm_backend {
 namespace {
 
@@ -27,7 +29,7 @@ void LoadEmitter::emit(const Access& load, llvm::Value* active) {
   const Spread spread = spreads_.of(load.instruction->result());
   std::erase_if(loads, [&](const Access* other) { return spreads_.of(other->instruction->result()) != spread; });
 
-  const Type type = task_.buffer_of(load).type;
+  const Type type = task_.type_of(load);
   const bool is_row = &stencils.point_of(*loads.front()) != &stencils.point_of(*loads.back());
   const Address address = is_row ? addresses_.locate(load, active) : addresses_.resolve(load, active);
   llvm::Type* held = builder_.memory_type(type);
@@ -44,7 +46,7 @@ void LoadEmitter::emit(const Access& load, llvm::Value* active) {
     if (!spread.is_varying() && held->isVectorTy()) {
       value = builder_.CreateExtractElement(value, builder_.lowest_lane(builder_.to_bits(active)));
     }
-    values_[member->instruction->result()] = {builder_.from_memory(value, type), spread};
+    values_[member->instruction->result()] = {builder_.from_memory(widen(builder_, value, type), type), spread};
   }
 }
 
@@ -52,7 +54,7 @@ void LoadEmitter::emit(const Access& load, llvm::Value* active) {
 LoadEmitter::Loads LoadEmitter::row_around(const Access& load) const {
   const Stencils& stencils = addresses_.stencils();
   const Buffer& buffer = task_.buffer_of(load);
-  const int64_t width = std::min(kRowBytes / size_of(buffer.type), 4);
+  const int64_t width = std::min(kRowBytes / size_of(task_.type_of(load)), 4);
   if (buffer.cells().is_constant() && buffer.cells().value < width) return stencils.point_of(load).accesses;
   const auto offset = [&](const Access* access) { return int64_t{stencils.point_of(*access).offset}; };
   Loads row;
@@ -147,7 +149,7 @@ void LoadEmitter::transpose_row(const Loads& row, const Address& start, int widt
     cells.push_back(builder_.CreateLoad(builder_.getInt32Ty(),
                                         builder_.CreateConstGEP1_64(builder_.getInt32Ty(), table, lane), true));
   }
-  llvm::Type* piece = llvm::FixedVectorType::get(builder_.memory_type(task_.buffer_of(*row.front()).type), width);
+  llvm::Type* piece = llvm::FixedVectorType::get(builder_.memory_type(task_.type_of(*row.front())), width);
   std::map<int32_t, llvm::Value*> by_component;
   for (const Access* load : row) {
     llvm::Value*& all = by_component[load->place().component];
@@ -167,7 +169,7 @@ void LoadEmitter::transpose_row(const Loads& row, const Address& start, int widt
 
 llvm::Value* LoadEmitter::load_uniform(const Access& load, const Address& address) {
   const Buffer& buffer = task_.buffer_of(load);
-  llvm::Type* type = builder_.memory_type(buffer.type);
+  llvm::Type* type = builder_.memory_type(task_.type_of(load));
   const auto read = [&](llvm::Value* cell) { return builder_.CreateLoad(type, addresses_.pointer(load, cell)); };
   if (!address.checked && llvm::isa<llvm::Constant>(address.cell.value) && !task_.accesses.is_written(load.place())) {
     return builder_.at_entry([&] { return read(address.cell.value); });
@@ -185,14 +187,12 @@ llvm::Value* LoadEmitter::load_uniform(const Access& load, const Address& addres
 }
 
 llvm::Value* LoadEmitter::load_consecutive(const Access& load, llvm::Value* first_cell, llvm::Value* mask) {
-  return builder_.load_lanes(builder_.memory_type(task_.buffer_of(load).type), addresses_.pointer(load, first_cell),
-                             mask);
+  return builder_.load_lanes(builder_.memory_type(task_.type_of(load)), addresses_.pointer(load, first_cell), mask);
 }
 
 llvm::Value* LoadEmitter::load_strided(const Access& load, const Address& address) {
   const int stride = address.cell.spread.stride;
-  llvm::Type* wide =
-      llvm::FixedVectorType::get(builder_.memory_type(task_.buffer_of(load).type), stride * builder_.lanes());
+  llvm::Type* wide = llvm::FixedVectorType::get(builder_.memory_type(task_.type_of(load)), stride * builder_.lanes());
   llvm::Value* all =
       builder_.CreateAlignedLoad(wide, addresses_.pointer(load, address.cell.value), addresses_.alignment(load));
   llvm::Value* picked = builder_.CreateShuffleVector(all, llvm::createStrideMask(0, stride, builder_.lanes()));
@@ -200,7 +200,7 @@ llvm::Value* LoadEmitter::load_strided(const Access& load, const Address& addres
 }
 
 llvm::Value* LoadEmitter::gather(const Access& load, const Address& address) {
-  llvm::Type* type = builder_.vector_of(builder_.memory_type(task_.buffer_of(load).type));
+  llvm::Type* type = builder_.vector_of(builder_.memory_type(task_.type_of(load)));
   return builder_.CreateMaskedGather(type, addresses_.pointer(load, builder_.widen(address.cell)),
                                      addresses_.alignment(load), builder_.to_flags(address.mask),
                                      LaneBuilder::zero(type));

@@ -4,12 +4,14 @@
 #include <llvm/ExecutionEngine/Orc/CompileUtils.h>
 #include <llvm/IR/InlineAsm.h>
 #include <llvm/IR/Instructions.h>
+#include <llvm/MC/MCSubtargetInfo.h>
 
 #include <algorithm>
 
 #include "compiler/backends/llvm/check.h"
 #include "compiler/backends/llvm/codegen.h"
 #include "compiler/backends/llvm/frame.h"
+#include "compiler/backends/llvm/halves.h"
 #include "compiler/backends/llvm/optimise.h"
 
 namespace pullback::compiler::llvm_backend {
@@ -73,6 +75,8 @@ std::unique_ptr<TaskModule> Target::emit(const AnalysedTask& task, Tiling tiling
   auto emitted = std::make_unique<TaskModule>();
   emitted->module.setDataLayout(machine_->createDataLayout());
   emitted->module.setTargetTriple(machine_->getTargetTriple().str());
+  if (machine_->getTargetTriple().isX86() && !machine_->getMCSubtargetInfo()->checkFeatures("+f16c"))
+    convert_halves_by_hand(emitted->module);
   emitted->entry = &declare_entry(emitted->module);
   emit_task(*emitted->entry, task, tiling, promises, /*mask_registers=*/has_avx512() && tiling.lanes >= kAvx512Lanes,
             piece_size_);

@@ -76,6 +76,7 @@ TEST_P(OtherCpus, GetCodeThatCallsOnlyWhatWeProvide) {
     }
   }
   b.atomic(Op::Add, sum, b.cast(b.get(sum), Type::U64));
+  for (const Type type : {Type::F32, Type::F64}) b.atomic(Op::Add, sum, b.cast(b.cast(b.get(sum), type), Type::F16));
   store(y, {i}, b.get(sum));
   add(path, {plus(t, 1), cell}, b.get(sum));
   add(loss, {}, b.get(sum));

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "compiler/backends/llvm/arithmetic.h"
+#include "compiler/backends/llvm/halves.h"
 
 namespace pullback::compiler::llvm_backend {
 namespace {
@@ -21,7 +22,8 @@ WriteEmitter::WriteEmitter(LaneBuilder& builder, const AnalysedTask& task, const
     : builder_(builder), task_(task), spreads_(spreads), promises_(promises), addresses_(addresses), values_(values) {
   builder.for_each(task.reductions.size(), [&](size_t i) {
     const int number = task.reductions[i];
-    llvm::Type* type = builder.register_type(task.buffer_of(task.accesses.all()[number]).type, Spread::varying());
+    llvm::Type* type =
+        builder.register_type(working_type(task.type_of(task.accesses.all()[number])), Spread::varying());
     sums_[number] = {builder.slot_holding(LaneBuilder::zero(type)), builder.slot_holding(builder.getInt32(-1))};
   });
 }
@@ -150,9 +152,9 @@ llvm::Value* WriteEmitter::written_vector(const Access& write) {
   return builder_.to_memory(builder_.widen(values_.at(value)), value.type);
 }
 
-// On values as they are in memory, where a `Bool` is a byte.
+// On values as they are in memory, where a `Bool` is a byte, except that an `F16` is widened.
 llvm::Value* WriteEmitter::combine(const Access& atomic, llvm::Value* value, llvm::Value* old) {
-  const Type type = task_.buffer_of(atomic).type;
+  const Type type = working_type(task_.type_of(atomic));
   return emit_arithmetic(builder_, atomic.instruction->combine, type == Type::Bool ? Type::U8 : type, value, old);
 }
 
@@ -213,13 +215,16 @@ void WriteEmitter::write_consecutive(const Writes& writes, llvm::Value* first_ce
   const auto write_lanes = [&](llvm::Value* count) {
     for (const Access* write : writes) {
       llvm::Value* target = pointer(*write, writes, first_cell);
+      const Type type = task_.type_of(*write);
       llvm::Value* value = written_vector(*write);
       if (write->instruction->op == Op::Atomic) {
         llvm::Value* old =
-            builder_.load_lanes(value->getType()->getScalarType(), target, count == all ? builder_.all_lanes() : mask);
+            builder_.load_lanes(builder_.memory_type(type), target, count == all ? builder_.all_lanes() : mask);
+        old = widen(builder_, old, type);
         if (outcome_ != nullptr) builder_.CreateStore(old, outcome_);
         value = combine(*write, value, old);
       }
+      value = narrow(builder_, value, type);
       if (count == nullptr) {
         builder_.CreateMaskedStore(value, target, addresses_.alignment(*write), builder_.to_flags(mask));
       } else {
@@ -276,10 +281,13 @@ void WriteEmitter::write_strided(const Writes& writes, const Address& address) {
     llvm::Value* target = pointer(*write, writes, address.cell.value);
     llvm::Value* value = spread_out(written_vector(*write));
     const llvm::Align alignment = addresses_.alignment(*write);
+    const Type type = task_.type_of(*write);
     if (write->instruction->op == Op::Atomic) {
-      value = combine(*write, value, builder_.CreateMaskedLoad(value->getType(), target, alignment, mask));
+      llvm::Type* elements = value->getType()->getWithNewType(builder_.memory_type(type));
+      value =
+          combine(*write, value, widen(builder_, builder_.CreateMaskedLoad(elements, target, alignment, mask), type));
     }
-    builder_.CreateMaskedStore(value, target, alignment, mask);
+    builder_.CreateMaskedStore(narrow(builder_, value, type), target, alignment, mask);
   }
 }
 
@@ -313,20 +321,24 @@ llvm::Value* WriteEmitter::write_element(const Access& write, llvm::Value* point
         [&] { builder_.CreateStore(value, pointer); }, {}, Odds::Rare);
     return nullptr;
   }
-  if (write.instruction->op == Op::Store) return builder_.CreateStore(value, pointer);
+  const Type type = task_.type_of(write);
+  llvm::Type* element = builder_.memory_type(type);
+  if (write.instruction->op == Op::Store) return builder_.CreateStore(narrow(builder_, value, type), pointer);
   if (!needs_atomics(write)) {
-    llvm::Value* old = builder_.CreateLoad(value->getType(), pointer);
-    builder_.CreateStore(combine(write, value, old), pointer);
+    llvm::Value* old = widen(builder_, builder_.CreateLoad(element, pointer), type);
+    builder_.CreateStore(narrow(builder_, combine(write, value, old), type), pointer);
     return old;
   }
   constexpr llvm::AtomicOrdering kRelaxed = llvm::AtomicOrdering::Monotonic;
-  llvm::Type* bits_type = builder_.getIntNTy(value->getType()->getScalarSizeInBits());
+  llvm::Type* bits_type = builder_.getIntNTy(element->getScalarSizeInBits());
   llvm::LoadInst* first_seen = builder_.CreateLoad(bits_type, pointer);
   first_seen->setAtomic(kRelaxed);
   llvm::AllocaInst* seen = builder_.slot_holding(first_seen);
   llvm::AllocaInst* pending = builder_.slot_holding(builder_.getTrue());
-  const auto old = [&] { return builder_.CreateBitCast(builder_.read(seen), value->getType()); };
-  const auto wanted = [&] { return builder_.CreateBitCast(combine(write, value, old()), bits_type); };
+  const auto old = [&] { return widen(builder_, builder_.CreateBitCast(builder_.read(seen), element), type); };
+  const auto wanted = [&] {
+    return builder_.CreateBitCast(narrow(builder_, combine(write, value, old()), type), bits_type);
+  };
   // An update that changes nothing, as most of a minimum's do, leaves the cache line shared.
   builder_.repeat_while(
       [&] { return builder_.CreateAnd(builder_.read(pending), builder_.CreateICmpNE(wanted(), builder_.read(seen))); },

@@ -94,6 +94,10 @@ class CpuDevice final : public Device {
     free_large_stacks();
     return std::exchange(account_, account);
   }
+  bool repeats_order(Runnable& runnable, const Range& range) const override {
+    const double work = std::max(runnable.cost().operations, 1.0) * static_cast<double>(runnable.count_groups(range));
+    return options_.interpret || options_.deterministic || most_threads() == 1 || work < 2 * options_.work_per_thread;
+  }
   void run(Runnable& runnable, const Launch& launch) override;
 
  private:
@@ -445,7 +449,7 @@ class CpuDevice::Run final : public compiler::Monitor {
       std::ranges::fill(own.sums, PartialSum{});
       executable.run(own.context, first, std::min(end, first + step));
       for (size_t i = 0; i < own.sums.size(); ++i)
-        add(sums_of(chunk)[i], own.sums[i], task_.buffer_of(reduction(i)).type);
+        add(sums_of(chunk)[i], own.sums[i], working_type(task_.type_of(reduction(i))));
     }
     if (workers_ > 1) end_chunk(worker);
     if (worker != 0) return;
@@ -475,7 +479,7 @@ class CpuDevice::Run final : public compiler::Monitor {
   void add_sums() const {
     for (size_t i = 0; i < task_.reductions.size(); ++i) {
       const Access& access = reduction(i);
-      const Type type = task_.buffer_of(access).type;
+      const Type type = task_.type_of(access);
       PartialSum total = device_.sums_[i];
       for (size_t next = i + task_.reductions.size(); next < device_.sums_.size(); next += task_.reductions.size())
         add(total, device_.sums_[next], is_float(type) ? Type::F64 : type);
@@ -483,14 +487,10 @@ class CpuDevice::Run final : public compiler::Monitor {
       const Field* field = launch_.fields[access.place().buffer];
       const int64_t element = field != nullptr ? access.place().component * field->layout().plane() + total.cell : 0;
       std::byte* target = device_.arrays_[access.place().array()] + element * size_of(type);
-      with_element_type(type, [&]<class T>(T) {
-        T& value = *reinterpret_cast<T*>(target);
-        if constexpr (std::is_floating_point_v<T>) {
-          value = static_cast<T>(value + std::bit_cast<double>(total.sum.bits));
-        } else {
-          value += static_cast<T>(total.sum.bits);
-        }
-      });
+      const Scalar old = Scalar::read(type, target);
+      const Scalar sum = is_float(type) ? Scalar::of_float(type, old.as_double(type) + total.sum.as_double(Type::F64))
+                                        : Scalar{old.bits + total.sum.bits};
+      sum.write(type, target);
     }
   }
 

@@ -66,6 +66,7 @@ class GpuDevice final : public Device {
   const std::shared_ptr<MemorySpace>& space() const override { return space_; }
   const std::shared_ptr<compiler::Backend>& backend() const override { return backend_; }
   std::unique_ptr<KeptStore> make_kept_store() override { return std::make_unique<KeptRooms>(); }
+  bool repeats_order(Runnable& /*runnable*/, const Range& /*range*/) const override { return options_.deterministic; }
   int64_t most_threads() const override { return kMaxBlocks * compiler::gpu::kBlockThreads; }
   StackAccount* charge_stacks_to(StackAccount* account) noexcept override {
     free_large_stacks();

@@ -177,7 +177,8 @@ Needs::Needs(Runnable& runnable, const Traits& traits, const Launch& launch, boo
     if (field == nullptr) continue;
     const auto cells = static_cast<double>(strays ? field->layout().cells() : boxes[number].cells());
     reached += cells * field->layout().components();
-    if (field->type() == Type::F32) narrowest = std::min(narrowest, cells * field->layout().components());
+    if (field->type_on(runnable.footprints()[number].plane) == Type::F32)
+      narrowest = std::min(narrowest, cells * field->layout().components());
   }
   const auto meet = [&](const std::pair<int, int>& pair) {
     return strays || boxes[pair.first].meets(boxes[pair.second]);

@@ -84,8 +84,7 @@ void TaskRun::note_strays(uint64_t count) {
   strays.reserve(records.size());
   for (const auto& [number, cell, old] : records) {
     const Access& access = task_.accesses.all()[number];
-    strays.push_back(
-        {&access, cell, Scalar::read(task_.buffer_of(access).type, reinterpret_cast<const std::byte*>(&old))});
+    strays.push_back({&access, cell, Scalar::read(task_.type_of(access), reinterpret_cast<const std::byte*>(&old))});
   }
   if (!had_listener_) {
     for (const Stray& stray : strays)

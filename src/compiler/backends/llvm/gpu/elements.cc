@@ -3,6 +3,7 @@
 #include "compiler/analysis/piles.h"
 #include "compiler/backends/llvm/arithmetic.h"
 #include "compiler/backends/llvm/gpu/sums.h"
+#include "compiler/backends/llvm/halves.h"
 #include "compiler/ir/faults.h"
 
 namespace pullback::compiler::llvm_backend {
@@ -121,15 +122,17 @@ bool ElementEmitter::lists_strays(const Access& access) const {
 // With the component last, all of them share one address register.
 Word ElementEmitter::address_of(const Access& access, Word cell) {
   const Buffer& buffer = task_.buffer_of(access);
-  const Word first = builder_.argument(Kind::Array, access.place().array()) + cell * size_of(buffer.type);
+  const int bytes = size_of(task_.type_of(access));
+  const Word first = builder_.argument(Kind::Array, access.place().array()) + cell * bytes;
   if (access.place().component == 0) return first;
-  return first + builder_.word(length(buffer.plane())) * (int64_t{access.place().component} * size_of(buffer.type));
+  return first + builder_.word(length(buffer.plane())) * (int64_t{access.place().component} * bytes);
 }
 
 llvm::Value* ElementEmitter::emit(const Access& access) {
   const Location& location = locate(access);
-  const Type type = task_.buffer_of(access).type;
-  if (!access.writes()) return builder_.from_memory(load(access, location), type);
+  const Type type = working_type(task_.type_of(access));
+  if (!access.writes())
+    return builder_.from_memory(widen(builder_, load(access, location), task_.type_of(access)), type);
   llvm::AllocaInst* old = nullptr;
   if (!access.instruction->results.empty()) old = builder_.slot_holding(LaneBuilder::zero(builder_.memory_type(type)));
   const auto code = [&] {
@@ -142,7 +145,7 @@ llvm::Value* ElementEmitter::emit(const Access& access) {
 
 // Even an empty array has memory behind its first cell, so a refused load needs no branch.
 llvm::Value* ElementEmitter::load(const Access& access, const Location& location) {
-  llvm::Type* type = builder_.memory_type(task_.buffer_of(access).type);
+  llvm::Type* type = builder_.memory_type(task_.type_of(access));
   llvm::LoadInst* value = builder_.load(type, address_of(access, location.cell));
   // That lets it go through the cache for data that the kernel does not write.
   if (!task_.accesses.is_written(access.place()))
@@ -154,32 +157,31 @@ llvm::Value* ElementEmitter::load(const Access& access, const Location& location
 llvm::Value* ElementEmitter::write(const Access& access, const Location& location) {
   const Buffer& buffer = task_.buffer_of(access);
   const Place place = access.place();
+  const Type type = task_.type_of(access);
   const Word address = address_of(access, location.cell);
-  llvm::Value* value = builder_.to_memory(values_.at(access.instruction->operands.back()).value, buffer.type);
+  llvm::Value* value = builder_.to_memory(values_.at(access.instruction->operands.back()).value, type);
   if (location.within_axes != nullptr && lists_strays(access)) {
-    const auto list = [&] {
-      records_.note_stray(access, location.cell, builder_.load_fresh(address, size_of(buffer.type)));
-    };
+    const auto list = [&] { records_.note_stray(access, location.cell, builder_.load_fresh(address, size_of(type))); };
     builder_.when(builder_.CreateNot(location.within_axes), list, Odds::Rare);
   }
   if (!promises_.unwatched && place.plane == Plane::Primal && !buffer.is_local) {
     builder_.when(builder_.room_in(Store::WatchLog, place.buffer).is_not(0),
-                  [&] { records_.log_cell(Store::WatchLog, place.buffer, address, buffer.type); });
+                  [&] { records_.log_cell(Store::WatchLog, place.buffer, address, type); });
   }
 
   // What is put off is not written at all if the launch runs out of room.
   if (const auto reduction = reductions_.find(access.number); reduction != reductions_.end()) {
     const auto& [sum, key] = reduction->second;
     llvm::Value* term =
-        is_float(buffer.type) ? builder_.CreateFPExt(value, builder_.getDoubleTy()) : builder_.word(value).value;
+        is_float(type) ? builder_.CreateFPExt(value, builder_.getDoubleTy()) : builder_.word(value).value;
     builder_.CreateStore(builder_.add(builder_.read(sum), term), sum);
-    key.set(key_of_element(address, buffer.type));
+    key.set(key_of_element(address, type));
     return nullptr;
   }
   const auto at_once = [&]() -> llvm::Value* {
-    if (promises_.variant.undoable) records_.log_cell(Store::UndoLog, 0, address, buffer.type);
+    if (promises_.variant.undoable) records_.log_cell(Store::UndoLog, 0, address, type);
     if (access.instruction->op == Op::Atomic) return update(access, address, value);
-    builder_.store(address, value);
+    builder_.store(address, narrow(builder_, value, type));
     return nullptr;
   };
   if (plan_.spilt[access.number]) {
@@ -188,7 +190,7 @@ llvm::Value* ElementEmitter::write(const Access& access, const Location& locatio
     return nullptr;
   }
   if (!plan_.is_put_off(access)) return at_once();
-  const Word key = key_of_element(address, buffer.type);
+  const Word key = key_of_element(address, type);
   llvm::Value* is_done = promises_.variant.concurrency == Concurrency::Exact ? list_term(builder_, records_, key, value)
                                                                              : add_widened(builder_, key, value);
   builder_.when(builder_.CreateNot(is_done), [&] { at_once(); }, Odds::Rare);
@@ -204,37 +206,40 @@ llvm::Value* ElementEmitter::is_time_to_spill() {
   return builder_.CreateICmpULT(state, builder_.getInt32(UINT32_MAX / Pile::kTermsPerSpill));
 }
 
-// On values as they are in memory, where a `Bool` is a byte.
+// On values as they are in memory, where a `Bool` is a byte, except that an `F16` is widened.
 llvm::Value* ElementEmitter::combine(const Access& atomic, llvm::Value* value, llvm::Value* old) {
-  const Type type = task_.buffer_of(atomic).type;
+  const Type type = working_type(task_.type_of(atomic));
   return emit_arithmetic(builder_, atomic.instruction->combine, type == Type::Bool ? Type::U8 : type, value, old);
 }
 
 llvm::Value* ElementEmitter::update(const Access& atomic, Word address, llvm::Value* value) {
+  const Type type = task_.type_of(atomic);
   const bool is_owned = task_.sharing[atomic.number] == Sharing::Owned;
   const bool is_alone = promises_.variant.concurrency == Concurrency::Exclusive;
   if (is_alone || (is_owned && (!admits_strays() || !plan_.strays_reach[atomic.place().array()]))) {
-    llvm::Value* old = builder_.load(value->getType(), address);
-    builder_.store(address, combine(atomic, value, old));
+    llvm::Value* old = widen(builder_, builder_.load(builder_.memory_type(type), address), type);
+    builder_.store(address, narrow(builder_, combine(atomic, value, old), type));
     return old;
   }
   // Only a stray can meet an owned element. That is no reason to flush subnormal numbers, as the hardware's addition
   // does.
-  const Type type = task_.buffer_of(atomic).type;
   const std::optional<Atomic> native = native_atomic(atomic.instruction->combine, type);
   if (native && (!is_owned || type != Type::F32)) return builder_.atomic(*native, address, value);
   return update_by_exchange(atomic, address, value);
 }
 
 llvm::Value* ElementEmitter::update_by_exchange(const Access& atomic, Word address, llvm::Value* value) {
-  const int bytes = size_of(task_.buffer_of(atomic).type);
+  const Type type = task_.type_of(atomic);
+  const int bytes = size_of(type);
   llvm::Type* bits = builder_.getIntNTy(8 * bytes);
   llvm::AllocaInst* seen = builder_.slot_holding(builder_.from_word(builder_.load_fresh(address, bytes), bits));
   llvm::AllocaInst* pending = builder_.slot_holding(builder_.getTrue());
-  const auto old = [&] { return builder_.CreateBitCast(builder_.read(seen), value->getType()); };
+  const auto old = [&] {
+    return widen(builder_, builder_.CreateBitCast(builder_.read(seen), builder_.memory_type(type)), type);
+  };
   const auto attempt = [&] {
     llvm::Value* expected = builder_.read(seen);
-    llvm::Value* wanted = builder_.CreateBitCast(combine(atomic, value, old()), bits);
+    llvm::Value* wanted = builder_.CreateBitCast(narrow(builder_, combine(atomic, value, old()), type), bits);
     // Most updates of a minimum change nothing.
     builder_.when(builder_.CreateICmpNE(wanted, expected),
                   [&] { builder_.CreateStore(builder_.exchange_if(address, expected, wanted), seen); });

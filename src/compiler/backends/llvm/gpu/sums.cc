@@ -7,6 +7,8 @@
 #include <bit>
 #include <limits>
 
+#include "compiler/backends/llvm/halves.h"
+
 namespace pullback::compiler::llvm_backend {
 namespace {
 
@@ -62,11 +64,15 @@ Word sum_over_block(Word own, llvm::Value* floats) {
 void add_to_element(Word key, Word sum) {
   ThreadBuilder& builder = *key.builder;
   const Word old = load_by_key(key);
-  llvm::Value* narrow = builder.CreateFPExt(builder.from_word(old, builder.getFloatTy()), builder.getDoubleTy());
-  const Word single =
-      builder.word(builder.CreateFPTrunc(builder.CreateFAdd(narrow, as_double(sum)), builder.getFloatTy()));
-  llvm::Value* is_single = builder.CreateAnd(is_float_key(key), builder.CreateNot(is_wide_key(key)));
-  store_by_key(key, builder.choose(is_single, single, add(old, sum, is_float_key(key))));
+  llvm::Value* is_half = (key >> gpu::kSizeShift & 3).is(1);
+  llvm::Value* element =
+      builder.CreateSelect(is_half, from_half_bits(builder, builder.from_word(old, builder.getInt16Ty())),
+                           builder.from_word(old, builder.getFloatTy()));
+  llvm::Value* total = builder.CreateFAdd(builder.CreateFPExt(element, builder.getDoubleTy()), as_double(sum));
+  const Word rounded = builder.choose(is_half, builder.word(to_half_bits(builder, total)),
+                                      builder.word(builder.CreateFPTrunc(total, builder.getFloatTy())));
+  llvm::Value* is_narrow = builder.CreateAnd(is_float_key(key), builder.CreateNot(is_wide_key(key)));
+  store_by_key(key, builder.choose(is_narrow, rounded, add(old, sum, is_float_key(key))));
 }
 
 // `exponent` is signed. In two steps, since it can be beyond what one double holds.
