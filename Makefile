@@ -79,6 +79,7 @@ bench: configure .venv/has-test .venv/has-bench
 	$(VENV)/python bench/long_tape.py --json build/bench-long-tape.json
 	$(VENV)/python bench/hessian_product.py --json build/bench-hessian-product.json
 	$(VENV)/python bench/implicit_cloth.py --json build/bench-implicit-cloth.json
+	$(VENV)/python bench/sparse_mpm.py --json build/bench-sparse.json
 	$(VENV)/python bench/compile_time.py
 	$(VENV)/python bench/debug_mode.py
 	xvfb-run -a $(VENV)/python bench/drawing.py --json build/bench-drawing.json

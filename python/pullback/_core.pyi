@@ -2,6 +2,7 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+import numpy as np
 import numpy.typing as npt
 
 class Error(RuntimeError): ...

@@ -198,6 +198,26 @@ def test_lists_below_blocks_sort_particles(engine):
     assert visited(blocks) == [500, 600, 700, 800, 900]
 
 
+def test_lists_are_filled_and_sorted_in_one_loop(engine):
+    values = np.random.default_rng(0).integers(100, size=(9, 30))
+    lists = ti.field(int)
+    ti.root.dense(ti.i, 9).dynamic(ti.j, 30, 8).place(lists)
+
+    @ti.kernel
+    def sort_odd(source: ti.types.ndarray()):
+        for i in range(9):
+            for k in range(30):
+                if source[i, k] % 2:
+                    lists[i].append(source[i, k])
+            for end in range(lists[i].length()):
+                for j in range(lists[i].length() - 1 - end):
+                    if lists[i, j] > lists[i, j + 1]:
+                        lists[i, j], lists[i, j + 1] = lists[i, j + 1], lists[i, j]
+
+    sort_odd(values.astype(np.int32))
+    assert [row[row > 0].tolist() for row in lists.to_numpy()] == [sorted(row[row % 2 == 1]) for row in values]
+
+
 def test_a_write_lengthens_a_list(device):
     x = ti.field(int)
     ti.root.dense(ti.j, 2).dynamic(ti.i, 50, 8).place(x)

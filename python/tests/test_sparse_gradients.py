@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from sparse_programs import TREES, Dense, Grid, draw_steps, particles
-from support import assert_values, central_differences, field_of, uniform
+from support import ROOT, assert_values, central_differences, field_of, run_python, uniform
 
 import pullback
 import pullback.jax
@@ -300,3 +300,13 @@ def test_jax_differentiates_through_a_grid_and_puts_it_back(machine_code):
         gradient = jax.grad(loss_of)(jax.numpy.asarray(drift.x.to_numpy()[0]))
     np.testing.assert_allclose(gradient, drift_gradient(), rtol=1e-10)
     assert drift.mass[999] == drift.mass.to_numpy().sum() == 5
+
+
+def test_the_example_improves_its_throw_and_draws_it(tmp_path):
+    options = ["--side", "4", "--steps", "60", "--iterations", "3", "--output", "jelly.png"]
+    done = run_python(ROOT / "examples/sparse_jelly.py", *options, folder=tmp_path)
+    assert done.returncode == 0, done.stderr
+    first, _, last = (float(line.split()[1]) for line in done.stdout.splitlines())
+    assert last < first / 2
+    picture = ti.tools.imread(str(tmp_path / "jelly.png")).astype(int)
+    assert (np.ptp(picture[..., :3], axis=-1) > 60).sum() > 500

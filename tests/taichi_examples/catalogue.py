@@ -5,19 +5,13 @@ import dataclasses
 FRAMES = 3
 
 SKIPPED = {
-    "algorithm/circle_packing_image": "it needs OpenCV and Cairo, and a dynamic node",
     "rendering/taichi_ngp": "it needs a download, GGUI, half precision and GPU intrinsics",
 }
 
 # What the error must say.
 REFUSED = {
-    "algorithm/marching_squares": "dynamic",
-    "algorithm/mgpcg": "pointer",
-    "algorithm/mgpcg_advanced": "pointer",
     "algorithm/print_offset": "addresses of elements",
-    "rendering/oit_renderer": "dynamic",
     "rendering/simple_texture": "textures",
-    "simulation/comet": "bitmasked",
 }
 
 
@@ -60,8 +54,33 @@ def _dragged(window):
     return {f"{window}.get_cursor_pos()": f"(0.4 + {window}.frame / 50, 0.5)"}
 
 
+# The packing itself needs neither OpenCV nor Cairo.
+_PACKING_ALONE = {
+    "    import cairo\n    import cv2\n": "    import scipy.ndimage\n",
+    'if __name__ == "__main__":\n    main()': """
+picture = np.add.outer(np.sin(np.arange(400) / 40), np.cos(np.arange(600) / 55)).round()
+distances = scipy.ndimage.distance_transform_edt(scipy.ndimage.morphological_gradient(picture, 2) < 0.3).astype("f4")
+filled = np.zeros(distances.shape, np.int32)
+counts = np.array([add_new_circles(filled, distances, radius, 2 * radius) for radius in (16, 8, 4, 2)])
+""",
+}
+
 ADJUSTED = {
+    "algorithm/circle_packing_image": Adjustment(edits=_PACKING_ALONE),
+    # Its hash too shows the last bit of a sine.
+    "algorithm/marching_squares": Adjustment(
+        FRAMES, {"time.perf_counter()": "time.time_ns() / 1e9", "262144, 32768": "2.6, 3.3"}, ("edges.p0", "edges.p1")
+    ),
+    # Taichi's sums of two million terms in f32 are off by a thousandth.
+    "algorithm/mgpcg": Adjustment(FRAMES, {"real = ti.f32": "real = ti.f64"}),
+    "algorithm/mgpcg_advanced": Adjustment(
+        edits={"kernel_profiler=True": "default_fp=ti.f64", "max_iters=400": "max_iters=3", "ti.tools.imshow": "id"}
+    ),
     "algorithm/mciso_advanced": Adjustment(FRAMES, unordered=("main.r", "self.r", "ret")),
+    # As a dense array, its lists would take 30 GB.
+    "rendering/oit_renderer": Adjustment(
+        edits={"ti.init(arch=ti.cuda)": "ti.init(fast_math=False)", "1000, 1000": "250, 250", "2048": "64"}
+    ),
     "rendering/sdf_renderer": Adjustment(
         edits=_EXACT | {"if i % interval == 0 and i > 0": "if True", "1280, 720": "320, 180"}
     ),

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from pullback._core import InvalidArgument
+from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._layout import axes, integers, root
 from pullback.taichi._fields._struct_field import StructField
 from pullback.taichi._kernels._kernel import kernel
-from pullback.taichi._kernels._loops import grouped, static
+from pullback.taichi._kernels._loops import grouped
 from pullback.taichi._values._annotations import Template
-from pullback.taichi._values._dtypes import f32, f64, i64
-from pullback.taichi._values._intrinsics import cast
+from pullback.taichi._values._dtypes import i64
 from pullback.taichi._values._structs import Struct
 
 __all__ = ["grid", "usage"]
@@ -29,12 +30,13 @@ def grid(field_dict: Mapping[str, Any], shape: tuple[int, ...]) -> StructField:
 
 
 @kernel
-def usage(x: Template) -> f32:  # type: ignore[valid-type]
-    """The share of the field's cells that are active."""
-    count = cast(0, i64)
+def _count_active(x: Template) -> i64:  # type: ignore[valid-type]
+    count: i64 = 0  # type: ignore[valid-type]
     for _ in grouped(x):
         count += 1
-    share = cast(count, f64)
-    for length in static(x.shape):
-        share /= length
-    return share
+    return count
+
+
+def usage(x: Field | StructField) -> float:
+    """The share of the field's cells that are active."""
+    return float(_count_active(x) / math.prod(x.shape))

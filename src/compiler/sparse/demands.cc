@@ -39,7 +39,7 @@ void emit_finding(Emitter& e, const Signature& signature, Value finding) {
 
 struct Demands::Slice {
   Task task;
-  std::set<Place> written;
+  std::map<int, Place> writes;   // Those that it keeps, by the number of the access.
   bool looks_at_others = false;  // At what other iterations may write.
   bool takes_turns = false;      // At the result of an atomic that they share.
 };
@@ -55,7 +55,7 @@ Demands::Demands(Kernel& kernel, DemandMarks marks) : marks_(std::move(marks)) {
     task.ordered = task.ordered || others.takes_turns;
     may_depend_on_race_.push_back(others.looks_at_others && !task.ordered);
     tasks_.push_back(task);
-    const bool may_miss = !slice(task, {Demand::Write, Demand::Append}, /*follows_writes=*/true).written.empty();
+    const bool may_miss = !slice(task, {Demand::Write, Demand::Append}, /*follows_writes=*/true).writes.empty();
     remove_marks(kernel.signature, task, may_miss);
   }
   signature_ = kernel.signature;
@@ -94,17 +94,53 @@ void Demands::remove_marks(Signature& signature, Task& task, bool may_miss) cons
   if (has_marks) clean_up(signature, task);
 }
 
+// The values that are computed from elements of lists which the task also writes.
+ValueMap<bool> Demands::find_list_contents(const Task& task) const {
+  std::set<int> written;
+  walk(task.body, [&](const Instruction& each) {
+    const auto pool = is_write(each.op) ? marks_.pagers.find(each.place.buffer) : marks_.pagers.end();
+    if (pool != marks_.pagers.end() && marks_.lists.contains(pool->second)) written.insert(pool->first);
+  });
+  ValueMap<bool> found;
+  walk(task.body, [&](const Instruction& each) {
+    if (each.op == Op::Load) found[each.result()] = written.contains(each.place.buffer);
+    if (is_pure(each.op))
+      found[each.result()] = std::ranges::any_of(each.operands, [&](Value operand) { return found.at(operand); });
+  });
+  return found;
+}
+
+bool Demands::only_fills_lists(const Instruction& branch) const {
+  bool holds = branch.results.empty();
+  for (const Block& arm : branch.regions) {
+    walk(arm, [&](const Instruction& each) {
+      const DemandMarks::Mark* mark = mark_of(each);
+      const bool has_no_effect = is_pure(each.op) || each.op == Op::Load || each.op == Op::If;
+      holds = holds && (mark != nullptr ? marks_.lists.contains(mark->pager) : has_no_effect);
+    });
+  }
+  return holds;
+}
+
 Demands::Slice Demands::slice(const Task& task, std::initializer_list<Demand> wanted, bool follows_writes) const {
   Slice slice;
+  const ValueMap<bool> contents = find_list_contents(task);
   const auto cut = [&] {
     slice.task = task;
+    int accesses = 0;
     rewrite_nested(slice.task, slice.task.body, [&](Emitter& e, Instruction& instruction) {
       const DemandMarks::Mark* mark = mark_of(instruction);
       if (instruction.op == Op::Report && (mark == nullptr || std::ranges::count(wanted, mark->demand) == 0)) return;
-      if (is_write(instruction.op) && !slice.written.contains(instruction.place)) {
+      const int number = is_access(instruction.op) ? accesses++ : -1;
+      if (is_write(instruction.op) && !slice.writes.contains(number)) {
         if (instruction.results.empty()) return;
         instruction.op = Op::Load;
         instruction.operands.pop_back();
+      }
+      // To take both arms may find too many pages, but spares the survey a sort within a list, say.
+      if (instruction.op == Op::If && contents.at(instruction.operands[0]) && only_fills_lists(instruction)) {
+        for (Block& arm : instruction.regions) e.block().insert(e.block().instructions.size(), std::move(arm));
+        return;
       }
       e.append(std::move(instruction));
     });
@@ -118,20 +154,25 @@ Demands::Slice Demands::slice(const Task& task, std::initializer_list<Demand> wa
     const ValueMap<const Instruction*> needed = find_definitions(slice.task);
     for (const Access& read : accesses.all()) {
       if (read.instruction->results.empty() || needed.at(read.instruction->result()) == nullptr) continue;
-      const auto precedes = [&](const Access& write) { return accesses.may_follow(write, read); };
-      const bool is_shared = !task.axes.empty() && accesses.may_meet_any(read, kWrites);
-      (read.writes() ? slice.takes_turns : slice.looks_at_others) |= is_shared;
-      if (read.writes() || is_shared || accesses.any_rival(read, Within::Iteration, kWrites, precedes))
-        slice.written.insert(read.place());
+      if (!accesses.is_written(read.place())) continue;
+      const auto keep = [&](const Access& write) {
+        const bool is_shared = !task.axes.empty() && accesses.may_meet(write, read);
+        (read.writes() ? slice.takes_turns : slice.looks_at_others) |= is_shared;
+        if (is_shared || &write == &read || accesses.may_follow(write, read))
+          slice.writes[write.number] = write.place();
+      };
+      for (const int number : accesses.to(read.place())) {
+        if (accesses.all()[number].writes()) keep(accesses.all()[number]);
+      }
     }
-    if (std::exchange(known, slice.written.size()) == slice.written.size()) return slice;
+    if (std::exchange(known, slice.writes.size()) == slice.writes.size()) return slice;
   }
 }
 
 // What is written to a page without a slot is lost, and a loop that waits for it would never end.
 void Demands::note_findings(Slice& slice) const {
   std::set<int> read_back;
-  for (const Place place : slice.written) {
+  for (const auto& [number, place] : slice.writes) {
     if (const auto pool = marks_.pagers.find(place.buffer); pool != marks_.pagers.end()) read_back.insert(pool->second);
   }
   Task& task = slice.task;

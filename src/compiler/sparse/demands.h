@@ -5,6 +5,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "compiler/ir/ir.h"
@@ -29,6 +30,7 @@ struct DemandMarks {
   std::map<uint64_t, Mark> by_message;
   std::map<int, int> pagers;  ///< By the buffer of each pool.
   std::vector<int> pools;     ///< One buffer for each pager.
+  std::set<int> lists;        ///< The pagers that are dynamic nodes.
 };
 
 class Demands {
@@ -57,6 +59,8 @@ class Demands {
   struct Slice;
 
   const DemandMarks::Mark* mark_of(const Instruction& instruction) const;
+  ValueMap<bool> find_list_contents(const Task& task) const;
+  bool only_fills_lists(const Instruction& branch) const;
   Slice slice(const Task& task, std::initializer_list<Demand> wanted, bool follows_writes) const;
   void note_findings(Slice& slice) const;
   void remove_marks(Signature& signature, Task& task, bool may_miss) const;

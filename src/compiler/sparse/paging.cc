@@ -38,6 +38,7 @@ class Paging {
       const auto [entry, is_new] = pager_numbers_.try_emplace(node->pager(), marks_.pools.size());
       if (is_new) marks_.pools.push_back(buffer);
       marks_.pagers[buffer] = entry->second;
+      if (node->kind() == Kind::Dynamic) marks_.lists.insert(entry->second);
     }
     rewrite(task_.body);
     for (const auto& [buffer, node] : uses_.nodes) make_pool(buffer, *node);

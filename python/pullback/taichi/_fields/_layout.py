@@ -18,7 +18,7 @@ from pullback.taichi._fields._field import Field, MatrixField, ScalarField
 from pullback.taichi._fields._storage import Storage
 from pullback.taichi._fields._struct_field import StructField
 from pullback.taichi._values import _dtypes
-from pullback.taichi._values._scalars import Expr
+from pullback.taichi._values._scalars import Expr, binary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,12 +159,13 @@ class SNode:
         storages = [storage for member in self._members if (storage := member()) is not None]
         return [(MatrixField if storage.element_shape else ScalarField)(storage) for storage in storages]
 
-    def _begin_for(self, serial: bool) -> list[Expr]:
+    def _begin_for(self, serial: bool) -> list[Any]:
         """Over its active cells, until `end_for`."""
         node = self if self._offset is None or self._parent is None else self._parent
         coordinates = _state.build().sparse.begin_for(node._core_node(), serial)
         return [
-            Expr(each) + first for each, first in zip(coordinates, self._offset or itertools.repeat(0), strict=False)
+            binary("add", Expr(each), first)
+            for each, first in zip(coordinates, self._offset or itertools.repeat(0), strict=False)
         ]
 
     def __repr__(self) -> str:

@@ -31,8 +31,8 @@ def _copier(target_type: Any, source_type: Any, shift: tuple[int, ...]) -> Kerne
 
 
 @functools.cache
-def _filler(element_type: Any) -> Kernel:
-    def fill(target: Template, value: element_type) -> None:  # type: ignore[valid-type]
+def _filler(element_type: Any, target_type: Any = Template) -> Kernel:
+    def fill(target: target_type, value: element_type) -> None:
         target.fill(value)
 
     return Kernel(fill)
