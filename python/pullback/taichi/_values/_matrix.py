@@ -53,11 +53,13 @@ def _numpy_type_of(array: Any) -> type[np.generic] | None:
 def _result(shape: tuple[int, ...], entries: list[Any], *operands: Any) -> Matrix:
     """In Python it has the type of the vectors among `operands`, if they agree and its entries are of that kind."""
     numpy = None
-    if _state.current.build is None:
-        types = {operand._numpy for operand in operands if isinstance(operand, Matrix)}
-        if len(types) == 1 and (shared := types.pop()) and type(entries[0]) is _dtypes.python_kind(shared):
-            numpy = shared
-    return Matrix._of(shape, entries, numpy)
+    for operand in operands:
+        if isinstance(operand, Matrix):
+            if operand._numpy is None or numpy not in (None, operand._numpy):
+                return Matrix._of(shape, entries)
+            numpy = operand._numpy
+    is_kept = numpy is not None and _state.current.build is None and type(entries[0]) is _dtypes.python_kind(numpy)
+    return Matrix._of(shape, entries, numpy if is_kept else None)
 
 
 _add = functools.partial(_scalars.binary, "add")
@@ -475,8 +477,9 @@ def entries_for(shape: tuple[int, ...], value: Any) -> Sequence[Any]:
 
 def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
     tensors = [as_tensor(argument) for argument in arguments]
-    shapes = [tensor._shape for tensor in tensors if isinstance(tensor, Matrix)]
-    if not shapes:
+    matrices = [tensor for tensor in tensors if isinstance(tensor, Matrix)]
+    if not matrices:
         return function(*tensors)
-    columns = [entries_for(shapes[0], tensor) for tensor in tensors]
-    return _result(shapes[0], _scalars.unify(list(map(function, *columns))), *tensors)
+    shape = matrices[0]._shape
+    entries = _scalars.unify(list(map(function, *[entries_for(shape, tensor) for tensor in tensors])))
+    return Matrix._of(shape, entries) if matrices[0]._numpy is None else _result(shape, entries, *matrices)
