@@ -207,6 +207,15 @@ def test_duals_and_needs_grad_are_copied(interpreter, clone):
 
 
 @either_way
+def test_a_half_field_keeps_its_wider_derivatives(interpreter, clone):
+    x = ti.field(ti.f16, 2, needs_grad=True)
+    x.fill(1.5)
+    x.grad.fill(2**20 + 1)
+    twin, alone = clone(x), clone(x.grad)
+    assert (twin.dtype, twin[1], twin.grad[1], alone[1]) == (ti.f16, 1.5, 2**20 + 1, 2**20 + 1)
+
+
+@either_way
 def test_the_copy_of_a_tree_is_destroyed_apart(interpreter, clone):
     builder, x = ti.FieldsBuilder(), ti.field(int)
     builder.dense(ti.i, 2).place(x)

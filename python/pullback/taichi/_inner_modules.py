@@ -56,7 +56,7 @@ _MODULES = {
         "annotations": "Template sparse_matrix_builder template",
         "compound_types": "CompoundType argpack matrix struct vector",
         "ndarray_type": "NdarrayType ndarray",
-        "primitive_types": "all_types f32 f64 i8 i16 i32 i64 integer_types real_types ref u1 u8 u16 u32 u64",
+        "primitive_types": "all_types f16 f32 f64 i8 i16 i32 i64 integer_types real_types ref u1 u8 u16 u32 u64",
         "quant": "fixed float int",
         "texture_type": "rw_texture texture",
         "utils": "is_integral is_real is_signed is_tensor",

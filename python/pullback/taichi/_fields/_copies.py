@@ -32,8 +32,8 @@ def _field_of(storage: Storage, plane: Plane = Plane.primal, is_ndarray: bool = 
     return kinds[len(storage.element_shape)](storage, plane)
 
 
-def _stored_type(storage: Storage) -> np.dtype[Any]:
-    return np.dtype(storage.dtype._numpy).newbyteorder("<")
+def _stored_type(field: Field) -> np.dtype[Any]:
+    return np.dtype(field.dtype._numpy).newbyteorder("<")
 
 
 def _cells_of(field: Field) -> Cells:
@@ -45,7 +45,7 @@ def _cells_of(field: Field) -> Cells:
 def _bytes_of(field: Field) -> bytes:
     if field._storage.sparse is not None:
         return _cells_of(field).to_bytes()
-    return field._copy_out().astype(_stored_type(field._storage), copy=False).tobytes()
+    return field._copy_out().astype(_stored_type(field), copy=False).tobytes()
 
 
 def _mark_gradient(storage: Storage, marks: _Marks) -> None:
@@ -127,15 +127,15 @@ class Saved:
 
     def require_fit(self, storage: Storage, shape: tuple[int, ...]) -> None:
         """Comes before the allocation, so that a damaged shape takes no memory."""
-        needed = math.prod(shape + storage.element_shape) * _stored_type(storage).itemsize
-        for data in self.planes.values():
+        for plane, data in self.planes.items():
+            needed = math.prod(shape + storage.element_shape) * _stored_type(_field_of(storage, plane)).itemsize
             if len(data) != needed:
                 raise InvalidArgument(f"it has {len(data)} bytes but shape {shape} needs {needed}")
 
     def store(self, plane: Plane, target: Field) -> None:
         if target._storage.sparse is not None:
             return _cells_of(target).from_bytes(self.planes[plane])
-        numbers = np.frombuffer(self.planes[plane], _stored_type(target._storage))
+        numbers = np.frombuffer(self.planes[plane], _stored_type(target))
         return target._on_host("a copy").copy_in(numbers.astype(target.dtype._numpy, copy=False))
 
 
@@ -173,7 +173,7 @@ class Copy:
 
     def _make_loose(self, contents: Original | Saved, plane: Plane, is_ndarray: bool) -> Field:
         model = self._storage
-        storage = Storage(model.dtype, model.element_shape, "")
+        storage = Storage(_field_of(model, plane).dtype, model.element_shape, "")
         if model.node is None:
             storage.allocate(model.lengths, model.offset)
         else:
