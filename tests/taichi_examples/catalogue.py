@@ -5,7 +5,7 @@ import dataclasses
 FRAMES = 3
 
 SKIPPED = {
-    "rendering/taichi_ngp": "it needs a download, GGUI, half precision and GPU intrinsics",
+    "rendering/taichi_ngp": "it needs a download and OpenCV; ngp_frame.py runs its kernels",
 }
 
 # What the error must say.
