@@ -44,6 +44,10 @@ def test_loops_count_in_the_cells_of_their_node(device):
     assert x.snode.parent(0) == x.snode
 
 
+def test_a_leaf_says_whether_its_field_has_a_gradient(interpreter):
+    assert [ti.field(float, 2, needs_grad=wanted).snode.ptr.has_adjoint() for wanted in (True, None)] == [True, False]
+
+
 def test_a_loop_over_a_dense_node_visits_all_its_cells(interpreter):
     blocks = ti.root.dense(ti.i, 2)
     x = ti.field(int)

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 import operator
+import types
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -74,7 +75,7 @@ class SNode:
         # Only the leaf that stands for a field has one.
         self._offset: tuple[int, ...] | None = None
         self._placed: weakref.WeakSet[Storage] = weakref.WeakSet()
-        # What is placed on this very node, in order, if it is sparse.
+        # What is placed on this very node, in order, if it is sparse or a leaf.
         self._members: list[weakref.ref[Storage]] = []
         # The fields whose gradients alone are placed at or below it.
         self._lodgers: weakref.WeakSet[Storage] = weakref.WeakSet()
@@ -182,10 +183,16 @@ class SNode:
             return self
         return None if self._parent is None else self._parent.parent(n - 1)
 
-    def _leaf(self, offset: tuple[int, ...]) -> SNode:
+    def _leaf(self, storage: Storage) -> SNode:
         leaf = SNode(self)
-        leaf._offset = offset
+        leaf._offset, leaf._members = storage.offset, [weakref.ref(storage)]
         return leaf
+
+    @property
+    def ptr(self) -> Any:
+        """What libraries ask of Taichi's own node for a field."""
+        has_gradient = self._offset is not None and any(field._storage.needs_grad for field in self._fields())
+        return types.SimpleNamespace(has_adjoint=lambda: has_gradient, offset=list(self._offset or ()))
 
     def _allocate(self, storage: Storage, offset: tuple[int, ...]) -> _core.SparseField:
         components, runtime = math.prod(storage.element_shape), storage.context.runtime

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from pullback import _core
 from pullback.taichi._base import _state
-from pullback.taichi._fields._field import Field, flatten_indices
+from pullback.taichi._fields._field import flatten_indices
 from pullback.taichi._fields._layout import SNode, root
 from pullback.taichi._fields._lists import append_to
-from pullback.taichi._fields._struct_field import FIELDS, StructField
+from pullback.taichi._fields._struct_field import FIELDS
 from pullback.taichi._values import _dtypes, _scalars
 from pullback.taichi._values._matrix import Vector
 from pullback.taichi._values._scalars import Expr, lower
@@ -63,13 +62,7 @@ def length(node: SNode, indices: Any) -> Expr:
 
 def append(node: SNode, indices: Any, val: Any) -> Expr:
     """Adds an element to that list of a dynamic node, and gives its index. `val` has the numbers for all its fields."""
-    fields: Sequence[Field] = (
-        _sparse_node("append", node)._fields()
-        if isinstance(node, SNode)
-        else node._leaves()
-        if isinstance(node, StructField)
-        else [node]
-    )
+    fields = node._leaves() if isinstance(node, FIELDS) else _node_of("append", node)._fields()
     return append_to(*_cell("append", node, indices), fields, val)
 
 

@@ -73,7 +73,7 @@ class Storage:
         """The first component that is placed decides for all, since each has a plane of its own anyway."""
         if not self._placed_components or component in (-1, *self._placed_components):
             self.allocate(node.shape, offset, node)
-            self.node, self.leaf = node, node._leaf(offset)
+            self.node, self.leaf = node, node._leaf(self)
         elif self.node is not None and node._gate is not self.node._gate:
             raise _core.InvalidArgument(
                 f"the components of {self.name} are placed below different sparse nodes; place them below one"
