@@ -21,6 +21,13 @@ Op op_named(std::string_view name) {
   fail<InternalError>("there is no op named {}", name);
 }
 
+// As in Taichi, a minimum or maximum passes over NaN on either side. The IR's does so only on the first.
+Value binary(Builder& builder, Op op, Value a, Value b) {
+  const Value result = builder.binary(op, a, b);
+  if ((op != Op::Min && op != Op::Max) || !is_float(b.type)) return result;
+  return builder.select(builder.binary(Op::Eq, b, b), result, a);
+}
+
 void bind_types(nb::module_& module) {
   nb::enum_<Type> types(module, "Type");
   for (int i = 0; i <= static_cast<int>(Type::F64); ++i) {
@@ -94,7 +101,7 @@ void bind_builder(nb::module_& module) {
       .def("norm", [](Builder& self, const Values& values, Value extra) { return self.norm(values, extra); })
       .def("unary", [](Builder& self, std::string_view op, Value a) { return self.unary(op_named(op), a); })
       .def("binary",
-           [](Builder& self, std::string_view op, Value a, Value b) { return self.binary(op_named(op), a, b); })
+           [](Builder& self, std::string_view op, Value a, Value b) { return binary(self, op_named(op), a, b); })
       .def("checked_binary",
            [](Builder& self, std::string_view op, Value a, Value b) { return self.checked_binary(op_named(op), a, b); })
       .def("select", &Builder::select)

@@ -126,7 +126,7 @@ def capsule(memory, offset, like, flags=None):
     """`like` is a NumPy array with the same type, shape and strides. Without flags the capsule is an old one."""
     axes = c_int64 * like.ndim
     shape, strides = axes(*like.shape), axes(*(stride // like.itemsize for stride in like.strides))
-    code = {"i": 0, "u": 1, "f": 2, "b": 6}[like.dtype.kind]
+    code = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}[like.dtype.kind]
     tensor = _Tensor(memory.address, 2, 0, like.ndim, code, 8 * like.itemsize, 1, shape, strides, offset)
     managed = _Managed(tensor, None, _release) if flags is None else _Versioned(1, 0, None, _release, flags, tensor)
     exports[ctypes.addressof(managed)] = managed, shape, strides, memory

@@ -128,6 +128,15 @@ def test_running_sums_of_any_length_leave_the_rest_alone(device):
         np.testing.assert_array_equal(counts.to_numpy(), [*np.cumsum(given[:length], dtype=np.int32), *given[length:]])
 
 
+@pytest.mark.parametrize("length", [2000, 5000])
+def test_running_sums_of_halves_are_rounded_once(interpreter, length):
+    given = np.full(length, 1.5, np.float16)
+    halves = ti.ndarray(ti.f16, length)
+    halves.from_numpy(given)
+    Scan(length).run(halves)
+    np.testing.assert_array_equal(halves.to_numpy(), np.cumsum(given, dtype=float).astype(np.float16))
+
+
 def test_running_sums_of_sums_of_chunks(machine_code):
     given = np.random.default_rng(0).integers(0, 9, (600_000, 2))
     counts = ti.Vector.ndarray(2, ti.f64, len(given))

@@ -150,7 +150,7 @@ def test_init_ends_fields_but_not_kernels():
         (lambda x: ti.init(default_fp=ti.i32), "default_fp is i32 but must be ti.f32 or ti.f64"),
         (lambda x: ti.init(cpu_max_num_threads=0), "cpu_max_num_threads is 0 but must be from 1"),
         (lambda x: ti.init(colour=1), "ti.init has no option 'colour'"),
-        (lambda x: ti.Texture, "Pullback does not support textures (ti.Texture)"),
+        (lambda x: ti.Texture(ti.Format.r8, (2, 2)), "Pullback does not support textures (ti.Texture)"),
     ],
 )
 def test_a_bad_call_says_why_and_changes_nothing(action, text):

@@ -326,3 +326,12 @@ def test_a_window_shows_the_picture_and_reports_its_user(preamble):
         "False True []",
         "destroyed",
     ]
+
+
+def test_a_loss_cannot_depend_on_the_picture(interpreter):
+    drawn, seen = (ti.field(float, (4, 4), needs_grad=True) for _ in range(2))
+    loss, gui = ti.field(float, (), needs_grad=True), ti.GUI("Hidden", (4, 4), show_gui=False)
+    with pytest.raises(pullback.GradientError, match="get_image"), ti.ad.Tape(loss):
+        gui.set_image(drawn)
+        seen.from_numpy(gui.get_image()[..., 0])
+        loss[None] = seen[1, 1]

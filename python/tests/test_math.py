@@ -168,3 +168,18 @@ def test_random_numbers_never_repeat_across_launches_loops_or_seeds():
             draw(out)
             drawn += out.ravel()[:129].tolist()
     assert len({0, *drawn}) == len(drawn) + 1
+
+
+def test_a_minimum_or_maximum_passes_over_nan_and_so_does_its_gradient(device):
+    x, loss = ti.field(float, 2, needs_grad=True), ti.field(float, (), needs_grad=True)
+    x[1] = 3
+
+    @ti.kernel
+    def measure():
+        nan = x[0] / x[0]
+        loss[None] = ti.max(x[1], nan) + ti.max(nan, x[1]) + ti.min(x[1], nan) + ti.math.clamp(nan, 1, 2)
+
+    with ti.ad.Tape(loss):
+        measure()
+    assert (loss[None], x.grad.to_numpy().tolist()) == (10, [0, 3])
+    assert ti.max(2.5, float("nan")) == ti.min(float("nan"), 2.5) == 2.5

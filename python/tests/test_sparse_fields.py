@@ -45,7 +45,8 @@ def test_loops_count_in_the_cells_of_their_node(device):
 
 
 def test_a_leaf_says_whether_its_field_has_a_gradient(interpreter):
-    assert [ti.field(float, 2, needs_grad=wanted).snode.ptr.has_adjoint() for wanted in (True, None)] == [True, False]
+    fields = [ti.field(float, 2, needs_grad=wanted) for wanted in (True, None)]
+    assert [field.snode.ptr.has_adjoint() for field in fields] == [True, False]
 
 
 def test_a_loop_over_a_dense_node_visits_all_its_cells(interpreter):

@@ -24,6 +24,7 @@ _MODULES = {
     "_lib.core": {"taichi_python": "Arch DataType"},
     "_snode": {"fields_builder": "FieldsBuilder", "snode_tree": "SNodeTree"},
     "ad": {"_ad": "FwdMode Tape clear_all_gradients grad_for grad_replaced no_grad"},
+    "algorithms": {"_algorithms": "PrefixSumExecutor parallel_sort"},
     "lang": {
         "_ndarray": "Ndarray ScalarNdarray",
         "_ndrange": "ndrange",

@@ -120,7 +120,7 @@ Scalar evaluate(Op op, Type type, Scalar a, Scalar b) {
 
 Scalar convert(Scalar value, Type from, Type to) {
   if (from == Type::U64 && to == Type::F32) return Scalar::of_float(to, static_cast<float>(value.bits));
-  if (is_float(from) || (from == Type::U64 && to == Type::F64)) return Scalar::of_float(to, value.as_double(from));
+  if (is_float(from) || (from == Type::U64 && is_float(to))) return Scalar::of_float(to, value.as_double(from));
   return Scalar::of_int(to, value.as_int());
 }
 

@@ -1,6 +1,7 @@
 #include "runtime/launch/runnable.h"
 
 #include <algorithm>
+#include <chrono>
 #include <functional>
 #include <set>
 
@@ -160,8 +161,10 @@ const compiler::Executable& Runnable::executable(std::span<const Scalar> paramet
     std::ranges::transform(passes_, versions[0].passes, passes_.begin(), std::bit_and());
     watched = watched || !versions[0].unwatched;
   }
+  const auto start = std::chrono::steady_clock::now();
   versions.push_back(
       {passes_, !watched, backend_.compile(analysed_, {variant, !watched, find_axes_in_range(passes_)})});
+  compile_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return *versions.back().executable;
 }
 

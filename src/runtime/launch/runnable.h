@@ -76,6 +76,8 @@ class Runnable {
     return bounds_;
   }
 
+  /// That its back end has taken so far.
+  double compile_seconds = 0;
   /// Once set, it runs on one thread of a CPU.
   bool has_strayed = false;
   /// The fault sites whose tentative loads have strayed and been used.

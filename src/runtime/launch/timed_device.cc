@@ -14,13 +14,14 @@ class TimedDevice final : public WrappedDevice {
 
   void run(Runnable& runnable, const Launch& launch) override {
     wait();
+    const double compiled = runnable.compile_seconds;
     const auto start = std::chrono::steady_clock::now();
     wrapped().run(runnable, launch);
     wait();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     const compiler::AnalysedTask& task = runnable.analysed();
-    options_.profile(
-        {task.signature.name, task.task.is_reverse || task.task.is_from_reverse, &runnable, taken.count()});
+    options_.profile({task.signature.name, task.task.is_reverse || task.task.is_from_reverse, &runnable,
+                      taken.count() - (runnable.compile_seconds - compiled)});
   }
 
  private:

@@ -25,6 +25,7 @@ void Snapshot::add(Part part) {
   Coverage& coverage = coverage_[part.field];
   if (coverage.boxes.empty() || part.box.cells() > coverage.largest.cells()) coverage.largest = part.box;
   coverage.boxes.insert(part.box);
+  coverage.pin = part.field->pin();
   coverage.bytes += sizeof(Part) + bytes_in(*part.field, part.box);
   bytes_ += sizeof(Part) + bytes_in(*part.field, part.box);
   parts_.push_back(std::move(part));

@@ -34,7 +34,6 @@ class Snapshot {
     Field* field;
     Box box;
     std::shared_ptr<void> contents;  ///< The bytes, or with a mover a field.
-    std::shared_ptr<const void> pin = field->pin();
 
     std::byte* bytes() const { return static_cast<std::byte*>(contents.get()); }
   };
@@ -42,6 +41,7 @@ class Snapshot {
     std::set<Box> boxes;
     Box largest;
     size_t bytes = 0;
+    std::shared_ptr<const void> pin;
   };
 
   Part copy_of(Field& field, const Box& box) const;

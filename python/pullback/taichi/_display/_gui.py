@@ -179,6 +179,7 @@ class GUI:
 
     def get_image(self) -> Pixels:
         """The picture so far, as floats of shape (width, height, 4)."""
+        _images.note_picture("what get_image gave")
         return self._canvas.rgba()
 
     img = property(get_image)

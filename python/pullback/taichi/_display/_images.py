@@ -11,7 +11,9 @@ import numpy.typing as npt
 from PIL import Image
 
 from pullback._core import InvalidArgument
+from pullback.taichi._base import _state
 from pullback.taichi._fields._field import Field, MatrixField
+from pullback.taichi._tracking import _suspicion
 from pullback.taichi._tracking._ufuncs import stripped
 
 Pixels = npt.NDArray[Any]
@@ -53,6 +55,13 @@ def copy_of_image(img: Any) -> Pixels:
         return as_array(img).copy("K")
     img._note_copy("to_numpy")
     return image_in(img)
+
+
+def note_picture(what: str) -> None:
+    """A picture is a function of what was drawn, and has no derivative."""
+    context = _state.context_if_any()
+    if context is not None and context.runtime.tracks:
+        _suspicion.note_stripping(context.runtime, what)
 
 
 def require_size(name: str, value: Any) -> int:

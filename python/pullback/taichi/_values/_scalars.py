@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -249,6 +250,11 @@ def _rounding(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda number: _ieee(function)(number) if isinstance(number, float | np.floating) else number
 
 
+def _rivals(a: Any, b: Any) -> list[Any]:
+    """For a minimum or maximum, which gives a tie to the first of these and passes over NaN in the second."""
+    return unify([a, b] if isinstance(b, float | np.floating) and math.isnan(b) else [b, a])
+
+
 _IN_PYTHON: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, f"__{name}__") for op, name in _ARITHMETIC.items()},
     **{op: getattr(operator, op) for op in (*_COMPARISONS, "neg", "abs")},
@@ -262,8 +268,8 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "floor": _rounding(np.floor),
     "ceil": _rounding(np.ceil),
     "round": _rounding(np.round),
-    "min": lambda a, b: min(unify([b, a])),
-    "max": lambda a, b: max(unify([b, a])),
+    "min": lambda a, b: min(_rivals(a, b)),
+    "max": lambda a, b: max(_rivals(a, b)),
 }
 
 

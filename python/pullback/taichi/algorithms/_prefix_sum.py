@@ -1,4 +1,7 @@
-"""Running sums: each chunk is summed, those sums get their own running sums, and then each chunk goes on from there."""
+"""Running sums: each chunk is summed, those sums get their own running sums, and then each chunk goes on from there.
+
+Sums of f16 are kept in f32, as its derivatives are.
+"""
 
 import operator
 from typing import Any
@@ -6,8 +9,8 @@ from typing import Any
 from pullback._core import InvalidArgument
 from pullback.taichi._fields._field import Field
 from pullback.taichi._kernels._loops import loop_config
-from pullback.taichi._values._dtypes import is_float, u1
-from pullback.taichi._values._intrinsics import zero
+from pullback.taichi._values._dtypes import is_float, of_derivative, u1
+from pullback.taichi._values._intrinsics import cast, zero
 from pullback.taichi.algorithms._sequences import Array, Index, require_sequence, scratch_like, sequence_kernel
 
 _CHUNK = 256
@@ -17,7 +20,7 @@ _SHORT = 2048
 
 @sequence_kernel
 def _sum_in_order(sequence: Any, first: Index, length: Index) -> None:
-    total = zero(sequence[first])
+    total = cast(zero(sequence[first]), of_derivative(sequence.dtype))
     loop_config(serialize=True)
     for i in range(first, first + length):
         total += sequence[i]
@@ -27,7 +30,7 @@ def _sum_in_order(sequence: Any, first: Index, length: Index) -> None:
 @sequence_kernel
 def _sum_chunks(sequence: Any, first: Index, length: Index, totals: Array) -> None:
     for chunk in range((length - 1) // _CHUNK):
-        total = zero(sequence[first])
+        total = cast(zero(sequence[first]), of_derivative(sequence.dtype))
         for i in range(_CHUNK):
             total += sequence[first + chunk * _CHUNK + i]
         totals[chunk + 1] = total
@@ -48,7 +51,7 @@ def _accumulate(sequence: Field, length: int) -> None:
     is_quick = not (is_float(sequence.dtype._core) or sequence._storage.context.runtime.uses_cuda)
     if is_quick or length <= _SHORT:
         return _sum_in_order(sequence, length)
-    starts = scratch_like(sequence, (length - 1) // _CHUNK + 1)
+    starts = scratch_like(sequence, (length - 1) // _CHUNK + 1, of_derivative(sequence.dtype))
     _sum_chunks(sequence, length, starts)
     _accumulate(starts, starts.shape[0])
     return _sum_within_chunks(sequence, length, starts)

@@ -13,7 +13,7 @@ from pullback.taichi._fields._field import Field
 from pullback.taichi._fields._ndarray import Ndarray, ndarray
 from pullback.taichi._kernels._kernel import Kernel
 from pullback.taichi._values._annotations import MatrixType, NdarrayType, Template
-from pullback.taichi._values._dtypes import i32
+from pullback.taichi._values._dtypes import DataType, i32
 
 if TYPE_CHECKING:
     Array: TypeAlias = Any
@@ -37,10 +37,11 @@ def require_sequence(label: str, value: Any, length: int = 0) -> Field:
     return value
 
 
-def scratch_like(sequence: Field, length: int) -> Ndarray:
+def scratch_like(sequence: Field, length: int, dtype: DataType | None = None) -> Ndarray:
     """For its elements. Gradients treat the two alike, and messages call them the same."""
     storage = sequence._storage
-    element = MatrixType._of(storage.element_shape, storage.dtype) if storage.element_shape else storage.dtype
+    dtype = dtype or storage.dtype
+    element = MatrixType._of(storage.element_shape, dtype) if storage.element_shape else dtype
     scratch = ndarray(element, length, storage.needs_grad)
     scratch._storage.suggest_name(storage.name)
     return scratch

@@ -28,13 +28,6 @@ if TYPE_CHECKING:
 __all__ = ["Window"]
 
 
-def _note_stripping(what: str) -> None:
-    """A picture is a function of what was drawn, and has no derivative."""
-    context = _state.context_if_any()
-    if context is not None and context.runtime.tracks:
-        _suspicion.note_stripping(context.runtime, what)
-
-
 class Window:
     """Without a display it draws off screen, and follows the variables that `ti.GUI` does.
 
@@ -152,12 +145,12 @@ class Window:
 
     def get_image_buffer_as_numpy(self) -> Pixels:
         """The frame so far, as floats of shape (width, height, 4)."""
-        _note_stripping("what get_image_buffer_as_numpy gave")
+        _images.note_picture("what get_image_buffer_as_numpy gave")
         return _canvas.Canvas.of_image(self._read("colours").swapaxes(0, 1)).rgba()
 
     def get_depth_buffer_as_numpy(self) -> Pixels:
         """Of shape (width, height). Depth runs from 1 at the camera's near plane to 0 at its far one."""
-        _note_stripping("what get_depth_buffer_as_numpy gave")
+        _images.note_picture("what get_depth_buffer_as_numpy gave")
         return np.ascontiguousarray(self._read("depths", depths=True).T)
 
     def get_depth_buffer(self, depth: Field) -> None:
