@@ -9,7 +9,6 @@ import numpy as np
 
 from pullback import _warnings
 from pullback._core import Error, InvalidArgument
-from pullback.taichi._base import _state
 from pullback.taichi._display import _canvas, _images, _showing
 from pullback.taichi._display._images import FileName, Pixels
 from pullback.taichi._fields._field import Field
