@@ -236,16 +236,16 @@ def test_a_write_lengthens_a_list(device):
     assert visited(x, 2) == sorted([(0, 1), (1, 1)] + [(i, 0) for i in range(21)])
 
 
-def test_bulk_writes_reach_only_active_cells(device):
+def test_bulk_writes_of_values_reach_only_active_cells(device):
     x, dense = ti.Vector.field(2, float, needs_grad=True), ti.Vector.field(2, float, 6)
     ti.root.pointer(ti.i, 3).dense(ti.i, 2).place(x)
     x[2][1] = 1
     values, active = np.arange(12.0).reshape(6, 2), np.isin(np.arange(6), [2, 3])[:, None]
-    for field in (x, x.grad):
+    for field, copied in ((x, values * active), (x.grad, values)):
         field.from_numpy(values)
-        np.testing.assert_array_equal(field.to_numpy(), values * active)
+        np.testing.assert_array_equal(field.to_numpy(), copied)
         field.get_scalar_field(1).fill(3)
-        np.testing.assert_array_equal(field.to_torch(), np.c_[values[:, 0], np.full(6, 3)] * active)
+        np.testing.assert_array_equal(field.to_torch(), np.where(active & [False, True], 3, copied))
     x.fill([1, 2])
     dense.copy_from(x)
     np.testing.assert_array_equal(dense.to_numpy(), [1, 2] * active)
@@ -438,3 +438,20 @@ def test_misuse_in_a_kernel_is_named(interpreter):
     ]:
         with pytest.raises(ti.TaichiCompilationError, match=text):
             misuse(how)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_search_for_a_free_cell_crosses_many_new_blocks(machine_code, step):
+    taken = ti.field(ti.i32)
+    ti.root.pointer(ti.i, 300).dense(ti.i, 2).place(taken)
+
+    @ti.kernel
+    def claim():
+        for _ in range(590):
+            cell = 0 if step > 0 else 599
+            while ti.atomic_or(taken[cell], 1) != 0:
+                cell += step
+
+    claim()
+    np.testing.assert_array_equal(taken.to_numpy()[::step], np.arange(600) < 590)
+    assert ti.sparse.usage(taken) == pytest.approx(590 / 600)

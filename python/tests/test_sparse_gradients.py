@@ -310,3 +310,30 @@ def test_the_example_improves_its_throw_and_draws_it(tmp_path):
     assert last < first / 2
     picture = ti.tools.imread(str(tmp_path / "jelly.png")).astype(int)
     assert (np.ptp(picture[..., :3], axis=-1) > 60).sum() > 500
+
+
+@pytest.mark.parametrize("kind", ["pointer", "bitmasked", "dynamic"])
+def test_a_seed_reaches_inactive_cells(machine_code, kind):
+    x, loss = ti.field(ti.f64, needs_grad=True), ti.field(ti.f64, (), needs_grad=True)
+    getattr(ti.root, kind)(ti.i, 2500).place(x)
+    x[0] = 2
+
+    @ti.kernel
+    def measure():
+        for i in range(2500):
+            loss[None] += (x[i] + 1) ** 2
+
+    @ti.kernel
+    def count() -> int:
+        active = 0
+        for _ in x:
+            active += 1
+        return active
+
+    seed = uniform(2500)
+    with ti.ad.FwdMode(loss, x, seed):
+        measure()
+    assert loss.dual[None] == pytest.approx(2 * seed.sum() + 4 * seed[0])
+    assert count() == 1
+    with pytest.raises(pullback.InvalidArgument, match="which is sparse, but must be dense"):
+        ti.ad.hvp(measure, loss, x, seed)

@@ -192,6 +192,7 @@ class TaskRecoverer {
     const Value condition = branch.operands[0];
     const Cause doubt = causes_.at(condition);
     std::vector<std::pair<Variable, Variable>> results;
+    results.reserve(branch.results.size());
     for (const Value result : branch.results)
       results.emplace_back(e.declare(e.number(result.type, 0)), e.declare(integer(e, 0)));
     const Cause outer = std::exchange(control_, join(e, control_, doubt));

@@ -85,8 +85,8 @@ void Node::lay_out_page() {
   for (Axis& axis : std::views::reverse(axes_)) {
     axis.cell_stride = static_cast<int32_t>(cells);
     cells *= axis.page;
-    if (cells > kMaxExtent / (2 * kFirstSlot))
-      fail("a block under a pointer node has more than {} cells, the limit", kMaxExtent / (2 * kFirstSlot));
+    if (cells > kMaxExtent / 2 / kFirstSlot)
+      fail("a block under a pointer node has more than {} cells, the limit", kMaxExtent / 2 / kFirstSlot);
   }
   page_cells_ = static_cast<int32_t>(cells);
 }
@@ -111,6 +111,7 @@ Layout Node::layout(std::span<const int64_t> first, int components) const {
     axes.push_back({static_cast<int32_t>(lowest), axis.extent, 0});
   }
   if (pager_ != nullptr) return {std::move(axes), components};
+  nesting.reserve(nesting_.size());
   for (const int letter : nesting_)
     nesting.push_back(static_cast<int>(std::ranges::find(axes_, letter, &Axis::letter) - axes_.begin()));
   const std::vector<int64_t> zeros(shape.size());

@@ -395,7 +395,7 @@ class Paging {
 
     directory_.add_copy(gate);
     const Place copy{.buffer = static_cast<int>(signature_.buffers.size())};
-    signature_.buffers.push_back(Buffer(signature_.buffers[flags.buffer]));
+    signature_.buffers.push_back(signature_.buffers[flags.buffer]);
     make_pool(copy.buffer, gate);
     walk(body, [&](Instruction& each) {
       if (each.op == Op::Load && each.result() == loop->flag) each.place = copy;

@@ -17,6 +17,8 @@ constexpr int32_t kLeastRoom = 1 << 12;
 constexpr int64_t kMostRoom = 1 << 24;
 // The count has many repeats if the filter was too small, so the room goes by the pages that turned out to differ.
 constexpr int64_t kRoomPerPageFound = 16;
+// A search that steps from cell to cell finds one page in each round. After this many, pages are added ahead of it.
+constexpr int kPatientRounds = 4;
 
 Launch launch_of(const Reserver::Call& call, size_t task, std::byte* locals) {
   return {.fields = call.program.fields(),
@@ -103,6 +105,8 @@ void Reserver::settle(const Call& call, size_t task, std::byte* locals, Runnable
   const auto table_of = [&](size_t pager) -> PageTable& { return *call.program.field(demands_.pools()[pager])->pages; };
   // Once only, since the pages that have been added hold nothing yet.
   bool may_collect = call.may_collect;
+  int64_t added = 0;
+  int rounds = 0;
   for (int64_t room = kLeastRoom;;) {
     const Launch launch = launch_of(call, task, locals);
     if (launch.range.iterations() == 0) return;
@@ -115,7 +119,7 @@ void Reserver::settle(const Call& call, size_t task, std::byte* locals, Runnable
       return;
     }
 
-    const Missing missing = sort_out(*findings, count);
+    Missing missing = sort_out(*findings, count);
     bool has_freed = false;
     int64_t pages = 0;
     for (size_t pager = 0; pager < missing.size(); ++pager) {
@@ -124,7 +128,13 @@ void Reserver::settle(const Call& call, size_t task, std::byte* locals, Runnable
     }
     may_collect = false;
     const ScopeExit follow([&] { call.program.update_lengths(call.parameters); });
-    for (size_t pager = 0; pager < missing.size(); ++pager) table_of(pager).add(missing[pager]);
+    // The guesses at most double what this task has added.
+    const int64_t reach = writes && ++rounds > kPatientRounds ? added / (2 * pages) : 0;
+    for (size_t pager = 0; pager < missing.size(); ++pager) {
+      if (reach > 0) table_of(pager).add_neighbours(missing[pager], reach);
+      table_of(pager).add(missing[pager]);
+      added += std::ssize(missing[pager]);
+    }
     if (count <= room && !writes && !has_freed) return;
     if (count > room)
       room = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::clamp(kRoomPerPageFound * pages, room, kMostRoom)));

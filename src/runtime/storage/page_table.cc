@@ -55,6 +55,7 @@ void clear(Field& array, std::span<const int32_t> slots) {
 
 PageTable::PageTable(std::string name, int64_t keys, const std::shared_ptr<MemorySpace>& space)
     : name_(std::move(name)),
+      key_count_(keys),
       radix_(keys),
       table_(make_part("the table of " + name_, Type::I32, compiler::table_layout(1 + radix_.root_rows), space)),
       keys_(make_part("the keys of " + name_, Type::I64, compiler::keys_layout(kFewestSlots), space)),
@@ -67,6 +68,15 @@ int32_t PageTable::find(int64_t key) const {
   for (int level = 1; level < radix_.levels; ++level)
     entry = entries_[int64_t{entry} * Radix::kRowLength + (key >> radix_.shift(level)) % Radix::kRowLength];
   return entry;
+}
+
+void PageTable::add_neighbours(std::vector<int64_t>& keys, int64_t reach) const {
+  int64_t next = 0;
+  for (const int64_t key : std::exchange(keys, {})) {
+    for (next = std::max(next, key - reach); next < key_count_ && next - key <= reach; ++next) {
+      if (find(next) == compiler::kZeroSlot) keys.push_back(next);
+    }
+  }
 }
 
 void PageTable::attach(const std::shared_ptr<Field>& pool, bool is_scratch) {
@@ -198,11 +208,11 @@ bool PageTable::collect() {
     if (!pool || is_scratch) continue;
     keep_zeros(*pool, idle);
     if (pool->has_gradient()) keep_zeros(pool->gradient(), idle);
+    if (const Field* dual = pool->find(Plane::Dual)) keep_zeros(*dual, idle);
   }
   if (idle.empty()) return false;
   for (const auto& [weak, is_scratch] : pools_) {
-    const std::shared_ptr<Field> pool = weak.lock();
-    if (Field* array = !pool ? nullptr : pool->find(is_scratch ? Plane::Primal : Plane::Dual)) clear(*array, idle);
+    if (const std::shared_ptr<Field> pool = weak.lock(); pool && is_scratch) clear(*pool, idle);
   }
   for (const int32_t slot : idle) key_of_[slot] = -1;
   rebuild();

@@ -24,6 +24,8 @@ class PageTable : public std::enable_shared_from_this<PageTable> {
   int64_t key_of(int32_t slot) const { return key_of_[slot]; }
   /// `kZeroSlot` if the page has none.
   int32_t find(int64_t key) const;
+  /// Adds to `keys` the pages without a slot that are at most `reach` from one of them. They stay sorted.
+  void add_neighbours(std::vector<int64_t>& keys, int64_t reach) const;
 
   /// The pool has `slots()` slots, and follows them from now on. No page is kept for what is in a scratch pool.
   void attach(const std::shared_ptr<Field>& pool, bool is_scratch = false);
@@ -31,8 +33,8 @@ class PageTable : public std::enable_shared_from_this<PageTable> {
   bool has_room(size_t pages) const { return pages <= free_.size(); }
   /// Gives slots to these pages, which are sorted and have none. Throws `OutOfMemory`, and then adds none.
   void add(std::span<const int64_t> keys);
-  /// Takes back the slots whose values and gradients are all zero, unless a pool is pinned. Gives whether there were
-  /// any.
+  /// Takes back the slots whose values and derivatives are all zero, unless a pool is pinned. Gives whether there
+  /// were any.
   bool collect();
   /// For when all its pools are about to be cleared: whether it has so much more room than is used that it should
   /// `reset`.
@@ -55,6 +57,7 @@ class PageTable : public std::enable_shared_from_this<PageTable> {
   void upload();
 
   std::string name_;
+  int64_t key_count_;
   compiler::Radix radix_;
   std::shared_ptr<Field> table_;
   std::shared_ptr<Field> keys_;

@@ -50,12 +50,17 @@ class Cells:
         rows[numbers] = entries["value"]
         self._memory.copy_in(rows)
 
-    def set_active(self, source: Any, component: int) -> None:
+    def set_listed(self, source: Any, component: int, only_active: bool) -> None:
         """`source` gives the values for an array of coordinates."""
-        numbers, coordinates = self._field.list_cells(self._runtime, True)
+        numbers, coordinates = self._field.list_cells(self._runtime, only_active)
         rows = self._rows()
         rows[numbers, slice(None) if component < 0 else slice(component, component + 1)] = source(coordinates)
         self._memory.copy_in(rows)
+
+    def set_all(self, dense: npt.NDArray[Any], component: int) -> None:
+        """Gives memory to the cells that need it, and activates nothing."""
+        self._field.reserve(self._runtime, np.ascontiguousarray(np.argwhere(dense.any(axis=-1)), np.int32))
+        self.set_listed(lambda cells: dense[tuple(cells.T)], component, only_active=False)
 
 
 class SparseElements:
@@ -143,11 +148,12 @@ class SparseElements:
         if self._component < 0 and not any(numbers):
             return self._memory.fill(numbers[:1] if field.is_paged else numbers)
         with runtime:
-            return Cells(runtime, field, self._plane).set_active(lambda _: numbers, self._component)
+            return Cells(runtime, field, self._plane).set_listed(lambda _: numbers, self._component, only_active=True)
 
     def copy_in(self, source: npt.NDArray[Any]) -> None:
+        """Inactive cells have derivatives too, so a seed must reach them."""
         runtime, field = self._hold()
         shape = [length for _, length in self._bounds]
         dense = source.reshape(*shape, source.size // math.prod(shape))
         with runtime:
-            Cells(runtime, field, self._plane).set_active(lambda cells: dense[tuple(cells.T)], self._component)
+            Cells(runtime, field, self._plane).set_all(dense, self._component)

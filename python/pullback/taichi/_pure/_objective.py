@@ -23,6 +23,11 @@ _Vector = npt.NDArray[np.float64]
 def _require_variable(argument: str, field: object) -> Field:
     if not isinstance(field, Field) or field._plane is not _core.Plane.primal:
         raise TypeError(f"{argument} is {field!r} but must be a field or a ti.ndarray, not an element or a gradient")
+    if field._storage.sparse is not None:
+        raise _core.InvalidArgument(
+            f"{argument} is {field!r}, which is sparse, but must be dense, since a vector cannot say which cells are "
+            "active; let compute copy a dense field into it"
+        )
     field._storage.suggest_name(argument)
     field._storage.use().require_plane(_core.Plane.gradient)
     return field

@@ -13,6 +13,14 @@ namespace pullback::runtime {
 
 using compiler::Probe;
 
+namespace {
+
+// To keep more than this of a sparse field's table, for each iteration, costs more than to probe again.
+constexpr double kTableBytesPerIteration = 256;
+constexpr double kSmallTableBytes = 1 << 16;
+
+}  // namespace
+
 Prober::Prober(std::shared_ptr<compiler::Backend> backend, Probe probe)
     : backend_(std::move(backend)),
       probe_(std::move(probe)),
@@ -86,7 +94,12 @@ std::optional<bool> Prober::recall(Device& device, const Launch& launch, std::sp
 
 bool Prober::decide(Device& device, const Launch& launch) {
   const bool races = run(device, launch)[Probe::kFound] != 0;
-  verdicts_.add(key_, regions_, races);
+  const auto is_large_table = [&](size_t number) {
+    const Field* field = launch.fields[runnable_.footprints()[number].buffer];
+    return field != nullptr && field->is_resizable() &&
+           static_cast<double>(field->bytes()) > kSmallTableBytes + kTableBytesPerIteration * launch.range.iterations();
+  };
+  if (std::ranges::none_of(inputs_, is_large_table)) verdicts_.add(key_, regions_, races);
   answer_ = races;
   return races;
 }
