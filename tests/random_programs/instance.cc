@@ -287,6 +287,7 @@ std::pair<int64_t, int> Instance::locate(size_t id, int64_t entry, bool wanted) 
 // Zeros get no memory in a sparse field.
 void Instance::upload(size_t id, runtime::Field& array, const std::vector<double>& numbers) {
   std::vector<std::pair<int64_t, int>> places;
+  places.reserve(numbers.size());
   for (int64_t entry = 0; entry < std::ssize(numbers); ++entry)
     places.push_back(locate(id, entry, numbers[entry] != 0));
   std::vector<std::byte> image(array.bytes());

@@ -29,8 +29,10 @@ int64_t position_of(const Node& node, Cell cell) {
 // Through the box that begins at `corner`, with the last axis fastest.
 template <class Size>
 void step(const Node& node, std::span<int32_t> cell, Cell corner, const Size& size) {
-  for (int axis = node.rank(); axis-- > 0 && ++cell[axis] - corner[axis] == size(node.axes()[axis]);)
+  for (int axis = node.rank() - 1; axis >= 0; --axis) {
+    if (++cell[axis] - corner[axis] != size(node.axes()[axis])) return;
     cell[axis] = corner[axis];
+  }
 }
 
 std::vector<std::byte> image_of(const Field& field) {
