@@ -20,8 +20,9 @@ constexpr uint64_t kHalfSign = 0x8000;
 constexpr uint64_t kHalfInfinity = 0x7C00;
 constexpr uint64_t kHalfNotANumber = 0x7E00;
 
+// These two stay out of line, so that `Scalar` is small enough to be inlined into every launch.
 // A fraction that rounds up to two carries into the exponent, and from the largest into infinity.
-uint64_t half_bits(double value) {
+[[gnu::noinline]] uint64_t half_bits(double value) {
   const uint64_t sign = std::signbit(value) ? kHalfSign : 0;
   if (std::isnan(value)) return sign | kHalfNotANumber;
   if (std::abs(value) >= 0x1p16) return sign | kHalfInfinity;
@@ -30,13 +31,21 @@ uint64_t half_bits(double value) {
   return sign | ((static_cast<uint64_t>(exponent - kLeastHalfExponent) << kHalfFractionBits) + units);
 }
 
-double half_value(uint64_t bits) {
+[[gnu::noinline]] double half_value(uint64_t bits) {
   const double sign = (bits & kHalfSign) != 0 ? -1 : 1;
   bits &= kHalfSign - 1;
   if (bits >= kHalfInfinity) return std::copysign(bits == kHalfInfinity ? HUGE_VAL : std::nan(""), sign);
   const int steps = std::max(static_cast<int>(bits >> kHalfFractionBits) - 1, 0);
   const auto units = static_cast<double>(bits - (static_cast<uint64_t>(steps) << kHalfFractionBits));
   return sign * std::ldexp(units, steps + kLeastHalfExponent - kHalfFractionBits);
+}
+
+// A copy of known size needs no call, which matters since the sums of every launch come through here.
+template <class Word>
+Word load(const std::byte* address) {
+  Word word = 0;
+  std::memcpy(&word, address, sizeof word);
+  return word;
 }
 
 }  // namespace
@@ -77,12 +86,20 @@ Scalar Scalar::of_float(Type type, double value) {
 }
 
 Scalar Scalar::read(Type type, const std::byte* address) {
+  if (type == Type::F32) return {load<uint32_t>(address)};
+  if (type == Type::F64) return {load<uint64_t>(address)};
   Scalar image;
   std::memcpy(&image.bits, address, size_of(type));
   return is_float(type) ? image : of_int(type, image.as_int());
 }
 
-void Scalar::write(Type type, std::byte* address) const { std::memcpy(address, &bits, size_of(type)); }
+void Scalar::write(Type type, std::byte* address) const {
+  if (type == Type::F32) {
+    std::memcpy(address, &bits, sizeof(float));
+  } else {
+    std::memcpy(address, &bits, size_of(type));
+  }
+}
 
 double Scalar::as_double(Type type) const {
   if (type == Type::F16) return half_value(bits);
